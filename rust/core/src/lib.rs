@@ -1,0 +1,1 @@
+//! The engine of rlrs. It knows nothing of Python.

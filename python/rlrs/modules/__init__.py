@@ -1,0 +1,1 @@
+"""Networks, actors, exploration modules and distributions."""

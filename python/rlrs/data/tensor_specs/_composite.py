@@ -27,7 +27,7 @@ def _path(key: NestedKey) -> tuple[str, ...]:
 
 
 class Composite(TensorSpec):
-    """Specs by key: the spec of a TensorDict. A tuple is a nested key; any other index selects from ``shape``.
+    """Specs by key: the spec of a TensorDict. An index that is no key selects from ``shape``.
 
     Args:
         *args: At most one mapping from keys to specs, nested mappings or None.

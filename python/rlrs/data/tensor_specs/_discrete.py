@@ -63,7 +63,7 @@ class _Choice(TensorSpec):
         return (*self.shape, self.n)
 
     def update_mask(self, mask: Tensor | None) -> None:
-        """Allow only the choices at which the bool tensor ``mask``, ``[..., n]``, is true. None allows all."""
+        """Allow only the choices at which ``mask``, bool ``[..., n]``, is true. None allows all."""
         if mask is not None:
             if mask.dtype != torch.bool or mask.shape[-1:] != (self.n,):
                 raise ValueError(

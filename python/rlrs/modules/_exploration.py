@@ -1,0 +1,190 @@
+"""Modules that add randomness to a policy's action, and the policy that is all randomness."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from rlrs.data.tensor_specs import Composite, TensorSpec
+from rlrs.modules._exploration_mode import ExplorationType, exploration_type
+from rlrs.modules._output_specs import HasSpec, required
+
+Device = torch.device | str | int | None
+
+
+class _AnnealedExploration(HasSpec, TensorDictModuleBase):
+    """Perturbs the action, by an amount that falls linearly, when the mode is RANDOM or is not set."""
+
+    def __init__(
+        self,
+        amount: str,
+        start: float,
+        end: float,
+        annealing_num_steps: int,
+        spec: TensorSpec | None,
+        action_key: NestedKey,
+        device: Device,
+    ) -> None:
+        super().__init__()
+        if end > start or annealing_num_steps <= 0:
+            raise ValueError(
+                f"{type(self).__name__} needs {amount}_end <= {amount}_init and a positive "
+                f"annealing_num_steps, but got {end}, {start} and {annealing_num_steps}."
+            )
+        self._amount, self.annealing_num_steps = amount, annealing_num_steps
+        self.action_key = unravel_key(action_key)
+        self.in_keys = self.out_keys = [self.action_key]
+        for name, value in ((f"{amount}_init", start), (f"{amount}_end", end), (amount, start)):
+            self.register_buffer(name, torch.tensor(float(value), device=device))
+        self._set_spec(None if spec is None else spec.to(device))
+
+    def step(self, frames: int = 1) -> None:
+        """Move the schedule on by ``frames`` steps."""
+        now, start, end = (getattr(self, self._amount + suffix) for suffix in ("", "_init", "_end"))
+        now.copy_(torch.maximum(end, now - (start - end) / self.annealing_num_steps * frames))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        mode = exploration_type()
+        if mode is None or mode is ExplorationType.RANDOM:
+            spec = self._spec[self.action_key]
+            if spec is None:
+                raise RuntimeError(f"{type(self).__name__} has no spec for {self.action_key!r}. Pass spec=.")
+            action = required(tensordict, self.action_key, self)
+            tensordict.set(self.action_key, self._perturb(action, spec, tensordict))
+        return tensordict
+
+    def _perturb(self, action: Tensor, spec: Any, tensordict: TensorDictBase) -> Tensor:
+        raise NotImplementedError
+
+
+class EGreedyModule(_AnnealedExploration):
+    """With probability ``eps``, replaces a row's action by a random one. Call ``step`` to lower ``eps``.
+
+    It acts when the exploration mode is RANDOM or is not set.
+
+    Args:
+        spec: The spec of the action, or a Composite that holds it.
+        eps_init: The first ``eps``.
+        eps_end: The last.
+        annealing_num_steps: The number of steps from one to the other.
+        action_key: Where the action is.
+        action_mask_key: Where a bool mask is, whose false entries forbid actions.
+        device: The device of the actions.
+
+    >>> from rlrs.data import Categorical
+    >>> greedy = EGreedyModule(Categorical(4), eps_init=1.0, eps_end=0.0, annealing_num_steps=100)
+    >>> greedy.step(25)
+    >>> greedy.eps
+    tensor(0.7500)
+    """
+
+    def __init__(
+        self,
+        spec: TensorSpec | None,
+        eps_init: float = 1.0,
+        eps_end: float = 0.1,
+        annealing_num_steps: int = 1000,
+        *,
+        action_key: NestedKey = "action",
+        action_mask_key: NestedKey | None = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__("eps", eps_init, eps_end, annealing_num_steps, spec, action_key, device)
+        self.action_mask_key = action_mask_key
+        if action_mask_key is not None:
+            self.in_keys = [self.action_key, action_mask_key]
+
+    def _perturb(self, action: Tensor, spec: Any, tensordict: TensorDictBase) -> Tensor:
+        key, shape = self.action_key, action.shape
+        batch_dims = len(shape) - len(spec.shape)
+        if batch_dims < 0 or shape[batch_dims:] != spec.shape:
+            raise ValueError(
+                f"The action has shape {list(shape)}, which does not end with its spec's, {list(spec.shape)}."
+            )
+        rows = (tensordict if isinstance(key, str) else tensordict.get(key[:-1])).batch_size
+        explores = torch.rand(rows + (1,) * (len(shape) - len(rows)), device=action.device) < self.eps
+        if self.action_mask_key is None:
+            random = spec.rand(shape[:batch_dims])
+        else:
+            masked = spec.expand(shape)
+            masked.update_mask(required(tensordict, self.action_mask_key, self))
+            random = masked.rand()
+        return torch.where(explores, random.to(action.device), action)
+
+
+class AdditiveGaussianModule(_AnnealedExploration):
+    """Adds ``sigma * Normal(mean, std)`` to the action, and projects it onto its spec.
+
+    It acts when the exploration mode is RANDOM or is not set. Call ``step`` to lower ``sigma``.
+
+    Args:
+        spec: The spec of the action, or a Composite that holds it. It may be assigned later.
+        sigma_init: The first ``sigma``.
+        sigma_end: The last.
+        annealing_num_steps: The number of steps from one to the other.
+        mean: The mean of the noise.
+        std: Its standard deviation.
+        action_key: Where the action is.
+        safe: Whether to project the action in the other modes too.
+        device: The device of the actions.
+    """
+
+    def __init__(
+        self,
+        spec: TensorSpec | None = None,
+        sigma_init: float = 1.0,
+        sigma_end: float = 0.1,
+        annealing_num_steps: int = 1000,
+        mean: float = 0.0,
+        std: float = 1.0,
+        *,
+        action_key: NestedKey = "action",
+        safe: bool = False,
+        device: Device = None,
+    ) -> None:
+        super().__init__("sigma", sigma_init, sigma_end, annealing_num_steps, spec, action_key, device)
+        for name, value in (("mean", mean), ("std", std)):
+            self.register_buffer(name, torch.as_tensor(value, dtype=self.sigma.dtype, device=device))
+        self._set_spec(self.spec, safe)
+
+    def _perturb(self, action: Tensor, spec: Any, tensordict: TensorDictBase) -> Tensor:
+        noise = torch.addcmul(self.mean, torch.randn_like(action), self.std)
+        return spec.project(torch.addcmul(action, noise, self.sigma))
+
+
+class RandomPolicy:
+    """A policy that draws each action from its spec.
+
+    Args:
+        action_spec: The spec of the action, or a Composite of several. If None, a collector supplies its
+            environment's.
+        action_key: Where the action of a bare spec goes.
+
+    >>> from tensordict import TensorDict
+    >>> from rlrs.data import Bounded
+    >>> RandomPolicy(Bounded(-1, 1, (2,)))(TensorDict())["action"].shape
+    torch.Size([2])
+    """
+
+    def __init__(self, action_spec: TensorSpec | None = None, action_key: NestedKey = "action") -> None:
+        self.action_spec = None if action_spec is None else action_spec.clone()
+        self.action_key = action_key
+
+    def set_action_spec_from_env(self, env: Any) -> None:
+        """Take the environment's action spec, if this policy has none."""
+        if self.action_spec is None:
+            self.action_spec = env.full_action_spec.clone()
+
+    def __call__(self, td: TensorDictBase) -> TensorDictBase:
+        spec, batch = self.action_spec, td.batch_size
+        if spec is None:
+            raise RuntimeError(
+                "RandomPolicy has no spec. Pass action_spec, or call set_action_spec_from_env."
+            )
+        # A spec that lacks the batch's dimensions describes one row.
+        action = spec.rand(None if spec.shape[: len(batch)] == batch else batch)
+        return td.update(action) if isinstance(spec, Composite) else td.set(self.action_key, action)

@@ -1,0 +1,160 @@
+"""Stochastic policies.
+
+These are tensordict's probabilistic modules, with a short path for the usual case: one action, from one
+distribution, written into a plain TensorDict. Anything else goes to tensordict's own code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from tensordict.nn import (
+    CompositeDistribution,
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModuleBase,
+    skip_existing,
+)
+from torch.distributions import Distribution
+
+from rlrs.data.tensor_specs import TensorSpec
+from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
+from rlrs.modules._output_specs import HasSpec, SpecSequential
+
+Keys = NestedKey | Sequence[NestedKey]
+
+
+def _is_plain_call(tensordict: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return type(tensordict) is TensorDict and not args and not kwargs and not skip_existing()
+
+
+def _positional(tensordict: Any) -> tuple[Any, ...]:
+    return () if tensordict is None else (tensordict,)
+
+
+class ProbabilisticHead(HasSpec, ProbabilisticTensorDictModule):
+    """Builds a distribution from its parameters, and writes the action that the exploration mode asks for."""
+
+    def __init__(
+        self,
+        in_keys: Keys | Mapping[str, NestedKey],
+        out_keys: Keys | None,
+        spec: TensorSpec | None = None,
+        safe: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(in_keys, out_keys, **kwargs)
+        self._set_spec(spec, safe)
+        kind = self.distribution_class
+        self._is_simple = (
+            isinstance(kind, type)
+            and issubclass(kind, Distribution)
+            and not issubclass(kind, CompositeDistribution)
+            and len(self.dist_sample_keys) == 1
+            and self.num_samples is None
+            and kwargs.get("generator") is None
+        )
+        self._has_deterministic_sample = hasattr(kind, "deterministic_sample")
+        self._action_key = self.dist_sample_keys[0]
+
+    def forward(self, tensordict: Any = None, *args: Any, **kwargs: Any) -> Any:
+        mode = exploration_type() or self.default_interaction_type
+        random = mode is ExplorationType.RANDOM
+        if not (
+            self._is_simple
+            and (random or (mode is ExplorationType.DETERMINISTIC and self._has_deterministic_sample))
+            and _is_plain_call(tensordict, args, kwargs)
+        ):
+            return super().forward(*_positional(tensordict), *args, **kwargs)
+        dist, log_prob = self.get_dist(tensordict), None
+        if not random:
+            action = dist.deterministic_sample
+        else:
+            draw = "rsample" if dist.has_rsample else "sample"
+            if self.return_log_prob and hasattr(dist, draw + "_and_log_prob"):
+                action, log_prob = getattr(dist, draw + "_and_log_prob")(())
+            else:
+                action = getattr(dist, draw)()
+        tensordict.set(self._action_key, action)
+        if self.return_log_prob:
+            tensordict.set(self.log_prob_key, dist.log_prob(action) if log_prob is None else log_prob)
+        return tensordict
+
+
+class ProbabilisticSequential(ProbabilisticTensorDictSequential, SpecSequential):
+    """Modules that compute a distribution's parameters, and then the module that samples it."""
+
+    def _is_simple(self) -> bool:
+        return not (
+            self.return_composite
+            or self._select_before_return
+            or self.inplace is not None
+            or not self._requires_sample
+        )
+
+    def _run_body(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, Any]:
+        *body, head = self.module
+        if exploration_type() is None and head.default_interaction_type is not None:
+            with set_exploration_type(head.default_interaction_type):
+                return self._run_body(tensordict)
+        for module in body:
+            tensordict = module(tensordict)
+        return tensordict, head
+
+    def get_dist(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> Distribution:
+        """The distribution of actions. Its parameters are written into ``tensordict``."""
+        if not (self._is_simple() and _is_plain_call(tensordict, args, kwargs)):
+            return super().get_dist(tensordict, *args, **kwargs)
+        tensordict, head = self._run_body(tensordict)
+        return head.get_dist(tensordict)
+
+    def forward(self, tensordict: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not (self._is_simple() and _is_plain_call(tensordict, args, kwargs)):
+            return super().forward(*_positional(tensordict), *args, **kwargs)
+        tensordict, head = self._run_body(tensordict)
+        return head(tensordict)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice) and isinstance(self.module[index][-1], ProbabilisticTensorDictModule):
+            return ProbabilisticSequential(*self.module[index])
+        return SpecSequential.__getitem__(self, index)
+
+
+class ProbabilisticActor(ProbabilisticSequential):
+    """A policy that draws its action from a distribution, as the exploration mode says.
+
+    Args:
+        module: A TensorDict module that writes the distribution's parameters.
+        in_keys: Their keys, which are also the distribution's argument names; or a dict from argument
+            names to keys.
+        out_keys: Where the action goes; by default ``["action"]``.
+        spec: The spec of the action.
+        **kwargs: ``safe=True`` projects the action onto ``spec``. The rest go to tensordict's
+            ``ProbabilisticTensorDictModule``: ``distribution_class``, ``distribution_kwargs``,
+            ``default_interaction_type`` (the mode where none is set; by default deterministic),
+            ``return_log_prob`` (writes ``"action_log_prob"``), ``log_prob_key`` and others.
+
+    >>> import torch
+    >>> from tensordict.nn import TensorDictModule
+    >>> from rlrs.modules import MLP, NormalParamExtractor, TanhNormal
+    >>> net = torch.nn.Sequential(MLP(3, 4), NormalParamExtractor())
+    >>> actor = ProbabilisticActor(TensorDictModule(net, ["observation"], ["loc", "scale"]),
+    ...                            ["loc", "scale"], distribution_class=TanhNormal)
+    >>> actor(TensorDict(observation=torch.zeros(3)))["action"].shape
+    torch.Size([2])
+    """
+
+    def __init__(
+        self,
+        module: TensorDictModuleBase,
+        in_keys: Keys | Mapping[str, NestedKey],
+        out_keys: Keys | None = None,
+        *,
+        spec: TensorSpec | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if out_keys is None and kwargs.get("distribution_class") is not CompositeDistribution:
+            out_keys = ["action"]
+        super().__init__(module, ProbabilisticHead(in_keys, out_keys, spec, **kwargs))

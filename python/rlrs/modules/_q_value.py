@@ -1,0 +1,177 @@
+"""Greedy policies over action values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, dispatch
+from torch import Tensor
+
+from rlrs.data.tensor_specs import Binary, Categorical, Composite, MultiOneHot, OneHot, TensorSpec
+from rlrs.modules._output_specs import HasSpec, SpecSequential, required
+
+_SPACES: dict[Any, str] = {
+    "categorical": "categorical",
+    "one_hot": "one_hot",
+    "mult_one_hot": "mult_one_hot",
+    "multi_one_hot": "mult_one_hot",
+    Categorical: "categorical",
+    OneHot: "one_hot",
+    MultiOneHot: "mult_one_hot",
+    Binary: "binary",
+}
+
+
+def _action_space(name: str | None, spec: TensorSpec | None) -> str:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"action_space is a name, but got {type(name).__name__}. Pass a spec as spec=.")
+    found = set() if name is None else {_SPACES.get(name.replace("-", "_"))}
+    if spec is not None:
+        found.add(next((_SPACES[kind] for kind in type(spec).__mro__ if kind in _SPACES), None))
+    if len(found) != 1 or found & {None, "binary"}:
+        raise ValueError(
+            'Expected action_space "categorical", "one_hot" or "mult_one_hot", or a spec of such actions, or '
+            f"both in agreement, but got action_space={name!r} and spec={spec!r}."
+        )
+    return str(found.pop())
+
+
+def _greedy_one_hot(values: Tensor) -> Tensor:
+    return torch.zeros_like(values, dtype=torch.int64).scatter(-1, values.argmax(-1, keepdim=True), 1)
+
+
+class QValueModule(HasSpec, TensorDictModuleBase):
+    """Picks the action of the largest value; the first, where several are equal.
+
+    Args:
+        action_space: "categorical" (an index), "one_hot" or "mult_one_hot". By default, that of ``spec``.
+        action_value_key: Where the values are, ``[*batch, actions]``; by default ``"action_value"``.
+        action_mask_key: Where a bool mask is, whose false entries forbid actions.
+        out_keys: The keys of the action, the (masked) values, and the chosen value, ``[*batch, 1]``; by
+            default ``["action", action_value_key, "chosen_action_value"]``.
+        var_nums: For "mult_one_hot", the length of each vector; by default that of ``spec``.
+        spec: The spec of the action, or a Composite that holds it.
+        safe: Whether to project the action onto ``spec``.
+        strict_shape: Where the action lacks the spec's shape: True raises, "auto" reshapes, False goes on.
+
+    >>> QValueModule("categorical")(action_value=torch.tensor([1.0, 3.0, 2.0]))[0]
+    tensor(1)
+    """
+
+    def __init__(
+        self,
+        action_space: str | None = None,
+        action_value_key: NestedKey | None = None,
+        action_mask_key: NestedKey | None = None,
+        out_keys: Sequence[NestedKey] | None = None,
+        var_nums: int | Sequence[int] | None = None,
+        spec: TensorSpec | None = None,
+        safe: bool = False,
+        strict_shape: bool | Literal["auto"] | None = True,
+    ) -> None:
+        super().__init__()
+        self.action_value_key = value_key = unravel_key(action_value_key or "action_value")
+        self.action_mask_key = action_mask_key
+        self.in_keys = [value_key] if action_mask_key is None else [value_key, action_mask_key]
+        self.out_keys = ["action", value_key, "chosen_action_value"] if out_keys is None else out_keys
+        if len(self.out_keys) != 3 or self.out_keys[1] != value_key:
+            raise ValueError(f"out_keys must be [action, {value_key!r}, chosen value], but got {out_keys}.")
+        self._write_keys = action_key, _, _ = tuple(self.out_keys)
+        self._set_spec(spec, safe)
+        action_spec = self.spec[action_key]
+        self.action_space = _action_space(action_space, action_spec)
+        self.var_nums = getattr(action_spec, "nvec", None) if var_nums is None else var_nums
+        if self.action_space == "mult_one_hot" and self.var_nums is None:
+            raise ValueError('action_space "mult_one_hot" needs var_nums, or a MultiOneHot spec.')
+        self.strict_shape = strict_shape
+        self._action_shape = None
+        if action_spec is not None and strict_shape is not False:
+            batch_dims = max(action_spec.ndim - 1, 0)
+            if isinstance(spec, Composite):
+                batch_dims = (spec if isinstance(action_key, str) else spec[action_key[:-1]]).ndim
+            self._action_shape = tuple(action_spec.shape[batch_dims:])
+
+    @dispatch(auto_batch_size=False)
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        action_key, value_key, chosen_key = self._write_keys
+        values = required(tensordict, value_key, self)
+        if self.action_mask_key is not None:
+            mask = required(tensordict, self.action_mask_key, self)
+            values = torch.where(mask, values, torch.finfo(values.dtype).min)
+            tensordict.set(value_key, values)
+        if self.action_space == "mult_one_hot":
+            action = torch.cat([_greedy_one_hot(part) for part in values.split(self.var_nums, -1)], -1)
+            chosen = (action * values).sum(-1, keepdim=True)
+        else:
+            chosen, index = values.max(-1, keepdim=True)
+            if self.action_space == "categorical":
+                action = index.squeeze(-1)
+            else:
+                action = torch.zeros_like(values, dtype=torch.int64).scatter(-1, index, 1)
+        if self._action_shape is not None and action.shape[values.ndim - 1 :] != self._action_shape:
+            action = self._reshaped(action, (*values.shape[:-1], *self._action_shape))
+        tensordict.set(action_key, action)
+        tensordict.set(chosen_key, chosen)
+        return tensordict
+
+    def _reshaped(self, action: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if self.strict_shape != "auto":
+            raise RuntimeError(
+                f"The action has shape {list(action.shape)}, but its spec asks for {list(shape)}. Check the "
+                'number of action values; pass a batched spec in a Composite; or use strict_shape="auto".'
+            )
+        return action.reshape(shape)
+
+
+class QValueActor(SpecSequential):
+    """A network of action values, followed by ``QValueModule``.
+
+    Args:
+        module: The network, or a TensorDict module that writes ``action_value_key``.
+        in_keys: The inputs of a bare network; by default ``["observation"]``.
+        spec: The spec of the action, or a Composite that holds it.
+        safe: Whether to project the action onto ``spec``.
+        action_space: "categorical", "one_hot" or "mult_one_hot". By default, that of ``spec``.
+        action_value_key: By default ``"action_value"``.
+        action_key: By default ``"action"``.
+        chosen_action_value_key: By default ``"chosen_action_value"``.
+        action_mask_key: Where a bool mask is, whose false entries forbid actions.
+        strict_shape: As in ``QValueModule``.
+
+    >>> QValueActor(torch.nn.Linear(3, 2), spec=OneHot(2)).out_keys
+    ['action', 'action_value', 'chosen_action_value']
+    """
+
+    def __init__(
+        self,
+        module: Callable[..., Any],
+        *,
+        in_keys: Sequence[NestedKey] | None = None,
+        spec: TensorSpec | None = None,
+        safe: bool = False,
+        action_space: str | None = None,
+        action_value_key: NestedKey | None = None,
+        action_key: NestedKey | None = None,
+        chosen_action_value_key: NestedKey | None = None,
+        action_mask_key: NestedKey | None = None,
+        strict_shape: bool | Literal["auto"] | None = True,
+    ) -> None:
+        value_key = unravel_key(action_value_key or "action_value")
+        if not isinstance(module, TensorDictModuleBase):
+            module = TensorDictModule(module, ["observation"] if in_keys is None else in_keys, [value_key])
+        elif value_key not in module.out_keys:
+            raise KeyError(f"The module must write {value_key!r}, but it writes {module.out_keys}.")
+        greedy = QValueModule(
+            action_space,
+            value_key,
+            action_mask_key,
+            [action_key or "action", value_key, chosen_action_value_key or "chosen_action_value"],
+            spec=spec,
+            safe=safe,
+            strict_shape=strict_shape,
+        )
+        super().__init__(module, greedy)
+        self.action_space, self.action_value_key = greedy.action_space, value_key

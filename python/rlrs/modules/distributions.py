@@ -1,0 +1,242 @@
+"""Action distributions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from tensordict.nn import NormalParamExtractor
+from torch import Tensor, distributions
+from torch.distributions import constraints
+from torch.nn.functional import softplus
+
+from rlrs._arguments import require_defaults
+
+__all__ = ["NormalParamExtractor", "OneHotCategorical", "TanhNormal"]
+
+# The constant terms of the normal density and of tanh's log-derivative, with their sign reversed.
+_LOG_CONSTANT = 0.5 * math.log(2 * math.pi) + 2 * math.log(2)
+# How near to 1 a squashed value may come, and the argument of tanh that takes it there.
+_LIMIT = {
+    dtype: torch.tensor(1 - torch.finfo(dtype).resolution, dtype=dtype, device="cpu").item()
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+}
+_PREIMAGE_LIMIT = {dtype: math.atanh(limit) for dtype, limit in _LIMIT.items()}
+
+
+def _clamp_keeping_gradient(x: Tensor, limit: float) -> Tensor:
+    if not x.requires_grad:
+        return x.clamp(-limit, limit)
+    value = x.detach()
+    return value.clamp(-limit, limit) + (x - value)
+
+
+def _number_or_tensor(value: Any, like: Tensor) -> Any:
+    if isinstance(value, (int, float)):
+        return value
+    if isinstance(value, Tensor):
+        return value if value.device == like.device else value.to(like.device)
+    return torch.as_tensor(value, dtype=like.dtype, device=like.device)
+
+
+class TanhNormal(distributions.Distribution):
+    """A normal distribution squashed into an interval.
+
+    ``a = (high + low) / 2 + (high - low) / 2 * tanh(x)``, where ``x ~ Normal(loc, scale)``.
+
+    Args:
+        loc: The mean of ``x``, ``[*batch, actions]``.
+        scale: Its standard deviation: a tensor, a number, or a function of ``loc``.
+        upscale: With ``tanh_loc``, the largest size of ``loc``.
+        low: The lower bound: a number, or a tensor that broadcasts to ``loc``.
+        high: The upper bound.
+        event_dims: Over how many last dimensions ``log_prob`` sums; by default one.
+        tanh_loc: Use ``upscale * tanh(loc / upscale) + (high + low) / 2`` in place of ``loc``.
+        safe_tanh: Keep ``tanh(x)`` just inside (-1, 1), so that log-probabilities and their gradients
+            are finite at the bounds.
+
+    >>> dist = TanhNormal(torch.zeros(2), torch.ones(2), low=0.0, high=4.0)
+    >>> dist.deterministic_sample
+    tensor([2., 2.])
+    >>> dist.log_prob(torch.tensor([0.0, 4.0])).isfinite()
+    tensor(True)
+    """
+
+    arg_constraints: ClassVar = {"loc": constraints.real, "scale": constraints.positive}  # type: ignore[misc]
+    support = constraints.real
+    has_rsample = True
+    num_params = 2
+
+    def __init__(
+        self,
+        loc: Tensor,
+        scale: Tensor | float | Callable[[Tensor], Tensor],
+        upscale: Tensor | float = 5.0,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+        event_dims: int | None = None,
+        tanh_loc: bool = False,
+        safe_tanh: bool = True,
+    ) -> None:
+        if not isinstance(loc, Tensor):
+            loc = torch.as_tensor(loc, dtype=torch.get_default_dtype())
+        if not isinstance(scale, Tensor):
+            scale = scale(loc) if callable(scale) else torch.full_like(loc, scale)
+        self.low, self.high = _number_or_tensor(low, loc), _number_or_tensor(high, loc)
+        self.upscale, self.tanh_loc, self.safe_tanh = upscale, tanh_loc, safe_tanh
+        self._radius = (self.high - self.low) * 0.5
+        self._centre = self.low + self._radius
+        self._rescales = isinstance(self._radius, Tensor) or self._radius != 1 or self._centre != 0
+        if tanh_loc:
+            loc = (loc / upscale).tanh() * upscale + self._centre
+        scale = _number_or_tensor(scale, loc)
+        self.loc, self.scale = (
+            (loc, scale) if loc.shape == scale.shape else torch.broadcast_tensors(loc, scale)
+        )
+        shape = self.loc.shape
+        cut = len(shape) - (min(1, len(shape)) if event_dims is None else event_dims)
+        if not 0 <= cut <= len(shape):
+            raise ValueError(f"TanhNormal got event_dims={event_dims} for parameters of shape {list(shape)}.")
+        self._batch_shape, self._event_shape = shape[:cut], shape[cut:]
+        self._event_dims = tuple(range(cut - len(shape), 0))
+        self._check()
+
+    def _check(self) -> None:
+        # Reading a tensor's value would break a compiled graph, or make the host wait for a GPU.
+        readable = self.loc.is_cpu and not torch.compiler.is_compiling()
+        radius = self._radius
+        if (readable and not radius.min() > 0) if isinstance(radius, Tensor) else not radius > 0:
+            raise ValueError(f"TanhNormal needs low < high, but got low={self.low} and high={self.high}.")
+        # _is_all_true, which torch's distributions also use, works under vmap.
+        if (
+            readable
+            and self._validate_args
+            and not torch._is_all_true((self.loc == self.loc) & (self.scale > 0))
+        ):
+            raise ValueError("TanhNormal got a loc that is NaN, or a scale that is NaN or not positive.")
+
+    @property
+    def root_dist(self) -> distributions.Normal:
+        """The distribution of each element of ``x``."""
+        return distributions.Normal(self.loc, self.scale, validate_args=False)
+
+    @property
+    def base_dist(self) -> distributions.Distribution:
+        """The distribution of ``x``."""
+        return distributions.Independent(self.root_dist, len(self._event_dims), validate_args=False)
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        """The action at ``x = loc``, which is the median."""
+        return self._squash(self.loc)
+
+    @property
+    def median(self) -> Tensor:
+        return self._squash(self.loc)
+
+    @property
+    def mode(self) -> Tensor:
+        raise NotImplementedError("TanhNormal's mode has no closed form. Use ExplorationType.DETERMINISTIC.")
+
+    def _squash(self, x: Tensor) -> Tensor:
+        y = (_clamp_keeping_gradient(x, _PREIMAGE_LIMIT[x.dtype]) if self.safe_tanh else x).tanh()
+        return y * self._radius + self._centre if self._rescales else y
+
+    def _draw(self, sample_shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+        noise = torch.randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
+        return torch.addcmul(self.loc, noise, self.scale), noise
+
+    def _log_density(self, x: Tensor, noise: Tensor) -> Tensor:
+        """``log N(x) - log da/dx``, where ``log(1 - tanh(x)²) = 2 log 2 + 2x - 2 softplus(2x)``."""
+        scale = self.scale * self._radius if self._rescales else self.scale
+        cost = torch.addcmul(scale.log(), noise, noise, value=0.5)
+        cost = cost.add(x, alpha=2).sub(softplus(x, beta=2), alpha=4)
+        log_density = -_LOG_CONSTANT - cost
+        return log_density.sum(self._event_dims) if self._event_dims else log_density
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._squash(self._draw(sample_shape)[0])
+
+    def rsample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """A sample and its log-probability, which is exact even where tanh saturates."""
+        x, noise = self._draw(sample_shape)
+        return self._squash(x), self._log_density(x, noise)
+
+    def sample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """The same, with the sample held constant in the gradient."""
+        x = self._draw(sample_shape)[0].detach()
+        return self._squash(x), self._log_density(x, (x - self.loc) / self.scale)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if value.shape[value.ndim - len(self._event_dims) :] != self._event_shape:
+            raise ValueError(
+                f"TanhNormal got a value of shape {list(value.shape)}, which does not end with its event "
+                f"shape, {list(self._event_shape)}."
+            )
+        y = (value - self._centre) / self._radius if self._rescales else value
+        x = (_clamp_keeping_gradient(y, _LIMIT[y.dtype]) if self.safe_tanh else y).atanh()
+        return self._log_density(x, (x - self.loc) / self.scale)
+
+
+@distributions.register_kl(TanhNormal, TanhNormal)
+def _kl_between_tanh_normals(p: TanhNormal, q: TanhNormal) -> Tensor:
+    # One bijection applied to both leaves the divergence as it was.
+    for ours, theirs in ((p.low, q.low), (p.high, q.high)):
+        if ours is not theirs and not torch.as_tensor(ours == theirs).all():
+            raise NotImplementedError("The KL divergence of two TanhNormals needs equal bounds.")
+    return distributions.kl_divergence(p.base_dist, q.base_dist)
+
+
+class OneHotCategorical(distributions.Categorical):
+    """A categorical distribution whose samples are one-hot int64 vectors.
+
+    Args:
+        logits: Unnormalized log-probabilities, ``[*batch, n]``.
+        probs: Or probabilities.
+        grad_method: Not implemented: ``rsample`` always passes the gradient straight to the probabilities.
+        validate_args: Whether to check the parameters and values, as in ``torch.distributions``.
+
+    >>> OneHotCategorical(logits=torch.tensor([0.0, 2.0, 1.0])).mode
+    tensor([0, 1, 0])
+    """
+
+    num_params = 1
+
+    def __init__(
+        self,
+        logits: Tensor | None = None,
+        probs: Tensor | None = None,
+        grad_method: None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        if grad_method is not None:
+            require_defaults("OneHotCategorical", grad_method=(grad_method, None))
+        super().__init__(probs=probs, logits=logits, validate_args=validate_args)
+
+    def _one_hot(self, index: Tensor) -> Tensor:
+        return torch.nn.functional.one_hot(index, self._num_events)
+
+    @property
+    def mode(self) -> Tensor:
+        return self._one_hot(self._param.argmax(-1))
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mode
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self._one_hot(super().sample(torch.Size(sample_shape)))
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """A sample, as floats, with the gradient of the probabilities."""
+        return self.sample(sample_shape) + (self.probs - self.probs.detach())
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if value.shape[-1:] != (self._num_events,):
+            raise ValueError(
+                f"OneHotCategorical expects one-hot vectors of length {self._num_events}, but got shape "
+                f"{list(value.shape)}. For indices, use torch.distributions.Categorical."
+            )
+        return super().log_prob((value.long() if value.dtype == torch.bool else value).argmax(-1))

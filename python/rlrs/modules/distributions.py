@@ -101,21 +101,19 @@ class TanhNormal(distributions.Distribution):
             raise ValueError(f"TanhNormal got event_dims={event_dims} for parameters of shape {list(shape)}.")
         self._batch_shape, self._event_shape = shape[:cut], shape[cut:]
         self._event_dims = tuple(range(cut - len(shape), 0))
-        self._check()
+        self._check_bounds()
 
-    def _check(self) -> None:
-        # Reading a tensor's value would break a compiled graph, or make the host wait for a GPU.
-        readable = self.loc.is_cpu and not torch.compiler.is_compiling()
+    def _check_bounds(self) -> None:
         radius = self._radius
-        if (readable and not radius.min() > 0) if isinstance(radius, Tensor) else not radius > 0:
-            raise ValueError(f"TanhNormal needs low < high, but got low={self.low} and high={self.high}.")
-        # _is_all_true, which torch's distributions also use, works under vmap.
-        if (
-            readable
-            and self._validate_args
-            and not torch._is_all_true((self.loc == self.loc) & (self.scale > 0))
-        ):
-            raise ValueError("TanhNormal got a loc that is NaN, or a scale that is NaN or not positive.")
+        if isinstance(radius, Tensor):
+            # Reading the value would break a compiled graph, or make the host wait for a GPU.
+            if torch.compiler.is_compiling() or not radius.is_cpu:
+                return
+            radius = radius.min().item()
+        if not 0 < radius < math.inf:
+            raise ValueError(
+                f"TanhNormal needs finite bounds with low < high, but got {self.low} and {self.high}."
+            )
 
     @property
     def root_dist(self) -> distributions.Normal:

@@ -1,0 +1,105 @@
+import pytest
+import torch
+from torch import distributions
+
+from rlrs.modules.distributions import OneHotCategorical, TanhNormal
+
+OPTIONS = [
+    {},
+    {"low": 0.0, "high": 4.0},
+    {"low": torch.tensor([-1.0, -2.0, 0.0]), "high": torch.tensor([1.0, 3.0, 0.5])},
+    {"tanh_loc": True, "upscale": 2.0, "low": -1.0, "high": 2.0},
+    {"event_dims": 0},
+    {"event_dims": 2, "safe_tanh": False},
+]
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_tanh_normal_has_torchrls_values_and_gradients(same_as_torchrl, options):
+    def run(modules, _):
+        loc = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
+        scale = (torch.rand(5, 3, dtype=torch.float64) * 0.5 + 0.2).requires_grad_()
+        dist = modules.TanhNormal(loc, scale, **options)
+        action = dist.rsample((2,))
+        outputs = [action, dist.deterministic_sample, dist.log_prob(action), dist.log_prob(dist.sample())]
+        outputs += [*dist.rsample_and_log_prob(), *dist.sample_and_log_prob()]
+        gradients = [
+            torch.autograd.grad(x.square().sum(), (loc, scale), retain_graph=True, materialize_grads=True)
+            for x in outputs
+            if x.requires_grad
+        ]
+        return outputs, gradients, tuple(dist.batch_shape), tuple(dist.event_shape)
+
+    same_as_torchrl(run, atol=1e-5, rtol=1e-5)
+
+
+def test_a_saturated_tanh_normal_has_torchrls_gradient(same_as_torchrl):
+    def run(modules, _):
+        loc = torch.tensor([[30.0], [-30.0]], requires_grad=True)
+        dist = modules.TanhNormal(loc, torch.ones(2, 1))
+        log_prob = dist.log_prob(dist.rsample())
+        return log_prob, torch.autograd.grad(log_prob.sum(), loc)
+
+    same_as_torchrl(run, atol=1e-4, rtol=1e-4)
+
+
+def test_the_density_integrates_to_one():
+    grid = torch.linspace(1, 4, 20_001, dtype=torch.float64)
+    dist = TanhNormal(torch.tensor([0.3], dtype=torch.float64), 0.7, low=1.0, high=4.0)
+    assert torch.trapezoid(dist.log_prob(grid[:, None]).exp(), grid) == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_everything_is_finite_at_the_bounds(dtype):
+    loc = torch.tensor([-50.0, 0.0, 50.0], dtype=dtype, requires_grad=True)
+    bounds = torch.tensor([[-2.0] * 3, [2.0] * 3], dtype=dtype, requires_grad=True)
+    dist = TanhNormal(loc, 1.0, low=-2.0, high=2.0)
+    total = dist.log_prob(bounds).sum() + dist.log_prob(dist.rsample()) + dist.rsample_and_log_prob()[1]
+    assert all(x.isfinite().all() for x in (total, *torch.autograd.grad(total, (loc, bounds))))
+    assert (dist.sample((50,)).abs() < 2).all()
+
+
+def test_kl_is_that_of_the_normals():
+    p, q = TanhNormal(torch.zeros(2), 1.0), TanhNormal(torch.ones(2), 1.0)
+    assert distributions.kl_divergence(p, q) == 1
+    with pytest.raises(NotImplementedError, match="equal bounds"):
+        distributions.kl_divergence(p, TanhNormal(torch.ones(2), 1.0, high=2.0))
+
+
+@pytest.mark.parametrize(
+    ("call", "match"),
+    [
+        (lambda: TanhNormal(torch.zeros(2), 1.0, low=1.0), "low < high"),
+        (lambda: TanhNormal(torch.zeros(2), 1.0, low=torch.tensor([0.0, 2.0])), "low < high"),
+        (lambda: TanhNormal(torch.zeros(2), 1.0, high=torch.inf), "finite"),
+        (lambda: TanhNormal(torch.zeros(2), 1.0, event_dims=2), "event_dims"),
+        (lambda: TanhNormal(torch.zeros(4, 1), 1.0).log_prob(torch.zeros(4)), r"\[4\].*\[1\]"),
+        (lambda: OneHotCategorical(torch.zeros(4, 3)).log_prob(torch.zeros(4)), "length 3"),
+    ],
+)
+def test_bad_input_is_named(call, match):
+    with pytest.raises(ValueError, match=match):
+        call()
+
+
+def test_tanh_normal_works_under_vmap():
+    loc, action = torch.randn(4, 2), torch.rand(2)
+    mapped = torch.vmap(lambda row: TanhNormal(row, 1.0, high=torch.ones(2)).log_prob(action))(loc)
+    torch.testing.assert_close(mapped, TanhNormal(loc, 1.0).log_prob(action))
+
+
+def test_one_hot_categorical_is_torchrls(same_as_torchrl):
+    def run(modules, _):
+        logits = torch.randn(5, 3, requires_grad=True)
+        dist = modules.OneHotCategorical(logits)
+        action, relaxed = dist.sample((2,)), dist.rsample()
+        gradient = torch.autograd.grad(relaxed[:, 0].sum(), logits)
+        return action, dist.log_prob(action), dist.entropy(), dist.mode, relaxed, gradient
+
+    same_as_torchrl(run)
+
+
+def test_one_hot_categorical_breaks_ties_and_reads_bools():
+    dist = OneHotCategorical(probs=torch.tensor([0.2, 0.4, 0.4]))
+    assert dist.deterministic_sample.tolist() == [0, 1, 0]
+    assert dist.log_prob(torch.tensor([True, False, False])).exp() == pytest.approx(0.2)

@@ -1,1 +1,7 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
 __version__: str
+
+def estimate(kind: str, time_dim: int, operands: Sequence[object], /) -> tuple[Tensor, ...] | None: ...

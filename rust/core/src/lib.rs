@@ -1,1 +1,3 @@
 //! The engine of rlrs. It knows nothing of Python.
+
+pub mod returns;

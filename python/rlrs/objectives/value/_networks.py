@@ -1,0 +1,91 @@
+"""Running a value network on a batch of steps and on the steps that follow them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import NestedKey
+from torch import Tensor
+
+from ._equations import trace_ends
+
+__all__ = ["expand_right", "held_out", "network_inputs", "shifted_values"]
+
+
+def expand_right(tensor: Tensor, shape: torch.Size | list[int]) -> Tensor:
+    """``tensor`` repeated along the trailing dimensions that it lacks."""
+    return tensor.reshape(*tensor.shape, *[1] * (len(shape) - tensor.ndim)).expand(shape)
+
+
+@contextmanager
+def held_out(network: Any, inputs: TensorDictBase) -> Iterator[None]:
+    """Within this, gradients reach ``inputs`` but not the parameters of ``network``."""
+    tracked = torch.is_grad_enabled() and any(
+        isinstance(leaf, Tensor) and leaf.requires_grad for leaf in inputs.values(True, True)
+    )
+    if tracked and isinstance(network, torch.nn.Module):
+        with TensorDict.from_module(network).detach().to_module(network, preserve_module_state=False):
+            yield
+    else:
+        with torch.set_grad_enabled(tracked):
+            yield
+
+
+def network_inputs(
+    tensordict: TensorDictBase, in_keys: list[NestedKey], value_key: NestedKey
+) -> tuple[TensorDictBase, TensorDictBase]:
+    """What the network reads of each step, and of its ``next`` entry. Writing to them leaves the batch alone.
+
+    A stored value comes along, for a network that skips existing outputs.
+    """
+    now = tensordict.select(*in_keys, value_key, strict=False)
+    following = tensordict.get("next").select(*in_keys, value_key, strict=False)
+    for key in in_keys:
+        current, later = now.get(key, None), following.get(key, None)
+        if not (isinstance(current, Tensor) and isinstance(later, Tensor)) or current.shape != later.shape:
+            continue
+        if key == "is_init":
+            # A recurrent network must start afresh at the same place in both sequences.
+            following.set(key, later | current)
+        elif later.is_floating_point():
+            # NaN marks a next observation that was not kept; the step's own is the nearest one.
+            following.set(key, torch.where(later.isnan(), current, later))
+    return now, following
+
+
+def shifted_values(
+    run: Callable[[TensorDictBase], Tensor],
+    now: TensorDictBase,
+    following: TensorDictBase,
+    apart: Tensor,
+    dim: int,
+) -> tuple[Tensor, Tensor]:
+    """The values of ``now`` and ``following`` from one call of ``run``.
+
+    A step's next observation is the following step's observation, except at the last step and where
+    ``apart``, of the batch's shape, is true. There it is put into the sequence, after its step.
+    """
+    steps = apart.shape[dim]
+    extra = trace_ends(apart, dim).long()
+    time = torch.arange(steps, device=apart.device).view([steps] + [1] * (apart.ndim - 1 - dim))
+    slot = time + extra.cumsum(dim) - extra
+    shape = list(apart.shape)
+    # A graph cannot take its shapes from the data, so it makes room for an extra entry after every step.
+    static = torch.compiler.is_compiling() or (apart.is_cuda and torch.cuda.is_current_stream_capturing())
+    shape[dim] = 2 * steps if static or apart.numel() == 0 else int(slot.max()) + 2
+    # Each slot's index into `now` and `following` laid end to end. Spare slots repeat the first step.
+    time = time.expand(apart.shape)
+    source = slot.new_zeros(shape).scatter(dim, slot + 1, time + steps).scatter(dim, slot, time)
+
+    def take(values: Tensor, index: Tensor) -> Tensor:
+        return values.gather(dim, expand_right(index, [*index.shape, *values.shape[index.ndim :]]))
+
+    sequence = TensorDict(batch_size=shape, device=now.device)
+    for key, current in now.items(True, True):
+        sequence.set(key, take(torch.cat([current, following.get(key, current)], dim), source))
+    values = run(sequence)
+    return take(values, slot), take(values, slot + 1)

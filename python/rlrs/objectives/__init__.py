@@ -1,1 +1,39 @@
-"""Losses and value estimators."""
+"""Losses, target updaters and value estimators."""
+
+from rlrs.objectives._distance import distance_loss
+from rlrs.objectives._estimator_choice import ValueEstimators, default_value_kwargs
+from rlrs.objectives._optimizers import group_optimizers
+from rlrs.objectives._updaters import HardUpdate, SoftUpdate, TargetNetUpdater
+from rlrs.objectives.a2c import A2CLoss
+from rlrs.objectives.common import LossModule
+from rlrs.objectives.cql import CQLLoss
+from rlrs.objectives.ddpg import DDPGLoss
+from rlrs.objectives.dqn import DQNLoss
+from rlrs.objectives.iql import IQLLoss
+from rlrs.objectives.ppo import ClipPPOLoss, PPOLoss
+from rlrs.objectives.redq import REDQLoss
+from rlrs.objectives.reinforce import ReinforceLoss
+from rlrs.objectives.sac import SACLoss
+from rlrs.objectives.td3 import TD3Loss
+
+__all__ = [
+    "A2CLoss",
+    "CQLLoss",
+    "ClipPPOLoss",
+    "DDPGLoss",
+    "DQNLoss",
+    "HardUpdate",
+    "IQLLoss",
+    "LossModule",
+    "PPOLoss",
+    "REDQLoss",
+    "ReinforceLoss",
+    "SACLoss",
+    "SoftUpdate",
+    "TD3Loss",
+    "TargetNetUpdater",
+    "ValueEstimators",
+    "default_value_kwargs",
+    "distance_loss",
+    "group_optimizers",
+]

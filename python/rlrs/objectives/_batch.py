@@ -1,0 +1,141 @@
+"""Reading a batch and running networks on it, with errors that name the entry at fault."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+
+def next_key(key: NestedKey) -> tuple[str, ...]:
+    return ("next", key) if isinstance(key, str) else ("next", *key)
+
+
+def _missing(keys: Iterable[NestedKey], batch: TensorDictBase) -> KeyError:
+    present = sorted(batch.keys(True, True), key=str)
+    return KeyError(
+        f"The batch has no entry {', '.join(map(repr, keys))}; it has {present}. "
+        "Add the entry, or point the loss at another with set_keys or the network's in_keys."
+    )
+
+
+def read(batch: TensorDictBase, key: NestedKey) -> Tensor:
+    """``batch[key]``, which must exist."""
+    value = batch.get(key, None)
+    if value is None:
+        raise _missing([key], batch)
+    return value
+
+
+def require_same_shape(first: Tensor, first_name: object, second: Tensor, second_name: object) -> None:
+    """Refuse two tensors that would broadcast, or fail, in elementwise arithmetic."""
+    if first.shape != second.shape:
+        raise ValueError(
+            f"{first_name} has shape {list(first.shape)}, but {second_name} has shape {list(second.shape)}. "
+            "They must be equal: a loss does not broadcast one over the other."
+        )
+
+
+def per_row(values: Tensor, key: NestedKey, shape: torch.Size) -> Tensor:
+    """A weight or mask for each row, with trailing dimensions of size one so that it lines up with ``shape``."""
+    if values.shape == shape:
+        return values
+    rows = values.shape
+    while rows and rows[-1] == 1 and rows != shape[: len(rows)]:
+        rows = rows[:-1]
+    if rows != shape[: len(rows)]:
+        raise ValueError(
+            f"{key!r} has shape {list(values.shape)}, but the loss has shape {list(shape)}. "
+            "It needs one value for each row."
+        )
+    return values.reshape(*rows, *[1] * (len(shape) - len(rows)))
+
+
+def assemble(entries: dict[str, Any], batch_size: torch.Size, device: Any = None) -> TensorDictBase:
+    """A TensorDict of entries that are known to fit, without the cost of checking each."""
+    return TensorDict._new_unsafe(entries, batch_size, device, nested=False)
+
+
+def apply(
+    call: Callable[[TensorDictBase], Any],
+    keys: Iterable[NestedKey],
+    batch: TensorDictBase,
+    given: TensorDictBase | None = None,
+    at_next: bool = False,
+) -> tuple[Any, TensorDictBase]:
+    """``call`` on a TensorDict of ``keys`` alone; returns its result and that TensorDict.
+
+    Entries come from ``given`` where it has them, else from ``batch``, or its ``"next"`` with ``at_next``.
+    Nothing that ``call`` writes reaches ``batch``.
+    """
+    flat, nested, absent = {}, [], []
+    for key in keys:
+        value = None if given is None else given.get(key, None)
+        if value is None:
+            stored_key = next_key(key) if at_next else key
+            value = batch.get(stored_key, None)
+            if value is None:
+                absent.append(stored_key)
+                continue
+        if not isinstance(value, Tensor):
+            value = value.copy()
+        if isinstance(key, str):
+            flat[key] = value
+        else:
+            nested.append((key, value))
+    inputs = assemble(flat, batch.batch_size, batch.device)
+    for key, value in nested:
+        inputs.set(key, value)
+    if not absent:
+        return call(inputs), inputs
+    # A module may take None for an input, as a recurrent one does for its first state.
+    try:
+        return call(inputs), inputs
+    except Exception as error:
+        raise _missing(absent, batch) from error
+
+
+def run(
+    network: Any, batch: TensorDictBase, given: TensorDictBase | None = None, *, at_next: bool = False
+) -> TensorDictBase:
+    """The outputs of ``network``; see ``apply`` for where its inputs come from."""
+    return apply(network, network.in_keys, batch, given, at_next)[0]
+
+
+def output(outputs: TensorDictBase, key: NestedKey) -> Tensor:
+    """The entry ``key`` of what a network wrote."""
+    value = outputs.get(key, None)
+    if value is None:
+        raise KeyError(
+            f"The network did not write {key!r}; its entries are {sorted(outputs.keys(True, True), key=str)}. "
+            "Change its out_keys, or tell the loss which to read with set_keys."
+        )
+    return value
+
+
+def evaluate(
+    network: nn.Module,
+    key: NestedKey,
+    batch: TensorDictBase,
+    given: TensorDictBase | None = None,
+    *,
+    at_next: bool = False,
+) -> Tensor:
+    """The value that ``network`` writes under ``key``, as ``[*batch]`` rather than ``[*batch, 1]``."""
+    return output(run(network, batch, given, at_next=at_next), key).squeeze(-1)
+
+
+def evaluate_each(
+    networks: Iterable[nn.Module],
+    key: NestedKey,
+    batch: TensorDictBase,
+    given: TensorDictBase | None = None,
+    *,
+    at_next: bool = False,
+) -> Tensor:
+    """``evaluate`` for each of ``networks``: ``[networks, *batch]``."""
+    values = [output(run(network, batch, given, at_next=at_next), key) for network in networks]
+    return torch.stack(values).squeeze(-1)

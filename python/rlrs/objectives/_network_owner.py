@@ -1,0 +1,232 @@
+"""The half of ``LossModule`` that keeps networks, their targets and their ``*_params``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase, TensorDictParams
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from rlrs.objectives import _networks
+from rlrs.objectives._networks import Frozen, Slot
+
+
+class NetworkOwner(TensorDictModuleBase):
+    """Holds each network as the submodule ``name`` and its target, a copy, as ``target_name``.
+
+    ``name_params`` and ``target_name_params`` are TensorDicts over the same tensors. They serve optimizers
+    and custom losses; the built-in losses call the modules.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._slots: dict[str, list[Slot]] = {}
+        # The parameters of a network that belong to another, which alone trains them.
+        self._borrowed: dict[str, list[Slot]] = {}
+        self._awaits_updater = False
+        self._update_lists: tuple[list[Tensor], list[Tensor]] | None = None
+        self.register_load_state_dict_post_hook(_refresh_after_load)
+
+    def _add_network(
+        self,
+        name: str,
+        network: nn.Module | Sequence[nn.Module],
+        *,
+        copies: int | None = None,
+        target: bool = False,
+        borrowed: Iterable[Tensor] = (),
+    ) -> None:
+        """Register ``network``, or an ensemble of ``copies`` of it, with a target if asked."""
+        borrowed = list(borrowed)
+        if copies is not None:
+            network = _networks.make_ensemble(network, copies, name, borrowed)
+        _networks.require_keys(network, name)
+        assert isinstance(network, nn.Module)
+        self._register(name, network, target, borrowed)
+
+    def _register(self, name: str, network: nn.Module, target: bool, borrowed: Sequence[Tensor]) -> None:
+        self.add_module(name, network)
+        if target:
+            self.add_module(f"target_{name}", _networks.make_target(network))
+            self._awaits_updater = True
+        self._slots[name] = _networks.slots(network)
+        self._borrowed[name] = _networks.slots(network, borrowed)
+        self._refresh()
+
+    def convert_to_functional(
+        self,
+        module: nn.Module | Sequence[nn.Module],
+        module_name: str,
+        expand_dim: int | None = None,
+        create_target_params: bool = False,
+        compare_against: Iterable[Tensor] | None = None,
+    ) -> None:
+        """Register a network of a custom loss.
+
+        This sets ``module_name``, ``<module_name>_params`` and ``target_<module_name>_params``. Run the
+        network with either set as ``with params.to_module(network): ...``. Without ``expand_dim`` it is
+        quicker to call ``self.<module_name>`` and ``self.target_<module_name>``, which are plain modules.
+
+        Args:
+            module: the network, or a list of ``expand_dim`` networks of one architecture.
+            module_name: the attribute to keep it under.
+            expand_dim: stack this many sets of parameters on a leading dimension, to index or ``vmap`` over.
+            create_target_params: keep a target copy. Otherwise the target is the online set, detached.
+            compare_against: parameters that another network trains. They are detached in this one's set.
+        """
+        borrowed = list(compare_against or ())
+        if isinstance(module, nn.Module):
+            if not expand_dim:
+                self._register(module_name, module, create_target_params, borrowed)
+                return
+            params = _replicated(module, expand_dim, borrowed)
+        else:
+            _networks.require_count(module, expand_dim, module_name)
+            params = TensorDict.from_modules(*module, as_module=True)
+            module = module[0]
+        # Only the stacked parameters are trained, so the module that runs them is not a submodule.
+        self.__dict__[module_name] = module
+        self.add_module(f"{module_name}_params", params)
+        if create_target_params:
+            target = TensorDictParams(params.data.clone(), no_convert=True)
+            self.add_module(f"target_{module_name}_params", target)
+            self._awaits_updater = True
+        self._refresh()
+
+    def _frozen(self, name: str) -> Frozen:
+        """A context in which no gradient reaches the network ``name``."""
+        return Frozen(self._slots[name])
+
+    def _borrowed_frozen(self, name: str) -> Frozen:
+        """A context in which gradients reach only the parameters that the network ``name`` itself trains."""
+        return Frozen(self._borrowed[name])
+
+    def __getattr__(self, name: str) -> Any:
+        modules = self.__dict__.get("_modules", ())
+        if name in modules:
+            return modules[name]
+        networks = self.__dict__.get("_slots", ())
+        online = name.removeprefix("target_")
+        if online in networks:
+            return modules[online]
+        if name.endswith("_params"):
+            network = name.removesuffix("_params")
+            if network in modules and online.removesuffix("_params") in networks:
+                return self._params(network)
+            if online != name and (online in modules or online.removesuffix("_params") in networks):
+                return getattr(self, online).data
+        return super().__getattr__(name)
+
+    def _params(self, name: str) -> TensorDictParams:
+        network = self._modules[name]
+        online = name.removeprefix("target_")
+        if online != name:
+            _networks.fill_lazy_layers(network, self._modules[online])
+        borrowed = {id(layer._parameters[key]) for layer, key in self._borrowed.get(name, ())}
+        params = TensorDict.from_module(network)
+        for key, value in list(params.items(True, True)):
+            if id(value) in borrowed:
+                params.set(key, value.data)
+        return TensorDictParams(params, no_convert=True, lock=True)
+
+    def _view_names(self) -> list[str]:
+        return [
+            name for online in self._slots for name in (online, f"target_{online}") if name in self._modules
+        ]
+
+    def _refresh(self) -> None:
+        """Rebuild what refers to the networks' tensors, so that compiled code finds it ready."""
+        self._update_lists = None
+        ready = True
+        for name in self._view_names():
+            self.__dict__.pop(f"{name}_params", None)
+            if _networks.has_lazy_layers(self._modules[name]):
+                ready = False
+            else:
+                self.__dict__[f"{name}_params"] = self._params(name)
+        if ready:
+            pairs = list(self._pair_targets(buffers=False))
+            self._update_lists = [target for target, _ in pairs], [online for _, online in pairs]
+
+    def _target_names(self) -> list[str]:
+        return [
+            name
+            for name in self._modules
+            if name.startswith("target_")
+            and (name.endswith("_params") or name.removeprefix("target_") in self._slots)
+        ]
+
+    def _pair_targets(self, *, buffers: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each target parameter, and with ``buffers`` each buffer, beside its online twin; once each."""
+        for name in self._target_names():
+            target, online = self._modules[name], getattr(self, name.removeprefix("target_"))
+            pairs: Iterable[tuple[Tensor, Tensor]]
+            if isinstance(online, TensorDictBase):
+                trained = online.items(True, True)
+                pairs = [(target.get(k), v) for k, v in trained if buffers or v.is_floating_point()]
+            else:
+                _networks.fill_lazy_layers(target, online)
+                pairs = list(zip(target.parameters(), online.parameters(), strict=True))
+                if buffers:
+                    pairs += zip(target.buffers(), online.buffers(), strict=True)
+            yield from (pair for pair in pairs if not is_lazy(pair[0]))
+
+    def _targets_and_online(self) -> tuple[list[Tensor], list[Tensor]]:
+        if self._update_lists is None:
+            self._refresh()
+        if self._update_lists is not None:
+            return self._update_lists
+        pairs = list(self._pair_targets(buffers=False))
+        return [target for target, _ in pairs], [online for _, online in pairs]
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """The parameters to train: those of the targets are left out."""
+        start = f"{prefix}." if prefix else ""
+        targets = tuple(f"{start}{name}." for name in self._target_names())
+        for name, parameter in super().named_parameters(prefix, recurse, remove_duplicate):
+            if not name.startswith(targets):
+                yield name, parameter
+
+    def _device(self) -> torch.device:
+        for parameter in self.parameters():
+            return parameter.device
+        return torch.get_default_device()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._refresh()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        for name in self._view_names():
+            state.pop(f"{name}_params", None)
+        state["_update_lists"] = None
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._refresh()
+
+
+def _refresh_after_load(owner: NetworkOwner, incompatible_keys: object) -> None:
+    owner._refresh()
+
+
+def _replicated(module: nn.Module, copies: int, borrowed: Sequence[Tensor]) -> TensorDictParams:
+    shared = {id(parameter) for parameter in borrowed}
+    stacked = TensorDict(batch_size=[copies])
+    for key, value in TensorDict.from_module(module).items(True, True):
+        if id(value) in shared:
+            stacked.set(key, value.data.expand(copies, *value.shape))
+        elif isinstance(value, nn.Parameter):
+            stacked.set(key, nn.Parameter(_networks.redraw(value, copies)))
+        else:
+            stacked.set(key, value.expand(copies, *value.shape).clone())
+    return TensorDictParams(stacked, no_convert=True)

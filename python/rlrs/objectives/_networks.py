@@ -1,0 +1,164 @@
+"""Copies of networks: ensembles and targets, and holding parameters out of a gradient."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+# Where a parameter is kept: its layer and its name there. This outlives the parameter being replaced.
+Slot = tuple[nn.Module, str]
+
+
+class Ensemble(nn.ModuleList):
+    """Networks that read and write the same keys."""
+
+    @property
+    def in_keys(self) -> list[NestedKey]:
+        return list(dict.fromkeys(key for member in self._members() for key in member.in_keys))
+
+    @property
+    def out_keys(self) -> list[NestedKey]:
+        return self._members()[0].out_keys
+
+    def _members(self) -> list[Any]:
+        return list(self)
+
+
+def require_keys(network: object, name: str) -> None:
+    if not (isinstance(network, nn.Module) and hasattr(network, "in_keys")):
+        raise TypeError(
+            f"{name} must be a TensorDictModule, got {type(network).__name__}. "
+            "Wrap a plain module as TensorDictModule(module, in_keys=..., out_keys=...)."
+        )
+
+
+def require_count(networks: Sequence[nn.Module], size: int | None, name: str) -> None:
+    if len(networks) != size:
+        raise ValueError(
+            f"{name} is a list of {len(networks)} networks, but the loss is set up for {size}. "
+            "Make the two equal, or give one network to be replicated."
+        )
+
+
+def redraw(parameter: Tensor, copies: int) -> Tensor:
+    """``[copies, *parameter.shape]`` values, uniform over the range that ``parameter`` spans."""
+    values = parameter.detach()
+    return values.new_empty(copies, *values.shape).uniform_(values.min().item(), values.max().item())
+
+
+def make_ensemble(
+    networks: nn.Module | Sequence[nn.Module], size: int, name: str, shared: Sequence[Tensor]
+) -> Ensemble:
+    """A list as it is, or ``size`` copies of one network, each with weights of its own apart from ``shared``."""
+    if size < 1:
+        raise ValueError(f"{name} needs at least one network, got {size}.")
+    if isinstance(networks, (list, tuple, nn.ModuleList)):
+        require_count(list(networks), size, name)
+        for network in networks:
+            require_keys(network, name)
+        return Ensemble(networks)
+    require_keys(networks, name)
+    assert isinstance(networks, nn.Module)
+    kept: dict[int, Any] = {id(parameter): parameter for parameter in shared}
+    # A layer that is shared whole stays one layer, with one set of buffers and one lazy initialization.
+    for layer in networks.modules():
+        own = list(layer.parameters(recurse=False))
+        if own and all(id(parameter) in kept for parameter in layer.parameters()):
+            kept[id(layer)] = layer
+    members = Ensemble(copy.deepcopy(networks, dict(kept)) for _ in range(size))
+    with torch.no_grad():
+        for original, *copies in zip(networks.parameters(), *(m.parameters() for m in members), strict=True):
+            if id(original) in kept or is_lazy(original) or not original.requires_grad:
+                continue
+            for parameter, values in zip(copies, redraw(original, size), strict=True):
+                parameter.copy_(values)
+    return members
+
+
+def _is_waiting(layer: nn.Module) -> bool:
+    return any(is_lazy(tensor) for tensor in (*layer.parameters(False), *layer.buffers(False)))
+
+
+def has_lazy_layers(network: nn.Module) -> bool:
+    return any(_is_waiting(layer) for layer in network.modules())
+
+
+class _CopyOnFirstCall:
+    """Gives a lazy layer of a target the weights of its online twin, rather than random ones of its own."""
+
+    def __init__(self, online: nn.Module, target: nn.Module) -> None:
+        self.online = online
+        self.handle = target.register_forward_pre_hook(self, prepend=True)
+
+    def __call__(self, target: nn.Module, args: tuple[Any, ...]) -> None:
+        if _is_waiting(target):
+            if _is_waiting(self.online):
+                self.online(*args)
+            target.load_state_dict(self.online.state_dict())
+        self.handle.remove()
+
+
+def make_target(network: nn.Module) -> nn.Module:
+    """A copy of ``network`` that takes no gradient."""
+    target = copy.deepcopy(network)
+    for parameter in target.parameters():
+        parameter.requires_grad = False
+    for online_layer, layer in zip(network.modules(), target.modules(), strict=True):
+        if _is_waiting(layer):
+            _CopyOnFirstCall(online_layer, layer)
+    return target
+
+
+def fill_lazy_layers(target: nn.Module, network: nn.Module) -> None:
+    """Give weights to each lazy layer of ``target`` whose twin in ``network`` has some by now."""
+    for online_layer, layer in zip(network.modules(), target.modules(), strict=True):
+        if _is_waiting(layer) and not _is_waiting(online_layer):
+            layer.load_state_dict(online_layer.state_dict())
+
+
+def slots(network: nn.Module, among: Iterable[Tensor] | None = None) -> list[Slot]:
+    """Where ``network`` keeps its parameters, or those of them that are ``among`` the given ones."""
+    wanted = None if among is None else {id(parameter) for parameter in among}
+    return [
+        (layer, name)
+        for layer in network.modules()
+        for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
+        if wanted is None or id(parameter) in wanted
+    ]
+
+
+class Frozen:
+    """While it is entered, gradients pass through these parameters' layers but do not reach the parameters."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots = slots
+        self.held: list[tuple[Any, str, Tensor]] = []
+
+    def __enter__(self) -> None:
+        if not torch.is_grad_enabled():
+            return
+        tracing = torch.compiler.is_compiling()
+        for layer, name in self.slots:
+            parameters: Any = layer._parameters
+            parameter = parameters[name]
+            if parameter.requires_grad:
+                self.held.append((parameters, name, parameter))
+                # The compiler cannot trace a change of requires_grad, and a detach costs it nothing.
+                if tracing:
+                    parameters[name] = parameter.detach()
+                else:
+                    parameter.requires_grad = False
+
+    def __exit__(self, *exception: object) -> None:
+        tracing = torch.compiler.is_compiling()
+        for parameters, name, parameter in self.held:
+            if tracing:
+                parameters[name] = parameter
+            else:
+                parameter.requires_grad = True

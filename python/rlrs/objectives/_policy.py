@@ -1,0 +1,110 @@
+"""Actions, log-probabilities and entropies of a stochastic actor, whether it has one head or several."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import CompositeDistribution
+from torch import Tensor
+from torch.distributions import Distribution, Independent
+
+from rlrs.objectives._batch import apply, read
+
+
+def require_stochastic(actor: object) -> None:
+    if not hasattr(actor, "get_dist"):
+        raise TypeError(
+            f"actor_network must have get_dist, which {type(actor).__name__} lacks. "
+            "Use a ProbabilisticActor or a ProbabilisticTensorDictSequential."
+        )
+
+
+def actor_keys(actor: object, log_prob_field: str) -> dict[str, Any]:
+    """The arguments of ``set_keys`` for the keys under which ``actor`` writes actions and log-probabilities."""
+    keys = {}
+    for field, attribute in (("action", "dist_sample_keys"), (log_prob_field, "log_prob_keys")):
+        found = getattr(actor, attribute, None)
+        if found:
+            keys[field] = found[0] if len(found) == 1 else list(found)
+    return keys
+
+
+def distribution(actor: Any, batch: TensorDictBase, *, at_next: bool = False) -> tuple[Any, TensorDictBase]:
+    """``π(·|s)``, or ``π(·|s')`` with ``at_next``, and the entries that the actor read and wrote for it."""
+    return apply(actor.get_dist, actor.in_keys, batch, None, at_next)
+
+
+def _draw(dist: Any, shape: tuple[int, ...], reparameterized: bool) -> tuple[Tensor, Tensor]:
+    if not reparameterized:
+        action = dist.sample(shape)
+    elif hasattr(type(dist), "rsample_and_log_prob"):
+        # A squashed distribution scores its own draw without inverting the squashing.
+        return dist.rsample_and_log_prob(shape)
+    else:
+        action = dist.rsample(shape)
+    return action, dist.log_prob(action)
+
+
+def sum_features(values: Tensor, ndim: int) -> Tensor:
+    return values.flatten(ndim).sum(-1) if values.ndim > ndim else values
+
+
+def total(terms: list[Tensor], ndim: int) -> Tensor:
+    """The sum over heads, and over what follows the first ``ndim`` dimensions of each."""
+    result = sum_features(terms[0], ndim)
+    for term in terms[1:]:
+        result = result + sum_features(term, ndim)
+    return result
+
+
+def rsample(dist: Any, into: TensorDictBase, key: NestedKey) -> Tensor:
+    """Write a reparameterized draw to ``into[key]``, and return its log-probability."""
+    if not isinstance(dist, CompositeDistribution):
+        action, log_prob = _draw(dist, (), True)
+        into.set(key, action)
+        return log_prob
+    return total([rsample(head, into, name) for name, head in dist.dists.items()], into.ndim)
+
+
+def stored(batch: TensorDictBase, key: NestedKey) -> Tensor:
+    """An entry that was recorded when the action was taken, which is a constant of the loss."""
+    value = read(batch, key)
+    if value.requires_grad:
+        raise RuntimeError(
+            f"{key!r} requires a gradient. Collect under torch.no_grad(), or detach the batch."
+        )
+    return value
+
+
+def log_prob(dist: Any, batch: TensorDictBase, key: NestedKey, ndim: int) -> Tensor:
+    """``log π(a|s)`` of the stored action. Several heads are summed down to ``ndim`` dimensions."""
+    if isinstance(dist, CompositeDistribution):
+        return total([log_prob(head, batch, name, ndim) for name, head in dist.dists.items()], ndim)
+    action = stored(batch, key)
+    expected = dist.batch_shape + dist.event_shape
+    # One-hot and squashed distributions differ in how much of an action's shape they declare.
+    if action.shape[: len(expected)] != expected:
+        raise ValueError(
+            f"{key!r} has shape {list(action.shape)}, but the actor's actions have shape {list(expected)}."
+        )
+    result = dist.log_prob(action)
+    if result.ndim > len(dist.batch_shape) and result.shape != action.shape[: result.ndim]:
+        raise ValueError(
+            f"{key!r} of shape {list(action.shape)} broadcasts over the actor's distribution, "
+            f"whose actions have shape {list(expected)}."
+        )
+    return result
+
+
+def _has_closed_form_entropy(dist: Any) -> bool:
+    if isinstance(dist, Independent):
+        return _has_closed_form_entropy(dist.base_dist)
+    return type(dist).entropy is not Distribution.entropy
+
+
+def entropy(dist: Any, samples: int) -> Tensor:
+    """The entropy of one head: exact if its class has a formula, else ``-mean(log π)`` over ``samples`` draws."""
+    if _has_closed_form_entropy(dist):
+        return dist.entropy()
+    return -_draw(dist, (samples,), dist.has_rsample)[1].mean(0)

@@ -1,0 +1,107 @@
+"""Moving a loss's target networks towards its online ones."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from rlrs.objectives.common import LossModule
+
+
+class TargetNetUpdater:
+    """What the updaters share. Making one sets the targets equal to the online networks."""
+
+    def __init__(self, loss_module: LossModule) -> None:
+        if not isinstance(loss_module, LossModule):
+            raise TypeError(
+                f"{type(self).__name__} needs an rlrs.objectives.LossModule, "
+                f"got {type(loss_module).__module__}.{type(loss_module).__name__}."
+            )
+        if not loss_module._target_names():
+            raise RuntimeError(
+                f"This {type(loss_module).__name__} has no target network to update. Build it with "
+                "delay_value, delay_qvalue or delay_actor set to True, or use no updater."
+            )
+        self.loss_module = loss_module
+        loss_module._awaits_updater = False
+        self.init_()
+
+    def init_(self) -> None:
+        """Set every target parameter and buffer to its online value."""
+        with torch.no_grad():
+            for target, online in self.loss_module._pair_targets(buffers=True):
+                target.copy_(online)
+
+    def step(self) -> None:
+        """Call once after each optimizer step."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        """The updater's own state. The targets are in the loss's ``state_dict``."""
+        return {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore what ``state_dict`` gave."""
+
+
+class SoftUpdate(TargetNetUpdater):
+    """Polyak averaging: ``target = eps * target + (1 - eps) * online``.
+
+    Give either ``eps`` or ``tau``, which is ``1 - eps``.
+    """
+
+    def __init__(
+        self, loss_module: LossModule, *, eps: float | None = None, tau: float | None = None
+    ) -> None:
+        if eps is None and tau is not None:
+            eps = 1 - tau
+        elif eps is None or tau is not None:
+            raise ValueError(f"Give exactly one of eps and tau, got eps={eps} and tau={tau}.")
+        if not 0 <= eps <= 1:
+            raise ValueError(f"eps and tau must be between 0 and 1, got eps={eps}, that is tau={1 - eps}.")
+        if eps < 0.5:
+            warnings.warn(
+                f"eps={eps} replaces most of the target at every step. eps is the share that is kept, "
+                "and tau the share that is replaced.",
+                stacklevel=2,
+            )
+        super().__init__(loss_module)
+        self.eps = eps
+
+    def step(self) -> None:
+        targets, online = self.loss_module._targets_and_online()
+        if targets:
+            with torch.no_grad():
+                torch._foreach_lerp_(targets, online, 1 - self.eps)
+
+
+class HardUpdate(TargetNetUpdater):
+    """Copies the online parameters to the targets on every ``value_network_update_interval``-th ``step``."""
+
+    def __init__(self, loss_module: LossModule, *, value_network_update_interval: float = 1000) -> None:
+        if not value_network_update_interval >= 0:
+            raise ValueError(
+                f"value_network_update_interval is a number of steps, got {value_network_update_interval}."
+            )
+        super().__init__(loss_module)
+        self.value_network_update_interval = value_network_update_interval
+        self.counter = 0
+
+    def step(self) -> None:
+        self.counter += 1
+        if self.counter < self.value_network_update_interval:
+            return
+        self.counter = 0
+        targets, online = self.loss_module._targets_and_online()
+        if targets:
+            with torch.no_grad():
+                torch._foreach_copy_(targets, online)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"counter": self.counter}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.counter = state_dict["counter"]

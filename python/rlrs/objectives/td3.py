@@ -1,0 +1,157 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018)."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import dispatch
+from torch import Tensor, nn
+
+from rlrs.objectives._batch import assemble, evaluate, output, run
+from rlrs.objectives._off_policy import CriticEnsembleLoss, TransitionKeys
+from rlrs.objectives.common import _refuse_moved_arguments
+
+__all__ = ["TD3Loss"]
+
+
+class TD3Loss(CriticEnsembleLoss):
+    """TD3. With ``a' = clip(μ_target(s') + clip(noise, ±noise_clip), low, high)``::
+
+        loss_qvalue = Σ_i distance(Q_i(s, a), r + γ * min_j Q_target_j(s', a'))
+        loss_actor  = -Q_1(s, μ(s))
+
+    Also returns ``"pred_value"``, ``"state_action_value_actor"``, ``"next_state_value"`` and
+    ``"target_value"``, and writes the critics' largest squared error to the batch's ``"td_error"``. To delay
+    the actor's updates, call ``value_loss`` and ``actor_loss`` separately.
+
+    Args:
+        actor_network: a deterministic actor.
+        qvalue_network: a list of critics, or one to replicate with new weights.
+        action_spec: a bounded spec that gives ``low`` and ``high``. Give this or ``bounds``.
+        bounds: ``(low, high)``.
+        num_qvalue_nets: the number of critics.
+        policy_noise: the standard deviation of the noise.
+        noise_clip: the largest size of the noise.
+        loss_function: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
+        delay_actor, delay_qvalue: which networks have a target.
+        separate_losses: parameters shared with the actor are trained by the actor's loss alone.
+        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
+        deactivate_vmap: has no effect, as the critics are plain modules.
+        use_prioritized_weights: weigh rows by ``"priority_weight"`` where the batch has it.
+    """
+
+    @dataclasses.dataclass
+    class _AcceptedKeys(TransitionKeys):
+        action: NestedKey = "action"
+        state_action_value: NestedKey = "state_action_value"
+
+    _estimator_value_field = "state_action_value"
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        qvalue_network: nn.Module | Sequence[nn.Module],
+        *,
+        action_spec: Any = None,
+        bounds: tuple[Any, Any] | None = None,
+        num_qvalue_nets: int = 2,
+        policy_noise: float = 0.2,
+        noise_clip: float = 0.5,
+        loss_function: str = "smooth_l1",
+        delay_actor: bool = True,
+        delay_qvalue: bool = True,
+        gamma: float | None = None,
+        priority_key: NestedKey | None = None,
+        separate_losses: bool = False,
+        reduction: str | None = None,
+        deactivate_vmap: bool = False,
+        use_prioritized_weights: str | bool = "auto",
+    ) -> None:
+        _refuse_moved_arguments("TD3Loss", gamma, priority_key=priority_key)
+        super().__init__(loss_function, reduction, use_prioritized_weights)
+        self.num_qvalue_nets, self.policy_noise, self.noise_clip = num_qvalue_nets, policy_noise, noise_clip
+        self.delay_actor, self.delay_qvalue = delay_actor, delay_qvalue
+        low, high = _action_bounds(action_spec, bounds)
+
+        self._add_network("actor_network", actor_network, target=delay_actor)
+        borrowed = list(self.parameters()) if separate_losses else []
+        self._add_network(
+            "qvalue_network", qvalue_network, copies=num_qvalue_nets, target=delay_qvalue, borrowed=borrowed
+        )
+        self.register_buffer("min_action", low.to(self._device()))
+        self.register_buffer("max_action", high.to(self._device()))
+        self.out_keys = [
+            "loss_actor",
+            "loss_qvalue",
+            "pred_value",
+            "state_action_value_actor",
+            "next_state_value",
+            "target_value",
+        ]
+        self._keys_changed()
+
+    @dispatch
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        loss_actor, actor = self.actor_loss(tensordict)
+        loss_qvalue, critics = self.value_loss(tensordict)
+        self._write_priority(tensordict, critics.pop("td_error").amax(0))
+        outputs = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **actor, **critics}
+        return assemble(outputs, torch.Size())
+
+    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The actor's loss, and every critic's value of its action as ``"state_action_value_actor"``."""
+        key = self._tensor_keys.state_action_value
+        acted = run(self.actor_network, tensordict)
+        first, *others = self.qvalue_network
+        with self._frozen("qvalue_network"):
+            q = evaluate(first, key, tensordict, acted)
+        with torch.no_grad():
+            every_q = torch.stack([q, *[evaluate(critic, key, tensordict, acted) for critic in others]])
+        return self._average(-q, tensordict), {"state_action_value_actor": every_q}
+
+    def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The critics' loss, with each critic's ``"td_error"`` and the values behind it."""
+        key = self._tensor_keys.action
+        with torch.no_grad():
+            acted = run(self.target_actor_network, tensordict, at_next=True)
+            action = output(acted, key)
+            noise = (torch.randn_like(action) * self.policy_noise).clamp(-self.noise_clip, self.noise_clip)
+            acted.set(key, (action + noise).clamp(self.min_action, self.max_action))
+            next_q = self._target_q(tensordict, acted, at_next=True).amin(0)
+            target = self._bootstrap(tensordict, next_q)
+        q = self._q(tensordict)
+        loss = self._average(self._distances(q, target).sum(0), tensordict)
+        q = q.detach()
+        td_error = (q - target).square()
+        return loss, {
+            "td_error": td_error,
+            "next_state_value": next_q,
+            "pred_value": q,
+            "target_value": target,
+        }
+
+    qvalue_loss = value_loss
+
+
+def _action_bounds(spec: Any, bounds: tuple[Any, Any] | None) -> tuple[Tensor, Tensor]:
+    if (spec is None) == (bounds is None):
+        raise ValueError(f"Give exactly one of action_spec and bounds, got {spec} and {bounds}.")
+    if bounds is None:
+        batch_dims = 0
+        while hasattr(spec, "keys"):
+            names = list(spec.keys())
+            if "action" not in names and len(names) != 1:
+                raise ValueError(f"action_spec has the entries {names}. Pass the action's own spec.")
+            batch_dims, spec = len(spec.shape), spec["action" if "action" in names else names[0]]
+        space = getattr(spec, "space", None)
+        if space is None or not hasattr(space, "low") or type(spec).__name__.startswith("Unbounded"):
+            raise ValueError(f"action_spec must be a Bounded spec, got {type(spec).__name__}.")
+        bounds = space.low[(0,) * batch_dims], space.high[(0,) * batch_dims]
+    low, high = (torch.as_tensor(bound, dtype=torch.get_default_dtype()).clone() for bound in bounds)
+    if not (low <= high).all():
+        raise ValueError(f"The action's low bound {low} must not exceed its high bound {high}.")
+    return low, high

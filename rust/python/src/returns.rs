@@ -193,8 +193,8 @@ impl<'py> Expected<'py> {
         };
         let mut scan = || returns::estimate(estimator, shape, &inputs, out, target, threads);
         let outcome = if self.len < ELEMENTS_TO_DETACH { scan() } else { py.detach(scan) };
-        outcome.map_err(|error| PyValueError::new_err(error.to_string()))?;
-        Ok(Some(tensors))
+        // The scan refuses a call that lacks an array; the caller knows that argument's public name.
+        Ok(outcome.ok().map(|()| tensors))
     }
 }
 

@@ -163,6 +163,10 @@ class ValueEstimatorBase(TensorDictModuleBase):
 
     @property
     def in_keys(self) -> list[NestedKey]:
+        return self._in_keys()
+
+    def _in_keys(self) -> list[NestedKey]:
+        """A method, because ``torch.compile`` cannot follow a property through ``super()``."""
         keys = self.tensor_keys
         read = list(getattr(self.value_network, "in_keys", [keys.value]))
         return read + [unravel_key(("next", key)) for key in (keys.reward, keys.done, keys.terminated, *read)]

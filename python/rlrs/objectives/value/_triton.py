@@ -99,7 +99,7 @@ def kernel(
     origin = lane // width * steps * width + lane % width
     offsets = tl.expand_dims(tl.arange(0, TIMES), 1 - AXIS)
     start = program % segments * segment
-    stop = tl.minimum(start + segment, tl.cdiv(steps, TIMES).to(tl.int64) * TIMES)
+    stop = start + tl.minimum(segment, tl.cdiv(steps - start, TIMES) * TIMES)
     # V-trace's advantage needs x[t+1] beside step t, so its scan runs one step ahead of its stores.
     AHEAD: tl.constexpr = 1 if KIND == "vtrace" else 0
 

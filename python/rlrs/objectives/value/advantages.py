@@ -216,10 +216,9 @@ class GAE(_AdvantageEstimator):
         self.time_dim = time_dim
         self.auto_reset_env = auto_reset_env
 
-    @property
-    def in_keys(self) -> list[NestedKey]:
+    def _in_keys(self) -> list[NestedKey]:
         valid = self.tensor_keys.valid
-        return super().in_keys + ([] if valid is None else [valid])
+        return super()._in_keys() + ([] if valid is None else [valid])
 
     def _valid(self, tensordict: TensorDictBase, shape: torch.Size) -> Tensor | None:
         key = self.tensor_keys.valid
@@ -291,10 +290,14 @@ class VTrace(_AdvantageEstimator):
         self.average_adv = average_adv
         self.time_dim = time_dim
 
-    @property
-    def in_keys(self) -> list[NestedKey]:
+    def _in_keys(self) -> list[NestedKey]:
         actor = self.actor_network
-        keys = [*super().in_keys, self.tensor_keys.sample_log_prob, *actor.in_keys, *actor.dist_sample_keys]
+        keys = [
+            *super()._in_keys(),
+            self.tensor_keys.sample_log_prob,
+            *actor.in_keys,
+            *actor.dist_sample_keys,
+        ]
         return list(dict.fromkeys(keys))
 
     def _log_probs(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor]:

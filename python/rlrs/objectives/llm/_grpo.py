@@ -1,0 +1,231 @@
+"""Group relative policy optimization (Shao et al., 2024)."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase
+from torch import Tensor
+
+from rlrs._arguments import require_defaults
+from rlrs.modules.llm._causal_lm import CausalLM, Exchange
+from rlrs.modules.llm._rows import dense, has
+from rlrs.objectives._batch import next_key, read
+from rlrs.objectives.common import LossModule
+
+
+def group_relative_advantage(reward: Tensor, group: Tensor | None = None) -> Tensor:
+    """``(r - mean) / std`` within each group of responses; 0 in a group whose rewards are all equal.
+
+    Args:
+        reward: ``[*batch, responses]``: the last dimension is a group.
+        group: Or, integers of the shape of ``reward``, equal within a group.
+
+    >>> group_relative_advantage(torch.tensor([[0.0, 1.0, 2.0], [5.0, 5.0, 5.0]]))
+    tensor([[-1.,  0.,  1.],
+            [ 0.,  0.,  0.]])
+    """
+    if group is None:
+        if reward.ndim == 0 or reward.shape[-1] < 2:
+            raise ValueError(
+                f"The last dimension of reward is a group, but its shape is {list(reward.shape)}. "
+                "Reshape it to [prompts, responses], or pass group."
+            )
+        index = torch.arange(reward.numel(), device=reward.device) // reward.shape[-1]
+    elif group.shape != reward.shape:
+        raise ValueError(f"group has shape {list(group.shape)}, but reward has {list(reward.shape)}.")
+    else:
+        index = group.flatten().unique(return_inverse=True)[1]
+
+    def over_group(values: Tensor, reduce: str) -> Tensor:
+        return values.scatter_reduce(0, index, values, reduce, include_self=False)[index]
+
+    rewards = reward.flatten().to(torch.promote_types(reward.dtype, torch.float32))
+    # Measured from the group's least reward, equal rewards are exactly zero: no rounding error is magnified.
+    rewards = rewards - over_group(rewards, "amin")
+    centred = rewards - over_group(rewards, "mean")
+    size = over_group(torch.ones_like(rewards), "sum")
+    std = (over_group(centred.square(), "sum") / (size - 1).clamp(min=1)).sqrt()
+    return (centred / std.clamp(min=1e-6)).reshape(reward.shape)
+
+
+def _kl(log_probs: Tensor, other: Tensor) -> Tensor:
+    """An estimate of KL(policy ‖ other) from the policy's tokens that is unbiased and never negative."""
+    difference = other - log_probs
+    return difference.expm1() - difference
+
+
+def _require_language_model(name: str, network: Any) -> None:
+    if not isinstance(network, CausalLM):
+        raise TypeError(
+            f"{name} must come from from_hf_transformers or TransformersWrapper, but got "
+            f"{type(network).__name__}."
+        )
+
+
+class GRPOLoss(LossModule):
+    """A clipped policy gradient over response tokens, with advantages relative to a group of responses.
+
+    With ``ρ = π(token) / π_old(token)``, ``loss_objective = -min(ρ A, clip(ρ, 1 - ε, 1 + ε) A)``.
+
+    ``A``, one for each response, is the batch's ``"advantage"``. If there is none, it is
+    ``group_relative_advantage`` of ``("next", "reward")``, among the batch's rows that have the same prompt.
+    Padding counts in no loss and no metric. The metrics are ``clip_fraction``, ``kl_approx`` and ``ESS``.
+
+    Args:
+        actor_network: A module from ``from_hf_transformers`` or a ``TransformersWrapper``, generating or
+            scoring. It sets the keys of the tokens and old log-probabilities, and the temperature.
+        clip_epsilon: ``ε``, or a pair of it for below and above.
+        aggregation: "token_mean" weighs all tokens equally, "prompt_mean" all responses; "none" returns
+            ``[*batch, tokens]``.
+        entropy_bonus: Whether to add ``loss_entropy`` and ``entropy``.
+        entropy_coeff: The weight of the entropy.
+        kl_to_ref_coeff: The weight of ``loss_kl_to_ref``, the divergence from the reference model.
+        kl_to_inference_coeff: The weight of ``loss_kl_to_inference``, that from the policy that generated.
+        reference_network: A module like ``actor_network`` over the reference model. It is not trained, moved
+            or saved with the loss. Without it, the batch must hold ``"ref_log_probs"``.
+        device: Where the coefficients are kept.
+
+    The other arguments are accepted at their defaults only.
+    """
+
+    @dataclasses.dataclass
+    class _AcceptedKeys:
+        advantage: NestedKey = "advantage"
+        reward: NestedKey = "reward"
+        # None is wherever the actor writes a response's log-probabilities.
+        sample_log_prob: NestedKey | None = None
+        ref_log_probs: NestedKey = "ref_log_probs"
+
+    def __init__(
+        self,
+        actor_network: Any,
+        *,
+        clip_epsilon: float | tuple[float, float] = 0.2,
+        kl_mask_threshold: float | None = None,
+        aggregation: str | None = "token_mean",
+        entropy_bonus: bool = True,
+        samples_mc_entropy: int = 1,
+        entropy_coeff: float = 0.01,
+        gamma: float | None = None,
+        reduction: str | None = None,
+        clip_value: float | None = None,
+        kl_to_ref_coeff: float | None = None,
+        kl_to_inference_coeff: float | None = None,
+        device: Any = None,
+        masking_strategy: str = "sft",
+        reference_network: Any = None,
+    ) -> None:
+        super().__init__()
+        require_defaults(
+            "GRPOLoss",
+            kl_mask_threshold=(kl_mask_threshold, None),
+            samples_mc_entropy=(samples_mc_entropy, 1),
+            gamma=(gamma, None),
+            reduction=(None if reduction == "mean" else reduction, None),
+            clip_value=(clip_value, None),
+            masking_strategy=(masking_strategy, "sft"),
+        )
+        _require_language_model("actor_network", actor_network)
+        if reference_network is not None:
+            _require_language_model("reference_network", reference_network)
+            if kl_to_ref_coeff is None:
+                raise ValueError("Got a reference_network, and no kl_to_ref_coeff to weigh it by.")
+        low, high = clip_epsilon if isinstance(clip_epsilon, (tuple, list)) else (clip_epsilon, clip_epsilon)
+        if not (0 <= low < 1 and high >= 0):
+            raise ValueError(
+                f"clip_epsilon must be at least 0, and less than 1 below, but got {clip_epsilon}."
+            )
+        self.aggregation = aggregation or "token_mean"
+        if self.aggregation not in ("token_mean", "prompt_mean", "none"):
+            raise ValueError(
+                f"aggregation must be 'token_mean', 'prompt_mean' or 'none', got {aggregation!r}."
+            )
+        self.actor_network, self.entropy_bonus = actor_network, entropy_bonus
+        self.__dict__["reference_network"] = reference_network
+        self._add_coefficient("clip_epsilon_low", low, device)
+        self._add_coefficient("clip_epsilon_high", high, device)
+        self.entropy_coeff = entropy_coeff
+        self.kl_to_ref_coeff, self.kl_to_inference_coeff = kl_to_ref_coeff, kl_to_inference_coeff
+
+    def _per_response(self, tensordict: TensorDictBase, key: NestedKey) -> Tensor:
+        values = read(tensordict, key)
+        if math.prod(values.shape[tensordict.ndim :]) != 1:
+            raise ValueError(
+                f"{key!r} has shape {list(values.shape)}, but needs one value for each of the "
+                f"{list(tensordict.batch_size)} responses."
+            )
+        return values.detach().flatten()
+
+    def _advantage(self, tensordict: TensorDictBase, exchange: Exchange) -> Tensor:
+        keys = self.tensor_keys
+        if has(tensordict, keys.advantage):
+            return self._per_response(tensordict, keys.advantage)
+        reward, (tokens, mask) = self._per_response(tensordict, next_key(keys.reward)), exchange.prompt
+        prompts, group = tokens.masked_fill(~mask, -1).unique(dim=0, return_inverse=True)
+        if len(prompts) == len(group):
+            raise ValueError(
+                f"The batch has no {keys.advantage!r}, and no two of its rows share a prompt. Draw several "
+                "responses to each prompt, and store their group_relative_advantage before sampling rows."
+            )
+        return group_relative_advantage(reward, group)
+
+    @torch.no_grad()
+    def _reference_log_probs(self, tensordict: TensorDictBase, exchange: Exchange) -> Tensor:
+        if self.reference_network is None:
+            return exchange.per_token(tensordict, self.tensor_keys.ref_log_probs)
+        temperature = self.actor_network.temperature
+        return self.reference_network._score(
+            exchange.prompt, exchange.response, temperature=temperature
+        ).log_probs
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        actor = self.actor_network
+        exchange = actor._exchange(tensordict)
+        mask, lengths = exchange.response.mask, exchange.response.lengths
+
+        def token_mean(values: Tensor) -> Tensor:
+            return values[mask].mean()
+
+        def aggregate(values: Tensor) -> Tensor:
+            if self.aggregation == "token_mean":
+                return token_mean(values)
+            values = values.masked_fill(~mask, 0)
+            if self.aggregation == "none":
+                return dense(values, tensordict.batch_size)
+            return (values.sum(-1) / lengths.clamp(min=1))[lengths > 0].mean()
+
+        advantage = self._advantage(tensordict, exchange).unsqueeze(-1)
+        old_key = self.tensor_keys.sample_log_prob or actor.response_log_prob_key
+        old_log_probs = exchange.per_token(tensordict, old_key).detach()
+        log_probs, _, entropy = actor._score(exchange.prompt, exchange.response, entropy=self.entropy_bonus)
+
+        log_ratio = log_probs - old_log_probs
+        ratio = log_ratio.exp()
+        low, high = self.clip_epsilon_low.to(ratio.device), self.clip_epsilon_high.to(ratio.device)
+        clipped = ratio.clamp(1 - low, 1 + high)
+        out = {"loss_objective": aggregate(-torch.minimum(ratio * advantage, clipped * advantage))}
+
+        if self.entropy_bonus:
+            out["loss_entropy"] = -self.entropy_coeff * aggregate(entropy)
+            out["entropy"] = token_mean(entropy.detach())
+        penalties = []
+        if self.kl_to_ref_coeff:
+            penalties.append(("ref", self.kl_to_ref_coeff, self._reference_log_probs(tensordict, exchange)))
+        if self.kl_to_inference_coeff is not None:
+            penalties.append(("inference", self.kl_to_inference_coeff, old_log_probs))
+        for name, coefficient, other in penalties:
+            kl = _kl(log_probs, other)
+            out[f"loss_kl_to_{name}"], out[f"kl_to_{name}"] = (
+                coefficient * aggregate(kl),
+                token_mean(kl.detach()),
+            )
+
+        with torch.no_grad():
+            out["clip_fraction"] = token_mean((clipped != ratio).float())
+            out["kl_approx"] = token_mean(-log_ratio)
+            out["ESS"] = token_mean(ratio).square() / token_mean(ratio.square())
+        return TensorDict(out)

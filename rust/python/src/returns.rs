@@ -1,15 +1,18 @@
 //! `estimate`: checks torch tensors and hands their memory to the return scans.
 //!
-//! The checks are here because, on a short trajectory, they are most of the call.
+//! On a short trajectory the checks are most of the call. So they are here, and they read each tensor's
+//! DLPack description, which costs a third as much as asking Python for its attributes.
 
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::slice;
 
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyFloat, PyInt, PyTuple};
+use pyo3::types::{PyCapsule, PyFloat, PyInt, PyTuple};
+use pyo3::{ffi, intern};
 use rlrs_core::returns::{self, Estimator, Factor, Inputs, Real, Shape};
 
 /// Below this many elements the scan is over sooner than another thread could use the interpreter.
@@ -17,15 +20,116 @@ const ELEMENTS_TO_DETACH: usize = 1 << 15;
 
 type Object<'py> = Bound<'py, PyAny>;
 
+/// Gamma, trace, rho_max, reward, done, terminated, value, next value, log pi and log mu.
+type Operands<'py> = [Object<'py>; 10];
+
+/// DLPack's `DLDataType`.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+struct DataType {
+    code: u8,
+    bits: u8,
+    lanes: u16,
+}
+
+/// A type that is valid for any bits, and the tensors that hold it.
+trait Element {
+    const TYPE: DataType;
+}
+impl Element for f32 {
+    const TYPE: DataType = DataType { code: 2, bits: 32, lanes: 1 };
+}
+impl Element for f64 {
+    const TYPE: DataType = DataType { code: 2, bits: 64, lanes: 1 };
+}
+/// The bytes of a bool tensor, which need not be 0 or 1.
+impl Element for u8 {
+    const TYPE: DataType = DataType { code: 6, bits: 8, lanes: 1 };
+}
+
+/// The `DLDeviceType`s of ordinary and of pinned memory.
+const HOST: [i32; 2] = [1, 3];
+
+/// DLPack's `DLTensor`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct DlTensor {
+    data: *mut u8,
+    device_type: i32,
+    device_id: i32,
+    ndim: i32,
+    dtype: DataType,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut DlTensor) -> c_int;
+
+/// DLPack's `DLPackExchangeAPI` of major version 1, as far as `dltensor_from_py_object_no_sync`.
+#[repr(C)]
+struct ExchangeApi {
+    version: [u32; 2],
+    unused: [*const c_void; 4],
+    describe: Option<Describe>,
+}
+
+/// A CPU tensor's description. Its shape and strides belong to the tensor, or to the capsule.
+struct View<'py> {
+    raw: DlTensor,
+    _owner: Object<'py>,
+}
+
+impl View<'_> {
+    fn dimensions(&self, start: *const i64) -> &[i64] {
+        // SAFETY: `start` is the shape or the strides, each of `ndim` entries, and `_owner` keeps them.
+        if start.is_null() { &[] } else { unsafe { slice::from_raw_parts(start, self.raw.ndim as usize) } }
+    }
+
+    fn shape(&self) -> &[i64] {
+        self.dimensions(self.raw.shape)
+    }
+
+    /// The first element, if the tensor is contiguous and holds `T`. Null strides mean contiguous.
+    fn start<T: Element>(&self) -> Option<NonNull<T>> {
+        let mut expected = 1i64;
+        for (&size, &stride) in self.shape().iter().zip(self.dimensions(self.raw.strides)).rev() {
+            if size != 1 && stride != expected {
+                return None;
+            }
+            expected = expected.checked_mul(size)?;
+        }
+        let start = NonNull::new(self.raw.data)?.as_ptr().wrapping_add(self.raw.byte_offset as usize);
+        NonNull::new(start.cast::<T>()).filter(|start| self.raw.dtype == T::TYPE && start.is_aligned())
+    }
+
+    /// `[rows, steps, width]` around the dimension `time_dim`, or all rows if there is none.
+    fn layout(&self, time_dim: Option<isize>) -> Option<Shape> {
+        let rank = self.shape().len();
+        let time = match time_dim {
+            None => rank,
+            Some(dim) if dim < 0 => rank.checked_add_signed(dim)?,
+            Some(dim) => Some(dim.unsigned_abs()).filter(|&dim| dim < rank)?,
+        };
+        let mut sizes = [1usize; 3];
+        for (dim, &size) in self.shape().iter().enumerate() {
+            let part = &mut sizes[usize::from(dim >= time) + usize::from(dim > time)];
+            *part = part.checked_mul(size.try_into().ok()?)?;
+        }
+        let [rows, steps, width] = sizes;
+        Some(Shape { rows, steps, width })
+    }
+}
+
 struct Torch {
     tensor: Py<PyAny>,
     parameter: Py<PyAny>,
-    bool: Py<PyAny>,
-    float32: Py<PyAny>,
-    float64: Py<PyAny>,
     empty_like: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
     get_num_threads: Py<PyAny>,
+    /// Older releases of torch lack this, and describe a tensor by `to_dlpack`, which allocates.
+    describe: Option<Describe>,
+    to_dlpack: Py<PyAny>,
 }
 
 impl Torch {
@@ -37,120 +141,109 @@ impl Torch {
             Ok(Self {
                 tensor: get("Tensor")?,
                 parameter: torch.getattr("nn")?.getattr("Parameter")?.unbind(),
-                bool: get("bool")?,
-                float32: get("float32")?,
-                float64: get("float64")?,
                 empty_like: get("empty_like")?,
                 is_grad_enabled: get("is_grad_enabled")?,
                 get_num_threads: get("get_num_threads")?,
+                describe: Self::find_describe(&torch.getattr("Tensor")?),
+                to_dlpack: py.import("torch.utils.dlpack")?.getattr("to_dlpack")?.unbind(),
             })
         })
     }
 
-    /// Subclasses may mean anything by their memory, so they do not count.
-    fn is_tensor(&self, object: &Object<'_>) -> bool {
-        let class = object.get_type_ptr().cast();
-        class == self.tensor.as_ptr() || class == self.parameter.as_ptr()
+    fn find_describe(class: &Object<'_>) -> Option<Describe> {
+        let capsule = class.getattr("__dlpack_c_exchange_api__").ok()?.cast_into::<PyCapsule>().ok()?;
+        let api = capsule.pointer_checked(Some(c"dlpack_exchange_api")).ok()?.cast::<ExchangeApi>().as_ptr();
+        // SAFETY: a capsule of this name holds a static table. Every version of it starts with the version.
+        unsafe { if (*api).version[0] == 1 { (*api).describe } else { None } }
+    }
+
+    /// `None` for anything but a dense CPU tensor. A subclass may mean anything by its memory.
+    fn view<'py>(&self, tensor: &Object<'py>) -> Option<View<'py>> {
+        let (py, class) = (tensor.py(), tensor.get_type_ptr().cast());
+        if class != self.tensor.as_ptr() && class != self.parameter.as_ptr() {
+            return None;
+        }
+        let view = if let Some(describe) = self.describe {
+            let mut raw = MaybeUninit::uninit();
+            // SAFETY: the object is a tensor, and this thread holds the interpreter.
+            if unsafe { describe(tensor.as_ptr(), raw.as_mut_ptr()) } != 0 {
+                drop(PyErr::take(py));
+                return None;
+            }
+            // SAFETY: success means that it is filled in.
+            View { raw: unsafe { raw.assume_init() }, _owner: tensor.clone() }
+        } else {
+            let capsule = self.to_dlpack.bind(py).call1((tensor,)).ok()?.cast_into::<PyCapsule>().ok()?;
+            let managed = capsule.pointer_checked(Some(c"dltensor")).ok()?;
+            // SAFETY: a capsule of this name holds a `DLManagedTensor`, which starts with a `DLTensor`.
+            View { raw: unsafe { managed.cast().read() }, _owner: capsule.into_any() }
+        };
+        HOST.contains(&view.raw.device_type).then_some(view)
     }
 }
 
-fn is_true(answer: PyResult<Object<'_>>) -> Option<bool> {
-    answer.ok()?.is_truthy().ok()
-}
-
-fn shape_of<'py>(tensor: &Object<'py>) -> Option<Bound<'py, PyTuple>> {
-    tensor.getattr(intern!(tensor.py(), "shape")).ok()?.cast_into().ok()
-}
-
-fn address<T>(tensor: &Object<'_>) -> Option<NonNull<T>> {
-    let address: usize = tensor.call_method0(intern!(tensor.py(), "data_ptr")).ok()?.extract().ok()?;
-    NonNull::new(address as *mut T).filter(|pointer| pointer.is_aligned())
+fn is_false(answer: PyResult<Object<'_>>) -> bool {
+    answer.and_then(|answer| answer.is_truthy()).is_ok_and(|answer| !answer)
 }
 
 /// What every tensor of one call must be like. Its methods give `None` for one that is not.
 struct Expected<'py> {
     torch: &'static Torch,
-    dtype: Object<'py>,
-    shape: Bound<'py, PyTuple>,
+    reward: View<'py>,
     len: usize,
     grad_enabled: bool,
 }
 
 impl<'py> Expected<'py> {
-    /// Whether `tensor` is on the CPU and autograd need not hear of its use.
-    fn is_local(&self, tensor: &Object<'py>) -> Option<bool> {
+    /// The start of `len` elements.
+    fn start<T: Element>(&self, tensor: &Object<'py>) -> Option<NonNull<T>> {
+        self.torch.view(tensor).filter(|view| view.shape() == self.reward.shape())?.start()
+    }
+
+    fn elements<'a, T: Element>(&self, tensor: &'a Object<'py>) -> Option<&'a [T]> {
+        // SAFETY: the tensor has `len` contiguous elements of `T`, and the borrow keeps it alive. As with
+        // any torch operator, the caller must not write to it or resize it from another thread meanwhile.
+        self.start(tensor).map(|start| unsafe { slice::from_raw_parts(start.as_ptr(), self.len) })
+    }
+
+    /// Whether the tensor's memory is all that there is to it: no gradient is due, and no lazy negation.
+    fn is_plain(&self, tensor: &Object<'py>) -> bool {
         let py = tensor.py();
-        let tracked = self.grad_enabled && is_true(tensor.getattr(intern!(py, "requires_grad")))?;
-        Some(!tracked && is_true(tensor.getattr(intern!(py, "is_cpu")))?)
+        (!self.grad_enabled || is_false(tensor.getattr(intern!(py, "requires_grad"))))
+            && is_false(tensor.call_method0(intern!(py, "is_neg")))
     }
 
-    /// `T` must be the element of `dtype`, and valid for any bits.
-    fn elements<'a, T>(&self, tensor: &'a Object<'py>, dtype: &Object<'py>) -> Option<&'a [T]> {
-        let py = tensor.py();
-        let fits = self.torch.is_tensor(tensor)
-            && tensor.getattr(intern!(py, "dtype")).ok()?.is(dtype)
-            && shape_of(tensor)?.eq(&self.shape).ok()?
-            && is_true(tensor.call_method0(intern!(py, "is_contiguous")))?;
-        let start = fits.then(|| address::<T>(tensor))??;
-        // SAFETY: both callers have seen that the tensor is on the CPU. It is contiguous and has `len`
-        // elements of `T`, and the borrow keeps it alive. As with any torch operator, the caller must not
-        // write to it or resize it from another thread meanwhile.
-        Some(unsafe { slice::from_raw_parts(start.as_ptr(), self.len) })
+    fn reals<'a, T: Element>(&self, tensor: &'a Object<'py>) -> Option<&'a [T]> {
+        self.elements(tensor).filter(|_| self.is_plain(tensor))
     }
 
-    fn flags<'a>(&self, tensor: &'a Object<'py>) -> Option<&'a [u8]> {
-        let py = tensor.py();
-        is_true(tensor.getattr(intern!(py, "is_cpu")))?
-            .then(|| self.elements(tensor, self.torch.bool.bind(py)))?
-    }
-
-    fn reals<'a, T: Real>(&self, tensor: &'a Object<'py>) -> Option<&'a [T]> {
-        let plain = self.is_local(tensor)? && !is_true(tensor.call_method0(intern!(tensor.py(), "is_neg")))?;
-        plain.then(|| self.elements(tensor, &self.dtype))?
-    }
-
-    fn optional<'a, T: Real>(&self, tensor: &'a Object<'py>) -> Option<Option<&'a [T]>> {
+    fn optional<'a, T: Element>(&self, tensor: &'a Object<'py>) -> Option<Option<&'a [T]>> {
         if tensor.is_none() { Some(None) } else { self.reals(tensor).map(Some) }
     }
 
-    fn factor<'a, T: Real>(&self, factor: &'a Object<'py>) -> Option<Factor<'a, T>> {
-        let py = factor.py();
-        let number = if factor.is_instance_of::<PyFloat>() || factor.is_instance_of::<PyInt>() {
-            factor.extract()
-        } else if !self.torch.is_tensor(factor) {
-            return None;
-        } else if factor.getattr(intern!(py, "ndim")).ok()?.is_truthy().ok()? {
-            return self.reals(factor).map(Factor::Each);
-        } else {
-            self.is_local(factor)?.then(|| factor.call_method0(intern!(py, "item")))?.ok()?.extract()
-        };
-        Some(Factor::All(T::from_f64(number.ok()?)))
-    }
-
-    /// `[rows, steps, width]` around the dimension `time_dim`, or all rows if there is none.
-    fn layout(shape: &Bound<'py, PyTuple>, time_dim: Option<isize>) -> Option<Shape> {
-        let rank = shape.len();
-        let time = match time_dim {
-            None => rank,
-            Some(dim) if dim < 0 => rank.checked_add_signed(dim)?,
-            Some(dim) => Some(dim.unsigned_abs()).filter(|&dim| dim < rank)?,
-        };
-        let mut sizes = [1usize; 3];
-        for (dim, size) in shape.iter_borrowed().enumerate() {
-            let part = &mut sizes[usize::from(dim >= time) + usize::from(dim > time)];
-            *part = part.checked_mul(size.extract().ok()?)?;
+    fn factor<'a, T: Real + Element>(&self, factor: &'a Object<'py>) -> Option<Factor<'a, T>> {
+        if factor.is_instance_of::<PyFloat>() || factor.is_instance_of::<PyInt>() {
+            return Some(Factor::All(T::from_f64(factor.extract().ok()?)));
         }
-        let [rows, steps, width] = sizes;
-        Some(Shape { rows, steps, width })
+        let view = self.torch.view(factor)?;
+        if !view.shape().is_empty() {
+            return self.reals(factor).map(Factor::Each);
+        }
+        // SAFETY: a tensor of no dimensions has one element.
+        let number = unsafe {
+            view.start::<f32>()
+                .map(|one| one.read().into())
+                .or_else(|| view.start::<f64>().map(|one| one.read()))
+        };
+        self.is_plain(factor).then_some(Factor::All(T::from_f64(number?)))
     }
 
-    fn inputs<'a, T: Real>(&self, operands: &'a Operands<'py>) -> Option<Inputs<'a, T>> {
+    fn inputs<'a, T: Real + Element>(&self, operands: &'a Operands<'py>) -> Option<Inputs<'a, T>> {
         let [gamma, trace, rho_max, reward, done, terminated, value, next_value, log_pi, log_mu] = operands;
-        let done_flags = self.flags(done)?;
         Some(Inputs {
             reward: self.reals(reward)?,
-            done: done_flags,
-            terminated: if terminated.is(done) { done_flags } else { self.flags(terminated)? },
+            done: self.elements(done)?,
+            terminated: self.elements(terminated)?,
             value: self.optional(value)?,
             next_value: self.optional(next_value)?,
             log_pi: self.optional(log_pi)?,
@@ -161,45 +254,37 @@ impl<'py> Expected<'py> {
         })
     }
 
-    /// A new tensor like `reward`, which has passed [`Self::reals`], and the start of its memory.
-    fn output<T>(&self, reward: &Object<'py>) -> PyResult<Option<(Object<'py>, NonNull<T>)>> {
-        let tensor = self.torch.empty_like.bind(reward.py()).call1((reward,))?;
-        Ok(self.torch.is_tensor(&tensor).then(|| address(&tensor)).flatten().map(|start| (tensor, start)))
-    }
-
-    fn run<T: Real>(
+    fn run<T: Real + Element>(
         &self,
         estimator: Estimator,
         shape: Shape,
         operands: &Operands<'py>,
     ) -> PyResult<Option<Bound<'py, PyTuple>>> {
-        let (py, reward) = (self.dtype.py(), &operands[3]);
+        let (py, reward) = (operands[3].py(), &operands[3]);
         let Some(inputs) = self.inputs::<T>(operands) else { return Ok(None) };
-        let Some((out_tensor, start)) = self.output::<T>(reward)? else { return Ok(None) };
-        // SAFETY: a new contiguous CPU tensor of `len` elements, which no one else has seen.
-        let out = unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.len) };
-        let (tensors, target) = if estimator.has_target() {
-            let Some((tensor, start)) = self.output::<T>(reward)? else { return Ok(None) };
-            // SAFETY: as for `out`.
-            (PyTuple::new(py, [out_tensor, tensor])?, unsafe {
-                slice::from_raw_parts_mut(start.as_ptr(), self.len)
-            })
+        let new = || self.torch.empty_like.bind(py).call1((reward,));
+        let tensors = if estimator.has_target() {
+            PyTuple::new(py, [new()?, new()?])?
         } else {
-            (PyTuple::new(py, [out_tensor])?, Default::default())
+            PyTuple::new(py, [new()?])?
         };
+        let mut outputs: [&mut [T]; 2] = Default::default();
+        for (output, tensor) in outputs.iter_mut().zip(&tensors) {
+            let Some(start) = self.start(&tensor) else { return Ok(None) };
+            // SAFETY: a new tensor of `len` elements, which `tensors` keeps and no one else has seen.
+            *output = unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.len) };
+        }
         let threads = match returns::useful_threads(self.len) {
             1 => 1,
             _ => self.torch.get_num_threads.bind(py).call0()?.extract()?,
         };
+        let [out, target] = outputs;
         let mut scan = || returns::estimate(estimator, shape, &inputs, out, target, threads);
         let outcome = if self.len < ELEMENTS_TO_DETACH { scan() } else { py.detach(scan) };
         // The scan refuses a call that lacks an array; the caller knows that argument's public name.
         Ok(outcome.ok().map(|()| tensors))
     }
 }
-
-/// Gamma, trace, rho_max, reward, done, terminated, value, next value, log pi and log mu.
-type Operands<'py> = [Object<'py>; 10];
 
 /// The estimator's outputs, or `None` unless the tensors are plain, contiguous, on the CPU, not empty, alike
 /// in shape and dtype, and in no need of a gradient. The caller then converts them, or says what is wrong.
@@ -219,22 +304,17 @@ pub fn estimate<'py>(
         "reward_to_go" => Estimator::RewardToGo,
         _ => return Err(PyValueError::new_err(format!("There is no estimator called {kind:?}."))),
     };
-    let (torch, reward) = (Torch::get(py)?, &operands[3]);
-    let Some(shape) = torch.is_tensor(reward).then(|| shape_of(reward)).flatten() else { return Ok(None) };
-    let time_dim = (estimator != Estimator::Td0).then_some(time_dim);
-    let Some(layout) = Expected::layout(&shape, time_dim) else { return Ok(None) };
-    let expected = Expected {
-        torch,
-        dtype: reward.getattr(intern!(py, "dtype"))?,
-        shape,
-        len: layout.rows.saturating_mul(layout.steps).saturating_mul(layout.width),
-        grad_enabled: torch.is_grad_enabled.bind(py).call0()?.is_truthy()?,
+    let torch = Torch::get(py)?;
+    let Some(reward) = torch.view(&operands[3]) else { return Ok(None) };
+    let Some(layout) = reward.layout((estimator != Estimator::Td0).then_some(time_dim)) else {
+        return Ok(None);
     };
-    if expected.dtype.is(&torch.float32) {
-        expected.run::<f32>(estimator, layout, &operands)
-    } else if expected.dtype.is(&torch.float64) {
+    let len = layout.rows.saturating_mul(layout.steps).saturating_mul(layout.width);
+    let grad_enabled = torch.is_grad_enabled.bind(py).call0()?.is_truthy()?;
+    let expected = Expected { torch, reward, len, grad_enabled };
+    if expected.reward.raw.dtype == f64::TYPE {
         expected.run::<f64>(estimator, layout, &operands)
     } else {
-        Ok(None)
+        expected.run::<f32>(estimator, layout, &operands)
     }
 }

@@ -1,6 +1,8 @@
 import inspect
 import math
 import multiprocessing
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -204,6 +206,25 @@ def test_no_tensor_may_be_none_and_no_reward_is_broadcast(name):
 def test_rolling_gamma_false_is_refused():
     with pytest.raises(NotImplementedError, match="rolling_gamma"):
         F.td1_return_estimate(**arguments("td1_return_estimate", (4, 1)), rolling_gamma=False)
+
+
+def test_a_tensor_without_memory_is_refused():
+    reward = torch.ones(8, 1)
+    reward.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"(?i)storage"):
+        F.reward2go(reward, torch.zeros(8, 1, dtype=torch.bool), 0.5)
+
+
+def test_works_with_a_torch_that_has_no_dlpack_exchange_table():
+    script = """
+import torch
+torch.Tensor.__dlpack_c_exchange_api__ = None
+from rlrs.objectives.value.functional import reward2go
+done = torch.zeros(2, 1, dtype=torch.bool)
+for reward in (torch.ones(3, 1)[1:], torch.ones(2, 2)[:, :1], torch.ones(2, 1, requires_grad=True)):
+    assert reward2go(reward, done, torch.tensor(0.5)).tolist() == [[1.5], [1]]
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def _exit_with_whether_equal(operands, expected):

@@ -19,7 +19,7 @@ from ._networks import expand_right, held_out, network_inputs, shifted_values
 __all__ = ["ValueEstimatorBase", "entry", "promoted", "standardized"]
 
 
-def entry(tensordict: TensorDictBase, key: NestedKey) -> Tensor:
+def entry(tensordict: TensorDictBase, key: NestedKey) -> Any:
     """``tensordict[key]``, with an error that says how to rename the key."""
     value = tensordict.get(key, None)
     if value is None:
@@ -264,7 +264,9 @@ class ValueEstimatorBase(TensorDictModuleBase):
             raise ValueError("shifted=True runs the network once, so it cannot use separate target_params.")
         if params is not None:
             params = params.detach()
-        now, following = network_inputs(tensordict, self.value_network.in_keys, key)
+        now, following = network_inputs(
+            tensordict, entry(tensordict, "next"), self.value_network.in_keys, key
+        )
         if self.shifted:
             if following.get(key, None) is None and key not in self.value_network.in_keys:
                 now = now.exclude(key)

@@ -36,14 +36,14 @@ def held_out(network: Any, inputs: TensorDictBase) -> Iterator[None]:
 
 
 def network_inputs(
-    tensordict: TensorDictBase, in_keys: list[NestedKey], value_key: NestedKey
+    tensordict: TensorDictBase, after: TensorDictBase, in_keys: list[NestedKey], value_key: NestedKey
 ) -> tuple[TensorDictBase, TensorDictBase]:
-    """What the network reads of each step, and of its ``next`` entry. Writing to them leaves the batch alone.
+    """What the network reads of each step, and of what came ``after`` it. Writing to these changes no batch.
 
     A stored value comes along, for a network that skips existing outputs.
     """
     now = tensordict.select(*in_keys, value_key, strict=False)
-    following = tensordict.get("next").select(*in_keys, value_key, strict=False)
+    following = after.select(*in_keys, value_key, strict=False)
     for key in in_keys:
         current, later = now.get(key, None), following.get(key, None)
         if not (isinstance(current, Tensor) and isinstance(later, Tensor)) or current.shape != later.shape:

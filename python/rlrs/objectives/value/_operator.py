@@ -40,22 +40,38 @@ def estimate(kind: str, time_dim: int, operands: tuple[Any, ...]) -> Sequence[Te
     """The outputs of estimator ``kind``; ``operands`` are the fields of :class:`Operands`, unchecked."""
     # The dispatcher costs more than a short scan, so it is left out when nothing is there to observe the
     # call. The extension makes its own checks, and answers None to anything but plain CPU tensors.
-    if not (
+    observed = (
         is_compiling()
         or _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _get_tracing_state()
-    ):
+    )
+    if not observed:
         outputs = _core.estimate(kind, time_dim, operands)
         if outputs is not None:
             return outputs
     valid = checked(kind, time_dim, operands)
+    if not observed and _is_plain(valid):
+        if valid.reward.is_cpu:
+            return _on_cpu(kind, time_dim, valid)
+        if valid.reward.is_cuda:
+            return _on_cuda(kind, time_dim, valid)
     if kind == "td0" and is_compiling():
         # It has no scan, so the compiler can fuse it with its neighbours.
         return evaluate(kind, time_dim, valid)
     return _dispatch(kind, time_dim, valid)
+
+
+def _is_plain(operands: Operands) -> bool:
+    """Whether the dispatcher would do nothing but choose the back end."""
+    grad_enabled = torch.is_grad_enabled()
+    return not any(
+        type(x) is not Tensor or (grad_enabled and x.requires_grad) or x.is_neg()
+        for x in operands
+        if isinstance(x, Tensor)
+    )
 
 
 def _dispatch(kind: str, time_dim: int, operands: Sequence[Any]) -> list[Tensor]:
@@ -71,8 +87,11 @@ def _unpack(numbers: Sequence[float], tensors: Sequence[Any]) -> list[Any]:
 
 def _register(key: str, back_end: Callable[[str, int, Operands], list[Tensor]]) -> None:
     def kernel(kind: str, time_dim: int, numbers: list[float], *tensors: Tensor | None) -> list[Tensor]:
-        # The operator can be called directly, and a kernel trusts its shapes.
-        return back_end(kind, time_dim, checked(kind, time_dim, _unpack(numbers, tensors)))
+        operands = _unpack(numbers, tensors)
+        if key == "CPU" and (outputs := _core.estimate(kind, time_dim, operands)) is not None:
+            return list(outputs)
+        # The operator can be called directly, and a back end trusts its shapes.
+        return back_end(kind, time_dim, checked(kind, time_dim, operands))
 
     _library.impl("estimate", kernel, key)
 

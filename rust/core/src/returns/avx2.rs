@@ -25,7 +25,7 @@ impl Lanes<f32> for Native {
 
     #[inline(always)]
     fn unset(self, flags: &[u8], at: usize) -> Self::Mask {
-        let bytes: u64 = pod_read_unaligned(&flags[at..][..8]);
+        let bytes: u64 = pod_read_unaligned(&flags[at..at + 8]);
         let wide = self.avx2._mm256_cvtepu8_epi32(cast([bytes, 0]));
         cast(self.avx2._mm256_cmpeq_epi32(wide, cast([0u32; 8])))
     }
@@ -54,7 +54,7 @@ impl Lanes<f64> for Native {
 
     #[inline(always)]
     fn unset(self, flags: &[u8], at: usize) -> Self::Mask {
-        let bytes: u32 = pod_read_unaligned(&flags[at..][..4]);
+        let bytes: u32 = pod_read_unaligned(&flags[at..at + 4]);
         let wide = self.avx2._mm256_cvtepu8_epi64(cast([bytes, 0, 0, 0]));
         cast(self.avx2._mm256_cmpeq_epi64(wide, cast([0u64; 4])))
     }

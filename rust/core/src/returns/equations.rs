@@ -99,6 +99,13 @@ impl<'a, T: Real> Steps<'a, T> {
         }
     }
 
+    /// The same steps, in a form from which the compiler sees that γ and λ are numbers, if they are.
+    #[inline(always)]
+    pub(super) fn with_constant_factors(&self) -> Option<Self> {
+        let (Factor::All(gamma), Factor::All(trace)) = (self.gamma, self.trace) else { return None };
+        Some(Self { gamma: Factor::All(gamma), trace: Factor::All(trace), ..*self })
+    }
+
     /// `n`.
     #[inline(always)]
     fn bootstrap<L: Lanes<T>>(&self, lanes: L, at: usize) -> L::Vector {

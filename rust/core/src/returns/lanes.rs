@@ -78,12 +78,12 @@ pub trait Lanes<T: Real>: Copy {
 
     #[inline(always)]
     fn load(self, values: &[T], at: usize) -> Self::Vector {
-        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[at..][..Self::COUNT]))
+        bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[at..at + Self::COUNT]))
     }
 
     #[inline(always)]
     fn store(self, values: &mut [T], at: usize, vector: Self::Vector) {
-        values[at..][..Self::COUNT].copy_from_slice(bytemuck::cast_slice(&[vector]));
+        values[at..at + Self::COUNT].copy_from_slice(bytemuck::cast_slice(&[vector]));
     }
 }
 

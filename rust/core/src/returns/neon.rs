@@ -13,7 +13,7 @@ impl Lanes<f32> for Native {
 
     #[inline(always)]
     fn unset(self, flags: &[u8], at: usize) -> Self::Mask {
-        let flags = &flags[at..][..4];
+        let flags = &flags[at..at + 4];
         cast::<[u32; 4], _>(std::array::from_fn(|lane| if flags[lane] == 0 { u32::MAX } else { 0 }))
     }
 
@@ -35,7 +35,7 @@ impl Lanes<f64> for Native {
 
     #[inline(always)]
     fn unset(self, flags: &[u8], at: usize) -> Self::Mask {
-        let flags = &flags[at..][..2];
+        let flags = &flags[at..at + 2];
         cast::<[u64; 2], _>(std::array::from_fn(|lane| if flags[lane] == 0 { u64::MAX } else { 0 }))
     }
 

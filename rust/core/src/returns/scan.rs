@@ -11,6 +11,20 @@ pub fn solve<T: Real, E: Equation, L: Lanes<T>>(
     lanes: L,
     shape: Shape,
     steps: Steps<T>,
+    outputs: Outputs<T>,
+) {
+    // The usual case gets its own copy of the loops, with no test of the factors inside them.
+    match steps.with_constant_factors() {
+        Some(steps) => solve_rows::<T, E, L>(lanes, shape, steps, outputs),
+        None => solve_rows::<T, E, L>(lanes, shape, steps, outputs),
+    }
+}
+
+#[inline(always)]
+fn solve_rows<T: Real, E: Equation, L: Lanes<T>>(
+    lanes: L,
+    shape: Shape,
+    steps: Steps<T>,
     mut outputs: Outputs<T>,
 ) {
     let len = shape.steps * shape.width;
@@ -19,7 +33,8 @@ pub fn solve<T: Real, E: Equation, L: Lanes<T>>(
         return elementwise::<T, E, L>(lanes, &steps.window(0, len), &mut outputs.window::<E>(0, len));
     }
     let mut later = vec![T::ZERO; if shape.width > 1 { shape.width } else { 0 }];
-    for row in 0..shape.rows {
+    // Last row first: memory is then read in one direction, which the hardware prefetches.
+    for row in (0..shape.rows).rev() {
         let (s, o) = (&steps.window(row * len, len), &mut outputs.window::<E>(row * len, len));
         E::prepare(s, o);
         if shape.width > 1 {

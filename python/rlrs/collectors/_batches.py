@@ -1,0 +1,96 @@
+"""The memory of batches, and their trajectory ids."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from rlrs.envs._frames import Frame, Key, dense_leaves
+from rlrs.envs._shared_memory import Block
+
+__all__: list[str] = []
+
+TRAJECTORY_KEY = ("collector", "traj_ids")
+
+# Smaller arrays come from the allocator's own heap, whose pages are mapped already.
+_LARGE = 1 << 17
+# Enough for a loop that still holds the last batch, and a view of the one before, while it gets the next.
+KEPT_BLOCKS = 3
+
+
+class Recycler:
+    """Gives a large column the memory of an earlier batch that nobody holds any more.
+
+    The page faults of fresh memory cost several times as much as writing an image into it.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[Key, list[Block]] = {}
+
+    def __call__(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _LARGE:
+            return np.empty(shape, dtype)
+        blocks = self._blocks.setdefault(key, [])
+        block = next((block for block in blocks if block.size == size and not block.in_use), None)
+        if block is None:
+            block = Block(size)
+            blocks[:] = [*blocks, block][-KEPT_BLOCKS:]
+        return np.ndarray(shape, dtype, block.lease())
+
+
+def as_arrays(batch: TensorDictBase) -> Frame | None:
+    """The batch's entries as arrays, if it can be built again from them and its batch size alone."""
+    tensors = dense_leaves(batch)
+    if tensors is None or any(value.shape != batch.shape for value in _groups(batch)):
+        return None
+    try:
+        return {key: value.numpy() for key, value in tensors.items()}
+    except (RuntimeError, TypeError):  # They are on a GPU, or of a dtype that NumPy lacks.
+        return None
+
+
+def _groups(batch: TensorDictBase) -> list[TensorDictBase]:
+    found = [value for value in batch.values() if type(value) is TensorDict]
+    return found + [inner for group in found for inner in _groups(group)]
+
+
+class TrajectoryIds:
+    """Numbers episodes ``first``, ``first + stride`` and so on, in the order in which they start.
+
+    Args:
+        first: The first id; a worker's index.
+        stride: The number of workers.
+        issued: An int64 array of no dimensions that counts the ids given out. In shared memory, it lets a
+            worker's replacement go on where it stopped.
+    """
+
+    def __init__(self, first: int = 0, stride: int = 1, issued: np.ndarray | None = None) -> None:
+        self._first, self._stride = first, stride
+        self.issued: Any = np.zeros((), np.int64) if issued is None else issued
+        self._running: np.ndarray | None = None
+
+    def restart(self) -> None:
+        """New episodes begin in all environments."""
+        self._running = None
+
+    def label(self, done: np.ndarray) -> torch.Tensor:
+        """The id of each step, from its ``done`` flag. Both are ``[*environments, time]``."""
+        ends = done.reshape(-1, done.shape[-1]).T
+        steps, count = ends.shape
+        if self._running is None:
+            self._running = self.issued + np.arange(count)
+            self.issued += count
+        numbers = np.empty((steps + 1, count), np.int64)
+        numbers[0] = self._running
+        order = ends.cumsum()
+        numbers[1:] = (order.reshape(steps, count) + (self.issued - 1)) * ends
+        numbers = np.maximum.accumulate(numbers)
+        self.issued += order[-1]
+        self._running = numbers[-1].copy()
+        ids = np.ascontiguousarray(numbers[:-1].T).reshape(done.shape)
+        return torch.from_numpy(ids * self._stride + self._first)

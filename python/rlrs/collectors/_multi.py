@@ -1,0 +1,317 @@
+"""Collectors whose workers are processes."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+from tensordict import TensorDictBase
+from torch import nn
+
+from rlrs.collectors._base import BaseCollector, refuse_others
+from rlrs.collectors._single import Collector, one_policy
+from rlrs.collectors._weights import SharedWeights
+from rlrs.collectors._workers import Actor, Board, Place, SharedBatches
+from rlrs.envs._frames import stack
+from rlrs.envs._processes import Worker, receive_all, stop, stop_with, with_news
+from rlrs.envs.env_creator import one_each
+
+__all__ = ["AsyncCollector", "MultiAsyncCollector", "MultiSyncCollector"]
+
+_FOR_EACH_WORKER = ("device", "storing_device", "policy_device", "env_device", "create_env_kwargs")
+
+
+class _MultiCollector(BaseCollector):
+    """Orders batches from the workers, and takes each as soon as it is ready."""
+
+    _in_step = False
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        policy: Any = None,
+        *,
+        num_workers: int | None = None,
+        policy_factory: Callable[[], Any] | None = None,
+        frames_per_batch: int,
+        total_frames: int = -1,
+        postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
+        split_trajs: bool | None = None,
+        update_at_each_batch: bool = False,
+        num_threads: int | None = None,
+        num_sub_threads: int = 1,
+        cat_results: str | int | None = None,
+        replay_buffer: Any = None,
+        restart_workers: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        known = inspect.signature(Collector.__init__).parameters
+        refuse_others(
+            type(self).__name__, {name: value for name, value in kwargs.items() if name not in known}
+        )
+        if isinstance(frames_per_batch, Sequence):
+            raise NotImplementedError(f"frames_per_batch must be one number, but got {frames_per_batch}.")
+        if not (cat_results in (None, "stack") or (self._in_step and isinstance(cat_results, int))):
+            raise ValueError(
+                f'cat_results must be "stack" or, in step, a dimension, but got {cat_results!r}.'
+            )
+        super().__init__(frames_per_batch, total_frames, replay_buffer, postproc, split_trajs)
+        if num_workers is None:
+            num_workers = len(create_env_fn) if isinstance(create_env_fn, Sequence) else 1
+        if num_workers < 1:
+            raise ValueError("A collector needs at least one worker.")
+        self.num_workers, self.cat_results = num_workers, cat_results
+        self.update_at_each_batch = update_at_each_batch
+        self.policy = one_policy(policy, policy_factory)
+        if num_threads is not None:
+            torch.set_num_threads(num_threads)
+
+        each = {name: one_each(name, kwargs.pop(name, None), num_workers) for name in _FOR_EACH_WORKER}
+        each["create_env_fn"] = one_each("create_env_fn", create_env_fn, num_workers)
+        share = self.requested_frames_per_batch
+        kwargs["frames_per_batch"] = -(-share // num_workers) if self._in_step else share
+        if replay_buffer is not None:
+            kwargs |= {"replay_buffer": replay_buffer, "postproc": postproc}
+        # Batches cross in host memory, and are moved here.
+        self._devices = [
+            device if storing is None else storing
+            for storing, device in zip(each.pop("storing_device"), each["device"], strict=True)
+        ]
+        kwargs["storing_device"] = None if all(device is None for device in self._devices) else "cpu"
+
+        self._weights = SharedWeights(self.policy) if isinstance(self.policy, nn.Module) else None
+        self._board = Board(num_workers)
+        self._shared = SharedBatches(*((num_workers, 1) if self._in_step else (1, num_workers)))
+        self._ordered, self._turn, self._orders_each = 0, 0, 1
+        self._processes: list[Worker] = []
+        stop_with(self, self._processes)
+        # A pickle of its own makes the policy a copy, even if its tensors are in shared memory.
+        copied = cloudpickle.dumps({"policy": policy, "policy_factory": policy_factory})
+        with self._ending_on_failure():
+            self._actors = []
+            for index in range(num_workers):
+                options = kwargs | {name: values[index] for name, values in each.items()}
+                arguments = (copied, options, self._weights, self._board)
+                self._actors.append(
+                    Actor(index, arguments, num_sub_threads, self._processes, restart_workers)
+                )
+            receive_all(self._processes)
+            for actor in self._actors:
+                actor.frames_per_batch = actor.ask("frames_per_batch")
+        sizes = [actor.frames_per_batch for actor in self._actors]
+        self.frames_per_batch = sum(sizes) if self._in_step else max(sizes)
+        if self.frames_per_batch != frames_per_batch:
+            warnings.warn(
+                f"The environments do not divide frames_per_batch={frames_per_batch}. "
+                f"Batches will have {self.frames_per_batch} frames.",
+                stacklevel=2,
+            )
+
+    @property
+    def procs(self) -> list[Any]:
+        """The workers' processes."""
+        return [actor.worker.process for actor in self._actors]
+
+    @contextlib.contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        """After an error, or Ctrl-C, requests and replies no longer match, so no worker is kept."""
+        try:
+            yield
+        except BaseException:
+            self.closed = True
+            self._board.cell(-1)[...] = 1
+            stop(self._processes, 0.5)
+            raise
+
+    def _order(self, actor: Actor, before: int, place: Place | None, row: int) -> None:
+        self._ordered += actor.frames_per_batch
+        actor.order(before, place, row)
+
+    def _order_more(self) -> None:
+        for depth in range(self._orders_each):
+            for actor in self._actors:
+                if len(actor.orders) <= depth and self._wants_more(self._frames + self._ordered):
+                    self._order(actor, self._frames + self._ordered, self._shared.reserve(), 0)
+
+    def _next_answer(self) -> tuple[Actor, Any, Place | None] | None:
+        """The first answer to come, taking the workers in turn. None if the collector is being shut down."""
+        while not self._stopping.is_set():
+            busy = [
+                actor for actor in self._actors[self._turn :] + self._actors[: self._turn] if actor.orders
+            ]
+            ready = with_news([actor.worker for actor in busy])
+            actor = next((actor for actor in busy if actor.worker in ready), None)
+            answer = None if actor is None else actor.take()
+            if actor is not None and answer is not None:
+                self._turn = actor.index + 1
+                self._ordered -= actor.frames_per_batch
+                return actor, *answer
+        return None
+
+    def _received(self, answer: Any, place: Place | None, row: int) -> TensorDictBase:
+        if answer is True and place is not None:
+            return self._shared.read(place, row)
+        self._shared.learn(answer)
+        return answer
+
+    def _finish(self, batch: TensorDictBase, device: Any, has_time: bool = True) -> TensorDictBase:
+        if has_time:
+            batch.names = [*[None] * (batch.ndim - 1), "time"]
+        return self._postprocess(batch if device is None else batch.to(device))
+
+    def _next_batch(self) -> TensorDictBase | None:
+        if self.update_at_each_batch and self._thread is None:
+            self._publish(None)
+        with self._ending_on_failure():
+            self._order_more()
+            found = self._next_answer()
+            if found is None or found[1] is False:
+                return None
+            actor, answer, place = found
+            self._count(actor.frames_per_batch)
+            batch = None if self.replay_buffer is not None else self._received(answer, place, 0)
+            self._order_more()
+        return None if batch is None else self._finish(batch, self._devices[actor.index])
+
+    def _prepare_background(self) -> None:
+        # With an order in reserve, a worker does not wait while the learner holds the GIL.
+        self._orders_each = 2
+
+    def _interrupt(self) -> None:
+        super()._interrupt()
+        self._board.cell(-1)[...] = 1
+
+    def _release(self, timeout: float | None, close_env: bool) -> None:
+        stop(self._processes, 5.0 if timeout is None else timeout)
+
+    def _publish(self, weights: Any) -> None:
+        if self._weights is not None:
+            self._weights.publish(self.policy if weights is None else weights)
+        elif weights is not None:
+            raise TypeError("This collector's policy is not an nn.Module, so it has no weights to replace.")
+        elif inspect.isfunction(self.policy) or inspect.ismethod(self.policy):
+            warnings.warn(
+                "The policy is a function, so the workers keep the networks that it used when they started. "
+                "Make it an nn.Module to update them.",
+                stacklevel=3,
+            )
+
+    @contextlib.contextmanager
+    def _settled(self) -> Iterator[None]:
+        """Wait for the batches that were ordered ahead. Those that are not in the replay buffer are dropped."""
+        self._check_idle()
+        with self._ending_on_failure():
+            while self._ordered and (found := self._next_answer()):
+                if self.replay_buffer is not None:
+                    self._count(found[0].frames_per_batch)
+            yield
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        with self._settled():
+            for actor in self._actors:
+                seed = actor.ask("set_seed", seed, static_seed)
+        return seed
+
+    def reset(self, reset_idx: Sequence[bool] | None = None) -> None:
+        """Start new episodes with the next batch, in all workers or in those marked in ``reset_idx``."""
+        chosen = one_each("reset_idx", True if reset_idx is None else list(reset_idx), self.num_workers)
+        with self._settled():
+            for actor in self._actors:
+                if chosen[actor.index]:
+                    actor.ask("forward", "reset")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counts, and each worker's ``state_dict``."""
+        with self._settled():
+            workers = {f"worker{actor.index}": actor.ask("forward", "state_dict") for actor in self._actors}
+        return {**workers, "frames": self._frames, "iter": self._batches - 1}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a ``state_dict``, with new episodes."""
+        states = [state_dict[f"worker{actor.index}"] for actor in self._actors]
+        if "policy_state_dict" in states[0]:
+            self._publish(states[0]["policy_state_dict"])
+        with self._settled():
+            for actor, state in zip(self._actors, states, strict=True):
+                actor.ask("forward", "load_state_dict", state)
+        self._frames, self._batches = state_dict["frames"], state_dict["iter"] + 1
+
+    def stats(self) -> dict[str, int | bool]:
+        """Also the numbers of ``workers``, and of their ``restarts``."""
+        restarts = sum(actor.restarts for actor in self._actors)
+        return super().stats() | {"workers": self.num_workers, "restarts": restarts}
+
+
+class MultiSyncCollector(_MultiCollector):
+    """Workers that each collect a share of every batch, and wait while it is used. Suits on-policy learning.
+
+    Workers write into shared memory, which becomes the batch with no copy. Each runs a copy of the policy:
+    call ``update_policy_weights_`` after changing it. If one raises or dies, all are ended and the error is
+    raised here. After ``start``, they do not wait for each other.
+
+    Args:
+        create_env_fn: A list with a function, or an environment, for each worker. Lambdas will do.
+        policy: As in ``Collector``.
+        num_workers: The number of workers, if ``create_env_fn`` is one function for all.
+        frames_per_batch: The steps in a batch, over all workers.
+        cat_results: By default, batches are ``[workers, *envs, time]``. A number is a dimension to concatenate
+            the workers' batches along instead.
+        update_at_each_batch: Call ``update_policy_weights_`` before each batch.
+        replay_buffer: The workers extend it themselves, after ``postproc``.
+        restart_workers: Replace a worker that dies, and collect its batch again. An exception is still raised.
+        num_threads: If given, torch's number of threads in this process.
+        num_sub_threads: torch's number of threads in each worker.
+        **kwargs: The other arguments of ``Collector``. The devices and ``create_env_kwargs`` may be lists, with
+            an item for each worker. The hooks run in the workers.
+    """
+
+    _in_step = True
+
+    def _next_batch(self) -> TensorDictBase | None:
+        if self._thread is not None:
+            return super()._next_batch()
+        if self.update_at_each_batch:
+            self._publish(None)
+        answers: dict[int, Any] = {}
+        with self._ending_on_failure():
+            place = self._shared.reserve()
+            for actor in self._actors:
+                self._order(actor, self._frames, place, actor.index)
+            while self._ordered and (found := self._next_answer()):
+                answers[found[0].index] = found[1]
+        if len(answers) < self.num_workers:
+            return None
+        self._count(self.frames_per_batch)
+        if self.replay_buffer is not None:
+            return None
+        stacks = self.cat_results in (None, "stack")
+        if place is not None and all(answer is True for answer in answers.values()):
+            batch = self._shared.read(place, None)
+            if self.cat_results in (0, 1 - batch.ndim):
+                batch = batch.flatten(0, 1)
+            elif not stacks:
+                batch = torch.cat(batch.unbind(0), self.cat_results)
+        else:
+            parts = [self._received(answers[row], place, row) for row in range(self.num_workers)]
+            batch = stack(parts, 0) if stacks else torch.cat(parts, self.cat_results)
+        return self._finish(batch, self._devices[0], stacks or self.cat_results == -1)
+
+
+class MultiAsyncCollector(_MultiCollector):
+    """Workers that each collect whole batches, yielded in the order in which they are ready.
+
+    A worker starts its next batch while the last is being used, so its weights may be one update old. Suits
+    off-policy learning. The arguments are those of ``MultiSyncCollector``, less ``cat_results``.
+    """
+
+
+class AsyncCollector(MultiAsyncCollector):
+    """A ``MultiAsyncCollector`` with one worker, which collects while this process learns."""
+
+    def __init__(self, create_env_fn: Any, policy: Any = None, **kwargs: Any) -> None:
+        super().__init__([create_env_fn], policy, **kwargs)

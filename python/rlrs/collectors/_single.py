@@ -1,0 +1,287 @@
+"""The collector that runs in this process. Each worker of the others runs one too."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import CudaGraphModule
+from torch import nn
+
+from rlrs._arguments import require_defaults
+from rlrs.collectors._base import BaseCollector, refuse_others
+from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds
+from rlrs.collectors._weights import SharedWeights
+from rlrs.envs._frames import path, to_array
+from rlrs.envs._policies import Policy, RandomActions, as_tensordict_policy, device_of, prepare, written_by
+from rlrs.envs._steppers import Allocator, make_stepper
+from rlrs.envs.common import _truncate_last_step
+from rlrs.envs.env_creator import make_env
+from rlrs.envs.transforms import StepCounter, TransformedEnv
+from rlrs.envs.utils import ExplorationType, set_exploration_type
+
+__all__ = ["Collector"]
+
+# How long a write waits for a rate limiter before it looks whether the collector is being shut down.
+_WRITE_SECONDS = 0.1
+
+
+def _first(*devices: Any) -> torch.device | None:
+    """The first device that is given, as a tensor on it reports it."""
+    device = next((device for device in devices if device is not None), None)
+    return None if device is None else torch.empty(0, device=device).device
+
+
+def _compiled(policy: Any, options: bool | dict[str, Any]) -> Policy:
+    settings = dict(options) if isinstance(options, dict) else {}
+    eager_calls, calls = settings.pop("warmup", 1), itertools.count()
+    compiled = torch.compile(policy, **settings)
+    return lambda tensordict: (policy if next(calls) < eager_calls else compiled)(tensordict)
+
+
+def one_policy(policy: Any, policy_factory: Callable[[], Any] | None) -> Any:
+    if policy is not None and policy_factory is not None:
+        raise TypeError("Pass a policy or a policy_factory, not both.")
+    return policy if policy_factory is None else policy_factory()
+
+
+class Collector(BaseCollector):
+    """Runs a policy in an environment, in this process, and yields batches of size ``[*envs, time]``.
+
+    Episodes continue from one batch into the next. ``("collector", "traj_ids")`` numbers them. A batch is
+    its holder's: nothing overwrites it while any of its tensors is alive.
+
+    Args:
+        create_env_fn: An environment, or a function that makes one.
+        policy: As in ``EnvBase.rollout``. It runs without gradients.
+        policy_factory: A function that makes the policy, instead.
+        frames_per_batch: The steps in a batch, over all environments.
+        total_frames: Stop after the batch that reaches this many; -1 never stops.
+        device: The default of the next three. A simulator on the host stays there.
+        storing_device: Where batches are put.
+        policy_device: Where the policy runs. If it is elsewhere, a copy runs.
+        env_device: Where the environment runs.
+        create_env_kwargs: The arguments of ``create_env_fn``.
+        max_frames_per_traj: Truncate episodes at this length, with a ``StepCounter``.
+        init_random_frames: Act at random in the batches that start before this many frames; with a replay
+            buffer, before that many have been written to it. The policy's other outputs are zeros there.
+        reset_at_each_iter: Start new episodes with every batch.
+        postproc: A function to apply to each batch.
+        split_trajs: Yield ``[trajectories, longest]``, padded, with a ``("collector", "mask")``.
+        track_traj_ids: Add the trajectory ids.
+        exploration_type: The mode in which the policy runs.
+        set_truncated: Mark each batch's last step as truncated.
+        replay_buffer: Extend this with each batch, and yield None.
+        trust_policy: Hand the policy a TensorDict, whatever its signature suggests.
+        compile_policy: True, or the arguments of ``torch.compile`` and a number of eager calls, "warmup".
+        cudagraph_policy: True, or the arguments of ``tensordict.nn.CudaGraphModule``.
+        pre_collect_hook: Called before each batch.
+        post_collect_hook: Called with each batch.
+
+    >>> from rlrs.envs import GymEnv
+    >>> collector = Collector(GymEnv("CartPole-v1"), frames_per_batch=50, total_frames=100)
+    >>> [batch["action"].shape for batch in collector]
+    [torch.Size([50, 2]), torch.Size([50, 2])]
+    """
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        policy: Any = None,
+        *,
+        policy_factory: Callable[[], Any] | None = None,
+        frames_per_batch: int,
+        total_frames: int = -1,
+        device: Any = None,
+        storing_device: Any = None,
+        policy_device: Any = None,
+        env_device: Any = None,
+        create_env_kwargs: dict[str, Any] | None = None,
+        max_frames_per_traj: int | None = None,
+        init_random_frames: int | None = None,
+        reset_at_each_iter: bool = False,
+        postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
+        split_trajs: bool | None = None,
+        track_traj_ids: bool = True,
+        exploration_type: ExplorationType = ExplorationType.RANDOM,
+        set_truncated: bool = False,
+        replay_buffer: Any = None,
+        trust_policy: bool | None = None,
+        compile_policy: bool | dict[str, Any] | None = None,
+        cudagraph_policy: bool | dict[str, Any] | None = None,
+        pre_collect_hook: Callable[[], Any] | None = None,
+        post_collect_hook: Callable[[TensorDictBase], Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        refuse_others("Collector", kwargs)
+        super().__init__(frames_per_batch, total_frames, replay_buffer, postproc, split_trajs)
+        self.policy = one_policy(policy, policy_factory)
+        self.storing_device, self.env_device = _first(storing_device, device), _first(env_device, device)
+        self.policy_device = _first(policy_device, device, device_of(self.policy))
+        self.max_frames_per_traj = max(int(max_frames_per_traj or 0), 0)
+        self.init_random_frames = max(int(init_random_frames or 0), 0)
+        self.reset_at_each_iter, self.set_truncated = reset_at_each_iter, set_truncated
+        self.track_traj_ids, self.exploration_type = track_traj_ids, exploration_type
+        self.pre_collect_hook, self.post_collect_hook = pre_collect_hook, post_collect_hook
+        self._policy_options = (trust_policy, compile_policy, cudagraph_policy)
+
+        env = make_env(create_env_fn, create_env_kwargs)
+        if env_device is not None or not env._has_arrays():
+            env = env.to(self.env_device)
+        if self.max_frames_per_traj:
+            if any(path(key)[-1] == "step_count" for key in env.observation_keys):
+                raise ValueError(
+                    "The environment has a StepCounter already. Set its max_steps, not max_frames_per_traj."
+                )
+            env = TransformedEnv(env, StepCounter(self.max_frames_per_traj), auto_unwrap=False)
+        self.env = env
+        self._steps = -(-self.requested_frames_per_batch // env.numel())
+        self.frames_per_batch = self._steps * env.numel()
+        if self.frames_per_batch != frames_per_batch:
+            warnings.warn(
+                f"{env.numel()} environments do not divide frames_per_batch={frames_per_batch}. "
+                f"Batches will have {self.frames_per_batch} frames.",
+                stacklevel=2,
+            )
+
+        self._weights: SharedWeights | None = None
+        self._adopt_policy(own_copy=device_of(self.policy) not in (None, self.policy_device))
+        self._ids, self._recycler = TrajectoryIds(), Recycler()
+        self._stepper: Any = None
+        self._gives_up: Callable[[], Any] = self._stopping.is_set
+        extend = None if replay_buffer is None else replay_buffer.extend
+        self._write_waits = extend is not None and "timeout" in inspect.signature(extend).parameters
+
+    def _adopt_policy(self, own_copy: bool) -> None:
+        trusted, compile_policy, cudagraph_policy = self._policy_options
+        self._actor = self.policy
+        if own_copy:
+            self._weights = SharedWeights(self.policy)
+            self._actor = copy.deepcopy(self.policy).to(self.policy_device)
+        act, captured = self._actor, self._actor is not None and bool(compile_policy or cudagraph_policy)
+        if captured:
+            act, trusted = as_tensordict_policy(act, self.env, trusted), True
+            act = _compiled(act, compile_policy) if compile_policy else act
+            if cudagraph_policy:
+                settings = cudagraph_policy if isinstance(cudagraph_policy, dict) else {}
+                act = CudaGraphModule(act, **{"in_keys": [], "out_keys": [], **settings})
+        self._act = prepare(act, self.env, trusted=trusted, device=self.policy_device, copy_outputs=captured)
+        self._stand_in: RandomActions | None = None
+
+    def _prepare_background(self) -> None:
+        # The learner will change the policy's weights at any moment, so the thread needs its own.
+        if self._actor is self.policy and isinstance(self.policy, nn.Module):
+            self._adopt_policy(own_copy=True)
+
+    def _publish(self, weights: Any) -> None:
+        if weights is None or weights is self.policy:
+            if self._actor is self.policy:
+                return
+            weights = self.policy
+        if not isinstance(self.policy, nn.Module):
+            raise TypeError("This collector's policy is not an nn.Module, so it has no weights to replace.")
+        self._weights = self._weights or SharedWeights(self.policy)
+        self._weights.publish(weights)
+        if not self.is_running():
+            self._weights.take(self._actor)
+
+    def _policy_for(self, frames: int) -> Policy:
+        if not self.init_random_frames or isinstance(self._act, RandomActions):
+            return self._act
+        if getattr(self.replay_buffer, "write_count", frames) >= self.init_random_frames:
+            return self._act
+        if self._stand_in is None:
+            outputs = written_by(self._act, self._stepper.current.clone())
+            self._stand_in = RandomActions(self.env.rand_action, self.env.full_action_spec, outputs)
+        return self._stand_in
+
+    @torch.no_grad()
+    def _gather(self, frames: int, allocate: Allocator) -> TensorDictBase:
+        """The next steps. ``frames`` have been collected before them, here or by other workers."""
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        if self._weights is not None:
+            self._weights.take(self._actor)
+        with set_exploration_type(self.exploration_type, thread_local=True):
+            if self._stepper is None or self.reset_at_each_iter or self._stepper.is_stale():
+                self._ids.restart()
+                self._stepper = make_stepper(self.env, self.env.reset())
+            stepper, policy, self._stepper = self._stepper, self._policy_for(frames), None
+            batch = stepper.run(policy, self._steps, allocate=allocate)
+            self._stepper = stepper  # After a failure, the environment is reset before it is used again.
+        if self.track_traj_ids:
+            ids = self._ids.label(to_array(self.env._ended(batch.get("next"))))
+            batch.set(TRAJECTORY_KEY, ids)
+        if self.set_truncated:
+            _truncate_last_step(batch, self.env.done_keys)
+        batch.names = [*[None] * (batch.ndim - 1), "time"]
+        return batch
+
+    def rollout(self) -> TensorDictBase:
+        """The next steps, neither counted, post-processed nor written to the replay buffer."""
+        self._check_idle()
+        return self._gather(self._frames, self._recycler)
+
+    def _deliver(self, batch: TensorDictBase) -> TensorDictBase | None:
+        frames = batch.numel()
+        if self.storing_device is not None and batch.device != self.storing_device:
+            batch = batch.to(self.storing_device)
+        batch = self._postprocess(batch)
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(batch)
+        if self.replay_buffer is None or self._write(batch):
+            self._count(frames)
+        return batch if self.replay_buffer is None else None
+
+    def _write(self, batch: TensorDictBase) -> bool:
+        """Whether the batch was written: a rate limiter may hold it back until the collector is shut down."""
+        if not self._write_waits:
+            self.replay_buffer.extend(batch)
+            return True
+        while True:
+            try:
+                self.replay_buffer.extend(batch, timeout=_WRITE_SECONDS)
+            except TimeoutError:
+                if self._gives_up():
+                    return False
+            else:
+                return True
+
+    def _next_batch(self) -> TensorDictBase | None:
+        return self._deliver(self._gather(self._frames, self._recycler))
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        self.reset()
+        return self.env.set_seed(seed, static_seed=static_seed)  # type: ignore[return-value]
+
+    def reset(self, index: Any = None) -> None:
+        """Start new episodes with the next batch. ``index`` is not implemented."""
+        require_defaults("Collector.reset", index=(index, None))
+        self._check_idle()
+        self._stepper = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counts, the policy's weights and the transforms' state. Not the episodes in progress."""
+        state = {"frames": self._frames, "iter": self._batches - 1, "trajectories": int(self._ids.issued)}
+        policy = {"policy_state_dict": self.policy.state_dict()} if isinstance(self.policy, nn.Module) else {}
+        return {**state, **policy, "env_state_dict": self.env.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any], **kwargs: Any) -> None:
+        """Go on from a ``state_dict``, with new episodes. ``kwargs`` go to the modules' ``load_state_dict``."""
+        self.reset()
+        self.env.load_state_dict(state_dict["env_state_dict"], **kwargs)
+        if "policy_state_dict" in state_dict:
+            self.policy.load_state_dict(state_dict["policy_state_dict"], **kwargs)
+            self._publish(None)
+        self._frames, self._batches = state_dict["frames"], state_dict["iter"] + 1
+        self._ids.issued[...] = state_dict["trajectories"]
+
+    def _release(self, timeout: float | None, close_env: bool) -> None:
+        if close_env and not self.is_running():
+            self.env.close()

@@ -1,0 +1,211 @@
+"""A collector in a worker process, and the parent's record of it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from rlrs.collectors._batches import KEPT_BLOCKS, TrajectoryIds, as_arrays
+from rlrs.collectors._single import Collector
+from rlrs.collectors._weights import SharedWeights
+from rlrs.envs._frames import Frame, Key, to_tensordict
+from rlrs.envs._processes import Worker, WorkerDied, seed_everything, stop
+from rlrs.envs._shared_memory import Block, Layout
+
+__all__: list[str] = []
+
+# A worker that dies this often in a row, with no batch between, would die for ever.
+_RESTARTS_IN_A_ROW = 3
+
+
+class Board:
+    """Numbers that the parent and its workers share: a flag to stop, and each worker's count of episodes."""
+
+    def __init__(self, workers: int) -> None:
+        self.workers, self._block = workers, Block.shared(8 * (workers + 1))
+
+    def cell(self, index: int) -> np.ndarray:
+        """A worker's count or, at -1, the flag."""
+        return self._block.lease().view(np.int64)[index, ...]
+
+
+class RemoteCollector:
+    """What a worker serves."""
+
+    def __init__(
+        self, index: int, policy: bytes, options: dict[str, Any], weights: SharedWeights | None, board: Board
+    ) -> None:
+        collector = self._collector = Collector(**pickle.loads(policy), **options)
+        collector._weights = copy.copy(weights)
+        collector._ids = TrajectoryIds(index, board.workers, board.cell(index))
+        collector._gives_up = board.cell(-1).item
+        self._columns: dict[int, Frame] = {}
+
+    def frames_per_batch(self) -> int:
+        return self._collector.frames_per_batch
+
+    def attach(self, block: Block, number: int, layout: Layout, row: int) -> None:
+        self._columns[number] = {key: column[row] for key, column in layout.view(block.lease()).items()}
+
+    def collect(self, frames: int, number: int | None) -> TensorDictBase | bool:
+        """Collect a batch into the replay buffer or a shared block, and say whether it is there; or return it."""
+        collector, columns = self._collector, {} if number is None else self._columns[number]
+        placed = set()
+
+        def allocate(key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+            column = columns.get(key)
+            if column is None or column.shape != shape or column.dtype != dtype:
+                return collector._recycler(key, shape, dtype)
+            placed.add(key)
+            return column
+
+        before = collector._batches
+        batch = collector._deliver(collector._gather(frames, allocate))
+        if batch is None:
+            return collector._batches > before
+        arrays = as_arrays(batch) if columns else None
+        if arrays is None or Layout.of(arrays) != Layout.of(columns):
+            return batch
+        for key, array in arrays.items():
+            if not (key in placed and np.may_share_memory(array, columns[key])):
+                columns[key][...] = array
+        return True
+
+    def set_seed(self, seed: int, static_seed: bool) -> int:
+        seed_everything(seed)
+        return self._collector.set_seed(seed, static_seed)
+
+    def forward(self, method: str, *args: Any) -> Any:
+        return getattr(self._collector, method)(*args)
+
+    def close(self) -> None:
+        self._collector.shutdown()
+
+
+@dataclass
+class Place:
+    """Where workers write a batch: one row each of a shared block."""
+
+    number: int
+    block: Block
+    layout: Layout
+    columns: Frame
+    # Whether the user may be handed the block itself. If many are held already, it is copied.
+    lent: bool
+
+
+class SharedBatches:
+    """Shared blocks for batches, each used again once nothing refers to the batch in it.
+
+    Their layout is that of the first batch, which therefore comes through the pipe.
+    """
+
+    def __init__(self, rows: int, in_progress: int) -> None:
+        self._rows, self._lendable = rows, in_progress + KEPT_BLOCKS
+        self.layout: Layout | None = None
+        self.blocks: list[Block] = []
+
+    def learn(self, batch: TensorDictBase) -> None:
+        arrays = as_arrays(batch) if self.layout is None else None
+        if arrays is not None:
+            self.layout = Layout.of(arrays).repeated(self._rows)
+            self._size, self._device = tuple(batch.batch_size), batch.device
+
+    def reserve(self) -> Place | None:
+        if self.layout is None:
+            return None
+        free = [number for number, block in enumerate(self.blocks) if not block.in_use]
+        if not free:
+            free.append(len(self.blocks))
+            self.blocks.append(Block.shared(self.layout.size))
+        number, block = free[0], self.blocks[free[0]]
+        return Place(number, block, self.layout, self.layout.view(block.lease()), number < self._lendable)
+
+    def read(self, place: Place, row: int | None) -> TensorDictBase:
+        """One worker's batch, or with None, all of them stacked."""
+        columns = (
+            place.columns if row is None else {key: column[row] for key, column in place.columns.items()}
+        )
+        if not place.lent:
+            columns = {key: column.copy() for key, column in columns.items()}
+        size = torch.Size(self._size if row is not None else (self._rows, *self._size))
+        return to_tensordict(columns, size, self._device)
+
+
+class Actor:
+    """A worker as its parent sees it, with the orders that it has not answered. It can be replaced."""
+
+    def __init__(
+        self, index: int, arguments: tuple[Any, ...], threads: int, processes: list[Worker], restart: bool
+    ) -> None:
+        self.index, self.restarts, self.frames_per_batch = index, 0, 0
+        self.orders: list[tuple[int, Place | None, int]] = []
+        self._make = functools.partial(RemoteCollector, index, *arguments)
+        self._threads, self._processes, self._restart = threads, processes, restart
+        self._deaths_in_a_row = 0
+        self._launch()
+
+    def _launch(self) -> None:
+        self.worker = Worker(self._make, f"Collector worker {self.index}", method=None, threads=self._threads)
+        self._processes.append(self.worker)
+        self._attached: set[int] = set()
+
+    def _replace(self, death: WorkerDied) -> None:
+        while True:
+            self._deaths_in_a_row += 1
+            if not self._restart or self._deaths_in_a_row > _RESTARTS_IN_A_ROW:
+                raise death
+            logging.getLogger("rlrs").warning("%s Starting another in its place.", death)
+            self._processes.remove(self.worker)
+            stop([self.worker], 0.0)
+            self.restarts += 1
+            self._launch()
+            try:
+                self.worker.receive()
+                for order in self.orders:
+                    self._send(*order)
+                return
+            except WorkerDied as again:
+                death = again
+
+    def _send(self, frames: int, place: Place | None, row: int) -> None:
+        if place is not None and place.number not in self._attached:
+            self.worker.call_with_block("attach", place.block, place.number, place.layout, row)
+            self.worker.receive()
+            self._attached.add(place.number)
+        self.worker.call("collect", frames, None if place is None else place.number)
+
+    def order(self, frames: int, place: Place | None, row: int) -> None:
+        """Ask for a batch, which follows ``frames`` others, in a row of ``place``."""
+        self.orders.append((frames, place, row))
+        try:
+            self._send(frames, place, row)
+        except WorkerDied as death:
+            self._replace(death)
+
+    def take(self) -> tuple[TensorDictBase | bool, Place | None] | None:
+        """The answer to the oldest order, and its place. None if the worker had died and is now replaced."""
+        try:
+            answer = self.worker.receive()
+        except WorkerDied as death:
+            self._replace(death)
+            return None
+        self._deaths_in_a_row = 0
+        return answer, self.orders.pop(0)[1]
+
+    def ask(self, method: str, *args: Any) -> Any:
+        """Call a method of a worker that has no orders."""
+        while True:
+            try:
+                self.worker.call(method, *args)
+                return self.worker.receive()
+            except WorkerDied as death:
+                self._replace(death)

@@ -1,0 +1,153 @@
+"""Frames: one step's values as a flat dict of NumPy arrays, and their conversion to and from TensorDicts.
+
+A frame's keys are a TensorDict's nested keys. Whoever returns a frame gives up its arrays: they are new, and
+nobody changes them afterwards. All use of tensordict's private fields is in this module.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection, is_tensorclass, unravel_key
+from tensordict.utils import is_non_tensor
+
+__all__: list[str] = []
+
+Key = Any
+Frame = dict[Key, np.ndarray]
+
+_TRUE, _FALSE = np.ones(1, bool), np.zeros(1, bool)
+
+
+def path(key: Key) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else key
+
+
+def sibling(key: Key, name: str) -> Key:
+    """The key of ``name`` in the group that holds ``key``."""
+    return name if isinstance(key, str) else (*key[:-1], name)
+
+
+def as_keys(keys: Any) -> list[Key]:
+    """A list of keys from None, one key, or a list of them. A tuple is one nested key."""
+    if keys is None:
+        return []
+    return [unravel_key(key) for key in ([keys] if isinstance(keys, (str, tuple)) else keys)]
+
+
+def new_tensordict(source: dict[str, Any], batch_size: torch.Size, device: Any = None) -> TensorDict:
+    """A TensorDict of entries that are known to fit."""
+    return TensorDict._new_unsafe(source, batch_size, device, nested=False)
+
+
+def empty_like(tensordict: TensorDictBase) -> TensorDict:
+    if type(tensordict) is not TensorDict:
+        return new_tensordict({}, tensordict.batch_size, tensordict.device)
+    return TensorDict._new_unsafe(None, tensordict._batch_size, tensordict._device, tensordict._td_dim_names)
+
+
+def entries(tensordict: TensorDictBase) -> dict[str, Any]:
+    """The top-level entries. For a plain TensorDict this is its own dict, which may be written to."""
+    return tensordict._tensordict if type(tensordict) is TensorDict else dict(tensordict.items())
+
+
+def is_group(value: Any) -> bool:
+    return not isinstance(value, torch.Tensor) and is_tensor_collection(value) and not is_non_tensor(value)
+
+
+def leaves(tensordict: TensorDictBase, prefix: tuple[str, ...] = ()) -> dict[Key, Any]:
+    """The entries by nested key. Anything but a plain TensorDict counts as a leaf."""
+    found: dict[Key, Any] = {}
+    for name, value in entries(tensordict).items():
+        if type(value) is TensorDict:
+            found.update(leaves(value, (*prefix, name)))
+        else:
+            found[(*prefix, name) if prefix else name] = value
+    return found
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_nested
+
+
+def dense_leaves(tensordict: Any) -> dict[Key, torch.Tensor] | None:
+    """The leaves of a plain TensorDict that holds nothing but ordinary tensors; otherwise None."""
+    if type(tensordict) is not TensorDict or is_tensorclass(tensordict):
+        return None
+    found = leaves(tensordict)
+    return found if all(map(is_dense, found.values())) else None
+
+
+def nest(values: Mapping[Key, Any], batch_size: torch.Size, device: Any = None) -> TensorDict:
+    """The inverse of ``leaves``."""
+    root = new_tensordict({}, batch_size, device)
+    top = root._tensordict
+    for key, value in values.items():
+        if type(key) is str:
+            top[key] = value
+            continue
+        level = top
+        for name in key[:-1]:
+            if name not in level:
+                level[name] = new_tensordict({}, batch_size, device)
+            level = level[name]._tensordict
+        level[key[-1]] = value
+    return root
+
+
+def to_tensordict(frame: Frame, batch_size: torch.Size, device: Any = None) -> TensorDict:
+    tensors = {key: torch.from_numpy(value) for key, value in frame.items()}
+    if device is None or device.type == "cpu":
+        return nest(tensors, batch_size, device)
+    return nest(tensors, batch_size).to(device)
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
+def to_frame(tensordict: TensorDictBase, keys: Iterable[Key]) -> Frame:
+    """Those of ``keys`` that ``tensordict`` has. The arrays share its memory."""
+    found = ((key, tensordict.get(key, None)) for key in keys)
+    return {key: to_array(value) for key, value in found if value is not None}
+
+
+def set_end_flags(frame: Frame, terminated: Any, truncated: Any) -> Frame:
+    """Give the frame of a single environment its three flags."""
+    frame["done"] = (_TRUE if terminated or truncated else _FALSE).copy()
+    frame["terminated"] = (_TRUE if terminated else _FALSE).copy()
+    frame["truncated"] = (_TRUE if truncated else _FALSE).copy()
+    return frame
+
+
+def widen(mask: Any, ndim: int) -> Any:
+    """``mask`` with trailing dimensions of size 1, to broadcast against a value of ``ndim`` dimensions."""
+    return mask.reshape((*mask.shape, *[1] * (ndim - mask.ndim)))
+
+
+def choose(mask: torch.Tensor, new: TensorDictBase, old: TensorDictBase) -> TensorDictBase:
+    """``old``, updated with ``new`` in the environments where ``mask`` is true. Neither is changed."""
+    fresh = dense_leaves(new)
+    if fresh is not None and type(old) is TensorDict:
+        stale = {key: old.get(key, None) for key in fresh}
+        if all(
+            was is None or (is_dense(was) and was.shape == fresh[key].shape) for key, was in stale.items()
+        ):
+            out = old.copy().update(new)
+            for key, was in stale.items():
+                value = fresh[key]
+                was = torch.zeros_like(value) if was is None else was
+                out.set(key, torch.where(widen(mask, value.ndim), value, was))
+            return out
+    # Strings and ragged tensors have no `where`: take them an environment at a time.
+    if mask.ndim == 0:
+        return old.copy().update(new) if mask else old
+    return stack([choose(*parts) for parts in zip(mask, new.unbind(0), old.unbind(0), strict=True)], 0)
+
+
+def stack(tensordicts: list[TensorDictBase], dim: int) -> TensorDictBase:
+    """A dense stack where keys and shapes agree, and a lazy one where they do not."""
+    return TensorDict.maybe_dense_stack(tensordicts, dim)

@@ -1,0 +1,256 @@
+"""Whatever a user passes as a policy, made into a function that writes actions into a TensorDict."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDictBase, is_tensor_collection
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential, skip_existing
+from torch import Tensor, nn
+
+from rlrs.data.tensor_specs import Composite
+from rlrs.envs._frames import Frame, Key, entries, is_dense, leaves, path, to_array
+
+if TYPE_CHECKING:
+    from rlrs.envs.common import EnvBase
+
+__all__: list[str] = []
+
+Policy = Callable[[TensorDictBase], TensorDictBase]
+
+_DRAWS_AT_ONCE = 256
+
+
+class RandomActions:
+    """Draws actions from a spec.
+
+    Args:
+        draw: Writes one step's actions into a TensorDict.
+        spec: What ``draw`` draws from, so that many steps can be drawn at once.
+        like: The outputs of the policy that this one stands in for. Actions take their dtypes, and the
+            others are written as zeros.
+    """
+
+    def __init__(self, draw: Policy, spec: Composite, like: dict[Key, Any] | None = None) -> None:
+        self._draw, self._specs = draw, dict(spec.items(True, True))
+        dense = {key: value for key, value in (like or {}).items() if is_dense(value)}
+        self._dtypes = {key: value.dtype for key, value in dense.items() if key in self._specs}
+        self.zeros = {key: torch.zeros_like(value) for key, value in dense.items() if key not in self._specs}
+
+    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
+        tensordict = self._draw(tensordict)
+        for key, dtype in self._dtypes.items():
+            tensordict.set(key, tensordict.get(key).to(dtype))
+        for key, zeros in self.zeros.items():
+            tensordict.set(key, zeros)
+        return tensordict
+
+    def frames(self, steps: int) -> Iterator[Frame]:
+        for start in range(0, steps, _DRAWS_AT_ONCE):
+            count = min(_DRAWS_AT_ONCE, steps - start)
+            drawn = [
+                (key, to_array(spec.rand((count,)).to(self._dtypes.get(key, spec.dtype))))
+                for key, spec in self._specs.items()
+            ]
+            for index in range(count):
+                frame = {}
+                for key, values in drawn:
+                    frame[key] = values[index, ...]
+                yield frame
+
+
+def _random_spec(policy: Any, env: EnvBase) -> Composite | None:
+    """The spec that a ``RandomPolicy`` draws from, if it covers the environment's actions."""
+    kind = type(policy)
+    if kind.__name__ != "RandomPolicy" or not kind.__module__.startswith("rlrs.modules"):
+        return None
+    spec = policy.action_spec
+    if spec is None:
+        return env.full_action_spec
+    if not isinstance(spec, Composite):
+        spec = Composite({policy.action_key: spec})
+    ours, theirs = (
+        {key: leaf.shape for key, leaf in each.items(True, True)} for each in (spec, env.full_action_spec)
+    )
+    return spec if ours == theirs else None
+
+
+def _parameters(policy: Any) -> list[inspect.Parameter]:
+    try:
+        found = inspect.signature(getattr(policy, "forward", policy)).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+
+def _reads_tensordicts(policy: Any) -> bool:
+    if isinstance(policy, TensorDictModuleBase) or hasattr(policy, "out_keys"):
+        return True
+    parameters = _parameters(policy)
+    return (
+        not parameters
+        or parameters[0].name in ("td", "tensordict")
+        or "TensorDict" in str(parameters[0].annotation)
+    )
+
+
+def as_tensordict_policy(policy: Any, env: EnvBase, trusted: bool | None = False) -> Any:
+    """``policy`` itself if it reads TensorDicts; otherwise a module that hands it the observations."""
+    if not callable(policy):
+        raise TypeError(f"A policy must be callable, but got {type(policy).__name__}.")
+    if trusted or _reads_tensordicts(policy):
+        return policy
+    observations = env.observation_spec.keys()
+    names = [each.name for each in _parameters(policy) if each.default is each.empty]
+    named = names and all(name in observations for name in names)
+    return TensorDictModule(policy, in_keys=names if named else observations, out_keys=env.action_keys)
+
+
+def _inherits(module: Any, base: type, *names: str) -> bool:
+    return isinstance(module, base) and all(
+        getattr(type(module), name) is getattr(base, name) and name not in vars(module) for name in names
+    )
+
+
+def _updating(policy: Any) -> Policy:
+    def call(tensordict: TensorDictBase) -> TensorDictBase:
+        out = policy(tensordict)
+        if out is tensordict:
+            return out
+        if not (isinstance(out, dict) or is_tensor_collection(out)):
+            raise TypeError(
+                f"The policy was given a TensorDict and returned {type(out).__name__}. Return the TensorDict, "
+                "or wrap the policy in a TensorDictModule."
+            )
+        return tensordict.update(out)
+
+    return call
+
+
+def _direct(module: TensorDictModule) -> Policy:
+    """What ``module.forward`` does for top-level keys, without its dispatch on the kind of argument."""
+    network, in_keys, out_keys = module.module, module.in_keys, module.out_keys
+
+    def call(tensordict: TensorDictBase) -> TensorDictBase:
+        found = entries(tensordict)
+        inputs = [found.get(key) for key in in_keys]
+        for value in inputs:
+            if type(value) is not Tensor:
+                return module(tensordict)
+        outputs = network(*inputs)
+        if type(outputs) is not Tensor and not isinstance(outputs, tuple):
+            if outputs is None:
+                outputs = ()
+            elif isinstance(outputs, (dict, TensorDictBase)) and all(key in outputs for key in out_keys):
+                outputs = tuple(outputs[key] for key in out_keys)
+        if not isinstance(outputs, tuple):
+            outputs = (outputs,)
+        if len(outputs) != len(out_keys):
+            raise RuntimeError(f"{network} returned {len(outputs)} values for the out_keys {out_keys}.")
+        for key, value in zip(out_keys, outputs, strict=True):
+            if key != "_":
+                tensordict.set(key, value)
+        return tensordict
+
+    return call
+
+
+def _stages(module: Any, hooks: list[Any]) -> list[Policy]:
+    """Plain sequences and modules unrolled into calls. ``hooks`` gains those that the calls would miss."""
+    in_place = getattr(module, "inplace", None) in (None, True)
+    if (
+        _inherits(module, TensorDictSequential, "forward", "__call__", "_run_module")
+        and in_place
+        and not (module.partial_tolerant or module._select_before_return)
+    ):
+        stages = [stage for part in module._module_iter() for stage in _stages(part, hooks)]
+    elif (
+        _inherits(module, TensorDictModule, "forward", "__call__", "_call_module", "_write_to_tensordict")
+        and module.inplace is True
+        and module._kwargs is None
+        and module.method is None
+        and not module.method_kwargs
+        and module.out_keys == module.out_keys_source
+        and all(isinstance(key, str) for key in module.in_keys)
+    ):
+        stages = [_direct(module)]
+    else:
+        return [module]
+    hooks += [module._forward_hooks, module._forward_pre_hooks]
+    return stages if getattr(module, "_compiled_call_impl", None) is None else [module]
+
+
+def _unrolled(policy: Any) -> Any:
+    hooks: list[Any] = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+    stages = _stages(policy, hooks)
+    if stages == [policy]:
+        return policy
+
+    def call(tensordict: TensorDictBase) -> TensorDictBase:
+        if any(hooks) or skip_existing():
+            return policy(tensordict)
+        for stage in stages:
+            tensordict = stage(tensordict)
+        return tensordict
+
+    return call
+
+
+def written_by(policy: Policy, tensordict: TensorDictBase) -> dict[Key, Any]:
+    """The entries that ``policy`` adds to ``tensordict`` or replaces in it. It is called on a copy."""
+    before = leaves(tensordict)
+    after = leaves(policy(tensordict.copy()))
+    return {key: value for key, value in after.items() if value is not before.get(key)}
+
+
+def with_initial_state(outputs: dict[Key, Any], present: Any) -> dict[Key, Any]:
+    """Zeros for the state that a policy writes under ``"next"`` and did not find at the root."""
+    state = {
+        key[1] if len(key) == 2 else key[1:]: value
+        for key, value in outputs.items()
+        if path(key)[0] == "next" and not isinstance(key, str) and is_dense(value)
+    }
+    return {key: torch.zeros_like(value) for key, value in state.items() if key not in present}
+
+
+def _isolated(policy: Policy, device: Any, home: Any) -> Policy:
+    """Runs ``policy`` on ``device``, and brings copies of its outputs ``home``."""
+
+    def call(tensordict: TensorDictBase) -> TensorDictBase:
+        inputs = tensordict if device is None else tensordict.to(device)
+        for key, value in written_by(policy, inputs).items():
+            tensordict.set(key, value.to(home or "cpu", copy=True) if is_dense(value) else value)
+        return tensordict
+
+    return call
+
+
+def prepare(
+    policy: Any, env: EnvBase, *, trusted: bool | None = False, device: Any = None, copy_outputs: bool = False
+) -> Policy:
+    """The function to call at each step. It returns the TensorDict that it was given.
+
+    Args:
+        policy: None, for random actions, or a callable.
+        env: The environment that it will act in.
+        trusted: The policy takes and returns a TensorDict, whatever its signature suggests.
+        device: Where the policy wants its inputs.
+        copy_outputs: The policy reuses the memory of its outputs, as a CUDA graph does.
+    """
+    if policy is None:
+        return RandomActions(env.rand_action, env.full_action_spec)
+    spec = _random_spec(policy, env)
+    if spec is not None:
+        return RandomActions(env.rand_action if policy.action_spec is None else policy, spec)
+    call = _updating(_unrolled(as_tensordict_policy(policy, env, trusted)))
+    if copy_outputs or (device is not None and torch.device(device) != (env.device or torch.device("cpu"))):
+        return _isolated(call, device, env.device)
+    return call
+
+
+def device_of(policy: Any) -> torch.device | None:
+    parameter = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
+    return None if parameter is None else parameter.device

@@ -1,0 +1,237 @@
+"""The two loops that run a policy in an environment: one on arrays, one on TensorDicts.
+
+They give the same steps. Both reset an ended episode just before the step that follows it, so a run that
+stops at an episode's end leaves the environment there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from rlrs.envs._frames import Frame, Key, choose, is_dense, leaves, nest, path, stack, to_array
+from rlrs.envs._policies import Policy, RandomActions, with_initial_state
+
+if TYPE_CHECKING:
+    from rlrs.envs.common import EnvBase
+
+__all__: list[str] = []
+
+# Gives the memory for one entry of a batch, from its key, shape and dtype.
+Allocator = Callable[[Key, tuple[int, ...], np.dtype], np.ndarray]
+
+# A rollout that may stop early is allocated in pieces of this many steps.
+_PIECE = 1024
+
+
+def allocate_fresh(key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.empty(shape, dtype)
+
+
+class ArrayStepper:
+    """Steps an environment that has arrays, writing each value straight into its column of the batch."""
+
+    def __init__(self, env: EnvBase, start: TensorDictBase) -> None:
+        self._env: Any = env
+        self._actions, self._rewards = env.action_keys, env.reward_keys
+        known = env._leaf_specs("observation", "state", "done")
+        found = leaves(start)
+        self._now: Frame = {key: to_array(value) for key, value in found.items() if key in known}
+        # Whatever else the root holds, such as the policy's earlier outputs. These stay tensors.
+        self._carried = {key: value for key, value in found.items() if key not in known}
+        for key in self._actions:
+            self._carried.pop(key, None)
+
+    def is_stale(self) -> bool:
+        """Whether the environment has been given other specs or transforms since the start."""
+        return self._env.action_keys is not self._actions
+
+    @property
+    def current(self) -> TensorDictBase:
+        tensors = {key: torch.from_numpy(value) for key, value in self._now.items()}
+        return nest({**self._carried, **tensors}, self._env.batch_size, self._env.device)
+
+    def _act(self, policy: Policy, now: Frame) -> dict[Key, Any]:
+        """Put the policy's actions in ``now``; return the step's entries that are not in frames."""
+        observed = {key: torch.from_numpy(value) for key, value in now.items()}
+        found = leaves(policy(nest({**self._carried, **observed}, self._env.batch_size, self._env.device)))
+        others = {key: value for key, value in found.items() if value is not observed.get(key)}
+        for key in self._actions:
+            action = others.get(key)
+            if not isinstance(action, torch.Tensor):
+                raise KeyError(f"The policy wrote no tensor at {key!r}. It wrote {list(others)}.")
+            try:
+                now[key] = action.numpy()
+                del others[key]
+            except (RuntimeError, TypeError):  # It has a gradient, or a dtype that NumPy lacks.
+                now[key] = to_array(action)
+        if others:
+            self._carry(others, now)
+        return others
+
+    def _carry(self, others: dict[Key, Any], now: Frame) -> None:
+        carried = self._carried = {}
+        state = {}
+        for key, value in others.items():
+            if type(key) is tuple and key[0] == "next":
+                state[key[1] if len(key) == 2 else key[1:]] = value
+            elif key not in now:
+                carried[key] = value
+        carried.update(state)
+
+    def _columns(
+        self, frame: Frame, prefix: tuple[str, ...], steps: int, allocate: Allocator, batch: Frame
+    ) -> list[tuple[Key, np.ndarray]]:
+        """Add a column to ``batch`` for each entry of ``frame``. Return views that have time first."""
+        size = self._env.batch_size
+        ndim, views = len(size), []
+        for key, value in frame.items():
+            if value.shape[:ndim] != size:
+                raise RuntimeError(
+                    f"{key!r} has shape {list(value.shape)}, but the batch size is {list(size)}."
+                )
+            name = (*prefix, *path(key)) if prefix else key
+            column = batch[name] = allocate(name, (*size, steps, *value.shape[ndim:]), value.dtype)
+            if ndim:
+                column = column.transpose(ndim, *range(ndim), *range(ndim + 1, column.ndim))
+            views.append((key, column))
+        return views
+
+    def run(
+        self, policy: Policy, steps: int, *, stop_at_done: bool = False, allocate: Allocator = allocate_fresh
+    ) -> TensorDictBase:
+        """The next ``steps`` steps, with time as the last batch dimension."""
+        if not stop_at_done or steps <= _PIECE:
+            return self._run(policy, steps, stop_at_done, allocate)
+        pieces = []
+        for start in range(0, steps, _PIECE):
+            pieces.append(self._run(policy, min(_PIECE, steps - start), True, allocate))
+            if self._now["done"].any():
+                break
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+
+    def _run(self, policy: Policy, steps: int, stop_at_done: bool, allocate: Allocator) -> TensorDictBase:
+        env, now = self._env, self._now
+        step, used_up = env._step_arrays, [*self._actions, *self._rewards]
+        random = policy.frames(steps) if isinstance(policy, RandomActions) else None
+        batch: Frame = {}
+        others = []
+        ended = 1 in now["done"].tobytes()
+        try:
+            for t in range(steps):
+                if ended:
+                    now = env._reset_ended(now)
+                if random is None:
+                    others.append(self._act(policy, now))
+                else:
+                    now.update(next(random))
+                after = step(now)
+                if not t:
+                    roots = self._columns(now, (), steps, allocate, batch)
+                    nexts = self._columns(after, ("next",), steps, allocate, batch)
+                for key, column in roots:
+                    column[t] = now[key]
+                for key, column in nexts:
+                    column[t] = after[key]
+                now.update(after)
+                for key in used_up:
+                    del now[key]
+                ended = 1 in now["done"].tobytes()
+                if ended and stop_at_done:
+                    break
+        finally:
+            self._now = {key: value for key, value in now.items() if key not in used_up}
+        if isinstance(policy, RandomActions):
+            self._carry({**self._carried, **policy.zeros}, now)
+            others = [{**self._carried, **policy.zeros}] * (t + 1)
+        return self._finish(batch, others, t + 1, steps)
+
+    def _finish(self, batch: Frame, others: list[dict[Key, Any]], taken: int, steps: int) -> TensorDictBase:
+        size = self._env.batch_size
+        if taken < steps:
+            index = (*[slice(None)] * len(size), slice(taken))
+            batch = {key: column[index].copy() for key, column in batch.items()}
+        tensors: dict[Key, Any] = {key: torch.from_numpy(column) for key, column in batch.items()}
+        for key, last in others[-1].items():
+            if key in tensors and path(key)[0] == "next":
+                continue  # What the environment returned has precedence.
+            values = [row.get(key) for row in others]
+            if values[0] is None:
+                blank = torch.zeros_like(last) if is_dense(last) else last
+                values = [blank if value is None else value for value in values]
+            tensors[key] = torch.stack(values, len(size))
+        return nest(tensors, torch.Size((*size, taken)), self._env.device)
+
+
+class TensorDictStepper:
+    """Steps any environment through its public methods."""
+
+    def __init__(self, env: EnvBase, start: TensorDictBase) -> None:
+        self._env = env
+        # An environment may hand out its own state and go on changing it, so all that it returns is cloned.
+        self.current = start.clone()
+        self._first, self._actions = True, env.action_keys
+
+    is_stale = ArrayStepper.is_stale
+
+    def _step(self, policy: Policy, now: TensorDictBase) -> TensorDictBase:
+        now = policy(now)
+        if self._first and type(now) is TensorDict:
+            found = leaves(now)
+            for key, zeros in with_initial_state(found, found).items():
+                now.set(key, zeros)
+        self._first = False
+        step = self._env.step(now)
+        step.set("next", step.get("next").clone())
+        self.current = self._env.step_mdp(step)
+        return step
+
+    def run(
+        self,
+        policy: Policy,
+        steps: int,
+        *,
+        stop_at_done: bool = False,
+        allocate: Allocator = allocate_fresh,
+        callback: Callable[[Any, TensorDictBase], Any] | None = None,
+    ) -> TensorDictBase:
+        """The next ``steps`` steps, with time as the last batch dimension."""
+        env, rows = self._env, []
+        ended = env.any_done(self.current)
+        for t in range(steps):
+            rows.append(self._step(policy, env.maybe_reset(self.current).clone() if ended else self.current))
+            ended = env.any_done(self.current)
+            if ended and stop_at_done:
+                break
+            if callback is not None and t < steps - 1:
+                callback(env, self.current if stop_at_done else rows[-1])
+        return stack(rows, rows[0].ndim)
+
+    def run_until_all_done(
+        self, policy: Policy, steps: int, callback: Callable[[Any, TensorDictBase], Any] | None
+    ) -> TensorDictBase:
+        """Steps until every environment has ended. One that ends early repeats its last step."""
+        env = self._env
+        rows: list[TensorDictBase] = []
+        running = torch.ones(self.current.batch_size, dtype=torch.bool, device=self.current.device)
+        for t in range(steps):
+            row = self._step(policy, self.current).exclude("_step")
+            rows.append(row if running.all() else choose(running, row, rows[-1]))
+            running = running & ~env._ended(self.current).to(running.device)
+            if not running.any():
+                break
+            if not running.all():
+                self.current.set("_step", running)
+            if callback is not None and t < steps - 1:
+                callback(env, self.current)
+        return stack(rows, rows[0].ndim)
+
+
+def make_stepper(env: EnvBase, start: TensorDictBase) -> ArrayStepper | TensorDictStepper:
+    if env._has_arrays() and type(start) is TensorDict:
+        return ArrayStepper(env, start)
+    return TensorDictStepper(env, start)

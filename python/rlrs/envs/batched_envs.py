@@ -1,0 +1,382 @@
+"""Several environments as one batch, stepped in turn or in worker processes."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from rlrs._arguments import require_defaults
+from rlrs.data.tensor_specs import Bounded, Composite, OneHot
+from rlrs.envs._array_env import ArrayEnv
+from rlrs.envs._frames import Frame, Key, stack
+from rlrs.envs._members import Description, Member
+from rlrs.envs._processes import Worker, receive_all, stop, stop_with
+from rlrs.envs._shared_memory import Block, Layout
+from rlrs.envs.env_creator import one_each
+
+__all__ = ["ParallelEnv", "SerialEnv"]
+
+# A method's arguments, for each of the members that it is called on.
+_Calls = dict[int, tuple[Any, ...]]
+
+
+def _stack_specs(specs: list[Any], key: tuple[str, ...] = ()) -> Any:
+    first = specs[0]
+    if all(spec == first for spec in specs):
+        return None if first is None else first.expand(len(specs), *first.shape)
+    alike = all(type(spec) is type(first) and spec.shape == first.shape for spec in specs)
+    if (
+        alike
+        and isinstance(first, Composite)
+        and all(set(spec.keys()) == set(first.keys()) for spec in specs)
+    ):
+        parts = {name: _stack_specs([spec[name] for spec in specs], (*key, name)) for name in first}
+        return Composite(parts, shape=(len(specs), *first.shape), device=first.device)
+    if alike and isinstance(first, Bounded) and all(spec.dtype == first.dtype for spec in specs):
+        low, high = (torch.stack(bounds) for bounds in zip(*[spec.space for spec in specs], strict=True))
+        return Bounded(low, high, device=first.device, dtype=first.dtype)
+    other = next(spec for spec in specs if spec != first)
+    raise ValueError(
+        f"The environments of a batch need the same specs, but at {key} they have {first} and {other}."
+    )
+
+
+def _attribute(name: str, env: Any) -> tuple[str, Any]:
+    if not hasattr(env, name):
+        return "missing", None
+    value = getattr(env, name)
+    return ("method", None) if callable(value) else ("value", value)
+
+
+def _fitted(key: Key, value: np.ndarray, column: np.ndarray, one_hot: bool) -> np.ndarray:
+    """An input of another shape or dtype than its column, read as a single environment would read it."""
+    if value.squeeze().shape != column.squeeze().shape:
+        raise ValueError(f"{key!r} has shape {list(value.shape)}, but its spec says {list(column.shape)}.")
+    value = value.reshape(column.shape)
+    if one_hot:
+        return value.argmax(-1)[..., None] == np.arange(value.shape[-1])
+    if value.dtype.kind == "f" and column.dtype.kind != "f" and (value != np.floor(value)).any():
+        raise ValueError(f"{key!r} must hold whole numbers, but got {value}.")
+    return value
+
+
+class _BatchedEnv(ArrayEnv):
+    """The arguments and the logic of both batches. A subclass only says how a member's method is called."""
+
+    def __init__(
+        self,
+        num_workers: int,
+        create_env_fn: Any,
+        *,
+        create_env_kwargs: Any = None,
+        pin_memory: bool = False,
+        share_individual_td: bool | None = None,
+        shared_memory: bool = True,
+        memmap: bool = False,
+        policy_proof: Any = None,
+        device: Any = None,
+        allow_step_when_done: bool = False,
+        num_threads: int | None = None,
+        num_sub_threads: int = 1,
+        serial_for_single: bool = False,
+        non_blocking: bool = False,
+        mp_start_method: str | None = None,
+        use_buffers: bool | None = None,
+        metadata_from_workers: bool = False,
+        consolidate: bool = True,
+        daemon: bool = False,
+        shutdown_timeout: float = 10.0,
+    ) -> None:
+        require_defaults(
+            type(self).__name__,
+            pin_memory=(pin_memory, False),
+            share_individual_td=(share_individual_td, None),
+            shared_memory=(shared_memory, True),
+            memmap=(memmap, False),
+            policy_proof=(policy_proof, None),
+            allow_step_when_done=(allow_step_when_done, False),
+            non_blocking=(non_blocking, False),
+            consolidate=(consolidate, True),
+        )
+        if num_workers < 1:
+            raise ValueError(f"num_workers must be at least 1, but got {num_workers}.")
+        super().__init__()
+        self.num_workers = num_workers
+        self._makers = one_each("create_env_fn", create_env_fn, num_workers)
+        self._maker_kwargs = one_each("create_env_kwargs", create_env_kwargs, num_workers)
+        self._options = {
+            "num_sub_threads": num_sub_threads,
+            "mp_start_method": mp_start_method,
+            "use_buffers": use_buffers,
+            "daemon": daemon,
+            "shutdown_timeout": shutdown_timeout,
+        }
+        if num_threads is not None:
+            torch.set_num_threads(num_threads)
+        try:
+            self._start()
+            self._adopt(self._on_all("describe"), device, use_buffers)
+        except BaseException:
+            self._stop(0.0)
+            raise
+
+    @abc.abstractmethod
+    def _start(self) -> None: ...
+
+    @abc.abstractmethod
+    def _stop(self, grace: float) -> None: ...
+
+    @abc.abstractmethod
+    def _attach(self, layout: Layout) -> Block:
+        """Give each member its row of a new block."""
+
+    @abc.abstractmethod
+    def _on(self, method: str, calls: _Calls) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def _tick(self) -> None: ...
+
+    def _on_all(self, method: str, *args: Any) -> list[Any]:
+        return self._on(method, dict.fromkeys(range(self.num_workers), args))
+
+    def _each(self, function: Callable[[Any], Any]) -> list[Any]:
+        """``function(env)`` for each environment, in its own process."""
+        return self._on_all("apply", function)
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise RuntimeError(f"This {type(self).__name__} is closed. Make a new one.")
+
+    def _adopt(self, described: list[Description], device: Any, use_buffers: bool | None) -> None:
+        first = described[0]
+        self.batch_size = (self.num_workers, *first.output_spec.shape)
+        self.input_spec = _stack_specs([each.input_spec for each in described])
+        self.output_spec = _stack_specs([each.output_spec for each in described])
+        self._allow_done_after_reset = any(each.allows_done_after_reset for each in described)
+        has_layout = all(each.has_layout for each in described)
+        if use_buffers and not has_layout:
+            raise ValueError("use_buffers=True needs specs that describe every entry as an array on the CPU.")
+        self._columns: Frame = {}
+        if has_layout and use_buffers is not False:
+            layout = Layout.of({key: spec.zero().numpy() for key, spec in self._leaf_specs().items()})
+            self._columns = layout.view(self._attach(layout).lease())
+            inputs = self._leaf_specs("action", "state").items()
+            self._inputs = [(key, self._columns[key], type(spec) is OneHot) for key, spec in inputs]
+            self._outputs = [item for item in self._columns.items() if item[0] not in self.action_keys]
+        self.device = first.device if device is None else device
+
+    def _fits_arrays(self) -> bool:
+        return bool(self._columns)
+
+    def _step_arrays(self, now: Frame) -> Frame:
+        for key, column, one_hot in self._inputs:
+            value = now.get(key)
+            if value is not None:
+                fits = value.shape == column.shape and value.dtype == column.dtype
+                column[...] = value if fits else _fitted(key, value, column, one_hot)
+        running = now.get("_step")
+        if running is None:
+            self._tick()
+        else:
+            self._on("step_some", {i: (part,) for i, part in self._selected(running)})
+        return {key: column.copy() for key, column in self._outputs}
+
+    def _selected(self, mask: np.ndarray) -> Iterable[tuple[int, np.ndarray]]:
+        return ((i, mask[i, ...]) for i in range(self.num_workers) if mask[i].any())
+
+    def _reset_arrays(self, mask: np.ndarray | None, **kwargs: Any) -> Frame:
+        if mask is None:
+            self._on_all("reset", None, kwargs)
+        else:
+            self._on("reset", {i: (None if part.all() else part, kwargs) for i, part in self._selected(mask)})
+        return {key: column.copy() for key, column in self._outputs if key not in self.reward_keys}
+
+    def _stacked(self, parts: list[TensorDictBase]) -> TensorDictBase:
+        return stack(parts if self.device is None else [part.to(self.device) for part in parts], 0)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self._columns:
+            return super()._step(tensordict)
+        return self._stacked(
+            self._on("step_tensordict", {i: (part.clone(),) for i, part in enumerate(tensordict)})
+        )
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        if self._columns:
+            return super()._reset(tensordict, **kwargs)
+        parts = [None] * self.num_workers if tensordict is None else [part.clone() for part in tensordict]
+        return self._stacked(
+            self._on("reset_tensordict", {i: (part, kwargs) for i, part in enumerate(parts)})
+        )
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seed the first environment with ``seed``, and each other with what the one before returns."""
+        for index in range(self.num_workers):
+            (seed,) = self._on("apply", {index: (operator.methodcaller("set_seed", seed, static_seed),)})
+        return seed
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.set_seed(seed)
+
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+        """Each environment's, under "worker0" and so on."""
+        destination = OrderedDict() if destination is None else destination
+        for index, state in enumerate(self._each(operator.methodcaller("state_dict"))):
+            if state:
+                destination[f"{prefix}worker{index}"] = state
+        return destination
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        states = {index: state_dict.get(f"{prefix}worker{index}") for index in range(self.num_workers)}
+        if not any(states.values()):  # The state of a single environment goes to all.
+            own = {
+                key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
+            }
+            states = dict.fromkeys(states, own)
+        load = functools.partial(operator.methodcaller, "load_state_dict")
+        self._on("apply", {index: (load(state),) for index, state in states.items() if state})
+
+    def __getattr__(self, name: str) -> Any:
+        """A list of the environments' attributes; for a method, a function that calls it on each."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or "_columns" not in self.__dict__ or self.is_closed:
+                raise
+            found = self._each(functools.partial(_attribute, name))
+            if any(kind == "missing" for kind, _ in found):
+                raise
+        if found[0][0] == "method":
+            return lambda *args, **kwargs: self._each(operator.methodcaller(name, *args, **kwargs))
+        return [value for _, value in found]
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        if not self.is_closed:
+            self._stop(self._options["shutdown_timeout"])  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy starts environments of its own.
+        make = functools.partial(
+            type(self), create_env_kwargs=self._maker_kwargs, device=self.device, **self._options
+        )
+        return make, (self.num_workers, self._makers)
+
+
+class SerialEnv(_BatchedEnv):
+    """A batch of environments that are stepped in turn, in this process. See ``ParallelEnv`` for the arguments.
+
+    >>> from rlrs.envs import GymEnv
+    >>> SerialEnv(3, lambda: GymEnv("Pendulum-v1")).rollout(5).batch_size
+    torch.Size([3, 5])
+    """
+
+    def _start(self) -> None:
+        self._members: list[Member] = []
+        for maker, kwargs in zip(self._makers, self._maker_kwargs, strict=True):
+            self._members.append(Member(maker, kwargs))
+        if len({id(member._env) for member in self._members}) < self.num_workers:
+            self._members.clear()
+            raise ValueError(
+                "The same environment is in the batch twice. Pass a function that makes a new one."
+            )
+
+    def _stop(self, grace: float) -> None:
+        self.is_closed = True
+        for member in self._members:
+            member.close()
+
+    def _attach(self, layout: Layout) -> Block:
+        block = Block(layout.size)
+        self._on("attach", {index: (block, layout, index) for index in range(self.num_workers)})
+        return block
+
+    def _on(self, method: str, calls: _Calls) -> list[Any]:
+        self._check_open()
+        return [getattr(self._members[index], method)(*args) for index, args in calls.items()]
+
+    def _tick(self) -> None:
+        self._check_open()
+        for member in self._members:
+            member.tick()
+
+
+class ParallelEnv(_BatchedEnv):
+    """A batch of environments, each in its own process. Actions and outputs pass through shared memory.
+
+    If a worker raises or dies, or Ctrl-C interrupts a step, all the workers are ended and the error is raised.
+
+    Args:
+        num_workers: The number of environments.
+        create_env_fn: A function that makes one, or a list of them. Lambdas will do.
+        create_env_kwargs: Its arguments, or a list of them.
+        device: Where outputs are put.
+        num_threads: If given, torch's number of threads in this process.
+        num_sub_threads: torch's number of threads in each worker.
+        serial_for_single: With one worker, return a ``SerialEnv`` instead.
+        mp_start_method: "fork", "spawn" or "forkserver". By default the last on Linux without CUDA, and
+            otherwise "spawn".
+        use_buffers: If False, pass whole TensorDicts, with any entries that have no spec. That is the default
+            where the specs do not describe arrays.
+        metadata_from_workers: The specs always come from the workers, so both values are accepted.
+        daemon: Whether the workers are daemons, which cannot start processes.
+        shutdown_timeout: The seconds that ``close`` waits before it kills the workers.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("serial_for_single") and (args[0] if args else kwargs.get("num_workers")) == 1:
+            return SerialEnv(*args, **kwargs)
+        return super().__new__(cls)
+
+    def _start(self) -> None:
+        options: Any = self._options
+        self._workers: list[Worker] = []
+        stop_with(self, self._workers)
+        for index, (maker, kwargs) in enumerate(zip(self._makers, self._maker_kwargs, strict=True)):
+            worker = Worker(
+                functools.partial(Member, maker, kwargs),
+                f"Environment worker {index}",
+                method=options["mp_start_method"],
+                threads=options["num_sub_threads"],
+                daemon=options["daemon"],
+            )
+            self._workers.append(worker)
+        receive_all(self._workers)
+
+    def _stop(self, grace: float) -> None:
+        self.is_closed = True
+        stop(self._workers, grace)
+
+    def _attach(self, layout: Layout) -> Block:
+        block = Block.shared(layout.size)
+        for index, worker in enumerate(self._workers):
+            worker.call_with_block("attach", block, layout, index)
+            worker.receive()
+        return block
+
+    def _on(self, method: str, calls: _Calls) -> list[Any]:
+        self._check_open()
+        try:
+            for index, args in calls.items():
+                self._workers[index].call(method, *args)
+            return receive_all([self._workers[index] for index in calls])
+        except BaseException:
+            self._stop(0.5)
+            raise
+
+    def _tick(self) -> None:
+        self._check_open()
+        try:
+            for worker in self._workers:
+                worker.tick()
+            receive_all(self._workers)
+        except BaseException:
+            self._stop(0.5)
+            raise

@@ -1,0 +1,51 @@
+"""What the wrappers of simulators share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rlrs.data.tensor_specs import Composite
+from rlrs.envs._array_env import ArrayEnv
+from rlrs.envs._specs import flag_spec
+
+__all__: list[str] = []
+
+BASE_ARGUMENTS = ("device", "batch_size", "allow_done_after_reset", "spec_locked")
+_READ_HOOKS = ("read_action", "read_obs", "read_reward", "read_done", "_output_transform", "_build_env")
+
+
+def check_frame_skip(frame_skip: Any) -> int:
+    if not isinstance(frame_skip, int) or frame_skip < 1:
+        raise ValueError(f"frame_skip must be an integer of at least 1, but got {frame_skip!r}.")
+    return frame_skip
+
+
+class Simulator(ArrayEnv):
+    """Holds a simulator as ``_env``, whose public attributes it shows as its own."""
+
+    def __init__(self, env: Any, shape: tuple[int, ...], batch_size: Any = None, **kwargs: Any) -> None:
+        if batch_size is not None and tuple(batch_size) != shape:
+            raise ValueError(f"This simulator has batch size {list(shape)}, but got batch_size={batch_size}.")
+        for name in _READ_HOOKS:
+            if hasattr(type(self), name):
+                raise NotImplementedError(
+                    f"{type(self).__name__} defines {name}, which rlrs never calls. Wrap the simulator, "
+                    "override _step and _reset, or use a Transform."
+                )
+        super().__init__(batch_size=shape, **kwargs)
+        self.__dict__["_env"] = env
+        flags = {name: flag_spec((*shape, 1)) for name in ("done", "terminated", "truncated")}
+        self.done_spec = Composite(flags, shape=shape)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or not hasattr(self.__dict__.get("_env"), name):
+                raise
+            return getattr(self.__dict__["_env"], name)
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self._env.close()

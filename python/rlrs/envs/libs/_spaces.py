@@ -1,0 +1,213 @@
+"""Translation between a simulator's values and frames. Each codec handles one space, and knows its spec."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from rlrs.data.tensor_specs import (
+    Binary,
+    Bounded,
+    Categorical,
+    MultiCategorical,
+    MultiOneHot,
+    OneHot,
+    Unbounded,
+)
+from rlrs.envs._frames import Frame, Key, path
+
+__all__: list[str] = []
+
+Shape = tuple[int, ...]
+
+
+class Codec(abc.ABC):
+    @abc.abstractmethod
+    def specs(self) -> dict[Key, Any]:
+        """The spec of each key that this codec writes, for one environment."""
+
+    @abc.abstractmethod
+    def write(self, value: Any, frame: Frame) -> None:
+        """Put a copy of the simulator's ``value`` in ``frame``."""
+
+    @abc.abstractmethod
+    def read(self, frame: Frame) -> Any:
+        """A value for the simulator, which shares no memory with ``frame``."""
+
+
+class _Leaf(Codec):
+    def __init__(self, key: Key, spec: Any, batch: Shape) -> None:
+        self.key, self.spec, self.shape = key, spec, (*batch, *spec.shape)
+
+    def specs(self) -> dict[Key, Any]:
+        return {self.key: self.spec}
+
+    def _shaped(self, value: np.ndarray, shape: Shape, hint: str = "") -> np.ndarray:
+        """``value`` in ``shape``, from which it may differ only by dimensions of size 1."""
+        if [size for size in value.shape if size != 1] != [size for size in shape if size != 1]:
+            raise ValueError(
+                f"{self.key!r} has shape {list(value.shape)}, but its spec says {list(shape)}.{hint}"
+            )
+        return value.reshape(shape)
+
+
+class Numbers(_Leaf):
+    """An array that is stored as it is."""
+
+    def __init__(self, key: Key, spec: Any, batch: Shape, dtype: Any, native_shape: Shape) -> None:
+        super().__init__(key, spec, batch)
+        self._dtype, self._native_shape = np.dtype(dtype), (*batch, *native_shape)
+
+    def write(self, value: Any, frame: Frame) -> None:
+        array = np.array(value, self._dtype, order="C")
+        frame[self.key] = array if array.shape == self.shape else self._shaped(array, self.shape)
+
+    def read(self, frame: Frame) -> Any:
+        array = frame[self.key]
+        if array.shape != self._native_shape:
+            array = self._shaped(array, self._native_shape)
+        return array.astype(self._dtype)
+
+
+def numbers(key: Key, low: Any, high: Any, shape: Shape, dtype: Any, batch: Shape = ()) -> Numbers:
+    """The codec of numbers between two bounds. A scalar is given the shape ``[1]``."""
+    dtype = np.dtype(dtype)
+    if dtype.kind == "f":
+        unbounded = np.isinf(low).all() and np.isinf(high).all()
+    else:
+        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        unbounded = np.all(low <= least) and np.all(high >= most)
+    size = shape or (1,)
+    spec = Unbounded(size, dtype=dtype) if unbounded else Bounded(low, high, size, dtype=dtype)
+    return Numbers(key, spec, batch, dtype, shape)
+
+
+class _Choices(_Leaf):
+    """One choice or an array of choices, stored as indices from zero or one-hot."""
+
+    def __init__(self, key: Key, counts: Any, start: Any, dtype: Any, batch: Shape, indices: bool) -> None:
+        counts = np.asarray(counts)
+        self._uneven, self._indices = len(np.unique(counts)) > 1, indices
+        spec: Any
+        if self._uneven and indices:
+            spec = MultiCategorical(counts.tolist(), dtype=dtype)
+        elif self._uneven and counts.ndim == 1:
+            spec = MultiOneHot(counts.tolist(), dtype=torch.int64)
+        elif self._uneven:
+            raise NotImplementedError(
+                f"{key!r} is a MultiDiscrete of shape {list(counts.shape)} with unequal sizes, which has no "
+                "one-hot form. Pass categorical_action_encoding=True."
+            )
+        elif indices:
+            spec = Categorical(int(counts.flat[0]), counts.shape, dtype=dtype)
+        else:
+            spec = OneHot(int(counts.flat[0]), (*counts.shape, int(counts.flat[0])), dtype=torch.int64)
+        super().__init__(key, spec, batch)
+        self._counts, self._start, self._dtype = counts, np.asarray(start), dtype
+        self._native_shape = (*batch, *counts.shape)
+        # A single choice of a single environment is a Python integer.
+        self._first = None if self._native_shape else int(start)
+
+    def write(self, value: Any, frame: Frame) -> None:
+        index = self._shaped(np.asarray(value - self._start, self._dtype), self._native_shape)
+        if (index < 0).any() or (index >= self._counts).any():
+            raise ValueError(f"The simulator returned {value} for {self.key!r}, which is outside its space.")
+        if self._indices:
+            frame[self.key] = index
+        elif self._uneven:
+            parts = [index[..., [i]] == np.arange(count) for i, count in enumerate(self._counts)]
+            frame[self.key] = np.concatenate(parts, -1).astype(np.int64)
+        else:
+            frame[self.key] = (index[..., None] == np.arange(self.shape[-1])).astype(np.int64)
+
+    def read(self, frame: Frame) -> Any:
+        array = frame[self.key]
+        if array.shape != self.shape:
+            hint = (
+                f" For {'one-hot' if self._indices else 'index'} actions, pass categorical_action_encoding="
+            )
+            array = self._shaped(array, self.shape, f"{hint}{not self._indices}.")
+        if self._indices:
+            if array.dtype.kind == "f" and (array != np.floor(array)).any():
+                raise ValueError(f"{self.key!r} must be a whole number, but got {array}.")
+        elif self._uneven:
+            parts = np.split(array, np.cumsum(self._counts)[:-1], -1)
+            array = np.stack([part.argmax(-1) for part in parts], -1)
+        else:
+            array = array.argmax(-1)
+        return (array + self._start).astype(self._dtype) if self._first is None else int(array) + self._first
+
+
+class _Stacked(_Leaf):
+    """A tuple of equal spaces, stored as one array."""
+
+    def __init__(self, part: _Leaf, count: int, batch: Shape) -> None:
+        super().__init__(part.key, part.spec.expand(count, *part.spec.shape), batch)
+        self._part, self._axis = part, len(batch)
+
+    def write(self, value: Any, frame: Frame) -> None:
+        parts = []
+        for item in value:
+            self._part.write(item, frame)
+            parts.append(frame[self.key])
+        frame[self.key] = self._shaped(np.stack(parts, self._axis), self.shape)
+
+    def read(self, frame: Frame) -> Any:
+        parts = np.moveaxis(self._shaped(frame[self.key], self.shape), self._axis, 0)
+        return tuple(self._part.read({self.key: np.asarray(part)}) for part in parts)
+
+
+class Group(Codec):
+    """A dict or a tuple of spaces, each under its own key."""
+
+    def __init__(self, parts: dict[Any, Codec], as_tuple: bool = False) -> None:
+        self._parts, self._as_tuple = parts, as_tuple
+
+    def specs(self) -> dict[Key, Any]:
+        return {key: spec for part in self._parts.values() for key, spec in part.specs().items()}
+
+    def write(self, value: Any, frame: Frame) -> None:
+        for name, part in self._parts.items():
+            part.write(value[name], frame)
+
+    def read(self, frame: Frame) -> Any:
+        values = {name: part.read(frame) for name, part in self._parts.items()}
+        return tuple(values.values()) if self._as_tuple else values
+
+
+def gym_codec(space: spaces.Space, key: Key, batch: Shape, indices: bool, *, root: bool = True) -> Codec:
+    """The codec of one environment's ``space``, for values with leading dimensions ``batch``.
+
+    The entries of a Dict at the root keep their own names; anything else is stored under ``key``.
+    """
+    if isinstance(space, spaces.Box):
+        return numbers(key, space.low, space.high, space.shape, space.dtype, batch)
+    if isinstance(space, spaces.Discrete):
+        return _Choices(key, space.n, space.start, space.dtype, batch, indices)
+    if isinstance(space, spaces.MultiDiscrete):
+        return _Choices(key, space.nvec, space.start, space.dtype, batch, indices)
+    if isinstance(space, spaces.MultiBinary):
+        spec = Binary(space.shape[-1], space.shape, dtype=torch.int8)
+        return Numbers(key, spec, batch, np.int8, space.shape)
+    if isinstance(space, spaces.Dict):
+        names = {name: str(name) for name in space.spaces}
+        if "state" in names and "observation" not in names and key != "action":
+            names["state"] = "observation"
+        keys = {name: ours if root else (*path(key), ours) for name, ours in names.items()}
+        return Group({name: gym_codec(space[name], keys[name], batch, indices, root=False) for name in keys})
+    if isinstance(space, spaces.Tuple):
+        first = gym_codec(space[0], key, batch, indices, root=False)
+        if isinstance(first, _Leaf) and all(part == space[0] for part in space):
+            return _Stacked(first, len(space), batch)
+        parts = [
+            gym_codec(part, (*path(key), str(i)), batch, indices, root=False) for i, part in enumerate(space)
+        ]
+        return Group(dict(enumerate(parts)), as_tuple=True)
+    raise NotImplementedError(
+        f"{key!r} is a {type(space).__name__} space. The spaces that work are Box, Discrete, MultiDiscrete, "
+        "MultiBinary, Dict and Tuple."
+    )

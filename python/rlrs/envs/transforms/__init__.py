@@ -1,0 +1,49 @@
+"""Transforms of environments and of stored data."""
+
+from rlrs.envs.transforms._base import Compose, ObservationTransform, Transform
+from rlrs.envs.transforms._env import TransformedEnv
+from rlrs.envs.transforms._episodes import (
+    EndOfLifeTransform,
+    InitTracker,
+    NoopResetEnv,
+    RewardSum,
+    StepCounter,
+)
+from rlrs.envs.transforms._images import CatFrames, GrayScale, Resize, ToTensorImage
+from rlrs.envs.transforms._keys import CatTensors, ExcludeTransform, RenameTransform
+from rlrs.envs.transforms._normalization import ObservationNorm, VecNorm
+from rlrs.envs.transforms._values import (
+    ClipTransform,
+    DoubleToFloat,
+    RewardClipping,
+    RewardScaling,
+    SignTransform,
+    UnsqueezeTransform,
+)
+
+__all__ = [
+    "CatFrames",
+    "CatTensors",
+    "ClipTransform",
+    "Compose",
+    "DoubleToFloat",
+    "EndOfLifeTransform",
+    "ExcludeTransform",
+    "GrayScale",
+    "InitTracker",
+    "NoopResetEnv",
+    "ObservationNorm",
+    "ObservationTransform",
+    "RenameTransform",
+    "Resize",
+    "RewardClipping",
+    "RewardScaling",
+    "RewardSum",
+    "SignTransform",
+    "StepCounter",
+    "ToTensorImage",
+    "Transform",
+    "TransformedEnv",
+    "UnsqueezeTransform",
+    "VecNorm",
+]

@@ -1,0 +1,254 @@
+"""Transforms of images, and stacks of frames."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from rlrs._arguments import require_defaults
+from rlrs.data.tensor_specs import Bounded
+from rlrs.envs._frames import Key, path, widen
+from rlrs.envs.transforms._base import ValueTransform, in_torch, reset_mask, spec_between, unbounded_like
+
+__all__ = ["CatFrames", "GrayScale", "Resize", "ToTensorImage"]
+
+_INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "nearest-exact")
+
+
+def _check_image(owner: Any, image: Tensor) -> None:
+    if image.ndim < 3:
+        raise ValueError(
+            f"{type(owner).__name__} needs at least 3 dimensions, but got shape {list(image.shape)}."
+        )
+
+
+class ToTensorImage(ValueTransform):
+    """Turns ``[..., height, width, channels]`` bytes into ``[..., channels, height, width]`` from 0 to 1.
+
+    Args:
+        from_int: Whether to divide by 255; by default, if the input is not floating.
+        unsqueeze: Give a single image a leading dimension.
+        dtype: The result's; by default, torch's default.
+        in_keys: By default, "pixels".
+        out_keys: Where the results go.
+        shape_tolerant: Move the last dimension only if it has size 3.
+    """
+
+    def __init__(
+        self,
+        from_int: bool | None = None,
+        unsqueeze: bool = False,
+        dtype: torch.dtype | None = None,
+        *,
+        in_keys: Any = None,
+        out_keys: Any = None,
+        shape_tolerant: bool = False,
+    ) -> None:
+        super().__init__("pixels" if in_keys is None else in_keys, out_keys)
+        self.from_int, self.unsqueeze, self.shape_tolerant = from_int, unsqueeze, shape_tolerant
+        self.dtype = torch.get_default_dtype() if dtype is None else dtype
+
+    @in_torch
+    def _apply_transform(self, image: Tensor) -> Tensor:
+        _check_image(self, image)
+        if not self.shape_tolerant or image.shape[-1] == 3:
+            # Reordered while they are bytes, the channels are contiguous for all that follows.
+            image = image.movedim(-1, -3).contiguous()
+        if self.from_int or (self.from_int is None and not image.is_floating_point()):
+            image = image / 255
+        image = image.to(self.dtype)
+        return image[None] if self.unsqueeze and image.ndim == 3 else image
+
+
+class GrayScale(ValueTransform):
+    """Turns ``[..., 3, height, width]`` into its luma, ``[..., 1, height, width]``. By default, of "pixels"."""
+
+    def __init__(self, in_keys: Any = None, out_keys: Any = None) -> None:
+        super().__init__("pixels" if in_keys is None else in_keys, out_keys)
+
+    @in_torch
+    def _apply_transform(self, image: Tensor) -> Tensor:
+        if image.ndim < 3 or image.shape[-3] != 3:
+            raise ValueError(
+                f"GrayScale needs the shape [..., 3, height, width], but got {list(image.shape)}. "
+                "Put ToTensorImage before it."
+            )
+        red, green, blue = image.split(1, -3)
+        return (0.2989 * red).add_(0.587 * green).add_(0.114 * blue).to(image.dtype)
+
+
+class Resize(ValueTransform):
+    """Resizes the last two dimensions to ``[w, h]``, with antialiasing.
+
+    Args:
+        w: The size of the second-last dimension, or both sizes.
+        h: The size of the last; by default, ``w``.
+        interpolation: "bilinear", "bicubic", "nearest" or "nearest-exact".
+        in_keys: By default, "pixels".
+        out_keys: Where the results go.
+    """
+
+    def __init__(
+        self,
+        w: Any,
+        h: int | None = None,
+        interpolation: Any = "bilinear",
+        in_keys: Any = None,
+        out_keys: Any = None,
+    ) -> None:
+        super().__init__("pixels" if in_keys is None else in_keys, out_keys)
+        self.w, self.h = map(int, w if isinstance(w, (list, tuple)) else (w, w if h is None else h))
+        self.interpolation = getattr(interpolation, "value", interpolation)
+        if self.interpolation not in _INTERPOLATIONS:
+            raise ValueError(f"interpolation must be one of {_INTERPOLATIONS}, but got {interpolation!r}.")
+
+    @in_torch
+    def _apply_transform(self, image: Tensor) -> Tensor:
+        _check_image(self, image)
+        if image.shape[-2:] == (self.w, self.h):
+            return image
+        flat = image.reshape(-1, *image.shape[-3:])
+        flat = torch.nn.functional.interpolate(
+            flat if flat.dtype in (torch.float32, torch.float64) else flat.float(),
+            (self.w, self.h),
+            mode=self.interpolation,
+            antialias=self.interpolation.startswith("bi"),
+        )
+        if not image.is_floating_point():
+            flat = flat.round_().clamp_(torch.iinfo(image.dtype).min, torch.iinfo(image.dtype).max)
+        return flat.to(image.dtype).reshape(*image.shape[:-2], self.w, self.h)
+
+    def _transform_spec(self, spec: Any) -> Any:
+        like = self._apply_transform(spec.zero())
+        if not isinstance(spec, Bounded) or self.interpolation == "bicubic":
+            return unbounded_like(like)
+        # Rounding can take a weighted mean just past its terms.
+        margin = 1e-5 * (spec.high.max() - spec.low.min()) if like.is_floating_point() else 0
+        return spec_between(
+            (spec.low.min() - margin).expand_as(like), (spec.high.max() + margin).expand_as(like)
+        )
+
+
+class CatFrames(ValueTransform):
+    """Concatenates an entry's last ``N`` values along ``dim``, oldest first.
+
+    On stored data, the last batch dimension is time, and a stack stops at ``("next", done_key)``.
+
+    Args:
+        N: How many.
+        dim: A dimension, from the end.
+        in_keys: By default, "pixels".
+        out_keys: Where the results go.
+        padding: What comes before an episode: "same", its first value; or "constant".
+        padding_value: The constant.
+        done_key: The flag that ends an episode in stored data; by default, "done".
+        as_inverse: Not implemented, nor are ``reset_key``, ``future`` and ``mask_key``.
+    """
+
+    def __init__(
+        self,
+        N: int,
+        dim: int,
+        in_keys: Any = None,
+        out_keys: Any = None,
+        padding: str = "same",
+        padding_value: float = 0,
+        as_inverse: bool = False,
+        reset_key: Key | None = None,
+        done_key: Key | None = None,
+        future: bool = False,
+        mask_key: Key | None = None,
+    ) -> None:
+        require_defaults(
+            "CatFrames",
+            as_inverse=(as_inverse, False),
+            reset_key=(reset_key, None),
+            future=(future, False),
+            mask_key=(mask_key, None),
+        )
+        if N < 1 or dim >= 0:
+            raise ValueError(
+                f"CatFrames needs N of at least 1 and a negative dim, but got N={N} and dim={dim}."
+            )
+        if padding not in ("same", "constant"):
+            raise ValueError(f'padding must be "same" or "constant", but got {padding!r}.')
+        super().__init__("pixels" if in_keys is None else in_keys, out_keys)
+        self.N, self.dim, self.padding, self.padding_value = N, dim, padding, padding_value
+        self.done_key = "done" if done_key is None else done_key
+        self._history: dict[Key, list[Tensor]] = {}
+
+    def clone(self) -> Any:
+        twin = super().clone()
+        twin.__dict__["_history"] = {}
+        return twin
+
+    def _push(self, data: Any, restart: bool, mask: Tensor | None = None) -> Any:
+        for key, target in zip(self.in_keys, self.out_keys, strict=True):
+            value = data.get(key, None)
+            if value is None and (restart or self.missing_tolerance):
+                self._history.pop(key, None)
+                continue
+            if value is None:
+                raise self._missing(key, data)
+            frame, past = torch.as_tensor(value).clone(), self._history.get(key)
+            if restart or past is None:
+                pad = frame if self.padding == "same" else torch.full_like(frame, self.padding_value)
+                frames = [*[pad] * (self.N - 1), frame]
+                if mask is not None and past is not None:
+                    where = widen(mask, frame.ndim)
+                    frames = [torch.where(where, new, old) for new, old in zip(frames, past, strict=True)]
+            else:
+                frames = [*past[1:], frame]
+            self._history[key] = frames
+            joined = torch.cat(frames, self.dim)
+            data[target] = joined.numpy() if type(value) is np.ndarray else joined
+        return data
+
+    def _call(self, next_tensordict: Any) -> Any:
+        return self._push(next_tensordict, False)
+
+    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+        return self._push(tensordict_reset, True, reset_mask(tensordict, self.parent))
+
+    def _apply_transform(self, obs: Any) -> Any:
+        return torch.cat([obs] * self.N, self.dim)
+
+    def _transform_spec(self, spec: Any) -> Any:
+        stacked = super()._transform_spec(spec)
+        if self.padding == "same" or not isinstance(stacked, Bounded):
+            return stacked
+        return spec_between(
+            stacked.low.clamp(max=self.padding_value), stacked.high.clamp(min=self.padding_value)
+        )
+
+    def _past(self, values: Tensor, age: Tensor, lags: int) -> list[Tensor]:
+        """``values`` from ``lags - 1`` steps ago to now. ``age`` counts the episode's earlier steps."""
+        time = age.ndim - 1
+        now, frames = torch.arange(age.shape[-1], device=age.device), []
+        for lag in reversed(range(lags)):
+            frame = values.take_along_dim(widen(now - age.clamp(max=lag), values.ndim), time)
+            if self.padding == "constant":
+                frame = frame.masked_fill(widen(age < lag, values.ndim), self.padding_value)
+            frames.append(frame)
+        return frames
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if not tensordict.ndim:
+            raise ValueError("CatFrames needs a time dimension in stored data, but the batch size is empty.")
+        done = tensordict["next", self.done_key].reshape(*tensordict.batch_size, -1).any(-1)
+        now = torch.arange(done.shape[-1], device=done.device)
+        age = now - (now * done.roll(1, -1)).cummax(-1).values
+        stacks = {}
+        for key, target in zip(self.in_keys, self.out_keys, strict=True):
+            # A next observation continues its step's own history.
+            earlier = tensordict.get(key[1:], None) if path(key)[0] == "next" else None
+            if earlier is None:
+                frames = self._past(tensordict[key], age, self.N)
+            else:
+                frames = [*self._past(earlier, age, self.N - 1), tensordict[key]]
+            stacks[target] = torch.cat(frames, self.dim)
+        return tensordict.update(stacks)

@@ -1,0 +1,310 @@
+"""Normalization, by fixed statistics or by running ones."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from rlrs._arguments import require_defaults
+from rlrs.envs._frames import Key, to_array
+from rlrs.envs._shared_memory import Block, Layout
+from rlrs.envs.transforms._base import Compose, Transform, ValueTransform, reset_mask, unbounded_like
+from rlrs.envs.transforms._values import affine, as_floats
+
+__all__ = ["ObservationNorm", "VecNorm"]
+
+
+class ObservationNorm(ValueTransform):
+    """``obs * scale + loc``; with ``standard_normal``, ``(obs - loc) / scale``.
+
+    Args:
+        loc: A number or tensor. Leave out both it and ``scale`` to measure them with ``init_stats``.
+        scale: Likewise.
+        in_keys: The outputs to normalize; ``out_keys``, ``in_keys_inv`` and ``out_keys_inv`` are as in
+            ``Transform``. Inputs get the other of the two formulas.
+        standard_normal: Which formula.
+        eps: The least scale.
+    """
+
+    loc: Tensor
+    scale: Tensor
+    standard_normal: Tensor
+
+    def __init__(
+        self,
+        loc: Any = None,
+        scale: Any = None,
+        in_keys: Any = None,
+        out_keys: Any = None,
+        in_keys_inv: Any = None,
+        out_keys_inv: Any = None,
+        standard_normal: bool = False,
+        eps: float | None = None,
+    ) -> None:
+        if in_keys is None:
+            raise RuntimeError("ObservationNorm needs in_keys.")
+        if (loc is None) != (scale is None):
+            raise ValueError("Pass both loc and scale, or neither and then call init_stats.")
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        self.eps = 1e-6 if eps is None else eps
+        if not (scale is None or isinstance(scale, Tensor)):
+            scale = as_floats(scale).clamp_min(self.eps)
+        self.register_buffer("standard_normal", torch.as_tensor(standard_normal))
+        self.register_buffer("loc", nn.UninitializedBuffer() if loc is None else as_floats(loc))
+        self.register_buffer("scale", nn.UninitializedBuffer() if scale is None else as_floats(scale))
+
+    @property
+    def initialized(self) -> bool:
+        """Whether ``loc`` and ``scale`` are known."""
+        return not isinstance(self._buffers["loc"], nn.UninitializedBuffer)
+
+    def init_stats(
+        self,
+        num_iter: int,
+        reduce_dim: int | tuple[int, ...] = 0,
+        cat_dim: int | None = None,
+        key: Key | None = None,
+        keep_dims: tuple[int, ...] | None = None,
+    ) -> None:
+        """Set ``loc`` and ``scale`` so that random rollouts have mean 0 and standard deviation 1.
+
+        Args:
+            num_iter: The least number of steps to measure.
+            reduce_dim: The dimensions of a rollout's entry to reduce over.
+            cat_dim: The one of them to join rollouts along; needed if there are several.
+            key: The entry to measure; needed if there are several ``in_keys``.
+            keep_dims: Reduced dimensions to keep, with size 1.
+        """
+        dims = (reduce_dim,) if isinstance(reduce_dim, int) else tuple(reduce_dim)
+        cat_dim = dims[0] if cat_dim is None and len(dims) == 1 else cat_dim
+        if cat_dim not in dims:
+            raise ValueError(f"cat_dim must be one of reduce_dim, {dims}, but got {cat_dim}.")
+        if self.initialized:
+            raise RuntimeError("This ObservationNorm has its loc and scale already.")
+        if key is None and len(self.in_keys) != 1:
+            raise RuntimeError(f"Pass key=, to say which of {self.in_keys} to measure.")
+        if self.parent is None:
+            raise RuntimeError(
+                "init_stats needs an environment. Put the transform in a TransformedEnv first."
+            )
+        parts, frames = [], 0
+        while frames < num_iter:
+            steps = self.parent.rollout(num_iter)
+            parts.append(steps[self.in_keys[0] if key is None else key])
+            frames += steps.numel()
+        data = as_floats(torch.cat(parts, cat_dim))
+        dims = tuple(dim % data.ndim for dim in dims)
+        kept = {dim % data.ndim for dim in keep_dims or ()}
+        if not kept <= set(dims):
+            raise ValueError(f"keep_dims must be among reduce_dim, {reduce_dim}, but got {keep_dims}.")
+        dropped = tuple(set(dims) - kept)
+        loc, scale = data.mean(dims, True).squeeze(dropped), data.std(dims, keepdim=True).squeeze(dropped)
+        if not self.standard_normal:
+            scale = 1 / scale.clamp_min(self.eps)
+            loc = -loc * scale
+        if not (loc.isfinite().all() and scale.isfinite().all()):
+            raise RuntimeError("The measured statistics are not finite. Check the observations and num_iter.")
+        self._materialize(loc=loc, scale=scale.clamp_min(self.eps))
+
+    def _materialize(self, **values: Tensor) -> None:
+        for name, value in values.items():
+            # In place, so that clones, which share the buffers, have them too.
+            buffer: Any = self._buffers[name]
+            buffer.materialize(value.shape, dtype=value.dtype)
+            buffer.copy_(value)
+        self._specs_changed()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars or not self.initialized)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        given = {name: state_dict.get(prefix + name) for name in ("loc", "scale")}
+        if not self.initialized:
+            if any(value is None or isinstance(value, nn.UninitializedBuffer) for value in given.values()):
+                return
+            self._materialize(**given)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._specs_changed()
+
+    def _affine(self, value: Any, inverse: bool) -> Any:
+        if not self.initialized:
+            raise RuntimeError("This ObservationNorm has no loc and scale. Pass them, or call init_stats.")
+        buffers: Any = self._buffers
+        return affine(value, buffers["loc"], buffers["scale"], bool(buffers["standard_normal"]) != inverse)
+
+    def _apply_transform(self, obs: Any) -> Any:
+        return self._affine(obs, False)
+
+    def _inv_apply_transform(self, state: Any) -> Any:
+        return self._affine(state, True)
+
+    def _transform_spec(self, spec: Any) -> Any:
+        return super()._transform_spec(spec) if self.initialized else unbounded_like(as_floats(spec.zero()))
+
+
+class VecNorm(ValueTransform):
+    """Standardizes entries by their running mean and variance, over all of a batch's environments.
+
+    Copies made by an ``EnvCreator`` share their statistics, in any process.
+
+    Args:
+        in_keys: The entries; by default "observation" and "reward". Absent ones are passed over.
+        out_keys: Where they go.
+        shared_td: Not implemented, nor is ``lock``: use an ``EnvCreator``.
+        decay: What past steps' weights are multiplied by at each step.
+        eps: The least variance.
+        shapes: For each key, the trailing shape that has its own statistics; by default, one environment's.
+        new_api: Not implemented.
+    """
+
+    def __init__(
+        self,
+        in_keys: Any = None,
+        out_keys: Any = None,
+        shared_td: Any = None,
+        lock: Any = None,
+        decay: float = 0.9999,
+        eps: float = 1e-4,
+        shapes: list[Any] | None = None,
+        new_api: bool | None = None,
+    ) -> None:
+        require_defaults("VecNorm", shared_td=(shared_td, None), lock=(lock, None), new_api=(new_api, None))
+        super().__init__(["observation", "reward"] if in_keys is None else in_keys, out_keys)
+        self.decay, self.eps, self.shapes, self.frozen = decay, eps, shapes, False
+        # For each key, the decayed sums of 1, x and x ** 2, stacked, in float64.
+        self._sums: dict[Key, np.ndarray] = {}
+        self._block: Block | None = None
+
+    def freeze(self) -> VecNorm:
+        """Stop updating the statistics."""
+        self.frozen = True
+        return self
+
+    def unfreeze(self) -> VecNorm:
+        self.frozen = False
+        return self
+
+    def frozen_copy(self) -> VecNorm:
+        """A frozen transform that follows this one's statistics, for evaluation."""
+        return self.clone().freeze()
+
+    def clone(self) -> Any:
+        twin = super().clone()
+        twin.__dict__["_block"] = self._block
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_block": None}
+
+    def _sums_of(self, key: Key, shape: tuple[int, ...]) -> np.ndarray:
+        if key not in self._sums:
+            shape = shape if self.shapes is None else tuple(self.shapes[self.in_keys.index(key)])
+            self._sums[key] = np.zeros((3, *shape))
+        return self._sums[key]
+
+    def _share(self) -> tuple[Block, Layout]:
+        """Move the statistics to shared memory, for other copies to ``_attach`` to."""
+        env = self.parent
+        for key, spec in env._leaf_specs("observation", "reward").items():
+            if key in self.in_keys:
+                self._sums_of(key, tuple(spec.shape[env.ndim :]))
+        before, layout = dict(self._sums), Layout.of(self._sums)
+        block = Block.shared(layout.size)
+        self._attach(block, layout)
+        for key, sums in before.items():
+            self._sums[key][...] = sums
+        return block, layout
+
+    def _attach(self, block: Block, layout: Layout) -> None:
+        self._block = block
+        self._sums.update(layout.view(block.lease()))
+
+    def _locked(self) -> Any:
+        return contextlib.nullcontext() if self._block is None else self._block.locked()
+
+    def _moments(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not sums.flat[0]:
+            return np.zeros(sums.shape[1:]), np.ones(sums.shape[1:])
+        mean, square = sums[1:] / sums[0]
+        return np.asarray(mean), np.asarray(np.sqrt(np.maximum(square - mean * mean, self.eps)))
+
+    def _normalize(self, data: Any, mask: Tensor | None = None) -> Any:
+        ndim = self.parent.ndim if isinstance(data, dict) else data.ndim
+        for key, target in zip(self.in_keys, self.out_keys, strict=True):
+            value = data.get(key, None)
+            if value is None:
+                continue
+            array = value if type(value) is np.ndarray else to_array(value)
+            sums = self._sums_of(key, array.shape[ndim:])
+            rows = (
+                (array if mask is None else array[to_array(mask)]).reshape(-1, *sums.shape[1:]).astype(float)
+            )
+            with self._locked():
+                if not self.frozen:
+                    sums *= self.decay
+                    sums[0] += len(rows)
+                    sums[1] += rows.sum(0)
+                    sums[2] += (rows * rows).sum(0)
+                mean, deviation = self._moments(sums)
+            if type(value) is np.ndarray:
+                dtype = value.dtype if value.dtype.kind == "f" else np.float32
+                data[target] = np.asarray(
+                    (value.astype(dtype) - mean.astype(dtype)) / deviation.astype(dtype)
+                )
+            else:
+                value = as_floats(value)
+                data[target] = (value - torch.from_numpy(mean).to(value)) / torch.from_numpy(deviation).to(
+                    value
+                )
+        return data
+
+    def _call(self, next_tensordict: Any) -> Any:
+        return self._normalize(next_tensordict)
+
+    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+        return self._normalize(tensordict_reset, reset_mask(tensordict, self.parent))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self._normalize(tensordict)
+
+    def _transform_spec(self, spec: Any) -> Any:
+        return unbounded_like(as_floats(spec.zero()))
+
+    def _statistic(self, index: int) -> TensorDict:
+        with self._locked():
+            found = {key: self._moments(sums)[index] for key, sums in self._sums.items()}
+        return TensorDict({key: as_floats(value) for key, value in found.items()})
+
+    @property
+    def loc(self) -> TensorDict:
+        """The means, by key."""
+        return self._statistic(0)
+
+    @property
+    def scale(self) -> TensorDict:
+        """The standard deviations, by key."""
+        return self._statistic(1)
+
+    def to_observation_norm(self) -> Transform:
+        """Fixed normalization by the present statistics."""
+        loc, scale = self.loc, self.scale
+        parts = [
+            ObservationNorm(loc[key], scale[key], [key], [target], standard_normal=True)
+            for key, target in zip(self.in_keys, self.out_keys, strict=True)
+            if key in self._sums
+        ]
+        return parts[0] if len(parts) == 1 else Compose(*parts)
+
+    def get_extra_state(self) -> dict[Key, Tensor]:
+        with self._locked():
+            return {key: torch.tensor(sums) for key, sums in self._sums.items()}
+
+    def set_extra_state(self, state: dict[Key, Tensor]) -> None:
+        with self._locked():
+            for key, sums in state.items():
+                self._sums_of(key, tuple(sums.shape[1:]))[...] = to_array(sums)

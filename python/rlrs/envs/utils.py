@@ -1,0 +1,208 @@
+"""``step_mdp``, ``check_env_specs`` and the exploration mode."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+
+from rlrs.envs._frames import Key, as_keys, empty_like, entries, is_dense, is_group, path
+from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
+
+if TYPE_CHECKING:
+    from rlrs.envs.common import EnvBase
+
+__all__ = ["ExplorationType", "check_env_specs", "exploration_type", "set_exploration_type", "step_mdp"]
+
+# Keys as nested dicts, with True at each key's end.
+_Tree = dict[str, Any]
+_NOTHING: _Tree = {}
+
+
+@functools.lru_cache(maxsize=256)
+def _trees(*keys: Key) -> tuple[_Tree, _Tree]:
+    """What to leave out of ``"next"``, and what to leave out of the root."""
+    tree: _Tree = {}
+    for key in sorted(map(path, as_keys(list(keys))), key=len, reverse=True):
+        level = tree
+        for name in key[:-1]:
+            level = level.setdefault(name, {})
+        level[key[-1]] = True
+    return tree, {**tree, "next": True}
+
+
+def _keys_in(tree: _Tree) -> list[tuple[str, ...]]:
+    return [(name, *rest) for name, sub in tree.items() for rest in ([()] if sub is True else _keys_in(sub))]
+
+
+def _merge(source: TensorDictBase, into: dict[str, Any], dropped: _Tree) -> None:
+    for name, value in entries(source).items():
+        rule = dropped.get(name, _NOTHING)
+        if rule is True:
+            continue
+        if type(value) is torch.Tensor or not (type(value) is TensorDict or is_group(value)):
+            into[name] = value
+            continue
+        group = into.get(name)
+        if type(value) is not TensorDict or not (group is None or type(group) is TensorDict):
+            value = value.exclude(*_keys_in(rule)).copy()
+            into[name] = group.update(value) if is_group(group) else value
+            continue
+        if group is None:
+            group = empty_like(value)
+        inner = entries(group)
+        _merge(value, inner, rule)
+        if inner:
+            into[name] = group
+
+
+def step_mdp(
+    tensordict: TensorDictBase,
+    next_tensordict: TensorDictBase | None = None,
+    keep_other: bool = True,
+    exclude_reward: bool = True,
+    exclude_done: bool = False,
+    exclude_action: bool = True,
+    reward_keys: Key | list[Key] = "reward",
+    done_keys: Key | list[Key] = "done",
+    action_keys: Key | list[Key] = "action",
+) -> TensorDictBase:
+    """The input of the following step: the entries under ``"next"``, moved to the root. No tensor is copied.
+
+    Args:
+        tensordict: A step.
+        next_tensordict: If given, it is updated with the result and returned.
+        keep_other: Keep the root's entries that ``"next"`` does not replace.
+        exclude_reward: Leave out ``reward_keys``.
+        exclude_done: Leave out ``done_keys``.
+        exclude_action: Leave out ``action_keys``.
+        reward_keys: A key or a list of keys; likewise ``done_keys`` and ``action_keys``.
+
+    >>> step = TensorDict(observation=0, action=1, next=TensorDict(observation=2, reward=3.0))
+    >>> step_mdp(step).to_dict()
+    {'observation': tensor(2)}
+    """
+    if type(tensordict) is LazyStackedTensorDict:
+        options = (
+            keep_other,
+            exclude_reward,
+            exclude_done,
+            exclude_action,
+            reward_keys,
+            done_keys,
+            action_keys,
+        )
+        parts = [step_mdp(part, None, *options) for part in tensordict.tensordicts]
+        out = LazyStackedTensorDict.lazy_stack(parts, tensordict.stack_dim)
+        return out if next_tensordict is None else next_tensordict.update(out)
+
+    after = entries(tensordict).get("next")
+    if after is None:
+        raise KeyError(f'step_mdp needs a "next" entry, but the keys are {list(tensordict.keys())}.')
+    actions = action_keys if isinstance(action_keys, list) else [action_keys]
+    dropped = list(actions) if exclude_action else []
+    if exclude_reward:
+        dropped += reward_keys if isinstance(reward_keys, list) else [reward_keys]
+    if exclude_done:
+        dropped += done_keys if isinstance(done_keys, list) else [done_keys]
+    from_next, from_root = _trees(*dropped)
+
+    if type(after) is LazyStackedTensorDict:
+        # Ragged entries have no common tensor, so the result is a lazy stack too.
+        parts = list(tensordict.unbind(after.stack_dim))
+        lazy = LazyStackedTensorDict.lazy_stack(parts, after.stack_dim)
+        options = (
+            keep_other,
+            exclude_reward,
+            exclude_done,
+            exclude_action,
+            reward_keys,
+            done_keys,
+            action_keys,
+        )
+        return step_mdp(lazy, next_tensordict, *options)
+
+    out = empty_like(after)
+    into = entries(out)
+    if keep_other:
+        _merge(tensordict, into, from_root)
+    elif not exclude_action:
+        _take(tensordict, into, _trees(*actions)[0])
+    _merge(after, into, from_next)
+    return out if next_tensordict is None else next_tensordict.update(out)
+
+
+def _take(source: TensorDictBase, into: dict[str, Any], wanted: _Tree) -> None:
+    found = entries(source)
+    for name, rule in wanted.items():
+        value = found.get(name)
+        if value is None:
+            continue
+        if rule is True:
+            into[name] = value.copy() if type(value) is TensorDict else value
+        else:
+            into[name] = empty_like(value)
+            _take(value, entries(into[name]), rule)
+
+
+def check_env_specs(
+    env: EnvBase,
+    return_contiguous: bool | None = None,
+    check_dtype: bool = True,
+    seed: int | None = None,
+    tensordict: TensorDictBase | None = None,
+    break_when_any_done: bool | str | None = None,
+) -> None:
+    """Take three random steps, and raise ``AssertionError`` where they disagree with the specs.
+
+    Args:
+        env: The environment. It is reset.
+        return_contiguous: As in ``rollout``.
+        check_dtype: Compare dtypes as well as keys, shapes and bounds.
+        seed: Seeds the environment and the actions. torch's generator is restored afterwards.
+        tensordict: The input of the reset.
+        break_when_any_done: As in ``rollout``; "both" checks both ways.
+    """
+    with torch.random.fork_rng(devices=[], enabled=seed is not None):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            env.set_seed(seed)
+        for stop in (True, False) if break_when_any_done == "both" else (break_when_any_done is not False,):
+            steps = env.rollout(
+                3,
+                return_contiguous=bool(return_contiguous),
+                tensordict=None if tensordict is None else tensordict.copy(),
+                break_when_any_done=stop,
+            )
+            for step in steps.unbind(-1):
+                _check_step(env, step, check_dtype)
+
+
+def _check_step(env: EnvBase, step: TensorDictBase, check_dtype: bool) -> None:
+    specs = env._leaf_specs("state", "action", "observation", "done")
+    outputs = env._leaf_specs("observation", "reward", "done")
+    specs.update({("next", *path(key)): spec for key, spec in outputs.items()})
+    found = set(step.keys(True, True))
+    optional = {("next", *path(key)) for key in env.state_keys}
+    missing = [key for key in specs if key not in found and step.get(key, None) is None]
+    extra = [key for key in found if key not in specs and key not in optional]
+    if missing or extra:
+        raise AssertionError(
+            f"The keys of a step and of the specs differ. Only in the specs: {missing}. "
+            f"Only in the step: {sorted(extra, key=path)}."
+        )
+    leading = step.batch_size[: step.ndim - env.ndim]
+    for key, spec in specs.items():
+        value = step.get(key)
+        if spec is None or not is_dense(value):
+            continue
+        if value.shape != leading + spec.shape:
+            raise AssertionError(
+                f"{key!r} has shape {list(value.shape)}, but its spec says {list(leading + spec.shape)}."
+            )
+        if check_dtype and value.dtype != spec.dtype:
+            raise AssertionError(f"{key!r} has dtype {value.dtype}, but its spec says {spec.dtype}.")
+        if not spec.is_in(value.to(spec.dtype)):
+            raise AssertionError(f"{key!r} is {value}, which is outside its spec, {spec}.")

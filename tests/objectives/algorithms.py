@@ -67,7 +67,7 @@ class Joined(nn.Module):
 
 
 def networks(trunk="separate", distribution=FixedNoise):
-    """``trunk`` is "separate", "shared" (each network starts with it) or "actor" (critics read its output)."""
+    """``trunk`` is "separate", "shared" (all networks run it) or "actor" (critics read its output)."""
     key, size, before = "observation", OBSERVATION, []
     if trunk != "separate":
         layers = nn.Sequential(nn.Linear(OBSERVATION, HIDDEN), nn.Tanh())

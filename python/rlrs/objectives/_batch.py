@@ -9,6 +9,8 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from rlrs.objectives import _direct
+
 
 def next_key(key: NestedKey) -> tuple[str, ...]:
     return ("next", key) if isinstance(key, str) else ("next", *key)
@@ -22,9 +24,20 @@ def _missing(keys: Iterable[NestedKey], batch: TensorDictBase) -> KeyError:
     )
 
 
+def lookup(data: TensorDictBase, key: NestedKey) -> Any:
+    """``data.get(key, None)``, in a fraction of the time where ``data`` is an ordinary TensorDict."""
+    if type(data) is TensorDict:
+        if type(key) is str:
+            return data._tensordict.get(key)
+        if len(key) == 2 and type(key[0]) is str:
+            inner = data._tensordict.get(key[0])
+            return None if inner is None else lookup(inner, key[1])
+    return data.get(key, None)
+
+
 def read(batch: TensorDictBase, key: NestedKey) -> Tensor:
     """``batch[key]``, which must exist."""
-    value = batch.get(key, None)
+    value = lookup(batch, key)
     if value is None:
         raise _missing([key], batch)
     return value
@@ -40,7 +53,7 @@ def require_same_shape(first: Tensor, first_name: object, second: Tensor, second
 
 
 def per_row(values: Tensor, key: NestedKey, shape: torch.Size) -> Tensor:
-    """A weight or mask for each row, with trailing dimensions of size one so that it lines up with ``shape``."""
+    """A weight or mask for each row, with trailing dimensions of size one to line up with ``shape``."""
     if values.shape == shape:
         return values
     rows = values.shape
@@ -59,24 +72,19 @@ def assemble(entries: dict[str, Any], batch_size: torch.Size, device: Any = None
     return TensorDict._new_unsafe(entries, batch_size, device, nested=False)
 
 
-def apply(
-    call: Callable[[TensorDictBase], Any],
-    keys: Iterable[NestedKey],
-    batch: TensorDictBase,
-    given: TensorDictBase | None = None,
-    at_next: bool = False,
-) -> tuple[Any, TensorDictBase]:
-    """``call`` on a TensorDict of ``keys`` alone; returns its result and that TensorDict.
+def gather(
+    keys: Iterable[NestedKey], batch: TensorDictBase, given: TensorDictBase | None, at_next: bool
+) -> tuple[TensorDictBase, list[NestedKey]]:
+    """A new TensorDict of ``keys`` alone, and those that are absent. What is written to it stays there.
 
     Entries come from ``given`` where it has them, else from ``batch``, or its ``"next"`` with ``at_next``.
-    Nothing that ``call`` writes reaches ``batch``.
     """
     flat, nested, absent = {}, [], []
     for key in keys:
-        value = None if given is None else given.get(key, None)
+        value = None if given is None else lookup(given, key)
         if value is None:
             stored_key = next_key(key) if at_next else key
-            value = batch.get(stored_key, None)
+            value = lookup(batch, stored_key)
             if value is None:
                 absent.append(stored_key)
                 continue
@@ -89,11 +97,31 @@ def apply(
     inputs = assemble(flat, batch.batch_size, batch.device)
     for key, value in nested:
         inputs.set(key, value)
+    return inputs, absent
+
+
+def select(keys: Iterable[NestedKey], batch: TensorDictBase, *, at_next: bool = False) -> TensorDictBase:
+    """``gather`` for keys that must all exist."""
+    inputs, absent = gather(keys, batch, None, at_next)
+    if absent:
+        raise _missing(absent, batch)
+    return inputs
+
+
+def apply(
+    call: Callable[[Any, TensorDictBase], Any],
+    network: Any,
+    batch: TensorDictBase,
+    given: TensorDictBase | None,
+    at_next: bool,
+) -> tuple[Any, TensorDictBase]:
+    """``call(network, inputs)`` and those inputs, which ``gather`` finds."""
+    inputs, absent = gather(network.in_keys, batch, given, at_next)
     if not absent:
-        return call(inputs), inputs
+        return call(network, inputs), inputs
     # A module may take None for an input, as a recurrent one does for its first state.
     try:
-        return call(inputs), inputs
+        return call(network, inputs), inputs
     except Exception as error:
         raise _missing(absent, batch) from error
 
@@ -101,16 +129,16 @@ def apply(
 def run(
     network: Any, batch: TensorDictBase, given: TensorDictBase | None = None, *, at_next: bool = False
 ) -> TensorDictBase:
-    """The outputs of ``network``; see ``apply`` for where its inputs come from."""
-    return apply(network, network.in_keys, batch, given, at_next)[0]
+    """The outputs of ``network``; see ``gather`` for where its inputs come from."""
+    return apply(_direct.call, network, batch, given, at_next)[0]
 
 
 def output(outputs: TensorDictBase, key: NestedKey) -> Tensor:
     """The entry ``key`` of what a network wrote."""
-    value = outputs.get(key, None)
+    value = lookup(outputs, key)
     if value is None:
         raise KeyError(
-            f"The network did not write {key!r}; its entries are {sorted(outputs.keys(True, True), key=str)}. "
+            f"The network did not write {key!r}; it left {sorted(outputs.keys(True, True), key=str)}. "
             "Change its out_keys, or tell the loss which to read with set_keys."
         )
     return value

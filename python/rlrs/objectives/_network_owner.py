@@ -53,9 +53,12 @@ class NetworkOwner(TensorDictModuleBase):
         if target:
             self.add_module(f"target_{name}", _networks.make_target(network))
             self._awaits_updater = True
-        self._slots[name] = _networks.slots(network)
-        self._borrowed[name] = _networks.slots(network, borrowed)
+        self._locate_parameters(name, borrowed)
         self._refresh()
+
+    def _locate_parameters(self, name: str, borrowed: Sequence[Tensor]) -> None:
+        self._slots[name] = _networks.slots(self._modules[name])
+        self._borrowed[name] = _networks.slots(self._modules[name], borrowed)
 
     def convert_to_functional(
         self,
@@ -93,7 +96,7 @@ class NetworkOwner(TensorDictModuleBase):
         self.add_module(f"{module_name}_params", params)
         if create_target_params:
             target = TensorDictParams(params.data.clone(), no_convert=True)
-            self.add_module(f"target_{module_name}_params", target)
+            setattr(self, f"target_{module_name}_params", target)
             self._awaits_updater = True
         self._refresh()
 
@@ -106,10 +109,14 @@ class NetworkOwner(TensorDictModuleBase):
         return Frozen(self._borrowed[name])
 
     def __getattr__(self, name: str) -> Any:
-        modules = self.__dict__.get("_modules", ())
+        state = self.__dict__
+        if "_slots" not in state:
+            return super().__getattr__(name)
+        modules, networks = state["_modules"], state["_slots"]
         if name in modules:
             return modules[name]
-        networks = self.__dict__.get("_slots", ())
+        if name in state["_buffers"]:
+            return state["_buffers"][name]
         online = name.removeprefix("target_")
         if online in networks:
             return modules[online]
@@ -120,6 +127,14 @@ class NetworkOwner(TensorDictModuleBase):
             if online != name and (online in modules or online.removesuffix("_params") in networks):
                 return getattr(self, online).data
         return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module) and name.removeprefix("target_") in self.__dict__.get("_slots", ()):
+            if name in self._slots:
+                borrowed = [getattr(layer, key) for layer, key in self._borrowed[name]]
+                self._locate_parameters(name, borrowed)
+            self._refresh()
 
     def _params(self, name: str) -> TensorDictParams:
         network = self._modules[name]

@@ -55,7 +55,7 @@ def redraw(parameter: Tensor, copies: int) -> Tensor:
 def make_ensemble(
     networks: nn.Module | Sequence[nn.Module], size: int, name: str, shared: Sequence[Tensor]
 ) -> Ensemble:
-    """A list as it is, or ``size`` copies of one network, each with weights of its own apart from ``shared``."""
+    """A list as it is, or ``size`` copies of one network, with new weights apart from ``shared``."""
     if size < 1:
         raise ValueError(f"{name} needs at least one network, got {size}.")
     if isinstance(networks, (list, tuple, nn.ModuleList)):
@@ -134,7 +134,7 @@ def slots(network: nn.Module, among: Iterable[Tensor] | None = None) -> list[Slo
 
 
 class Frozen:
-    """While it is entered, gradients pass through these parameters' layers but do not reach the parameters."""
+    """While it is entered, gradients pass through these parameters' layers but do not reach them."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.slots = slots
@@ -146,8 +146,8 @@ class Frozen:
         tracing = torch.compiler.is_compiling()
         for layer, name in self.slots:
             parameters: Any = layer._parameters
-            parameter = parameters[name]
-            if parameter.requires_grad:
+            parameter = parameters.get(name)
+            if parameter is not None and parameter.requires_grad:
                 self.held.append((parameters, name, parameter))
                 # The compiler cannot trace a change of requires_grad, and a detach costs it nothing.
                 if tracing:

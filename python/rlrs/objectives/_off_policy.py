@@ -9,7 +9,15 @@ import torch
 from tensordict import NestedKey, TensorDictBase
 from torch import Tensor
 
-from rlrs.objectives._batch import assemble, evaluate_each, next_key, per_row, read, require_same_shape
+from rlrs.objectives._batch import (
+    assemble,
+    evaluate_each,
+    lookup,
+    next_key,
+    per_row,
+    read,
+    require_same_shape,
+)
 from rlrs.objectives._distance import checked_distance, distance_loss
 from rlrs.objectives._estimator_choice import ValueEstimators
 from rlrs.objectives.common import LossModule
@@ -82,7 +90,7 @@ class OffPolicyLoss(LossModule):
             return self._reduce(loss, None, None, reduction)
         shape = loss.shape[1:] if stacked else loss.shape
         key = self._tensor_keys.priority_weight
-        weights = batch.get(key, None) if self.use_prioritized_weights else None
+        weights = lookup(batch, key) if self.use_prioritized_weights else None
         if weights is not None:
             weights = per_row(weights, key, shape)
         return self._reduce(loss, self._row_mask(batch, shape), weights, reduction)

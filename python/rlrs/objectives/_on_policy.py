@@ -12,7 +12,7 @@ from tensordict.nn import CompositeDistribution
 from torch import Tensor, nn
 
 from rlrs.objectives import _policy
-from rlrs.objectives._batch import assemble, output, read, require_same_shape, run
+from rlrs.objectives._batch import assemble, lookup, output, read, require_same_shape, run
 from rlrs.objectives._distance import checked_distance, distance_loss
 from rlrs.objectives._estimator_choice import ValueEstimators
 from rlrs.objectives.common import LossModule
@@ -65,10 +65,10 @@ class OnPolicyLoss(LossModule):
     def _with_advantage(self, batch: TensorDictBase) -> tuple[TensorDictBase, Tensor]:
         """The batch and its advantage. If it has none, the estimator fills a copy of it."""
         key = self._tensor_keys.advantage
-        advantage = batch.get(key, None)
+        advantage = lookup(batch, key)
         if advantage is not None:
             return batch, advantage.detach()
-        if self.value_estimator.value_network is None:
+        if self.critic_network is None and self.value_estimator.value_network is None:
             read(batch, key)
         batch = batch.copy()
         with torch.no_grad():
@@ -137,7 +137,7 @@ class OnPolicyLoss(LossModule):
         self._add_coefficient("entropy_coeff", 0.01 if coefficient is None else coefficient, device)
 
     def _entropy_terms(self, dist: Any, advantage: Tensor) -> dict[str, Any]:
-        """``"entropy"`` and the per-row ``"loss_entropy"``; for several heads, ``"composite_entropy"`` too."""
+        """``"entropy"`` and the per-row ``"loss_entropy"``; for several heads, ``"composite_entropy"``."""
         if not isinstance(dist, CompositeDistribution):
             if self._head_coefficients is not None:
                 raise ValueError("entropy_coeff is a mapping, but the actor has one head. Pass a number.")

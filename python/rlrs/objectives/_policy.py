@@ -9,6 +9,7 @@ from tensordict.nn import CompositeDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
+from rlrs.objectives import _direct
 from rlrs.objectives._batch import apply, read
 
 
@@ -21,7 +22,7 @@ def require_stochastic(actor: object) -> None:
 
 
 def actor_keys(actor: object, log_prob_field: str) -> dict[str, Any]:
-    """The arguments of ``set_keys`` for the keys under which ``actor`` writes actions and log-probabilities."""
+    """The arguments of ``set_keys`` for where ``actor`` writes actions and log-probabilities."""
     keys = {}
     for field, attribute in (("action", "dist_sample_keys"), (log_prob_field, "log_prob_keys")):
         found = getattr(actor, attribute, None)
@@ -32,7 +33,7 @@ def actor_keys(actor: object, log_prob_field: str) -> dict[str, Any]:
 
 def distribution(actor: Any, batch: TensorDictBase, *, at_next: bool = False) -> tuple[Any, TensorDictBase]:
     """``π(·|s)``, or ``π(·|s')`` with ``at_next``, and the entries that the actor read and wrote for it."""
-    return apply(actor.get_dist, actor.in_keys, batch, None, at_next)
+    return apply(_direct.get_dist, actor, batch, None, at_next)
 
 
 def _draw(dist: Any, shape: tuple[int, ...], reparameterized: bool) -> tuple[Tensor, Tensor]:
@@ -104,7 +105,7 @@ def _has_closed_form_entropy(dist: Any) -> bool:
 
 
 def entropy(dist: Any, samples: int) -> Tensor:
-    """The entropy of one head: exact if its class has a formula, else ``-mean(log π)`` over ``samples`` draws."""
+    """Of one head: exact if its class has a formula, else ``-mean(log π)`` over ``samples`` draws."""
     if _has_closed_form_entropy(dist):
         return dist.entropy()
     return -_draw(dist, (samples,), dist.has_rsample)[1].mean(0)

@@ -27,6 +27,7 @@ class TargetNetUpdater:
             )
         self.loss_module = loss_module
         loss_module._awaits_updater = False
+        loss_module._refresh()
         self.init_()
 
     def init_(self) -> None:

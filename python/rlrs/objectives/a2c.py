@@ -23,7 +23,7 @@ class A2CLoss(OnPolicyLoss):
         loss_critic    = critic_coeff * distance(V(s), value_target)
         loss_entropy   = -entropy_coeff * entropy
 
-    Also returns ``"entropy"``. A batch without an advantage gets one from the value estimator, GAE by default.
+    Also returns ``"entropy"``. A batch without an advantage gets one from the estimator, GAE by default.
 
     Args:
         actor_network, actor: a probabilistic actor.

@@ -14,7 +14,7 @@ from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor, nn
 
 from rlrs.modules._exploration_mode import ExplorationType, set_exploration_type
-from rlrs.objectives._batch import next_key, per_row
+from rlrs.objectives._batch import lookup, next_key, per_row
 from rlrs.objectives._estimator_choice import (
     ValueEstimators,
     as_choice,
@@ -28,6 +28,10 @@ __all__ = ["LossModule"]
 # Padding written by a collector or sampler, and steps that a shifted estimator could not value.
 _MASK_KEYS = (("collector", "mask"), "shifted_valid")
 _ESTIMATOR_KEYS = ("advantage", "value_target", "reward", "done", "terminated", "sample_log_prob")
+
+# The first per-thread mode changes how tensordict reads the mode, which would recompile every loss.
+with set_exploration_type(None, thread_local=True):
+    pass
 
 
 def _in_loss_mode(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -219,7 +223,7 @@ class LossModule(NetworkOwner):
             return None
         mask = None
         for key in _MASK_KEYS if self.loss_mask_key == "auto" else (self.loss_mask_key,):
-            entry = batch.get(key, None)
+            entry = lookup(batch, key)
             if entry is not None:
                 entry = per_row(entry, key, shape).bool()
                 mask = entry if mask is None else mask & entry

@@ -13,7 +13,7 @@ from tensordict.nn import dispatch
 from torch import Tensor, nn
 
 from rlrs.objectives import _policy
-from rlrs.objectives._batch import apply, read, require_same_shape
+from rlrs.objectives._batch import read, require_same_shape, select
 from rlrs.objectives._max_entropy import MaxEntropyLoss
 from rlrs.objectives._off_policy import TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments
@@ -203,7 +203,7 @@ class CQLLoss(MaxEntropyLoss):
     qvalue_loss = q_loss
 
     def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """``loss_cql``, after ``q_loss`` on this batch. Writes the penalties that ``alpha_prime_loss`` reads."""
+        """``loss_cql``, after ``q_loss`` on this batch. Writes what ``alpha_prime_loss`` reads."""
         keys = self._tensor_keys
         q = torch.stack([read(tensordict, keys.pred_q1), read(tensordict, keys.pred_q2)]).squeeze(-1)
         with torch.no_grad():
@@ -232,7 +232,7 @@ class CQLLoss(MaxEntropyLoss):
     def alpha_loss(
         self, tensordict: Any, mask_tensordict: TensorDictBase | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """``loss_alpha`` from the dict of ``actor_loss``, with the mask and weights of ``mask_tensordict``."""
+        """``loss_alpha`` from the dict of ``actor_loss``, masked and weighed by ``mask_tensordict``."""
         if mask_tensordict is None and isinstance(tensordict, TensorDictBase):
             mask_tensordict = tensordict
         return self._average(self._alpha_loss(tensordict[self._tensor_keys.log_prob]), mask_tensordict), {}
@@ -253,7 +253,13 @@ class CQLLoss(MaxEntropyLoss):
         """``num_random`` actions for each state, from the distribution's parameters repeated."""
         actor, acted = self.actor_network, self._repeated(policy[1])
         rebuild = actor.get_dist if getattr(actor, "return_composite", True) else actor.build_dist_from_params
-        return acted, _policy.rsample(rebuild(acted), acted, self._tensor_keys.action)
+        log_prob = _policy.rsample(rebuild(acted), acted, self._tensor_keys.action)
+        if log_prob.shape != acted.shape:
+            raise ValueError(
+                f"The log-probability of {list(acted.shape)} actions has shape {list(log_prob.shape)}. "
+                "It must be one number for each action, as from TanhNormal or an Independent distribution."
+            )
+        return acted, log_prob
 
     def _repeated(self, rows: TensorDictBase) -> TensorDictBase:
         """Each row ``num_random`` times over, along the last batch dimension."""
@@ -266,7 +272,7 @@ class CQLLoss(MaxEntropyLoss):
     ) -> TensorDictBase:
         """The critics' inputs that are not among the actor's entries, repeated."""
         keys = [key for key in self.qvalue_network.in_keys if acted.get(key, None) is None]
-        return apply(self._repeated, keys, batch, at_next=at_next)[0]
+        return self._repeated(select(keys, batch, at_next=at_next))
 
     def _by_state(self, values: Tensor, batch: TensorDictBase) -> Tensor:
         """``[critics, *batch, num_random]`` from values of repeated rows."""

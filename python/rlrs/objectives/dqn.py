@@ -10,7 +10,8 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs.modules import QValueActor
+from rlrs.modules import QValueActor, QValueModule
+from rlrs.objectives import _direct
 from rlrs.objectives._batch import assemble, evaluate, output, read, require_same_shape, run
 from rlrs.objectives._off_policy import OffPolicyLoss, TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments
@@ -70,12 +71,13 @@ class DQNLoss(OffPolicyLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys = self._tensor_keys
-        q = self._q(run(self.value_network, tensordict), read(tensordict, keys.action))
+        q = self._q(run(_before_choice(self.value_network), tensordict), read(tensordict, keys.action))
 
         with torch.no_grad():
             if self.double_dqn:
                 greedy = output(run(self.value_network, tensordict, at_next=True), keys.action)
-                next_q = self._q(run(self.target_value_network, tensordict, at_next=True), greedy)
+                target_values = run(_before_choice(self.target_value_network), tensordict, at_next=True)
+                next_q = self._q(target_values, greedy)
             else:
                 next_q = evaluate(self.target_value_network, keys.value, tensordict, at_next=True)
             target = self._bootstrap(tensordict, next_q)
@@ -106,6 +108,14 @@ class DQNLoss(OffPolicyLoss):
         observed = self.value_network.in_keys
         self._set_transition_keys([self._tensor_keys.action, *observed], observed)
         self._prepare_value_estimator()
+
+
+def _before_choice(network: Any) -> Any:
+    """The part of ``network`` that writes the action values, where the rest only picks the greedy action."""
+    parts = _direct.members(network)
+    if len(parts) == 2 and type(parts[1]) is QValueModule and parts[1].action_mask_key is None:
+        return parts[0]
+    return network
 
 
 # By a spec's class name or the name of an encoding, in lower case and without separators.

@@ -28,8 +28,8 @@ class IQLLoss(CriticEnsembleLoss):
         loss_qvalue = Σ_i distance(Q_i(s, a), r + γ * V(s'))
         loss_actor  = -min(exp(temperature * u), 100) * log π(a|s)
 
-    Also returns ``"entropy"``, which is ``-log π(a|s)`` of the stored actions, and writes the critics' largest
-    squared error to the batch's ``"td_error"``.
+    Also returns ``"entropy"``, which is ``-log π(a|s)`` of the stored actions, and writes the critics'
+    largest squared error to the batch's ``"td_error"``.
 
     Args:
         actor_network: a probabilistic actor.

@@ -133,7 +133,9 @@ class PPOLoss(OnPolicyLoss):
         return self._outputs(batch, terms)
 
     def _objective(self, log_ratio: Tensor, log_weight: Tensor | None, advantage: Tensor) -> dict[str, Any]:
-        return {"loss_objective": -_weighted(log_ratio, log_weight).exp() * advantage}
+        if log_weight is not None:
+            log_ratio = log_ratio + log_weight
+        return {"loss_objective": -log_ratio.exp() * advantage}
 
     def loss_critic(
         self, tensordict: TensorDictBase, acted: TensorDictBase | None = None
@@ -241,18 +243,21 @@ class ClipPPOLoss(PPOLoss):
             low, high = self.clip_epsilon_low, self.clip_epsilon_high
         else:
             low = high = self.clip_epsilon
-        # Clipping the logarithm keeps an overflowing ratio out of the clipped term.
-        clipped = log_ratio.clamp((-low).clamp_min(-1).log1p(), high.log1p())
-        log_full_ratio = _weighted(log_ratio, log_weight)
-        ratio = log_full_ratio.exp()
-        gain = torch.minimum(ratio * advantage, _weighted(clipped, log_weight).exp() * advantage)
+        lower, upper = 1 - low, 1 + high
+        if log_weight is not None:
+            # A row's weight scales its ratio and its bounds alike.
+            weight, log_ratio = log_weight.exp(), log_ratio + log_weight
+            lower, upper = lower * weight, upper * weight
+        ratio = log_ratio.exp()
+        clipped = ratio.clamp(lower, upper)
+        gain = torch.minimum(ratio * advantage, clipped * advantage)
 
         ratio = ratio.detach()
-        shares = log_full_ratio.detach().squeeze(-1).softmax(0)
+        shares = log_ratio.detach().squeeze(-1).softmax(0)
         return {
             "loss_objective": -gain,
-            "clip_fraction": (clipped != log_ratio).to(ratio.dtype).mean(),
-            "ESS": (shares.square().sum(0) * len(shares)).reciprocal(),
+            "clip_fraction": (clipped != ratio).mean(dtype=ratio.dtype),
+            "ESS": (shares.square().sum(0) * shares.shape[0]).reciprocal(),
             "max_ratio": ratio.max(),
             "mean_ratio": ratio.mean(),
         }
@@ -262,7 +267,3 @@ class ClipPPOLoss(PPOLoss):
             kept = [key for key in self._buffers if key.startswith("clip_epsilon")]
             raise AttributeError(f"Setting {name} would have no effect: this loss clips with {kept}.")
         super().__setattr__(name, value)
-
-
-def _weighted(log_ratio: Tensor, log_weight: Tensor | None) -> Tensor:
-    return log_ratio if log_weight is None else log_ratio + log_weight

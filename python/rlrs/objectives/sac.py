@@ -12,7 +12,7 @@ from tensordict.nn import dispatch
 from torch import Tensor, nn
 
 from rlrs.objectives import _policy
-from rlrs.objectives._batch import apply, evaluate, next_key, per_row, read, run
+from rlrs.objectives._batch import evaluate, next_key, per_row, read, run, select
 from rlrs.objectives._max_entropy import MaxEntropyLoss
 from rlrs.objectives._off_policy import TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments
@@ -192,7 +192,7 @@ class SACLoss(MaxEntropyLoss):
             return torch.where(per_row(done, keys.done, value.shape), otherwise, value)
 
         # The actor sees s in place of such an s', which keeps every shape fixed.
-        following, _ = apply(lambda inputs: inputs, actor.in_keys, batch, at_next=True)
+        following = select(actor.in_keys, batch, at_next=True)
         shown = following.named_apply(lambda key, s: unless_done(s, read(batch, key)), nested_keys=True)
         acted, log_prob = self._sample(actor, shown)
         acted.update(following)

@@ -1,0 +1,135 @@
+"""Calling networks without the layers of wrappers that tensordict puts around each module.
+
+An update runs a score of small networks, and those wrappers make more Python calls than their layers. So a
+sequence or a ``TensorDictModule`` that has no hook, override or option is opened, and what it holds is called
+directly. Anything else is called as usual, as is everything under the compiler, which removes the wrappers.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import (
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModule,
+    TensorDictSequential,
+    skip_existing,
+)
+from torch import Tensor
+
+from rlrs.modules._exploration_mode import exploration_type
+from rlrs.modules._probabilistic import ProbabilisticSequential
+
+# The attributes of a module with no options. A tensordict that renames one merely loses the shortcut.
+_UNHOOKED: dict[str, Any] = {
+    "_forward_hooks": {},
+    "_forward_pre_hooks": {},
+    "_backward_hooks": {},
+    "_backward_pre_hooks": {},
+}
+_SEQUENCE = (_UNHOOKED | {"inplace": None, "partial_tolerant": False, "_select_before_return": False}).items()
+_LEAF = (
+    _UNHOOKED | {"inplace": True, "method": None, "method_kwargs": {}, "_kwargs": None, "_get_kwargs": {}}
+).items()
+_GET_DIST = (ProbabilisticTensorDictSequential.get_dist, ProbabilisticSequential.get_dist)
+
+
+def _keeps_methods(base: type, *names: str) -> Callable[[type], bool]:
+    """A test of whether a class has ``base``'s own versions of these methods."""
+    return functools.cache(lambda cls: all(getattr(cls, n, None) is getattr(base, n, None) for n in names))
+
+
+_is_sequence_class = _keeps_methods(
+    TensorDictSequential, "__call__", "forward", "_run_module", "_module_iter"
+)
+_is_leaf_class = _keeps_methods(
+    TensorDictModule, "__call__", "forward", "_call_module", "_write_to_tensordict"
+)
+_is_actor_class = _keeps_methods(
+    ProbabilisticTensorDictSequential, "get_dist_params", "build_dist_from_params", "_run_module"
+)
+
+
+def _may_open() -> bool:
+    return not torch.compiler.is_compiling() and not skip_existing()
+
+
+def _is_plain(state: dict[str, Any], expected: Any) -> bool:
+    return expected <= state.items() and "forward" not in state and "_compiled_call_impl" not in state
+
+
+def _children(sequence: Any) -> Any:
+    return sequence._modules["module"]._modules.values()
+
+
+def members(network: Any) -> list[Any]:
+    """The modules that calling ``network`` comes down to running in order: its own, or just itself."""
+    if _may_open() and _is_sequence_class(type(network)) and _is_plain(network.__dict__, _SEQUENCE):
+        return list(_children(network))
+    return [network]
+
+
+def call(network: Any, data: TensorDictBase) -> TensorDictBase:
+    """``network(data)``."""
+    return _call(network, data) if _may_open() else network(data)
+
+
+def _call(module: Any, data: TensorDictBase) -> TensorDictBase:
+    cls, state = type(module), module.__dict__
+    if _is_leaf_class(cls):
+        if type(data) is TensorDict and _is_plain(state, _LEAF):
+            return _call_leaf(module, data)
+    elif _is_sequence_class(cls) and _is_plain(state, _SEQUENCE):
+        for child in _children(module):
+            data = _call(child, data)
+        return data
+    return module(data)
+
+
+def _call_leaf(module: Any, data: TensorDictBase) -> TensorDictBase:
+    entries, inputs = data._tensordict, []
+    for key in module.in_keys:
+        if key not in entries or type(entries[key]) is not Tensor:
+            return module(data)
+        inputs.append(entries[key])
+    inner = module._modules.get("module")
+    if inner is None:
+        inner = module.module
+    results, keys = inner(*inputs), module.out_keys_source
+    if type(results) is Tensor:
+        results = (results,)
+    elif isinstance(results, (Mapping, TensorDictBase)) and all(key in results for key in keys):
+        results = tuple(results[key] for key in keys)
+    elif not isinstance(results, tuple):
+        results = () if results is None else (results,)
+    if len(keys) == 1 == len(results):
+        (key,), (value,), size = keys, results, data._batch_size
+        fits = type(value) is Tensor and value.shape[: len(size)] == size
+        if fits and type(key) is str and key != "_" and data._device in (None, value.device):
+            entries[key] = value
+            return data
+    return module._write_to_tensordict(data, results)
+
+
+def get_dist(actor: Any, data: TensorDictBase) -> Any:
+    """``actor.get_dist(data)``."""
+    cls = type(actor)
+    if (
+        _may_open()
+        and getattr(cls, "get_dist", None) in _GET_DIST
+        and _is_actor_class(cls)
+        and not actor.return_composite
+        and "get_dist" not in actor.__dict__
+        and exploration_type() is not None
+    ):
+        *body, head = _children(actor)
+        if isinstance(head, ProbabilisticTensorDictModule):
+            for module in body:
+                data = _call(module, data)
+            return head.get_dist(data)
+    return actor.get_dist(data)

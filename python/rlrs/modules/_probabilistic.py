@@ -7,7 +7,7 @@ distribution, written into a plain TensorDict. Anything else goes to tensordict'
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import (
@@ -23,7 +23,7 @@ from rlrs.data.tensor_specs import TensorSpec
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
 from rlrs.modules._output_specs import HasSpec, SpecSequential
 
-Keys = NestedKey | Sequence[NestedKey]
+Keys: TypeAlias = NestedKey | Sequence[NestedKey]
 
 
 def _is_plain_call(tensordict: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

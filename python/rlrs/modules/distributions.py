@@ -64,10 +64,12 @@ class TanhNormal(distributions.Distribution):
     tensor(True)
     """
 
-    arg_constraints: ClassVar = {"loc": constraints.real, "scale": constraints.positive}  # type: ignore[misc]
+    arg_constraints: ClassVar = {"loc": constraints.real, "scale": constraints.positive}
     support = constraints.real
     has_rsample = True
     num_params = 2
+    loc: Tensor
+    scale: Tensor
 
     def __init__(
         self,

@@ -6,8 +6,11 @@ import torch
 from tensordict import NonTensorStack
 from torch.utils.data import DataLoader
 
+from rlrs.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
+from rlrs.envs import StepCounter
 from rlrs.envs.llm import LLMEnv
 from rlrs.modules.llm import TransformersWrapper, from_hf_transformers
+from rlrs.objectives.llm import GRPOLoss
 from tests.modules.llm.models import GPT2, PROMPTS, SAMPLING, load, small_gpt2
 
 RECORDS = [{"text": f"{i}+1=", "answer": i + 1} for i in range(3)]
@@ -139,3 +142,56 @@ def test_tokens_are_appended_without_padding(kind):
 def test_bad_input_is_named(call, error, match):
     with pytest.raises(error, match=match):
         call()
+
+
+def make_token_env(**keys):
+    return LLMEnv(TOKENS, length, batch_size=2, from_text=False, **keys)
+
+
+def check_collected(batch, policy, action_key):
+    """Each step holds its own response's reward, and the log-probabilities that scoring gives."""
+    rows = batch.reshape(-1)
+    assert all(1 <= row["next", "reward"] <= len(row[action_key]) for row in rows.unbind(0))
+    rows["advantage"] = torch.ones(len(rows))
+    assert GRPOLoss(policy, kl_to_inference_coeff=1.0)(rows)["kl_to_inference"] < 1e-8
+
+
+@pytest.mark.parametrize("kind", ["flat", "padded", "ragged"])
+@pytest.mark.parametrize("transformed", [False, True])
+def test_a_collector_gathers_responses_of_different_lengths(kind, transformed):
+    policy, keys = token_policy(kind)
+    env = make_token_env(**keys)
+    collector = Collector(
+        env.append_transform(StepCounter()) if transformed else env,
+        policy,
+        frames_per_batch=6,
+        total_frames=12,
+    )
+    batches = list(collector)
+    collector.shutdown()
+    assert [batch.shape for batch in batches] == [(2, 3)] * 2
+    assert len(torch.cat([batch["collector", "traj_ids"] for batch in batches]).unique()) == 12
+    for batch in batches:
+        check_collected(batch, policy, env.action_key)
+
+
+@pytest.mark.parametrize("kind", [MultiSyncCollector, MultiAsyncCollector])
+def test_collectors_in_other_processes(kind):
+    policy, _ = token_policy("flat")
+    collector = kind([make_token_env] * 2, policy, frames_per_batch=12, total_frames=12)
+    try:
+        (batch,) = collector
+    finally:
+        collector.shutdown()
+    assert batch.numel() == 12
+    check_collected(batch, policy, "tokens_response")
+
+
+def test_a_collector_gathers_text():
+    model, tokenizer = load(GPT2)
+    policy = from_hf_transformers(model, tokenizer=tokenizer, from_text=True, kwargs={"max_new_tokens": 2})
+    collector = Collector(LLMEnv(PROMPTS, length), policy, frames_per_batch=3, total_frames=3)
+    (batch,) = collector
+    collector.shutdown()
+    assert sorted(step["text"] for step in batch.unbind(0)) == sorted(PROMPTS)
+    assert all(step["next", "text"] == step["text"] + step["text_response"] for step in batch.unbind(0))

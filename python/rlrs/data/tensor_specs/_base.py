@@ -182,7 +182,7 @@ class TensorSpec(ABC):
         return self.to("cpu")
 
     def cuda(self: S, device: int | None = None) -> S:
-        return self.to(torch.device("cuda", device))
+        return self.to("cuda" if device is None else f"cuda:{device}")
 
     @property
     def ndim(self) -> int:

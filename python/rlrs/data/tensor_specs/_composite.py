@@ -77,7 +77,7 @@ class Composite(TensorSpec):
             for key, spec in entries.items():
                 self.set(key, spec)
 
-    @property  # type: ignore[override]
+    @property
     def shape(self) -> torch.Size:
         return self._shape
 

@@ -40,6 +40,10 @@ def _draw_allowed(mask: Tensor, size: torch.Size) -> Tensor:
     return torch.multinomial(mask.expand(*size, n).reshape(-1, n).float(), 1).reshape(size)
 
 
+def _unmasked(index: Tensor, mask: Tensor) -> Tensor:
+    return (_one_hot(index, mask.shape[-1], torch.bool) & mask).any(-1)
+
+
 def _require_last(owner: TensorSpec, shape: torch.Size, size: int) -> None:
     if not shape or shape[-1] != size:
         raise ValueError(f"The shape of this {type(owner).__name__} must end with {size}, not {list(shape)}.")
@@ -114,15 +118,12 @@ class Categorical(_Choice):
     def project(self, val: Tensor) -> Tensor:
         index = (val.round() if val.is_floating_point() else val).clamp(0, self.n - 1).long()
         if self.mask is not None:
-            index = torch.where(self._unmasked(index), index, _draw_allowed(self.mask, index.shape))
+            index = torch.where(_unmasked(index, self.mask), index, _draw_allowed(self.mask, index.shape))
         return index.to(self.dtype)
-
-    def _unmasked(self, index: Tensor) -> Tensor:
-        return (_one_hot(index, self.n, torch.bool) & self.mask).any(-1)
 
     def _allows(self, val: Tensor) -> Tensor:
         index = val.long()
-        allowed = (index >= 0) & (index < self.n) if self.mask is None else self._unmasked(index)
+        allowed = (index >= 0) & (index < self.n) if self.mask is None else _unmasked(index, self.mask)
         return (allowed & (index == val)).all()
 
     def to_one_hot(self, val: Tensor, safe: bool | None = None) -> Tensor:

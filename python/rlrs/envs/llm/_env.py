@@ -47,6 +47,9 @@ class LLMEnv(EnvBase):
     ('2+2=4', tensor([1.]))
     """
 
+    dataloader: Iterable[Any]
+    reward_fn: Callable[..., Any]
+
     def __init__(
         self,
         dataloader: Iterable[Any],
@@ -137,7 +140,8 @@ class LLMEnv(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not self._drawn:
             raise RuntimeError("The environment has no prompts yet. Call reset first.")
-        rewards, joined = [], []
+        rewards = []
+        joined: list[Any] = []
         for (prompt, fields), response in zip(self._drawn, self._responses(tensordict), strict=True):
             reward = self.reward_fn(prompt, response, **fields)
             if not hasattr(reward, "__float__") or not math.isfinite(reward):

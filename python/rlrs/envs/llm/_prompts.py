@@ -51,7 +51,7 @@ def _records(item: Any, name: str) -> Iterator[Record]:
                 yield from _records(dict(zip(item, row, strict=True)), name)
     elif _is_prompt(item):
         yield item, {}
-    elif isinstance(item, Iterable) and getattr(item, "ndim", 1):
+    elif isinstance(item, Iterable) and getattr(item, "ndim", None) != 0:
         for part in item:
             yield from _records(part, name)
     else:

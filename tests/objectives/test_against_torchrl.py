@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+from tensordict import TensorDict
 from tensordict.nn import (
     CompositeDistribution,
     ProbabilisticTensorDictModule,
@@ -23,6 +24,7 @@ from .algorithms import (
     OFF_POLICY,
     ON_POLICY,
     ROWS,
+    FixedNoise,
     Joined,
     loss_class,
     loss_terms,
@@ -31,7 +33,7 @@ from .algorithms import (
     networks,
 )
 
-torchrl = pytest.importorskip("torchrl")
+torchrl_modules = pytest.importorskip("torchrl.modules")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 NETWORKS = ["actor_network", "qvalue_network", "value_network", "critic_network"]
@@ -209,7 +211,7 @@ def test_advantages_normalized_for_each_agent():
 def test_one_seed_gives_the_same_draws_from_tanh_normal(name, actors):
     losses = []
     for library, modules in (("rlrs", actors), ("torchrl", "torchrl")):
-        modules = {"rlrs": rlrs.modules, "torchrl": torchrl.modules}[modules]
+        modules = {"rlrs": rlrs.modules, "torchrl": torchrl_modules}[modules]
         torch.manual_seed(0)
         actor = modules.ProbabilisticActor(
             networks()["stochastic"][0],
@@ -219,6 +221,56 @@ def test_one_seed_gives_the_same_draws_from_tanh_normal(name, actors):
         )
         losses.append(make_loss(name, library, nets={"stochastic": actor}))
     assert_same(*losses, make_batch(name))
+
+
+@pytest.mark.parametrize("name", ["clip_ppo", "a2c", "reinforce"])
+@pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.parametrize("actors", ["rlrs", "torchrl"])
+def test_discrete_actor_value_operator(name, one_hot, actors):
+    losses = []
+    for library, source in (("rlrs", actors), ("torchrl", "torchrl")):
+        modules = {"rlrs": rlrs.modules, "torchrl": torchrl_modules}[source]
+        torch.manual_seed(0)
+        joint = modules.ActorValueOperator(
+            TensorDictModule(Joined(OBSERVATION, HIDDEN), ["observation"], ["hidden"]),
+            modules.ProbabilisticActor(
+                TensorDictModule(Joined(HIDDEN, 3), ["hidden"], ["logits"]),
+                in_keys=["logits"],
+                distribution_class=modules.OneHotCategorical if one_hot else distributions.Categorical,
+                return_log_prob=True,
+            ),
+            modules.ValueOperator(Joined(HIDDEN, 1), in_keys=["hidden"]),
+        )
+        nets = {"stochastic": joint.get_policy_operator(), "v": joint.get_value_operator()}
+        losses.append(make_loss(name, library, nets=nets))
+    action = make_batch("dqn", action_space="one_hot" if one_hot else "categorical")["action"]
+    assert_same(*losses, make_batch(name).set("action", action))
+
+
+@pytest.mark.parametrize("name", ["ddpg", "sac", "clip_ppo"])
+def test_agents_in_a_group_of_their_own(name):
+    def inside(*keys):
+        return [("agents", key) for key in keys]
+
+    losses = []
+    for library in ("rlrs", "torchrl"):
+        torch.manual_seed(0)
+        plain = {key: network[0] for key, network in networks().items()}
+        nets = {
+            key: TensorDictModule(leaf.module, inside(*leaf.in_keys), inside(*leaf.out_keys))
+            for key, leaf in plain.items()
+        }
+        head = ProbabilisticTensorDictModule(
+            inside("loc", "scale"), inside("action"), distribution_class=FixedNoise, return_log_prob=True
+        )
+        nets["stochastic"] = ProbabilisticTensorDictSequential(nets["stochastic"], head)
+        loss = make_loss(name, library, nets=nets)
+        fields = ["reward", "done", "terminated", "value" if name == "clip_ppo" else "state_action_value"]
+        loss.set_keys(**{field: ("agents", getattr(loss.tensor_keys, field)) for field in fields})
+        losses.append(loss)
+    agents = make_batch(name, (4, 3)).exclude(*ESTIMATED)
+    following = agents.pop("next")
+    assert_same(*losses, TensorDict(agents=agents, next={"agents": following}, batch_size=4))
 
 
 def two_headed_actor():

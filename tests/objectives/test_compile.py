@@ -4,12 +4,13 @@ import copy
 
 import pytest
 import torch
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from rlrs.modules import ProbabilisticActor, TanhNormal
+from rlrs.modules import OneHotCategorical, ProbabilisticActor, TanhNormal
 from rlrs.objectives import SoftUpdate
 
-from .algorithms import ALL, OFF_POLICY, ROWS, make_batch, make_loss, networks, nudge, total
+from .algorithms import ACTION, ALL, HIDDEN, OFF_POLICY, ROWS, make_batch, make_loss, networks, nudge, total
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +76,15 @@ def test_shared_trunk_and_bounded_temperature():
 
 def test_advantage_estimated_inside_the_graph():
     assert_trains_as_in_eager("a2c", make_loss("a2c"), without=["advantage", "value_target", "state_value"])
+
+
+def test_discrete_actor_whose_features_the_critic_reads():
+    nets = networks("actor")
+    logits = TensorDictModule(torch.nn.Linear(HIDDEN, ACTION), ["hidden"], ["logits"])
+    body = TensorDictSequential(nets["stochastic"][0], logits)
+    actor = ProbabilisticActor(body, ["logits"], distribution_class=OneHotCategorical)
+    loss = make_loss("clip_ppo", trunk="actor", nets={"stochastic": actor}, separate_losses=True)
+    assert_trains_as_in_eager("clip_ppo", loss, backend="eager")
 
 
 def test_redq_with_a_list_of_critics():

@@ -33,7 +33,7 @@ _UNHOOKED: dict[str, Any] = {
     "_backward_pre_hooks": {},
 }
 _SEQUENCE = (_UNHOOKED | {"inplace": None, "partial_tolerant": False, "_select_before_return": False}).items()
-_LEAF = (
+_LEAF: Any = (
     _UNHOOKED | {"inplace": True, "method": None, "method_kwargs": {}, "_kwargs": None, "_get_kwargs": {}}
 ).items()
 _GET_DIST = (ProbabilisticTensorDictSequential.get_dist, ProbabilisticSequential.get_dist)

@@ -149,7 +149,7 @@ class OnPolicyLoss(LossModule):
             key = f"{name}_entropy" if isinstance(name, str) else (*name[:-1], f"{name[-1]}_entropy")
             entropy = _policy.sum_features(_policy.entropy(head, self.samples_mc_entropy), advantage.ndim - 1)
             heads[key] = self._like_advantage(entropy, f"the entropy of {name!r}", advantage)
-        entropy = sum(heads.values())
+        entropy = _policy.total(list(heads.values()), advantage.ndim)
         if self._head_coefficients is None:
             bonus = self.entropy_coeff * entropy
         else:

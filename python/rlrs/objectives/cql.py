@@ -164,7 +164,7 @@ class CQLLoss(MaxEntropyLoss):
             acted, log_prob = self._draw_many(policy)
             next_acted, next_log_prob = self._draw_many(next_policy)
             rows = self._repeated_states(batch, acted)
-        proposals = [
+        proposals: list[tuple[Tensor, Tensor | float]] = [
             (uniform, stored.shape[-1] * math.log(0.5)),
             (next_acted.get(key), next_log_prob),
             (acted.get(key), log_prob),

@@ -42,7 +42,7 @@ def refuse_others(owner: str, arguments: dict[str, Any]) -> None:
 
 
 class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
-    """An iterable of batches. With a replay buffer, each batch goes there, and None is yielded in its place."""
+    """An iterable of batches. With a replay buffer, each goes there, and None is yielded in its place."""
 
     frames_per_batch: int
 
@@ -229,4 +229,5 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
         self.shutdown(timeout, close_env)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(frames_per_batch={self.frames_per_batch}, total_frames={self.total_frames})"
+        sizes = f"frames_per_batch={self.frames_per_batch}, total_frames={self.total_frames}"
+        return f"{type(self).__name__}({sizes})"

@@ -203,7 +203,7 @@ class _MultiCollector(BaseCollector):
 
     @contextlib.contextmanager
     def _settled(self) -> Iterator[None]:
-        """Wait for the batches that were ordered ahead. Those that are not in the replay buffer are dropped."""
+        """Wait for the batches ordered ahead. Those that are not in the replay buffer are dropped."""
         self._check_idle()
         with self._ending_on_failure():
             while self._ordered and (found := self._next_answer()):
@@ -259,15 +259,15 @@ class MultiSyncCollector(_MultiCollector):
         policy: As in ``Collector``.
         num_workers: The number of workers, if ``create_env_fn`` is one function for all.
         frames_per_batch: The steps in a batch, over all workers.
-        cat_results: By default, batches are ``[workers, *envs, time]``. A number is a dimension to concatenate
-            the workers' batches along instead.
+        cat_results: By default, batches are ``[workers, *envs, time]``. A number is a dimension to
+            concatenate the workers' batches along instead.
         update_at_each_batch: Call ``update_policy_weights_`` before each batch.
         replay_buffer: The workers extend it themselves, after ``postproc``.
-        restart_workers: Replace a worker that dies, and collect its batch again. An exception is still raised.
+        restart_workers: Replace a worker that dies, and collect its batch again. Exceptions are still raised.
         num_threads: If given, torch's number of threads in this process.
         num_sub_threads: torch's number of threads in each worker.
-        **kwargs: The other arguments of ``Collector``. The devices and ``create_env_kwargs`` may be lists, with
-            an item for each worker. The hooks run in the workers.
+        **kwargs: The other arguments of ``Collector``. The devices and ``create_env_kwargs`` may be lists,
+            with an item for each worker. The hooks run in the workers.
     """
 
     _in_step = True

@@ -273,7 +273,7 @@ class Collector(BaseCollector):
         return {**state, **policy, "env_state_dict": self.env.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any], **kwargs: Any) -> None:
-        """Go on from a ``state_dict``, with new episodes. ``kwargs`` go to the modules' ``load_state_dict``."""
+        """Go on from a ``state_dict``, with new episodes. ``kwargs`` go to the modules."""
         self.reset()
         self.env.load_state_dict(state_dict["env_state_dict"], **kwargs)
         if "policy_state_dict" in state_dict:

@@ -23,7 +23,7 @@ _TORN = -1
 
 
 def weights_of(source: Any) -> dict[str, Tensor]:
-    """The parameters and buffers of a module, or the tensors of a TensorDict or state dict, by dotted name."""
+    """The tensors of a module's state, of a TensorDict or of a state dict, by dotted name."""
     if isinstance(source, TensorDictBase):
         source = {".".join(path(key)): value for key, value in source.items(True, True)}
     elif isinstance(source, nn.Module):

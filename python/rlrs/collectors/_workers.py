@@ -56,7 +56,7 @@ class RemoteCollector:
         self._columns[number] = {key: column[row] for key, column in layout.view(block.lease()).items()}
 
     def collect(self, frames: int, number: int | None) -> TensorDictBase | bool:
-        """Collect a batch into the replay buffer or a shared block, and say whether it is there; or return it."""
+        """Collect into the replay buffer or a shared block and say whether it worked; or return the batch."""
         collector, columns = self._collector, {} if number is None else self._columns[number]
         placed = set()
 

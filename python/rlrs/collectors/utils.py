@@ -19,7 +19,7 @@ def split_trajectories(
     done_key: Key | None = None,
     as_nested: bool = False,
 ) -> TensorDictBase:
-    """The steps as ``[trajectories, longest]``, padded with zeros. A ``"mask"`` beside the ids marks real steps.
+    """The steps as ``[trajectories, longest]``, padded with zeros, and with a ``"mask"`` beside the ids.
 
     Args:
         rollout_tensordict: Steps, with time as the last batch dimension.

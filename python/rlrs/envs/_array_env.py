@@ -17,10 +17,7 @@ __all__: list[str] = []
 
 # What the array loop does not call. An environment that redefines one of these is stepped through them.
 _BYPASSED = ("_step", "_reset", "step", "reset", "step_mdp", "any_done", "maybe_reset", "rand_action")
-_NUMPY_DTYPES = {
-    getattr(torch, name)
-    for name in ["bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
-}
+_NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype for code in (*"?bBhHiIefd", "i8", "u8")}
 
 
 def is_ours(instance: Any, names: tuple[str, ...]) -> bool:
@@ -43,7 +40,7 @@ def fits_numpy(spec: Any) -> bool:
 
 
 class ArrayEnv(EnvBase):
-    """An environment whose steps are frames. Its end flags are at the root, one of each for an environment."""
+    """An environment whose steps are frames. Its end flags are at the root."""
 
     @abc.abstractmethod
     def _reset_arrays(self, mask: np.ndarray | None, **kwargs: Any) -> Frame:
@@ -51,7 +48,7 @@ class ArrayEnv(EnvBase):
 
     @abc.abstractmethod
     def _step_arrays(self, now: Frame) -> Frame:
-        """The frame that follows. It reads only the actions, the state and ``"_step"``, and changes nothing."""
+        """The frame that follows. Of ``now``, it only reads the actions, the state and ``"_step"``."""
 
     def _fits_arrays(self) -> bool:
         return True

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection, is_tensorclass, unravel_key
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection, unravel_key
 from tensordict.utils import is_non_tensor
 
 __all__: list[str] = []
@@ -75,7 +75,7 @@ def is_dense(value: Any) -> bool:
 
 def dense_leaves(tensordict: Any) -> dict[Key, torch.Tensor] | None:
     """The leaves of a plain TensorDict that holds nothing but ordinary tensors; otherwise None."""
-    if type(tensordict) is not TensorDict or is_tensorclass(tensordict):
+    if type(tensordict) is not TensorDict:
         return None
     found = leaves(tensordict)
     return found if all(map(is_dense, found.values())) else None
@@ -150,4 +150,7 @@ def choose(mask: torch.Tensor, new: TensorDictBase, old: TensorDictBase) -> Tens
 
 def stack(tensordicts: list[TensorDictBase], dim: int) -> TensorDictBase:
     """A dense stack where keys and shapes agree, and a lazy one where they do not."""
-    return TensorDict.maybe_dense_stack(tensordicts, dim)
+    try:
+        return TensorDict.maybe_dense_stack(tensordicts, dim)
+    except RuntimeError:  # Some are ragged themselves.
+        return LazyStackedTensorDict.lazy_stack(tensordicts, dim)

@@ -122,8 +122,8 @@ def _updating(policy: Any) -> Policy:
             return out
         if not (isinstance(out, dict) or is_tensor_collection(out)):
             raise TypeError(
-                f"The policy was given a TensorDict and returned {type(out).__name__}. Return the TensorDict, "
-                "or wrap the policy in a TensorDictModule."
+                f"The policy was given a TensorDict and returned {type(out).__name__}. Return the "
+                "TensorDict, or wrap the policy in a TensorDictModule."
             )
         return tensordict.update(out)
 

@@ -46,7 +46,8 @@ class _SharingPickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         reducer = reduction.ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
         if isinstance(obj, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)):
-            if reducer is not None and obj.device.type == "cpu" and obj.is_shared():
+            memory = getattr(obj, "_untyped_storage", obj)  # A TypedStorage warns whenever it is asked.
+            if reducer is not None and memory.device.type == "cpu" and memory.is_shared():
                 return reducer(obj)
         elif reducer is not None and not callable(obj):
             return reducer(obj)

@@ -63,7 +63,7 @@ def _anonymous_file() -> int:
 
 
 class Block:
-    """Memory that knows whether anything still uses it, so that it can be filled again without page faults."""
+    """Memory that knows whether anything still uses it, so that it can be reused without page faults."""
 
     def __init__(self, size: int, descriptor: int = -1) -> None:
         self.size, self.descriptor = max(size, 1), descriptor

@@ -271,7 +271,7 @@ class _BatchedEnv(ArrayEnv):
 
 
 class SerialEnv(_BatchedEnv):
-    """A batch of environments that are stepped in turn, in this process. See ``ParallelEnv`` for the arguments.
+    """A batch of environments stepped in turn, in this process. Its arguments are those of ``ParallelEnv``.
 
     >>> from rlrs.envs import GymEnv
     >>> SerialEnv(3, lambda: GymEnv("Pendulum-v1")).rollout(5).batch_size
@@ -311,7 +311,7 @@ class SerialEnv(_BatchedEnv):
 class ParallelEnv(_BatchedEnv):
     """A batch of environments, each in its own process. Actions and outputs pass through shared memory.
 
-    If a worker raises or dies, or Ctrl-C interrupts a step, all the workers are ended and the error is raised.
+    If a worker raises or dies, or Ctrl-C interrupts a step, all workers are ended and the error is raised.
 
     Args:
         num_workers: The number of environments.

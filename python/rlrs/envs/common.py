@@ -42,9 +42,9 @@ def _truncate_last_step(steps: TensorDictBase, done_keys: list[Key]) -> None:
 class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
     """An environment that reads and writes TensorDicts.
 
-    A subclass sets ``observation_spec`` and ``action_spec`` (``reward_spec`` and ``done_spec`` have defaults),
-    and writes ``_reset(tensordict)``, ``_step(tensordict)`` and ``_set_seed(seed)``. The first two return a new
-    TensorDict. With ``batch_locked = False`` it accepts inputs of any batch size.
+    A subclass sets ``observation_spec`` and ``action_spec`` (``reward_spec`` and ``done_spec`` have
+    defaults), and writes ``_reset(tensordict)``, ``_step(tensordict)`` and ``_set_seed(seed)``. The first two
+    return a new TensorDict. With ``batch_locked = False`` it accepts inputs of any batch size.
 
     Args:
         device: Where outputs are put.
@@ -82,7 +82,7 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        """The first observations. Only the environments marked in ``"_reset"``, if it is there, start again."""
+        """The first observations. If there is a ``"_reset"``, only the environments it marks start again."""
 
     @abc.abstractmethod
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import importlib
 import importlib.util
@@ -26,7 +27,7 @@ _RESERVED = {"reward", "done", "terminated", "truncated", "next"}
 
 
 class set_gym_backend(contextlib.ContextDecorator):
-    """Names the Gym library to use, as a context, a decorator or with ``.set()``. Only Gymnasium is accepted."""
+    """Names the Gym library, as a context, a decorator or with ``.set()``. Only Gymnasium is accepted."""
 
     def __init__(self, backend: str | ModuleType) -> None:
         name = backend if isinstance(backend, str) else backend.__name__
@@ -57,6 +58,15 @@ class _FrameSkip(gymnasium.Wrapper):
         return observation, total, terminated, truncated, info
 
 
+class _CopyFinal(gymnasium.Wrapper):
+    """Keeps a final observation from being overwritten by the reset that SAME_STEP mode makes at once."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        kept = copy.deepcopy(observation) if terminated or truncated else observation
+        return kept, reward, terminated, truncated, info
+
+
 def _is_image(space: gymnasium.Space) -> bool:
     return (
         isinstance(space, gymnasium.spaces.Box)
@@ -80,6 +90,8 @@ class _Vector:
             self._resets_some = True
         elif self.mode is AutoresetMode.NEXT_STEP:
             self._probe_reset_mask()
+        if isinstance(env.unwrapped, SyncVectorEnv) and self.mode is AutoresetMode.SAME_STEP:
+            env.unwrapped.envs = [_CopyFinal(each) for each in env.unwrapped.envs]
 
     def _flat(self, observations: Any) -> list[np.ndarray]:
         space = self.env.single_observation_space

@@ -165,7 +165,7 @@ class Transform(nn.Module):
 
     @functools.cached_property
     def parent(self) -> Any:
-        """The environment as this transform sees it: the base, and the transforms before. None outside one."""
+        """The environment as this transform sees it, through the transforms before it. None outside one."""
         env = self.container
         return None if env is None else env._seen_by(self._predecessors())
 

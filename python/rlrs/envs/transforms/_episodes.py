@@ -72,7 +72,7 @@ class StepCounter(_EpisodeTransform):
 
     @functools.cached_property
     def _counters(self) -> list[tuple[Key, Key, Key, list[Key]]]:
-        """For each count: its key, its "done" and "truncated" keys, and the other flags that the limit sets."""
+        """Each count's key, its "done" and "truncated" keys, and the other flags that its limit sets."""
         names = (self.truncated_key, "done") if self.update_done else (self.truncated_key,)
         counters = []
         for done in self._done_keys:

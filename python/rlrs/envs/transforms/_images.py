@@ -65,7 +65,7 @@ class ToTensorImage(ValueTransform):
 
 
 class GrayScale(ValueTransform):
-    """Turns ``[..., 3, height, width]`` into its luma, ``[..., 1, height, width]``. By default, of "pixels"."""
+    """Turns ``[..., 3, height, width]`` into its luma, ``[..., 1, height, width]``; by default "pixels"."""
 
     def __init__(self, in_keys: Any = None, out_keys: Any = None) -> None:
         super().__init__("pixels" if in_keys is None else in_keys, out_keys)

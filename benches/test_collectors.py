@@ -1,0 +1,79 @@
+"""Collectors with a random policy and 100 frames a batch, per frame."""
+
+import contextlib
+import functools
+import importlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+from simulators import Bare, make_env, run_bare, start_bare
+
+BATCH = 100
+FRAMES = 20 * BATCH
+PONG = "ALE/Pong-v5"
+KINDS = {
+    "Collector": "one process",
+    "MultiSyncCollector": "2 synchronous",
+    "MultiAsyncCollector": "2 asynchronous",
+}
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+def collecting(stack, package, kind, name, counted):
+    """A function that collects FRAMES more frames."""
+    make = functools.partial(make_env, package, name, counted)
+    build = getattr(importlib.import_module(f"{package}.collectors"), kind)
+    collector = build(make if kind == "Collector" else [make, make], None, frames_per_batch=BATCH)
+    stack.callback(collector.shutdown)
+    batches = iter(collector)
+
+    def run():
+        if package == "rlrs":
+            # With an end in sight, its workers do not collect ahead, while the clock is stopped.
+            collector.total_frames = collector.stats()["frames"] + FRAMES
+        for _ in range(FRAMES // BATCH):
+            next(batches)
+
+    return run
+
+
+def bare(stack, kind, name, counted):
+    """A function that takes FRAMES bare steps, in as many processes as the collector has."""
+    if kind == "Collector":
+        return functools.partial(Bare(name, counted).run, FRAMES)
+    spawn = multiprocessing.get_context("spawn")
+    pools = [
+        stack.enter_context(ProcessPoolExecutor(1, spawn, start_bare, (name, counted))) for _ in range(2)
+    ]
+    return lambda: [future.result() for future in [pool.submit(run_bare, FRAMES // 2) for pool in pools]]
+
+
+def test_cartpole(race, stack):
+    arguments = ("Collector", "CartPole-v1", False)
+    calls = {
+        "rlrs": collecting(stack, "rlrs", *arguments),
+        "TorchRL": collecting(stack, "torchrl", *arguments),
+        "bare": bare(stack, *arguments),
+    }
+    race("Collector, CartPole-v1, a frame", calls, targets={"TorchRL": 8}, per=FRAMES, rounds=7)
+
+
+# One peer a race: TorchRL's asynchronous workers go on collecting in the next contestant's time.
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("name", "peer", "target"), [("cheetah", "TorchRL", 4), (PONG, "TorchRL", 1.25), (PONG, "bare", 0.85)]
+)
+def test_short_episodes(race, stack, kind, name, peer, target):
+    arguments = (kind, name, True)
+    calls = {
+        "rlrs": collecting(stack, "rlrs", *arguments),
+        peer: bare(stack, *arguments) if peer == "bare" else collecting(stack, "torchrl", *arguments),
+    }
+    label = f"collect {name} with StepCounter(50), {KINDS[kind]}, a frame"
+    race(label, calls, targets={peer: target}, per=FRAMES, rounds=7)

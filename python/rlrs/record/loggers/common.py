@@ -1,0 +1,99 @@
+"""What all loggers share."""
+
+from __future__ import annotations
+
+import abc
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+__all__ = ["Logger"]
+
+
+def _require(module: str, package: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"{purpose} needs a package: pip install '{package}'.") from error
+
+
+def _check_video(video: Tensor) -> Tensor:
+    if video.ndim != 5 or video.shape[2] not in (1, 3):
+        raise ValueError(
+            f"A video must be [videos, time, 1 or 3 channels, height, width], but got {list(video.shape)}."
+        )
+    return video.detach().cpu()
+
+
+def _plain_settings(cfg: Any) -> dict[str, Any]:
+    if type(cfg).__module__.startswith("omegaconf"):
+        return importlib.import_module("omegaconf").OmegaConf.to_container(cfg, resolve=True)
+    return dict(cfg)
+
+
+def _plain_metrics(metrics: Mapping[str, Any] | TensorDictBase, separator: str) -> dict[str, Any]:
+    if isinstance(metrics, TensorDictBase):
+        metrics = dict(metrics.flatten_keys(separator).items())
+    return {
+        name: (value.item() if value.numel() == 1 else value.tolist()) if isinstance(value, Tensor) else value
+        for name, value in metrics.items()
+    }
+
+
+class Logger(abc.ABC):
+    """A logger of one experiment. ``experiment`` is what ``_create_experiment`` returns: the writer."""
+
+    def __init__(self, exp_name: str, log_dir: Any) -> None:
+        self.exp_name, self.log_dir = exp_name, log_dir
+        self.experiment = self._create_experiment()
+
+    @abc.abstractmethod
+    def _create_experiment(self) -> Any: ...
+
+    @abc.abstractmethod
+    def log_scalar(self, name: str, value: float, step: int | None = None) -> None:
+        """Log one number."""
+
+    @abc.abstractmethod
+    def log_video(self, name: str, video: Tensor, step: int | None = None, **kwargs: Any) -> None:
+        """Log uint8 ``[videos, time, channels, height, width]``, with 1 or 3 channels."""
+
+    @abc.abstractmethod
+    def log_hparams(self, cfg: Any) -> None:
+        """Log the settings: a dict, or an OmegaConf one."""
+
+    def log_histogram(self, name: str, data: Any, **kwargs: Any) -> None:
+        """Log the distribution of ``data``, with ``step`` and ``bins``."""
+        raise NotImplementedError(f"{type(self).__name__} has no histograms. Use TensorBoard or wandb.")
+
+    def log_metrics(
+        self, metrics: Mapping[str, Any] | TensorDictBase, step: int | None = None, *, keys_sep: str = "/"
+    ) -> dict[str, Any]:
+        """Log several numbers, and return them as Python's. ``keys_sep`` joins a TensorDict's nested keys."""
+        plain = _plain_metrics(metrics, keys_sep)
+        for name, value in plain.items():
+            self.log_scalar(name, value, step=step)
+        return plain
+
+    def _tell_writer(self, method: str) -> None:
+        if hasattr(self.experiment, method):
+            getattr(self.experiment, method)()
+
+    def flush(self) -> None:
+        """Write out what has been logged."""
+        self._tell_writer("flush")
+
+    def close(self) -> None:
+        """Flush, and end the experiment."""
+        self.flush()
+        self._tell_writer("finish" if hasattr(self.experiment, "finish") else "close")
+
+    def shutdown(self) -> None:
+        """The same as ``close``."""
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(exp_name={self.exp_name!r}, log_dir={self.log_dir!r})"

@@ -19,7 +19,7 @@ def make_env(package, name, counted=False):
 
 
 class Bare:
-    """The same steps and resets with nothing around them: actions are drawn beforehand, and nothing is kept."""
+    """The same steps and resets with nothing around them: actions are drawn first, and nothing is kept."""
 
     def __init__(self, name, counted=False):
         random = np.random.default_rng(0)

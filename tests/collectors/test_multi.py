@@ -16,8 +16,7 @@ from rlrs.envs import GymWrapper, SerialEnv
 from rlrs.envs._processes import Worker, stop
 from rlrs.envs._shared_memory import Block
 from tests.collectors.policies import assert_episodes_are_whole, fill, stamp
-from tests.envs.test_batched_envs import Chat
-from tests.envs.toys import Screen, Walk, assert_same, cartpole, counter, is_gone, wait_until
+from tests.envs.toys import Chat, Screen, Walk, assert_same, cartpole, counter, is_gone, wait_until
 
 BOTH = pytest.mark.parametrize("kind", [MultiSyncCollector, MultiAsyncCollector])
 
@@ -95,9 +94,12 @@ def test_strings_and_ragged_tensors_come_through(make):
         assert batch["collector", "traj_ids"][1].tolist() == [2 * number + 1] * 2
 
 
-def test_workers_take_weights_only_when_told(make):
-    policy = stamp().share_memory()
+def test_workers_follow_the_policy_until_the_first_update_and_then_only_when_told(make):
+    policy = fill(stamp(), 7).share_memory()
     collector = make(MultiSyncCollector, [counter] * 2, policy, frames_per_batch=2)
+    fill(policy, 1)
+    assert (collector.next()["weights"] == 1).all()
+    collector.update_policy_weights_()
     fill(policy, 2)
     assert (collector.next()["weights"] == 1).all()
     collector.update_policy_weights_()
@@ -215,16 +217,16 @@ def test_ctrl_c_during_a_batch_ends_the_workers():
 
 
 SCRIPT = """
-import os, signal, time
+import collections, signal, time
 from rlrs.collectors import MultiAsyncCollector
 from rlrs.envs import ParallelEnv
-from tests.collectors.test_collector import Rows
 from tests.envs.toys import counter
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)
     stuck = lambda: ParallelEnv(1, lambda: counter(fails_at=1, failure="hang"), mp_start_method="fork")
-    collector = MultiAsyncCollector([counter, stuck], frames_per_batch=2, replay_buffer=Rows(), restart_workers=True)
+    options = {"frames_per_batch": 2, "replay_buffer": collections.deque(maxlen=1), "restart_workers": True}
+    collector = MultiAsyncCollector([counter, stuck], **options)
     collector.start()
     print("ready", flush=True)
     time.sleep(600)

@@ -1,15 +1,13 @@
 import gc
 import os
 import signal
+import threading
 
 import pytest
 import torch
-from tensordict import TensorDict
 
-from rlrs.data import Bounded
 from rlrs.envs import (
     Compose,
-    EnvBase,
     GymEnv,
     ObservationNorm,
     ParallelEnv,
@@ -19,7 +17,7 @@ from rlrs.envs import (
     TransformedEnv,
     check_env_specs,
 )
-from tests.envs.toys import Walk, assert_same, cartpole, counter, general, is_gone, seeded_rollout
+from tests.envs.toys import Chat, Walk, assert_same, cartpole, counter, general, is_gone, seeded_rollout
 
 
 def counted():
@@ -96,26 +94,6 @@ def test_attributes_methods_and_state_reach_the_workers():
     env.close()
 
 
-class Chat(EnvBase):
-    """Its steps hold a string and a tensor that grows, and it has no observation spec."""
-
-    def __init__(self, length):
-        super().__init__()
-        self.action_spec, self.length = Bounded(0, 1, (1,)), length
-
-    def _reset(self, tensordict):
-        return TensorDict(text="<", tokens=torch.zeros(1))
-
-    def _step(self, tensordict):
-        tokens = torch.cat([tensordict["tokens"], tensordict["action"]])
-        return TensorDict(
-            text=tensordict["text"] + "x", tokens=tokens, reward=0.0, done=len(tokens) > self.length
-        )
-
-    def _set_seed(self, seed):
-        pass
-
-
 @pytest.mark.parametrize("kind", [SerialEnv, ParallelEnv])
 def test_strings_and_ragged_tensors_pass_whole(kind):
     env = kind(2, [lambda: Chat(1), lambda: Chat(2)])
@@ -155,6 +133,19 @@ def test_a_worker_killed_between_steps_is_noticed():
 def test_a_maker_that_raises_is_reported():
     with pytest.raises(RuntimeError, match="NoSuchEnv"):
         ParallelEnv(2, lambda: GymEnv("NoSuchEnv-v0"))
+
+
+def test_an_attribute_that_cannot_be_sent_leaves_the_workers_running():
+    def make():
+        env = counter()
+        env.lock = threading.Lock()
+        return env
+
+    env = ParallelEnv(1, make)
+    with pytest.raises(AttributeError, match="cannot be pickled"):
+        _ = env.lock
+    assert env.rollout(2).shape == (1, 2)
+    env.close()
 
 
 def test_a_forgotten_batch_ends_its_workers():

@@ -32,6 +32,23 @@ def test_a_users_environment_gets_its_flags_shapes_and_own_copies():
     assert data.names == ["time"]
 
 
+def test_a_users_environment_may_use_common_private_names_and_truncate_without_a_spec():
+    class Timed(Walk):
+        def __init__(self):
+            super().__init__()
+            self._make_specs()
+            self._ended = self._cached = self._store = False
+
+        def _make_specs(self):
+            self.reward_spec = Unbounded((1,))
+
+        def _step(self, tensordict):
+            out = super()._step(tensordict)
+            return out.update({"truncated": out.pop("done"), "terminated": False})
+
+    assert Timed().rollout(9)["next", "done"].flatten().tolist() == [False, False, True]
+
+
 def test_step_and_maybe_reset_keeps_the_final_observation():
     env = counter(1)
     step, following = env.step_and_maybe_reset(env.rand_action(env.reset()).set("note", torch.ones(())))

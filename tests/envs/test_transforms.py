@@ -228,7 +228,7 @@ def test_vec_norm_counts_only_real_observations_and_can_be_saved_and_frozen():
     env = make()
     data = env.rollout(7, break_when_any_done=False)
     seen = torch.cat(
-        [data["next", *OBS].flatten(0, 1), data["observation"][data["observation"][..., 1] == 0]]
+        [data["next", "observation"].flatten(0, 1), data["observation"][data["observation"][..., 1] == 0]]
     )
     torch.testing.assert_close(env.transform.loc["observation"], seen.mean(0))
     torch.testing.assert_close(env.transform.scale["observation"], seen.std(0, correction=0))

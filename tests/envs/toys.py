@@ -140,6 +140,26 @@ class Walk(EnvBase):
         self.seed = seed
 
 
+class Chat(EnvBase):
+    """Its steps hold a string and a tensor that grows, and it has no observation spec."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.action_spec, self.length = Bounded(0, 1, (1,)), length
+
+    def _reset(self, tensordict):
+        return TensorDict(text="<", tokens=torch.zeros(1))
+
+    def _step(self, tensordict):
+        tokens = torch.cat([tensordict["tokens"], tensordict["action"]])
+        return TensorDict(
+            text=tensordict["text"] + "x", tokens=tokens, reward=0.0, done=len(tokens) > self.length
+        )
+
+    def _set_seed(self, seed):
+        pass
+
+
 class Nothing(Transform):
     """A user's own transform."""
 

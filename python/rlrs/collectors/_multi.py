@@ -65,8 +65,11 @@ class _MultiCollector(BaseCollector):
             num_workers = len(create_env_fn) if isinstance(create_env_fn, Sequence) else 1
         if num_workers < 1:
             raise ValueError("A collector needs at least one worker.")
-        self.num_workers, self.cat_results = num_workers, cat_results
+        self.num_workers = num_workers
+        self.cat_results: Any = cat_results
         self.update_at_each_batch = update_at_each_batch
+        # TorchRL's workers read the learner's own tensors, so some scripts never send weights.
+        self._follows_policy = policy is not None
         self.policy = one_policy(policy, policy_factory)
         if num_threads is not None:
             torch.set_num_threads(num_threads)
@@ -165,8 +168,8 @@ class _MultiCollector(BaseCollector):
         return self._postprocess(batch if device is None else batch.to(device))
 
     def _next_batch(self) -> TensorDictBase | None:
-        if self.update_at_each_batch and self._thread is None:
-            self._publish(None)
+        if self._thread is None:
+            self._follow_policy()
         with self._ending_on_failure():
             self._order_more()
             found = self._next_answer()
@@ -189,7 +192,12 @@ class _MultiCollector(BaseCollector):
     def _release(self, timeout: float | None, close_env: bool) -> None:
         stop(self._processes, 5.0 if timeout is None else timeout)
 
+    def _follow_policy(self) -> None:
+        if self._weights is not None and (self.update_at_each_batch or self._follows_policy):
+            self._weights.publish(self.policy)
+
     def _publish(self, weights: Any) -> None:
+        self._follows_policy = False
         if self._weights is not None:
             self._weights.publish(self.policy if weights is None else weights)
         elif weights is not None:
@@ -235,7 +243,8 @@ class _MultiCollector(BaseCollector):
         """Go on from a ``state_dict``, with new episodes."""
         states = [state_dict[f"worker{actor.index}"] for actor in self._actors]
         if "policy_state_dict" in states[0]:
-            self._publish(states[0]["policy_state_dict"])
+            self.policy.load_state_dict(states[0]["policy_state_dict"])
+            self._weights.publish(self.policy)  # type: ignore[union-attr]
         with self._settled():
             for actor, state in zip(self._actors, states, strict=True):
                 actor.ask("forward", "load_state_dict", state)
@@ -251,8 +260,9 @@ class MultiSyncCollector(_MultiCollector):
     """Workers that each collect a share of every batch, and wait while it is used. Suits on-policy learning.
 
     Workers write into shared memory, which becomes the batch with no copy. Each runs a copy of the policy:
-    call ``update_policy_weights_`` after changing it. If one raises or dies, all are ended and the error is
-    raised here. After ``start``, they do not wait for each other.
+    call ``update_policy_weights_`` after changing it. Until the first such call, iteration makes it before
+    each batch. If a worker raises or dies, all are ended and the error is raised here.
+    After ``start``, they do not wait for each other.
 
     Args:
         create_env_fn: A list with a function, or an environment, for each worker. Lambdas will do.
@@ -275,8 +285,7 @@ class MultiSyncCollector(_MultiCollector):
     def _next_batch(self) -> TensorDictBase | None:
         if self._thread is not None:
             return super()._next_batch()
-        if self.update_at_each_batch:
-            self._publish(None)
+        self._follow_policy()
         answers: dict[int, Any] = {}
         with self._ending_on_failure():
             place = self._shared.reserve()

@@ -45,6 +45,13 @@ def _compiled(policy: Any, options: bool | dict[str, Any]) -> Policy:
     return lambda tensordict: (policy if next(calls) < eager_calls else compiled)(tensordict)
 
 
+def _takes_timeout(extend: Callable[..., Any]) -> bool:
+    try:
+        return "timeout" in inspect.signature(extend).parameters
+    except ValueError:  # A built-in has no signature.
+        return False
+
+
 def one_policy(policy: Any, policy_factory: Callable[[], Any] | None) -> Any:
     if policy is not None and policy_factory is not None:
         raise TypeError("Pass a policy or a policy_factory, not both.")
@@ -155,8 +162,7 @@ class Collector(BaseCollector):
         self._ids, self._recycler = TrajectoryIds(), Recycler()
         self._stepper: Any = None
         self._gives_up: Callable[[], Any] = self._stopping.is_set
-        extend = None if replay_buffer is None else replay_buffer.extend
-        self._write_waits = extend is not None and "timeout" in inspect.signature(extend).parameters
+        self._write_waits = replay_buffer is not None and _takes_timeout(replay_buffer.extend)
 
     def _adopt_policy(self, own_copy: bool) -> None:
         trusted, compile_policy, cudagraph_policy = self._policy_options
@@ -216,7 +222,7 @@ class Collector(BaseCollector):
             batch = stepper.run(policy, self._steps, allocate=allocate)
             self._stepper = stepper  # After a failure, the environment is reset before it is used again.
         if self.track_traj_ids:
-            ids = self._ids.label(to_array(self.env._ended(batch.get("next"))))
+            ids = self._ids.label(to_array(self.env._episode_ends(batch.get("next"))))
             batch.set(TRAJECTORY_KEY, ids)
         if self.set_truncated:
             _truncate_last_step(batch, self.env.done_keys)

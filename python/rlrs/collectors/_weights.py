@@ -19,7 +19,6 @@ __all__: list[str] = []
 # A block's lock keeps out other processes, and this one keeps out other threads.
 _THREADS = threading.Lock()
 _VERSION = ("version",)
-_TORN = -1
 
 
 def weights_of(source: Any) -> dict[str, Tensor]:
@@ -52,7 +51,8 @@ class SharedWeights:
 
     def _map(self) -> None:
         arrays = self._layout.view(self._block.lease())
-        self._version, self._published, self._taken = arrays.pop(_VERSION), 0, 0
+        # The version counts the updates. It is negative during one, and stays so if Ctrl-C interrupts it.
+        self._version, self._taken = arrays.pop(_VERSION), 0
         self._tensors = {
             name: torch.from_numpy(arrays[name]).view(dtype).view(shape)
             for name, (shape, dtype) in self._kinds.items()
@@ -79,11 +79,11 @@ class SharedWeights:
         if isinstance(source, nn.Module) and len(weights) > len(self._kinds):
             raise ValueError(f"The policy has no place for {sorted(weights.keys() - self._kinds.keys())}.")
         with _THREADS, self._block.locked():
-            self._version[...] = _TORN  # It stays so if Ctrl-C interrupts the copy.
+            version = abs(int(self._version)) + 1
+            self._version[...] = -version
             for name, shared in self._tensors.items():
                 shared.copy_(weights[name])
-            self._published += 1
-            self._version[...] = self._published
+            self._version[...] = version
 
     def take(self, policy: nn.Module) -> None:
         """Copy the weights into ``policy``, if there are new ones."""
@@ -91,7 +91,7 @@ class SharedWeights:
             return
         weights = weights_of(policy)
         with torch.no_grad(), _THREADS, self._block.locked(exclusive=False):
-            if self._version != _TORN:
+            if self._version > 0:
                 for name, shared in self._tensors.items():
                     weights[name].copy_(shared)
                 self._taken = int(self._version)

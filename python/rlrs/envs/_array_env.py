@@ -59,14 +59,14 @@ class ArrayEnv(EnvBase):
             plain = on_host and not self.run_type_checks and is_ours(self, _BYPASSED)
             return plain and self.reset_keys == ["_reset"] and self._fits_arrays()
 
-        return self._cached("has_arrays", find)
+        return self._derived_value("has_arrays", find)
 
     def _input_keys(self) -> list[Key]:
-        return self._cached("input_keys", lambda: [*self.action_keys, *self.state_keys])
+        return self._derived_value("input_keys", lambda: [*self.action_keys, *self.state_keys])
 
     def _reset_ended(self, now: Frame) -> Frame:
         """``now``, with new episodes in the environments that are done."""
-        mask = now["done"].reshape(*self.batch_size, -1).any(-1) if self.batch_size else None
+        mask: Any = now["done"].reshape(*self.batch_size, -1).any(-1) if self.batch_size else None
         if mask is None or mask.all():
             return {**now, **self._reset_arrays(None)}
         fresh = self._reset_arrays(mask)
@@ -80,7 +80,7 @@ class ArrayEnv(EnvBase):
         return to_tensordict(self._step_arrays(now), self.batch_size, self.device)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        mask = None if tensordict is None else self._any(tensordict, self.reset_keys)
+        mask = None if tensordict is None else self._any_flag_set(tensordict, self.reset_keys)
         if mask is not None and not mask.any():
             return self.full_observation_spec.zero()
         frame = self._reset_arrays(None if mask is None or mask.all() else to_array(mask), **kwargs)

@@ -121,9 +121,9 @@ class Member:
 
     def reset_tensordict(self, tensordict: TensorDictBase | None, kwargs: dict[str, Any]) -> TensorDictBase:
         env = self._env
-        mask = None if tensordict is None else env._any(tensordict, env.reset_keys)
+        mask = None if tensordict is None else env._any_flag_set(tensordict, env.reset_keys)
         if mask is None or mask.any() or self._last is None:
-            self._last = env._check_output("_reset", tensordict, env._reset(tensordict, **kwargs))
+            self._last = env._check_returned("_reset", tensordict, env._reset(tensordict, **kwargs))
         return self._last.exclude(*env.reward_keys)
 
     def apply(self, function: Callable[[Any], Any]) -> Any:

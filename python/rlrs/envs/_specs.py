@@ -45,7 +45,7 @@ def _spec_property(kind: str, *, full: bool, unbatched: bool = False) -> Any:
         return spec[(0,) * len(env.batch_size)] if unbatched and env.batch_size else spec
 
     def setter(env: EnvSpecs, spec: Any) -> None:
-        env._declare(kind, spec.expand(*env.batch_size, *spec.shape) if unbatched else spec)
+        env._declare_spec(kind, spec.expand(*env.batch_size, *spec.shape) if unbatched else spec)
 
     return property(getter, setter, doc=f"The {kind} spec{' of one environment' if unbatched else ''}.")
 
@@ -57,7 +57,7 @@ def _keys_property(kind: str) -> Any:
             return sorted(keys, key=lambda key: (len(path(key)), path(key)))
 
         # Scripts add observations and state to a spec in place, and no step asks for their keys.
-        return find() if kind in ("observation", "state") else env._cached(kind, find)
+        return find() if kind in ("observation", "state") else env._derived_value(kind, find)
 
     return property(getter, doc=f"The keys of the {kind} spec, outermost first.")
 
@@ -104,27 +104,27 @@ class EnvSpecs(nn.Module):
     reward_key = _key_property("reward")
     done_key = _key_property("done")
 
-    _derived: dict[str, Any]
+    _derived_values: dict[str, Any]
     _batch_size = torch.Size()
     _device: torch.device | None = None
 
-    def _store(self, name: str) -> dict[str, Any]:
+    def _lazy_dict(self, name: str) -> dict[str, Any]:
         # A subclass may set specs before it calls `super().__init__()`.
         return self.__dict__.setdefault(name, {})
 
-    def _cached(self, name: str, compute: Callable[[], Any]) -> Any:
+    def _derived_value(self, name: str, compute: Callable[[], Any]) -> Any:
         try:
-            return self.__dict__["_derived"][name]
+            return self.__dict__["_derived_values"][name]
         except KeyError:
-            value = self._store("_derived")[name] = compute()
+            value = self._lazy_dict("_derived_values")[name] = compute()
             return value
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_derived": {}}
+        return {**super().__getstate__(), "_derived_values": {}}
 
     def empty_cache(self) -> None:
         """Forget what was derived from the specs."""
-        self._store("_derived").clear()
+        self._lazy_dict("_derived_values").clear()
 
     @property
     def batch_size(self) -> torch.Size:
@@ -134,7 +134,7 @@ class EnvSpecs(nn.Module):
     @batch_size.setter
     def batch_size(self, batch_size: Any) -> None:
         self.__dict__["_batch_size"] = torch.Size(batch_size)
-        for spec in self._store("_declared").values():
+        for spec in self._lazy_dict("_declared_specs").values():
             spec.shape = self._batch_size
         self.empty_cache()
 
@@ -146,7 +146,7 @@ class EnvSpecs(nn.Module):
     @device.setter
     def device(self, device: Any) -> None:
         self.__dict__["_device"] = None if device is None else torch.device(device)
-        declared = self._store("_declared")
+        declared = self._lazy_dict("_declared_specs")
         declared.update({kind: spec.to(self._device) for kind, spec in declared.items()})
         self.empty_cache()
 
@@ -162,7 +162,7 @@ class EnvSpecs(nn.Module):
         """The number of environments."""
         return self.batch_size.numel()
 
-    def _declare(self, kind: str, spec: Any) -> None:
+    def _declare_spec(self, kind: str, spec: Any) -> None:
         if not hasattr(spec, "is_in"):
             raise TypeError(f"The {kind} spec must be a spec from rlrs.data, but got {type(spec).__name__}.")
         if spec.shape[: self.ndim] != self.batch_size:
@@ -177,7 +177,7 @@ class EnvSpecs(nn.Module):
         if not isinstance(spec, Composite):
             spec = Composite({kind: spec}, shape=self.batch_size)
         spec = spec.to(self.device)
-        self._store("_declared")[kind] = _with_both_flags(spec) if kind == "done" else spec
+        self._lazy_dict("_declared_specs")[kind] = _with_both_flags(spec) if kind == "done" else spec
         self.empty_cache()
 
     def _default_spec(self, kind: str) -> Composite:
@@ -188,11 +188,11 @@ class EnvSpecs(nn.Module):
             spec["done"] = flag_spec((*self.batch_size, 1), self.device)
             _with_both_flags(spec)
         else:
-            self._store("_declared")[kind] = spec
+            self._lazy_dict("_declared_specs")[kind] = spec
         return spec
 
-    def _make_specs(self, group: str) -> Composite:
-        declared = self._store("_declared")
+    def _assemble_specs(self, group: str) -> Composite:
+        declared = self._lazy_dict("_declared_specs")
         parts = {
             f"full_{kind}_spec": declared[kind] if kind in declared else self._default_spec(kind)
             for kind, where in _GROUPS.items()
@@ -200,27 +200,27 @@ class EnvSpecs(nn.Module):
         }
         return Composite(parts, shape=self.batch_size, device=self.device)
 
-    def _declare_all(self, specs: Composite) -> None:
+    def _declare_specs(self, specs: Composite) -> None:
         for name, spec in specs.items():
-            self._declare(name.removeprefix("full_").removesuffix("_spec"), spec)
+            self._declare_spec(name.removeprefix("full_").removesuffix("_spec"), spec)
 
     @property
     def input_spec(self) -> Composite:
         """``full_action_spec`` and ``full_state_spec``."""
-        return self._cached("input_spec", lambda: self._make_specs("input_spec"))
+        return self._derived_value("input_spec", lambda: self._assemble_specs("input_spec"))
 
     @input_spec.setter
     def input_spec(self, specs: Composite) -> None:
-        self._declare_all(specs)
+        self._declare_specs(specs)
 
     @property
     def output_spec(self) -> Composite:
         """``full_observation_spec``, ``full_reward_spec`` and ``full_done_spec``."""
-        return self._cached("output_spec", lambda: self._make_specs("output_spec"))
+        return self._derived_value("output_spec", lambda: self._assemble_specs("output_spec"))
 
     @output_spec.setter
     def output_spec(self, specs: Composite) -> None:
-        self._declare_all(specs)
+        self._declare_specs(specs)
 
     @property
     def specs(self) -> Composite:
@@ -230,7 +230,7 @@ class EnvSpecs(nn.Module):
     @property
     def reset_keys(self) -> list[Key]:
         """A ``"_reset"`` key beside each ``"done"`` key, outermost first."""
-        return self._cached(
+        return self._derived_value(
             "reset", lambda: [sibling(key, "_reset") for key in self.done_keys if path(key)[-1] == "done"]
         )
 

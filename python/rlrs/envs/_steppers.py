@@ -159,7 +159,7 @@ class ArrayStepper:
         for key, last in others[-1].items():
             if key in tensors and path(key)[0] == "next":
                 continue  # What the environment returned has precedence.
-            values = [row.get(key) for row in others]
+            values: list[Any] = [row.get(key) for row in others]
             if values[0] is None:
                 blank = torch.zeros_like(last) if is_dense(last) else last
                 values = [blank if value is None else value for value in values]
@@ -221,7 +221,7 @@ class TensorDictStepper:
         for t in range(steps):
             row = self._step(policy, self.current).exclude("_step")
             rows.append(row if running.all() else choose(running, row, rows[-1]))
-            running = running & ~env._ended(self.current).to(running.device)
+            running = running & ~env._episode_ends(self.current).to(running.device)
             if not running.any():
                 break
             if not running.all():

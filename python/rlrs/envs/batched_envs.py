@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from tensordict import TensorDictBase
@@ -49,11 +50,16 @@ def _stack_specs(specs: list[Any], key: tuple[str, ...] = ()) -> Any:
     )
 
 
-def _attribute(name: str, env: Any) -> tuple[str, Any]:
+def _attribute(name: str, sent: bool, env: Any) -> tuple[str, Any]:
     if not hasattr(env, name):
         return "missing", None
     value = getattr(env, name)
-    return ("method", None) if callable(value) else ("value", value)
+    if callable(value):
+        return "method", None
+    try:
+        return "value", cloudpickle.dumps(value) if sent else value
+    except Exception as error:
+        return "unsendable", repr(error)
 
 
 def _fitted(key: Key, value: np.ndarray, column: np.ndarray, one_hot: bool) -> np.ndarray:
@@ -62,7 +68,7 @@ def _fitted(key: Key, value: np.ndarray, column: np.ndarray, one_hot: bool) -> n
         raise ValueError(f"{key!r} has shape {list(value.shape)}, but its spec says {list(column.shape)}.")
     value = value.reshape(column.shape)
     if one_hot:
-        return value.argmax(-1)[..., None] == np.arange(value.shape[-1])
+        return value.argmax(-1)[..., None] == np.arange(column.shape[-1])
     if value.dtype.kind == "f" and column.dtype.kind != "f" and (value != np.floor(value)).any():
         raise ValueError(f"{key!r} must hold whole numbers, but got {value}.")
     return value
@@ -112,7 +118,7 @@ class _BatchedEnv(ArrayEnv):
         self.num_workers = num_workers
         self._makers = one_each("create_env_fn", create_env_fn, num_workers)
         self._maker_kwargs = one_each("create_env_kwargs", create_env_kwargs, num_workers)
-        self._options = {
+        self._options: dict[str, Any] = {
             "num_sub_threads": num_sub_threads,
             "mp_start_method": mp_start_method,
             "use_buffers": use_buffers,
@@ -226,7 +232,7 @@ class _BatchedEnv(ArrayEnv):
     def _set_seed(self, seed: int | None) -> None:
         self.set_seed(seed)
 
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """Each environment's, under "worker0" and so on."""
         destination = OrderedDict() if destination is None else destination
         for index, state in enumerate(self._each(operator.methodcaller("state_dict"))):
@@ -251,16 +257,20 @@ class _BatchedEnv(ArrayEnv):
         except AttributeError:
             if name.startswith("_") or "_columns" not in self.__dict__ or self.is_closed:
                 raise
-            found = self._each(functools.partial(_attribute, name))
+            sent = isinstance(self, ParallelEnv)
+            found = self._each(functools.partial(_attribute, name, sent))
             if any(kind == "missing" for kind, _ in found):
                 raise
         if found[0][0] == "method":
             return lambda *args, **kwargs: self._each(operator.methodcaller(name, *args, **kwargs))
-        return [value for _, value in found]
+        for kind, reason in found:
+            if kind == "unsendable":
+                raise AttributeError(f"{name!r} cannot be pickled, so it stays in its worker: {reason}.")
+        return [cloudpickle.loads(value) if sent else value for _, value in found]
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         if not self.is_closed:
-            self._stop(self._options["shutdown_timeout"])  # type: ignore[arg-type]
+            self._stop(self._options["shutdown_timeout"])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy starts environments of its own.
@@ -336,7 +346,7 @@ class ParallelEnv(_BatchedEnv):
         return super().__new__(cls)
 
     def _start(self) -> None:
-        options: Any = self._options
+        options = self._options
         self._workers: list[Worker] = []
         stop_with(self, self._workers)
         for index, (maker, kwargs) in enumerate(zip(self._makers, self._maker_kwargs, strict=True)):

@@ -105,7 +105,7 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
     def batch_locked(self, locked: bool) -> None:
         self.__dict__["_batch_locked"] = locked
 
-    def _check_input(self, tensordict: TensorDictBase) -> None:
+    def _check_given(self, tensordict: TensorDictBase) -> None:
         if not is_tensor_collection(tensordict):
             raise TypeError(f"An environment takes a TensorDict, but got {type(tensordict).__name__}.")
         if self.batch_locked and tensordict.batch_size != self.batch_size:
@@ -114,7 +114,7 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
                 f"{list(self.batch_size)}."
             )
 
-    def _check_output(self, method: str, given: Any, out: Any) -> TensorDictBase:
+    def _check_returned(self, method: str, given: Any, out: Any) -> TensorDictBase:
         if not is_tensor_collection(out) or (out is given and method == "_reset"):
             got = "its input" if out is given else type(out).__name__
             raise RuntimeError(
@@ -122,7 +122,7 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
             )
         return self._complete_done(out.copy() if out is given else out)
 
-    def _fit(self, out: TensorDictBase, key: Key, spec: Any) -> torch.Tensor | None:
+    def _fit_to_spec(self, out: TensorDictBase, key: Key, spec: Any) -> torch.Tensor | None:
         """Give a reward or flag the shape of its spec, which an environment may leave a dimension off."""
         value = out.get(key, None)
         if is_dense(value):
@@ -138,17 +138,18 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
 
     def _complete_done(self, out: TensorDictBase) -> TensorDictBase:
         """Fill in the end flags that the spec has and ``out`` lacks."""
-        specs = self._cached("done_leaves", lambda: self._leaf_specs("done"))
-        flags = {key: self._fit(out, key, spec) for key, spec in specs.items()}
+        specs = self._derived_value("done_leaves", lambda: self._leaf_specs("done"))
+        flags = {key: self._fit_to_spec(out, key, spec) for key, spec in specs.items()}
         for key in [key for key, value in flags.items() if value is None]:
             done, terminated, truncated = (
-                flags.get(sibling(key, name)) for name in ("done", "terminated", "truncated")
+                flags.get(near, out.get(near, None))
+                for near in (sibling(key, name) for name in ("done", "terminated", "truncated"))
             )
             name = path(key)[-1]
             value = specs[key].zero(out.batch_size[: out.ndim - self.ndim])
             if name == "done":
                 for flag in (terminated, truncated):
-                    value = value if flag is None else value | flag
+                    value = value if flag is None else value | flag.reshape(value.shape)
             elif name == "terminated" and done is not None:
                 if truncated is not None:
                     raise RuntimeError(
@@ -160,10 +161,10 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
         return out
 
     def _complete_step(self, given: TensorDictBase, out: Any) -> TensorDictBase:
-        out = self._check_output("_step", given, out)
-        for key, spec in self._cached("reward_leaves", lambda: self._leaf_specs("reward")).items():
+        out = self._check_returned("_step", given, out)
+        for key, spec in self._derived_value("reward_leaves", lambda: self._leaf_specs("reward")).items():
             if spec is not None:
-                self._fit(out, key, spec)
+                self._fit_to_spec(out, key, spec)
         if self.run_type_checks:
             for key, spec in self._leaf_specs("observation", "reward", "done").items():
                 if out.get(key).dtype != spec.dtype:
@@ -174,7 +175,7 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take the action in ``tensordict``, write the outcome under its ``"next"``, and return it."""
-        self._check_input(tensordict)
+        self._check_given(tensordict)
         preset = tensordict.get("next", None)
         after = self._complete_step(tensordict, self._step(tensordict))
         if preset is not None:
@@ -191,7 +192,7 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
         simulator, as in ``reset(seed=0)``.
         """
         if tensordict is not None:
-            self._check_input(tensordict)
+            self._check_given(tensordict)
         if self._supports_set_state:
             kwargs["set_state"] = set_state
         else:
@@ -199,10 +200,10 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
         given = tensordict
         if kwargs.pop("select_reset_only", False) and tensordict is not None:
             given = tensordict.select(*self.reset_keys, strict=False)
-        mask = None if tensordict is None else self._any(tensordict, self.reset_keys)
-        fresh = self._check_output("_reset", given, self._reset(given, **kwargs))
+        mask = None if tensordict is None else self._any_flag_set(tensordict, self.reset_keys)
+        fresh = self._check_returned("_reset", given, self._reset(given, **kwargs))
         if not self._allow_done_after_reset:
-            ended = self._ended(fresh)
+            ended = self._episode_ends(fresh)
             if (ended if mask is None else ended & mask).any():
                 raise RuntimeError(
                     "The episode has ended at its reset. If that is meant, pass allow_done_after_reset=True."
@@ -218,7 +219,7 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
         return tensordict.update(fresh)
 
     @staticmethod
-    def _any(tensordict: TensorDictBase, keys: list[Key]) -> torch.Tensor | None:
+    def _any_flag_set(tensordict: TensorDictBase, keys: list[Key]) -> torch.Tensor | None:
         """For each environment, whether a flag among the outermost of ``keys`` is set. None without any."""
         found, depth = None, None
         for key in keys:
@@ -229,13 +230,13 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
             found = flags if found is None else found | flags
         return found
 
-    def _ended(self, tensordict: TensorDictBase) -> torch.Tensor:
-        ended = self._any(tensordict, [sibling(key, "done") for key in self.reset_keys])
+    def _episode_ends(self, tensordict: TensorDictBase) -> torch.Tensor:
+        ended = self._any_flag_set(tensordict, [sibling(key, "done") for key in self.reset_keys])
         return torch.zeros(tensordict.batch_size, dtype=torch.bool) if ended is None else ended
 
     def any_done(self, tensordict: TensorDictBase) -> bool:
         """Whether the root of ``tensordict`` says that an episode has ended."""
-        return bool(self._ended(tensordict).any())
+        return bool(self._episode_ends(tensordict).any())
 
     def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Reset the environments whose episodes have ended at the root of ``tensordict``."""

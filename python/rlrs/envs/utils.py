@@ -45,7 +45,7 @@ def _merge(source: TensorDictBase, into: dict[str, Any], dropped: _Tree) -> None
         if type(value) is torch.Tensor or not (type(value) is TensorDict or is_group(value)):
             into[name] = value
             continue
-        group = into.get(name)
+        group: Any = into.get(name)
         if type(value) is not TensorDict or not (group is None or type(group) is TensorDict):
             value = value.exclude(*_keys_in(rule)).copy()
             into[name] = group.update(value) if is_group(group) else value

@@ -93,7 +93,7 @@ class _Vector:
         if isinstance(env.unwrapped, SyncVectorEnv) and self.mode is AutoresetMode.SAME_STEP:
             env.unwrapped.envs = [_CopyFinal(each) for each in env.unwrapped.envs]
 
-    def _flat(self, observations: Any) -> list[np.ndarray]:
+    def _flat(self, observations: Any) -> list[Any]:
         space = self.env.single_observation_space
         return [
             gymnasium.spaces.flatten(space, each)
@@ -151,7 +151,8 @@ class _Vector:
         space, count = self.env.single_observation_space, self.env.num_envs
         each = iterate(self.env.observation_space, observations)
         chosen = [finals[i] if self._ended[i] else observation for i, observation in enumerate(each)]
-        return concatenate(space, chosen, create_empty_array(space, count))
+        out: Any = create_empty_array(space, count)
+        return concatenate(space, chosen, out)
 
 
 class GymWrapper(Simulator):

@@ -77,21 +77,23 @@ class Transform(nn.Module):
             raise NotImplementedError(f"{type(self).__name__} must define _inv_apply_transform.")
         return state
 
-    def _missing(self, key: Key, data: Any) -> KeyError:
+    def _missing_key_error(self, key: Key, data: Any) -> KeyError:
         keys = list(data if isinstance(data, dict) else data.keys(True, True))
         return KeyError(f"{type(self).__name__} needs {key!r}, but the keys are {keys}.")
 
-    def _map(self, data: Any, sources: list[Key], targets: list[Key], function: Callable[[Any], Any]) -> Any:
+    def _map_keys(
+        self, data: Any, sources: list[Key], targets: list[Key], function: Callable[[Any], Any]
+    ) -> Any:
         for source, target in zip(sources, targets, strict=True):
             value = data.get(source, None)
             if value is not None:
                 data[target] = function(value)
             elif not self.missing_tolerance:
-                raise self._missing(source, data)
+                raise self._missing_key_error(source, data)
         return data
 
     def _call(self, next_tensordict: Any) -> Any:
-        return self._map(next_tensordict, self.in_keys, self.out_keys, self._apply_transform)
+        return self._map_keys(next_tensordict, self.in_keys, self.out_keys, self._apply_transform)
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         return self._call(next_tensordict)
@@ -100,7 +102,7 @@ class Transform(nn.Module):
         return tensordict_reset
 
     def _inv_call(self, tensordict: Any) -> Any:
-        return self._map(tensordict, self.out_keys_inv, self.in_keys_inv, self._inv_apply_transform)
+        return self._map_keys(tensordict, self.out_keys_inv, self.in_keys_inv, self._inv_apply_transform)
 
     def _reset_env_preprocess(self, tensordict: Any) -> Any:
         if not self.enable_inv_on_reset or tensordict is None:
@@ -110,7 +112,7 @@ class Transform(nn.Module):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Transform stored data, such as a sampled batch, in place."""
-        return self._map(tensordict, self.in_keys, self.out_keys, self._apply_transform)
+        return self._map_keys(tensordict, self.in_keys, self.out_keys, self._apply_transform)
 
     def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The inverse direction, on a shallow copy: towards the inner environment, or into a buffer."""
@@ -223,7 +225,7 @@ class Transform(nn.Module):
     def close(self) -> None:
         """Called when the environment closes."""
 
-    def _flat(self) -> list[Transform]:
+    def _leaf_transforms(self) -> list[Transform]:
         return [self]
 
     def extra_repr(self) -> str:
@@ -379,8 +381,10 @@ class Compose(Transform):
         for part in self:
             part.close()
 
-    def _flat(self) -> list[Transform]:
-        return [leaf for part in self for leaf in part._flat()] if type(self) is Compose else [self]
+    def _leaf_transforms(self) -> list[Transform]:
+        return (
+            [leaf for part in self for leaf in part._leaf_transforms()] if type(self) is Compose else [self]
+        )
 
 
 class ArrayTransform(Transform):
@@ -493,5 +497,7 @@ def reset_mask(tensordict: Any, parent: Any) -> Tensor | None:
     if isinstance(tensordict, dict):
         mask = tensordict.get("_reset")
         return None if mask is None else torch.from_numpy(mask)
-    mask = None if parent is None or tensordict is None else parent._any(tensordict, parent.reset_keys)
+    mask = (
+        None if parent is None or tensordict is None else parent._any_flag_set(tensordict, parent.reset_keys)
+    )
     return None if mask is None or mask.all() else mask

@@ -45,6 +45,7 @@ class TransformedEnv(ArrayEnv):
     """
 
     base_env: Any
+    transform: Any
 
     def __init__(
         self,
@@ -65,10 +66,10 @@ class TransformedEnv(ArrayEnv):
         super().__init__(batch_size=base_env.batch_size, **kwargs)
         transform = Compose() if transform is None else as_transform(transform)
         if type(base_env) is type(self) is TransformedEnv and auto_unwrap is not False:
-            added = transform._flat()
+            added = transform._leaf_transforms()
             for part in added if type(transform) is Compose else ():
                 part.reset_parent()
-            transform = Compose(*[part.clone() for part in base_env.transform._flat()], *added)
+            transform = Compose(*[part.clone() for part in base_env.transform._leaf_transforms()], *added)
             base_env = base_env.base_env
         self.base_env, self.cache_specs = base_env, cache_specs
         self.__dict__["_device"] = base_env.device
@@ -113,17 +114,17 @@ class TransformedEnv(ArrayEnv):
         if transform is not None:
             transform.empty_cache()
 
-    def _make_specs(self, group: str) -> Composite:
+    def _assemble_specs(self, group: str) -> Composite:
         specs = getattr(self.transform, f"transform_{group}")(getattr(self.base_env, group).clone())
-        for kind, spec in self._store("_declared").items():
+        for kind, spec in self._lazy_dict("_declared_specs").items():
             if f"full_{kind}_spec" in specs:
                 specs[f"full_{kind}_spec"] = spec
         return specs
 
-    def _cached(self, name: str, compute: Any) -> Any:
+    def _derived_value(self, name: str, compute: Any) -> Any:
         if name in ("input_spec", "output_spec") and not self.cache_specs:
             return compute()
-        return super()._cached(name, compute)
+        return super()._derived_value(name, compute)
 
     @property  # type: ignore[misc]
     def batch_locked(self) -> bool:
@@ -138,7 +139,7 @@ class TransformedEnv(ArrayEnv):
         return self.base_env._supports_set_state
 
     def _fits_arrays(self) -> bool:
-        parts = self.transform._flat()
+        parts = self.transform._leaf_transforms()
         if not (self.base_env._has_arrays() and all(map(_takes_arrays, parts))):
             return False
         specs = [env._leaf_specs() for env in (self, *[part.parent for part in parts])]
@@ -147,12 +148,14 @@ class TransformedEnv(ArrayEnv):
         return not named & groups and all(fits_numpy(spec) for each in specs for spec in each.values())
 
     def _make_plan(self) -> tuple[Any, ...]:
-        parts = self.transform._flat()
+        parts = self.transform._leaf_transforms()
         inverses = [part._inv_call for part in reversed(parts) if part._has_inverse()]
         return inverses, self.base_env._step_arrays, [part._step for part in parts]
 
     def _step_arrays(self, now: Frame) -> Frame:
-        inverses, base_step, steps = self._derived.get("plan") or self._cached("plan", self._make_plan)
+        inverses, base_step, steps = self._derived_values.get("plan") or self._derived_value(
+            "plan", self._make_plan
+        )
         if inverses:
             now = dict(now)
             for inverse in inverses:
@@ -177,7 +180,7 @@ class TransformedEnv(ArrayEnv):
             return super()._reset(tensordict, **kwargs)
         base = self.base_env
         given = self.transform._reset_env_preprocess(None if tensordict is None else tensordict.copy())
-        fresh = base._check_output("_reset", given, base._reset(given, **kwargs))
+        fresh = base._check_returned("_reset", given, base._reset(given, **kwargs))
         return self.transform._reset(fresh.empty() if given is None else given, fresh)
 
     def _set_seed(self, seed: int | None) -> None:
@@ -188,7 +191,7 @@ class TransformedEnv(ArrayEnv):
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         own = type(self.base_env).rand_action is not EnvBase.rand_action
-        if own and self._cached(
+        if own and self._derived_value(
             "same_actions", lambda: self.full_action_spec == self.base_env.full_action_spec
         ):
             return self.base_env.rand_action(tensordict)

@@ -38,7 +38,7 @@ class _EpisodeTransform(ArrayTransform):
     def _before(self, tensordict: Any, key: Key) -> Any:
         value = tensordict.get(key, None)
         if value is None:
-            raise self._missing(key, tensordict)
+            raise self._missing_key_error(key, tensordict)
         return value
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -181,7 +181,7 @@ class RewardSum(_EpisodeTransform):
         specs = self._env()._leaf_specs("observation", "reward")
         for reward, _ in self._pairs:
             if reward not in specs:
-                raise self._missing(reward, specs)
+                raise self._missing_key_error(reward, specs)
         return {total: specs[reward].zero() for reward, total in self._pairs}
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:

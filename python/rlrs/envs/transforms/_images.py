@@ -193,7 +193,7 @@ class CatFrames(ValueTransform):
                 self._history.pop(key, None)
                 continue
             if value is None:
-                raise self._missing(key, data)
+                raise self._missing_key_error(key, data)
             frame, past = torch.as_tensor(value).clone(), self._history.get(key)
             if restart or past is None:
                 pad = frame if self.padding == "same" else torch.full_like(frame, self.padding_value)

@@ -85,7 +85,7 @@ class CatTensors(ArrayTransform):
         for key in self._sources:
             value = next_tensordict.get(key, None)
             if value is None:
-                raise self._missing(key, next_tensordict)
+                raise self._missing_key_error(key, next_tensordict)
             values.append(value)
         next_tensordict[self.out_keys[0]] = self._join(values)
         return _without(next_tensordict, self._removed)
@@ -99,7 +99,7 @@ class CatTensors(ArrayTransform):
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         for key in self._sources:
             if key not in observation_spec:
-                raise self._missing(key, observation_spec)
+                raise self._missing_key_error(key, observation_spec)
         specs = [observation_spec[key] for key in self._sources]
         joined: Any
         if all(isinstance(spec, Bounded) for spec in specs):
@@ -141,7 +141,11 @@ class ExcludeTransform(ArrayTransform):
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         return observation_spec if self.inverse else observation_spec.exclude(*self.excluded_keys)
 
-    transform_reward_spec = transform_done_spec = transform_state_spec = transform_observation_spec
+    def transform_reward_spec(self, reward_spec: Composite) -> Composite:
+        return self.transform_observation_spec(reward_spec)
+
+    def transform_done_spec(self, done_spec: Composite) -> Composite:
+        return self.transform_observation_spec(done_spec)
 
 
 class RenameTransform(ValueTransform):
@@ -190,4 +194,8 @@ class RenameTransform(ValueTransform):
         spec = super().transform_observation_spec(observation_spec)
         return spec if self.create_copy else spec.exclude(*self.in_keys)
 
-    transform_reward_spec = transform_done_spec = transform_observation_spec
+    def transform_reward_spec(self, reward_spec: Composite) -> Composite:
+        return self.transform_observation_spec(reward_spec)
+
+    def transform_done_spec(self, done_spec: Composite) -> Composite:
+        return self.transform_observation_spec(done_spec)

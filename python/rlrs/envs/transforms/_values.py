@@ -47,7 +47,7 @@ class DoubleToFloat(ValueTransform):
     Args:
         in_keys: The outputs to cast; by default, all that are float64.
         out_keys: Where they go.
-        in_keys_inv: The inputs to cast back; by default, all that the environment takes as float64.
+        in_keys_inv: The inputs to cast back. Without it or ``in_keys``, all that are float64.
         out_keys_inv: Where they come from.
     """
 
@@ -55,7 +55,8 @@ class DoubleToFloat(ValueTransform):
         self, in_keys: Any = None, out_keys: Any = None, in_keys_inv: Any = None, out_keys_inv: Any = None
     ) -> None:
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
-        self._every_output, self._every_input = in_keys is None, in_keys_inv is None
+        self._every_output = in_keys is None
+        self._every_input = in_keys is None and in_keys_inv is None
 
     @functools.cached_property
     def _double_inputs(self) -> list[Key]:

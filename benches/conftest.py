@@ -61,6 +61,7 @@ def race(benchmark, report, request):
         if request.config.getoption("--no-peers"):
             contestants = {"rlrs": contestants["rlrs"]}
         if benchmark.disabled:
+            benchmark(contestants.pop("rlrs"))
             for call in contestants.values():
                 call()
             return

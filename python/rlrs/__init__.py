@@ -1,5 +1,41 @@
 """Shared replay, value estimators, losses and collectors for reinforcement learning in PyTorch."""
 
+from __future__ import annotations
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
 from rlrs._core import __version__
 
-__all__ = ["__version__"]
+if TYPE_CHECKING:
+    from rlrs.data import ReplayBuffer
+
+__all__ = ["__version__", "open"]
+
+_SUBPACKAGES = {"collectors", "data", "envs", "modules", "objectives", "record"}
+
+
+def open(
+    path: str | os.PathLike[str], *, allow_pickle: bool = False, device: Any = None, **kwargs: Any
+) -> ReplayBuffer:
+    """Attaches to the table in a directory, beside its other processes or after they have all died.
+
+    The buffer has the class, sampler and settings of the first one that was built on the table. A Python
+    sampler, a transform or a ``collate_fn`` is not stored: pass it again.
+
+    Args:
+        path: the ``scratch_dir`` of a storage.
+        allow_pickle: needed where rows hold arbitrary objects, whose unpickling can run any code.
+        device: where batches arrive.
+        **kwargs: arguments of the buffer, such as ``batch_size``, in place of the stored ones.
+    """
+    from rlrs.data.replay_buffers._open import open_buffer
+
+    return open_buffer(path, allow_pickle, device, kwargs)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"rlrs.{name}")
+    raise AttributeError(f"module 'rlrs' has no attribute {name!r}")

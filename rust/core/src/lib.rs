@@ -1,3 +1,27 @@
 //! The engine of rlrs. It knows nothing of Python.
 
+mod error;
+mod fork;
+mod limiter;
+mod memory;
+mod os;
 pub mod returns;
+pub mod row;
+mod sample;
+mod table;
+mod write;
+
+/// The atomics of the modules that the loom tests compile with loom's instead.
+mod sync {
+    pub use std::sync::atomic::{AtomicU64, Ordering, fence};
+}
+
+pub use error::{Error, Result};
+pub use limiter::RateLimiter;
+pub use memory::Buffer;
+pub use sample::{Batch, Collation, Destination, Order, Progress, Recipe, Request, Slicing, Steps};
+pub use table::{
+    Episodes, FILE_NAME, FORMAT_VERSION, Field, LANES, MAX_CAPACITY, Priorities, Reduction, SEATS, Settings,
+    Summary, Table, Verdict,
+};
+pub use write::{Origin, WriteOptions, Writer};

@@ -1,12 +1,28 @@
 //! The private module `rlrs._core`.
 
+mod build;
+mod codec;
+mod dlpack;
+mod errors;
+mod flatten;
+mod port;
 mod returns;
+mod table;
 
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let py = module.py();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("FILE_NAME", rlrs_core::FILE_NAME)?;
+    module.add("LANES", rlrs_core::LANES)?;
+    module.add("DamagedTableError", py.get_type::<errors::DamagedTableError>())?;
+    module.add("NothingToSampleError", py.get_type::<errors::NothingToSampleError>())?;
+    module.add("NeedsRows", py.get_type::<errors::NeedsRows>())?;
+    module.add_class::<codec::Codec>()?;
+    module.add_class::<port::Port>()?;
+    module.add_class::<table::Table>()?;
     module.add_function(wrap_pyfunction!(returns::estimate, module)?)?;
     Ok(())
 }

@@ -1,0 +1,83 @@
+"""Saving and restoring a buffer. The handle's own state goes inside the table's file, so one rename saves all."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import os
+import pickle
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from rlrs._core import Table
+from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
+
+if TYPE_CHECKING:
+    from rlrs.data.replay_buffers._buffer import ReplayBuffer
+
+__all__ = ["dumps", "load_state_dict", "loads", "state_dict"]
+
+
+def _handle_state(buffer: ReplayBuffer) -> dict[str, Any]:
+    generator = buffer._seeds.generator
+    return {
+        "batch_size": buffer.batch_size,
+        "sampler": buffer.sampler.state_dict(),
+        "transforms": buffer.transform.state_dict(),
+        "generator": None if generator is None else generator.get_state(),
+    }
+
+
+def _restore(buffer: ReplayBuffer, checkpoint: Table, state: dict[str, Any], allow_pickle: bool) -> None:
+    if checkpoint.holds_pickles() and not allow_pickle:
+        raise ValueError(PICKLE_REFUSAL)
+    buffer._discard_prefetched()
+    buffer.storage._table.restore(checkpoint)
+    buffer._port.forget_episodes()
+    if allow_pickle and not buffer.storage._allow_pickle:
+        buffer.storage._allow_pickle = True
+        buffer._connect()
+    if state:
+        buffer._batch_size = buffer.batch_size or state["batch_size"]
+        buffer.sampler.load_state_dict(state["sampler"])
+        buffer.transform.load_state_dict(state["transforms"])
+        if state["generator"] is not None and buffer._seeds.generator is not None:
+            buffer._seeds.generator.set_state(state["generator"].cpu())
+
+
+def state_dict(buffer: ReplayBuffer) -> dict[str, Any]:
+    data = buffer.storage._table.to_bytes(json.dumps(buffer._notes()))
+    return {"table": torch.frombuffer(bytearray(data), dtype=torch.uint8), **_handle_state(buffer)}
+
+
+def load_state_dict(buffer: ReplayBuffer, state: dict[str, Any], allow_pickle: bool) -> None:
+    missing = {"table", "batch_size", "sampler", "transforms", "generator"} - set(state)
+    if missing:
+        raise ValueError(f"This is not the state_dict of an rlrs buffer: it lacks {sorted(missing)}.")
+    _restore(buffer, Table.from_bytes(state["table"].cpu().numpy().tobytes()), state, allow_pickle)
+
+
+def dumps(buffer: ReplayBuffer, path: str | os.PathLike[str]) -> None:
+    saved = io.BytesIO()
+    torch.save(_handle_state(buffer), saved)
+    notes = buffer._notes() | {"state": base64.b64encode(saved.getvalue()).decode()}
+    buffer.storage._table.save(Path(path), json.dumps(notes))
+    buffer.sampler.dumps(Path(path) / "sampler")
+
+
+def loads(buffer: ReplayBuffer, path: str | os.PathLike[str], allow_pickle: bool) -> None:
+    checkpoint, _ = Table.open(Path(path), False)
+    encoded = (json.loads(checkpoint.settings())["notes"] or {}).get("state")
+    try:
+        state = (
+            {}
+            if encoded is None
+            else torch.load(io.BytesIO(base64.b64decode(encoded)), "cpu", weights_only=not allow_pickle)
+        )
+    except pickle.UnpicklingError:
+        raise ValueError(PICKLE_REFUSAL) from None
+    _restore(buffer, checkpoint, state, allow_pickle)
+    buffer.sampler.loads(Path(path) / "sampler")

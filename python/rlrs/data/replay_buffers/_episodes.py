@@ -1,0 +1,85 @@
+"""What a buffer asks of its table's episodes: n-step returns, frame stacks, and the links under them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rlrs.data.replay_buffers._keys import Key, as_path, positive
+
+__all__ = ["Steps", "merge_links"]
+
+_DEFAULT_LINKS: dict[str, Any] = {
+    "id_keys": [["collector", "traj_ids"], ["episode"]],
+    "end_keys": [["next", "done"], ["next", "terminated"], ["next", "truncated"]],
+    "init_key": ["is_init"],
+    "required": [],
+    "store_once": [],
+}
+
+
+@dataclass(frozen=True)
+class Steps:
+    n_step: tuple[int, float] | None
+    store_once: list[list[str]]
+    frame_stack: list[tuple[list[str], int]]
+
+    @staticmethod
+    def of(
+        n_step: int | None,
+        gamma: float | None,
+        store_once: Iterable[Key] | None,
+        frame_stack: Mapping[Key, int] | None,
+    ) -> Steps:
+        if n_step is None and gamma is not None:
+            raise ValueError("gamma discounts an n-step return, so it needs n_step.")
+        if n_step is not None and not (0 <= gamma <= 1 if gamma is not None else n_step == 1):
+            raise ValueError(f"n_step needs a gamma from 0 to 1, but got {gamma!r}.")
+        once = sorted(map(as_path, [store_once] if isinstance(store_once, str) else store_once or []))
+        stacks = [
+            (as_path(key), positive("A frame stack's size", k)) for key, k in (frame_stack or {}).items()
+        ]
+        for path in [*once, *(path for path, _ in stacks)]:
+            if path[0] == "next" or path == ["reward"]:
+                raise ValueError(f"store_once and frame_stack take an observation's own key, but got {path}.")
+        window = (
+            None if n_step is None else (positive("n_step", n_step), 1.0 if gamma is None else float(gamma))
+        )
+        return Steps(window, once, stacks)
+
+    def recipe(self) -> dict[str, Any]:
+        return {"n_step": self.n_step, "frame_stack": self.frame_stack}
+
+    def links(self, sampler: dict[str, Any] | None) -> dict[str, Any] | None:
+        """What this buffer chooses about links, given its sampler's choices. None if it needs no links."""
+        if sampler is None and not (self.n_step or self.store_once or self.frame_stack):
+            return None
+        links = dict(sampler or {})
+        required = [path for path, _ in self.frame_stack] + ([["next", "reward"]] if self.n_step else [])
+        links["required"] = links.get("required", []) + required
+        return links | ({"store_once": self.store_once} if self.store_once else {})
+
+
+def merge_links(current: dict[str, Any] | None, wanted: dict[str, Any], written: bool) -> dict[str, Any]:
+    """The table's links after a buffer has chosen ``wanted``. Raises where two buffers disagree."""
+    if current is None and written:
+        raise ValueError(
+            "This storage's rows were written without links between the steps of an episode, which slices, n_step, "
+            "store_once and frame_stack need. Build this buffer before the first write, or copy the rows into a new "
+            "storage with extend."
+        )
+    merged = dict(current or _DEFAULT_LINKS)
+    for name, value in wanted.items():
+        if name == "required":
+            merged[name] = merged[name] + [path for path in value if path not in merged[name]]
+        elif value != merged[name]:
+            default = merged[name] == _DEFAULT_LINKS[name]
+            if default and name != "store_once" and written and all(path in merged[name] for path in value):
+                continue
+            if written or not default:
+                raise ValueError(
+                    f"This storage already links its rows with {name}={merged[name]}, not {value}."
+                )
+            merged[name] = value
+    return merged

@@ -1,0 +1,39 @@
+"""Checks and conversions of the keys and counts that buffers take as arguments."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, TypeAlias
+
+__all__ = ["Key", "as_key", "as_path", "is_key", "positive"]
+
+Key: TypeAlias = "str | tuple[Any, ...]"
+
+
+def is_key(index: Any) -> bool:
+    return isinstance(index, str) or (isinstance(index, tuple) and bool(index) and all(map(is_key, index)))
+
+
+def as_path(key: Any) -> list[str]:
+    """A key, nested or not, as the engine takes it."""
+    if isinstance(key, str):
+        return [key]
+    if isinstance(key, (tuple, list)) and key:
+        return [part for each in key for part in as_path(each)]
+    raise TypeError(f"A key is a string or a tuple of strings, but got {key!r}.")
+
+
+def as_key(key: Any) -> Key:
+    path = as_path(key)
+    return path[0] if len(path) == 1 else tuple(path)
+
+
+def positive(name: str, value: Any) -> int:
+    """``value`` as an int above zero. A float such as ``1e6`` is accepted if it is whole."""
+    try:
+        number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, but got {value!r}.") from None
+    if number <= 0 or isinstance(value, bool):
+        raise ValueError(f"{name} must be a positive number, but got {value!r}.")
+    return number

@@ -1,0 +1,181 @@
+"""The other buffers: thin presets of ``ReplayBuffer``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch.compiler import is_dynamo_compiling
+
+from rlrs._arguments import require_defaults
+from rlrs._core import NothingToSampleError
+from rlrs.data.replay_buffers._buffer import ReplayBuffer, build_part
+from rlrs.data.replay_buffers._keys import Key, as_key, as_path
+from rlrs.data.replay_buffers._limits import check_ratio
+from rlrs.data.replay_buffers._sampling import Layout, eagerly
+from rlrs.data.replay_buffers.samplers import PrioritizedSampler
+from rlrs.data.replay_buffers.storages import ListStorage, Storage
+
+__all__ = [
+    "PrioritizedReplayBuffer",
+    "RateLimitedReplayBuffer",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
+]
+
+
+class TensorDictReplayBuffer(ReplayBuffer):
+    """A buffer whose batches carry ``index`` and, with priorities, ``index_generation`` and ``priority_weight``.
+
+    Those three keys are never stored. A row that has ``priority_key`` is born with that priority, and any row
+    may go without it. The other arguments are those of ``ReplayBuffer``.
+    """
+
+    _adds_keys = True
+    _priority_key: Key
+
+    def __init__(self, *, priority_key: Key = "td_error", **kwargs: Any) -> None:
+        self._priority_key = as_key(priority_key)
+        super().__init__(**kwargs)
+
+    @property
+    def priority_key(self) -> Key:
+        return self._priority_key
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"priority_key": self._priority_key}
+
+    def update_tensordict_priority(self, data: Any) -> None:
+        """Gives the rows of a sampled batch the priorities at its ``priority_key``, unless they have gone."""
+        if is_dynamo_compiling():
+            return eagerly(self.update_tensordict_priority, data)
+        if (
+            not (self._notifies or isinstance(self._sampler, PrioritizedSampler))
+            and self._table.priorities() is None
+        ):
+            return None
+        entries = data._tensordict if type(data) is TensorDict else data
+        priority = entries
+        for part in as_path(self._priority_key):
+            priority = None if priority is None else priority.get(part, None)
+        index, generation = entries.get("index", None), entries.get("index_generation", None)
+        if index is None or priority is None:
+            missing = "index" if index is None else self._priority_key
+            raise KeyError(f"The batch has no {missing!r}, so no priority was changed.")
+        if index.ndim > 1 and isinstance(index, torch.Tensor):
+            # The index of a row that has batch dimensions of its own is expanded along them.
+            while index.ndim > 1 and (index == index[..., :1]).all():
+                index, generation = index[..., 0], None if generation is None else generation[..., 0]
+        return self.update_priority(index, priority, generation=generation)
+
+
+def _prioritized(
+    owner: str, storage: Any, sampler_device: Any, sync: bool, *settings: Any
+) -> dict[str, Storage | PrioritizedSampler]:
+    on_cpu = sampler_device is None or torch.device(sampler_device).type == "cpu"
+    require_defaults(owner, sampler_device=(None if on_cpu else sampler_device, None), sync=(sync, True))
+    storage = build_part("storage", storage, Storage, lambda: ListStorage(1000))
+    return {"storage": storage, "sampler": PrioritizedSampler(storage.max_size, *settings)}
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """A ``ReplayBuffer`` with a ``PrioritizedSampler``, whose arguments it takes."""
+
+    def __init__(
+        self,
+        *,
+        alpha: float,
+        beta: float,
+        eps: float = 1e-8,
+        dtype: torch.dtype = torch.float32,
+        storage: Storage | Callable[[], Storage] | None = None,
+        sampler: PrioritizedSampler | None = None,
+        sampler_device: torch.device | str | None = None,
+        sync: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        parts = _prioritized(type(self).__name__, storage, sampler_device, sync, alpha, beta, eps, dtype)
+        if sampler is not None:
+            if not isinstance(sampler, PrioritizedSampler) or (sampler.alpha, sampler.beta) != (alpha, beta):
+                raise ValueError(f"sampler must be a PrioritizedSampler with alpha={alpha} and beta={beta}.")
+            parts["sampler"] = sampler
+        super().__init__(**parts, **kwargs)  # type: ignore[arg-type]
+
+
+class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
+    """A ``TensorDictReplayBuffer`` with a ``PrioritizedSampler``, whose arguments it takes."""
+
+    def __init__(
+        self,
+        *,
+        alpha: float,
+        beta: float,
+        priority_key: Key = "td_error",
+        eps: float = 1e-8,
+        storage: Storage | Callable[[], Storage] | None = None,
+        sampler_device: torch.device | str | None = None,
+        sync: bool = True,
+        reduction: str = "max",
+        max_priority_within_buffer: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        settings = (alpha, beta, eps, torch.float32, reduction, max_priority_within_buffer)
+        parts = _prioritized(type(self).__name__, storage, sampler_device, sync, *settings)
+        super().__init__(priority_key=priority_key, **parts, **kwargs)
+
+    @property
+    def prioritized_sampler(self) -> PrioritizedSampler:
+        return self._sampler
+
+
+class RateLimitedReplayBuffer(ReplayBuffer):
+    """A buffer that lets all processes together sample at most ``samples_per_insert`` rows for each one written.
+
+    Writers never wait. Past the limit ``sample`` raises, or with ``wait=True`` waits. To hold back writers too,
+    give any buffer a ``RateLimiter``.
+    """
+
+    _reserves = True
+
+    def __init__(self, *, samples_per_insert: float, **kwargs: Any) -> None:
+        self.samples_per_insert = check_ratio(samples_per_insert)
+        require_defaults(type(self).__name__, rate_limiter=(kwargs.get("rate_limiter"), None))
+        super().__init__(**kwargs)
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"samples_per_insert": self.samples_per_insert}
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        size = self._size(batch_size)
+        return self._table.sampled() + size <= self.samples_per_insert * self.write_count and self._has_batch(
+            size
+        )
+
+    def _admit(self, size: int, wait: bool, timeout: float | None, cancel_event: Any) -> None:
+        def reserve() -> bool:
+            return (not wait or self._has_batch(size)) and self._table.reserve_samples(
+                size, self.samples_per_insert
+            )
+
+        if wait:
+            self._wait(reserve, timeout, cancel_event)
+        elif not reserve():
+            raise NothingToSampleError(
+                f"Sampling {size} more rows would pass {self.samples_per_insert} for each of the {self.write_count} "
+                "written. Write more, or pass wait=True."
+            )
+
+    def _draw(
+        self, size: int, seed: int, epoch: int | None = None, layout: Layout = None, out: Any = None
+    ) -> Any:
+        drawn = None
+        try:
+            drawn = super()._draw(size, seed, epoch, layout, out)
+            return drawn
+        finally:
+            # Give back what was reserved and not delivered.
+            self._table.count_sampled(
+                (0 if drawn is None else torch.Size(drawn[1]["index"].shape).numel()) - size
+            )

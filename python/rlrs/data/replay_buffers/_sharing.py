@@ -1,0 +1,81 @@
+"""When pickling a table shares it, and when it copies it.
+
+``multiprocessing`` shares: through its own pickler, and through any other while a process is being started.
+Everything else copies.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import os
+import tempfile
+import weakref
+from multiprocessing import context, reduction
+from pathlib import Path
+from typing import Any
+
+from rlrs._core import Table
+
+__all__ = ["copy_table", "is_starting_process"]
+
+# A process being started may be given each descriptor once, however many pickles mention it.
+_passed: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+_inherited: weakref.WeakValueDictionary[tuple[int, int, int], Table] = weakref.WeakValueDictionary()
+_taken: set[tuple[int, int, int]] = set()
+
+
+def is_starting_process() -> bool:
+    return context.get_spawning_popen() is not None
+
+
+def _blank(capacity: int, on_disk: bool) -> Table:
+    return Table.in_temporary_file(capacity, tempfile.gettempdir()) if on_disk else Table.in_memory(capacity)
+
+
+def copy_table(source: Table) -> Table:
+    copy = _blank(source.capacity, source.on_disk)
+    copy.imitate(source)
+    return copy
+
+
+def _unpickle(capacity: int, on_disk: bool, data: bytes) -> Table:
+    copy = _blank(capacity, on_disk)
+    copy.imitate(Table.from_bytes(data))
+    return copy
+
+
+def _receive(descriptor: Any, directory: Path | None) -> Table:
+    return Table.adopt(descriptor.detach(), directory)
+
+
+def _inherit(descriptor: Any, identity: tuple[int, int], directory: Path | None) -> Table:
+    number = descriptor.detach()
+    key = (number, *identity)
+    table = _inherited.get(key)
+    if table is None:
+        if key in _taken:
+            raise RuntimeError("This buffer was unpickled again after its last copy here had been deleted.")
+        _taken.add(key)
+        table = _inherited[key] = Table.adopt(number, directory)
+    return table
+
+
+def _share(table: Table) -> tuple[Any, ...]:
+    popen, number = context.get_spawning_popen(), table.fileno()
+    if popen is None:
+        return _receive, (reduction.DupFd(number), table.directory)
+    passed = _passed.setdefault(popen, {})
+    if number not in passed:
+        passed[number] = reduction.DupFd(number)
+    status = os.fstat(number)
+    return _inherit, (passed[number], (status.st_dev, status.st_ino), table.directory)
+
+
+def _reduce(table: Table) -> tuple[Any, ...]:
+    if is_starting_process():
+        return _share(table)
+    return _unpickle, (table.capacity, table.on_disk, table.to_bytes(None))
+
+
+copyreg.pickle(Table, _reduce)
+reduction.register(Table, _share)

@@ -1,0 +1,23 @@
+"""Samplers. They only choose rows: the built-in ones in the engine, and your own in Python."""
+
+from rlrs.data.replay_buffers.samplers._rows import (
+    PrioritizedSampler,
+    RandomSampler,
+    Sampler,
+    SamplerWithoutReplacement,
+)
+from rlrs.data.replay_buffers.samplers._slices import (
+    PrioritizedSliceSampler,
+    SliceSampler,
+    SliceSamplerWithoutReplacement,
+)
+
+__all__ = [
+    "PrioritizedSampler",
+    "PrioritizedSliceSampler",
+    "RandomSampler",
+    "Sampler",
+    "SamplerWithoutReplacement",
+    "SliceSampler",
+    "SliceSamplerWithoutReplacement",
+]

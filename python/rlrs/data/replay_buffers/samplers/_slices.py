@@ -1,0 +1,205 @@
+"""Samplers of slices: consecutive steps of one episode, found by following the links between rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rlrs._arguments import require_defaults
+from rlrs.data.replay_buffers._keys import Key, as_key, as_path, positive
+from rlrs.data.replay_buffers.samplers._rows import (
+    EngineSampler,
+    PrioritizedSampler,
+    SamplerWithoutReplacement,
+)
+
+_MASK_KEY = ("collector", "mask")
+
+
+def _optional_key(key: Key | None) -> Key | None:
+    return None if key is None else as_key(key)
+
+
+class SliceSampler(EngineSampler):
+    """Draws slices with replacement, every stored one with the same probability.
+
+    Args:
+        num_slices: the slices in a batch. Give this or ``slice_len``.
+        slice_len: the steps in a slice. The batch size counts steps.
+        end_key: the flag that ends an episode. By default it is any of ``("next", "done")``, ``("next",
+            "terminated")`` and ``("next", "truncated")``.
+        end_keys: several such flags, of which the rows need not have all.
+        traj_key: the id that tells one writer's episodes apart. By default it is ``("collector", "traj_ids")``
+            or ``"episode"``, if the rows have one.
+        truncated_key: in a flat batch, set at each slice's last step, as is the ``"done"`` beside it.
+        init_key: set at each slice's first step, if the rows have it.
+        strict_length: never draw an episode that is shorter than a slice. With False, it is one short slice.
+        pad_output: repeat the last step of a short slice, and flag the real ones at ``("collector", "mask")``.
+        output_layout: ``"flat"``, or ``"batch_time"`` for ``[slices, time]``, which always pads.
+        slice_end_key: in a ``"batch_time"`` batch, set at each slice's last real step.
+        time_dim_name: the name of the time dimension of a ``"batch_time"`` batch.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_slices: int | None = None,
+        slice_len: int | None = None,
+        end_key: Key | None = None,
+        end_keys: Sequence[Key] | None = None,
+        traj_key: Key | None = None,
+        step_key: Key = "step_count",
+        fragmented: bool = False,
+        ends: torch.Tensor | None = None,
+        trajectories: torch.Tensor | None = None,
+        cache_values: bool = False,
+        truncated_key: Key | None = ("next", "truncated"),
+        init_key: Key | None = "is_init",
+        strict_length: bool = True,
+        pad_output: bool = False,
+        output_layout: str = "flat",
+        slice_end_key: Key | None = ("collector", "slice_end"),
+        time_dim_name: str | None = "time",
+        compile: bool | dict[str, Any] = False,
+        span: bool | int | tuple[bool | int, bool | int] = False,
+        use_gpu: bool | torch.device = False,
+    ) -> None:
+        require_defaults(
+            type(self).__name__,
+            step_key=(step_key, "step_count"),
+            fragmented=(fragmented, False),
+            ends=(ends, None),
+            trajectories=(trajectories, None),
+            compile=(compile, False),
+            span=(span, False),
+            use_gpu=(use_gpu, False),
+        )
+        if (num_slices is None) == (slice_len is None):
+            raise TypeError(
+                f"Give exactly one of num_slices and slice_len, but got {num_slices} and {slice_len}."
+            )
+        if end_key is not None and end_keys is not None:
+            raise ValueError("Give end_key or end_keys, not both.")
+        if pad_output and strict_length:
+            raise ValueError("pad_output needs strict_length=False: otherwise no slice is short.")
+        if output_layout not in ("flat", "batch_time"):
+            raise ValueError(f"output_layout must be 'flat' or 'batch_time', but got {output_layout!r}.")
+        self._slicing: dict[str, Any] = {
+            "num_slices": None if num_slices is None else positive("num_slices", num_slices),
+            "slice_len": None if slice_len is None else positive("slice_len", slice_len),
+            "end_key": _optional_key(end_key),
+            "end_keys": None if end_keys is None else [as_key(key) for key in end_keys],
+            "traj_key": _optional_key(traj_key),
+            "truncated_key": _optional_key(truncated_key),
+            "init_key": _optional_key(init_key),
+            "strict_length": bool(strict_length),
+            "pad_output": bool(pad_output),
+            "output_layout": output_layout,
+            "slice_end_key": _optional_key(slice_end_key),
+            "time_dim_name": time_dim_name,
+        }
+
+    @property
+    def num_slices(self) -> int | None:
+        return self._slicing["num_slices"]
+
+    @property
+    def slice_len(self) -> int | None:
+        return self._slicing["slice_len"]
+
+    @property
+    def _batch_time(self) -> bool:
+        return self._slicing["output_layout"] == "batch_time"
+
+    def _units(self, batch_size: int) -> int:
+        name = "num_slices" if self.slice_len is None else "slice_len"
+        if batch_size % self._slicing[name]:
+            raise ValueError(
+                f"The batch size, {batch_size}, must be a multiple of {name}, {self._slicing[name]}."
+            )
+        return self.num_slices or batch_size // self._slicing[name]
+
+    def _marks(self) -> dict[str, Key | None]:
+        """The keys that get flags in this layout."""
+        slicing, timed = self._slicing, self._batch_time
+        return {
+            "truncated_key": None if timed else slicing["truncated_key"],
+            "init_key": slicing["init_key"],
+            "slice_end_key": slicing["slice_end_key"] if timed else None,
+            "mask_key": _MASK_KEY
+            if slicing["pad_output"] or (timed and not slicing["strict_length"])
+            else None,
+        }
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | self._slicing
+
+    def _recipe(self, marks: bool) -> dict[str, Any]:
+        slices = {
+            "num_slices": self.num_slices,
+            "slice_len": self.slice_len,
+            "strict": self._slicing["strict_length"],
+            "pad": self._slicing["pad_output"],
+            "batch_time": self._batch_time,
+        }
+        keys = {name: as_path(key) for name, key in self._marks().items() if marks and key is not None}
+        return super()._recipe(marks) | {"slices": slices | keys}
+
+    def _episodes(self) -> dict[str, Any]:
+        traj_key, end_key, end_keys = (self._slicing[name] for name in ("traj_key", "end_key", "end_keys"))
+        chosen = {
+            "id_keys": [] if traj_key is None else [as_path(traj_key)],
+            "end_keys": [as_path(key) for key in end_keys or ([] if end_key is None else [end_key])],
+            "required": [as_path(key) for key in (traj_key, end_key) if key is not None],
+        }
+        return {name: keys for name, keys in chosen.items() if keys}
+
+    def _slice_info(self, lengths: list[int], index: Any) -> dict[Any, Any]:
+        """The slices' ends and padding, for callers whose batches have no place for them."""
+        real = torch.tensor(lengths)[:, None]
+        padded = self._batch_time or self._slicing["pad_output"]
+        steps = torch.arange(torch.Size(index.shape).numel() // len(lengths) if padded else max(lengths))
+        mask, last = steps < real, steps == real - 1
+        last = (last if padded else last[mask]).reshape(*index.shape, 1)
+        marks = self._marks()
+        info = {marks["truncated_key"] or marks["slice_end_key"]: last}
+        if padded:
+            info[marks["mask_key"]] = mask.reshape(index.shape)
+        return {key: flags for key, flags in info.items() if key is not None}
+
+
+class SliceSamplerWithoutReplacement(SliceSampler, SamplerWithoutReplacement):
+    """Draws one random slice of each stored episode an epoch.
+
+    It takes the arguments of ``SliceSampler`` and of ``SamplerWithoutReplacement``.
+    """
+
+    def __init__(self, *, drop_last: bool = False, shuffle: bool = True, **kwargs: Any) -> None:
+        SliceSampler.__init__(self, **kwargs)
+        SamplerWithoutReplacement.__init__(self, drop_last, shuffle)
+
+
+class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
+    """Draws slices by the priority of their first step, whose weight all their steps carry.
+
+    It takes the arguments of ``PrioritizedSampler`` and of ``SliceSampler``.
+    """
+
+    def __init__(
+        self,
+        max_capacity: int,
+        alpha: float,
+        beta: float,
+        eps: float = 1e-8,
+        dtype: torch.dtype = torch.float32,
+        reduction: str = "max",
+        *,
+        max_priority_within_buffer: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        SliceSampler.__init__(self, **kwargs)
+        PrioritizedSampler.__init__(
+            self, max_capacity, alpha, beta, eps, dtype, reduction, max_priority_within_buffer
+        )

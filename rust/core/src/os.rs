@@ -1,0 +1,166 @@
+//! Everything that differs between Linux and macOS: anonymous files, growth, locks and the boot id.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub(crate) use system::{Locks, PWRITE_FILLS_FASTER, grow, memory_file};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Lock {
+    Shared,
+    Exclusive,
+    Released,
+}
+
+fn control(file: &File, command: libc::c_int, byte: u64, lock: Lock) -> io::Result<libc::flock> {
+    // SAFETY: all zeros is a valid `flock`.
+    let mut request: libc::flock = unsafe { std::mem::zeroed() };
+    request.l_type = match lock {
+        Lock::Shared => libc::F_RDLCK,
+        Lock::Exclusive => libc::F_WRLCK,
+        Lock::Released => libc::F_UNLCK,
+    } as _;
+    request.l_whence = libc::SEEK_SET as _;
+    request.l_start = byte as _;
+    request.l_len = 1;
+    // SAFETY: these commands take a pointer to a `flock`.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &mut request) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(request),
+    }
+}
+
+/// Sets the lock on one byte without waiting. False if somebody else's lock is in the way.
+pub(crate) fn try_lock(file: &File, byte: u64, lock: Lock) -> io::Result<bool> {
+    match control(file, system::SET_LOCK, byte, lock) {
+        Ok(_) => Ok(true),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// Whether somebody else locks this byte. In doubt they do: a live writer must never be taken for dead.
+pub(crate) fn is_locked(file: &File, byte: u64) -> bool {
+    control(file, system::GET_LOCK, byte, Lock::Exclusive)
+        .map_or(true, |found| i64::from(found.l_type) != i64::from(libc::F_UNLCK))
+}
+
+/// A number that changes when the machine restarts. Never zero.
+pub(crate) fn boot_id() -> io::Result<u64> {
+    static KNOWN: AtomicU64 = AtomicU64::new(0);
+    if KNOWN.load(Relaxed) == 0 {
+        KNOWN.store(xxhash_rust::xxh3::xxh3_64(&system::boot_name()?) | 1, Relaxed);
+    }
+    Ok(KNOWN.load(Relaxed))
+}
+
+/// Grows a file opened for appending. Unlike `ftruncate` this cannot shrink it under another process.
+fn append_zeros(mut file: &File, len: u64) -> io::Result<()> {
+    let zeros = vec![0; 1 << 20];
+    loop {
+        let missing = len.saturating_sub(file.metadata()?.len());
+        if missing == 0 {
+            return Ok(());
+        }
+        file.write_all(&zeros[..zeros.len().min(missing as usize)])?;
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod system {
+    use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+    use rustix::io::Errno;
+
+    use super::*;
+    use crate::fork::PrivateFile;
+
+    pub const SET_LOCK: libc::c_int = libc::F_OFD_SETLK;
+    pub const GET_LOCK: libc::c_int = libc::F_OFD_GETLK;
+    /// `pwrite` into pages never touched avoids a fault and a clearing for each.
+    pub const PWRITE_FILLS_FASTER: bool = true;
+
+    pub fn memory_file() -> io::Result<File> {
+        let file = rustix::fs::memfd_create("rlrs", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
+        rustix::fs::fchmod(&file, rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR)?;
+        Ok(file.into())
+    }
+
+    fn own_path(file: &File) -> String {
+        format!("/proc/self/fd/{}", file.as_raw_fd())
+    }
+
+    /// Makes the file at least `end` long. With `reserve`, the disk holds room for `start..end`.
+    pub fn grow(file: &File, start: u64, end: u64, reserve: bool) -> io::Result<()> {
+        let start = if reserve { start } else { end - 1 };
+        let allocate = || rustix::fs::fallocate(file, FallocateFlags::empty(), start, end - start);
+        match rustix::io::retry_on_intr(allocate) {
+            Err(Errno::OPNOTSUPP) => append_zeros(&File::options().append(true).open(own_path(file))?, end),
+            result => Ok(result?),
+        }
+    }
+
+    pub fn boot_name() -> io::Result<Vec<u8>> {
+        std::fs::read("/proc/sys/kernel/random/boot_id")
+    }
+
+    /// Where this process sets its seat locks: a description of its own, never mapped or passed on, so
+    /// that the locks end exactly when the process does.
+    pub struct Locks(PrivateFile);
+
+    impl Locks {
+        pub fn new(table: &File) -> io::Result<Self> {
+            PrivateFile::open(|| File::options().read(true).write(true).open(own_path(table))).map(Self)
+        }
+
+        pub fn file<'a>(&'a self, _table: &'a File) -> &'a File {
+            self.0.file()
+        }
+    }
+}
+
+#[cfg(target_os = "macos")]
+mod system {
+    use super::*;
+
+    pub const SET_LOCK: libc::c_int = libc::F_SETLK;
+    pub const GET_LOCK: libc::c_int = libc::F_GETLK;
+    pub const PWRITE_FILLS_FASTER: bool = false;
+
+    pub fn memory_file() -> io::Result<File> {
+        tempfile::tempfile()
+    }
+
+    pub fn grow(file: &File, _start: u64, end: u64, _reserve: bool) -> io::Result<()> {
+        rustix::fs::fcntl_setfl(file, rustix::fs::OFlags::APPEND)?;
+        append_zeros(file, end)
+    }
+
+    pub fn boot_name() -> io::Result<Vec<u8>> {
+        let mut name = vec![0u8; 64];
+        let mut len = name.len();
+        let key = c"kern.bootsessionuuid".as_ptr();
+        // SAFETY: `name` has room for `len` bytes.
+        match unsafe { libc::sysctlbyname(key, name.as_mut_ptr().cast(), &mut len, std::ptr::null_mut(), 0) }
+        {
+            0 => Ok(name),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// Classic locks belong to the process and are not inherited, so the table's descriptor serves. They
+    /// drop when any descriptor of the file closes, which is why a process opens each table only once.
+    pub struct Locks;
+
+    impl Locks {
+        pub fn new(_table: &File) -> io::Result<Self> {
+            Ok(Self)
+        }
+
+        pub fn file<'a>(&'a self, table: &'a File) -> &'a File {
+            table
+        }
+    }
+}

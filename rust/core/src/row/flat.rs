@@ -1,0 +1,163 @@
+//! Rows on their way in: a skeleton, the sizes that complete it, and the bytes of each leaf.
+
+use std::borrow::Cow;
+
+use super::skeleton::{MAX_NODES, tag};
+use super::{Container, DType, Kind, MAX_DEPTH};
+use crate::error::{Result, refuse};
+
+pub const MAX_ROW_BYTES: usize = 1 << 31;
+
+/// One row, or a batch of rows with the same skeleton and sizes. Describe it depth first.
+#[derive(Default)]
+pub struct Flat<'a> {
+    pub(crate) skeleton: Vec<u8>,
+    pub(crate) dims: Vec<u32>,
+    /// Each leaf's bytes for all the rows, row after row.
+    pub(crate) leaves: Vec<Cow<'a, [u8]>>,
+    pub(crate) pickled: bool,
+    /// How many leading dimensions count rows, and their sizes once an array has shown them.
+    batch_dims: usize,
+    batch: Option<Vec<usize>>,
+    depth: usize,
+    nodes: usize,
+}
+
+impl<'a> Flat<'a> {
+    pub fn new(batch_dims: usize) -> Self {
+        let (skeleton, dims, leaves) =
+            (Vec::with_capacity(192), Vec::with_capacity(16), Vec::with_capacity(12));
+        Self { skeleton, dims, leaves, batch_dims, ..Self::default() }
+    }
+
+    pub fn batch(&self) -> &[usize] {
+        self.batch.as_deref().unwrap_or_default()
+    }
+
+    pub fn rows(&self) -> usize {
+        match &self.batch {
+            Some(batch) => batch.iter().product(),
+            None => usize::from(self.batch_dims == 0),
+        }
+    }
+
+    /// The type and bytes of what is just one tensor, array or number.
+    pub fn into_array(mut self) -> Option<(DType, Cow<'a, [u8]>)> {
+        let [kind, dtype, _rank] = self.skeleton[..] else { return None };
+        (tag::LEAF..tag::LEAF + Kind::Text as u8)
+            .contains(&kind)
+            .then_some((*DType::ALL.get(usize::from(dtype))?, self.leaves.pop()?))
+    }
+
+    /// Only the description, so that the leaves' memory may be written.
+    pub fn without_data(self) -> Self {
+        Self { leaves: Vec::new(), ..self }
+    }
+
+    /// The bytes of one leaf in one row.
+    pub(crate) fn cell(&self, leaf: usize, row: usize) -> &[u8] {
+        let width = self.leaves[leaf].len() / self.rows();
+        &self.leaves[leaf][row * width..][..width]
+    }
+
+    /// One row's sizes and skeleton, as they stand before its data in the arena.
+    pub(crate) fn head(&self) -> Vec<u8> {
+        let counts = [self.skeleton.len() as u32, self.dims.len() as u32];
+        let numbers = counts.iter().chain(&self.dims).flat_map(|number| number.to_le_bytes());
+        numbers.chain(self.skeleton.iter().copied()).collect()
+    }
+
+    /// The length of one row in the arena. There must be a row.
+    pub(crate) fn row_bytes(&self) -> usize {
+        let data = self.leaves.iter().map(|leaf| leaf.len()).sum::<usize>() / self.rows();
+        8 + 4 * self.dims.len() + self.skeleton.len() + data
+    }
+
+    fn start(&mut self, tag: u8) -> Result<()> {
+        self.nodes += 1;
+        if self.depth > MAX_DEPTH {
+            refuse!("it is nested more than {MAX_DEPTH} deep, or contains itself");
+        }
+        if self.nodes > MAX_NODES {
+            refuse!("it has more than {MAX_NODES} entries");
+        }
+        self.skeleton.push(tag);
+        Ok(())
+    }
+
+    fn text(&mut self, text: &str) -> Result<()> {
+        let Ok(len) = u16::try_from(text.len()) else {
+            refuse!("a key of {} bytes is over the limit of {}", text.len(), u16::MAX);
+        };
+        self.skeleton.extend(len.to_le_bytes());
+        self.skeleton.extend(text.as_bytes());
+        Ok(())
+    }
+
+    fn shape(&mut self, shape: &[usize]) -> Result<()> {
+        let Some((batch, own)) = shape.split_at_checked(self.batch_dims) else {
+            refuse!("its shape {shape:?} lacks the {} leading dimension(s) of a batch", self.batch_dims);
+        };
+        match &self.batch {
+            None => self.batch = Some(batch.to_vec()),
+            Some(known) if known == batch => {}
+            Some(known) => refuse!("its shape {shape:?} does not start with the batch's size, {known:?}"),
+        }
+        if own.len() > 60 || own.iter().any(|&size| size > u32::MAX as usize) {
+            refuse!("its shape {shape:?} is too large");
+        }
+        self.skeleton.push(own.len() as u8);
+        self.dims.extend(own.iter().map(|&size| size as u32));
+        Ok(())
+    }
+
+    pub fn none(&mut self) -> Result<()> {
+        self.start(tag::NONE)
+    }
+
+    /// `data` is contiguous and little-endian, and `shape` includes the batch's dimensions.
+    pub fn leaf(&mut self, kind: Kind, dtype: DType, shape: &[usize], data: Cow<'a, [u8]>) -> Result<()> {
+        if shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size)) != Some(data.len()) {
+            refuse!("its {} bytes do not make {} of shape {shape:?}", data.len(), dtype.name());
+        }
+        self.start(tag::LEAF + kind as u8)?;
+        self.skeleton.push(dtype as u8);
+        self.shape(shape)?;
+        self.pickled |= kind == Kind::Pickle;
+        self.leaves.push(data);
+        Ok(())
+    }
+
+    /// Opens a container, which `close` ends. Only a TensorDict has a `batch_size`.
+    pub fn open(&mut self, container: Container, batch_size: &[usize]) -> Result<()> {
+        self.start(tag::LIST + container as u8)?;
+        self.depth += 1;
+        if container == Container::TensorDict { self.shape(batch_size) } else { Ok(()) }
+    }
+
+    pub fn close(&mut self) {
+        self.depth -= 1;
+        self.skeleton.push(tag::END);
+    }
+
+    pub fn text_key(&mut self, key: &str) -> Result<()> {
+        self.skeleton.push(tag::TEXT_KEY);
+        self.text(key)
+    }
+
+    pub fn integer_key(&mut self, key: i64) {
+        self.skeleton.push(tag::INTEGER_KEY);
+        self.skeleton.extend(key.to_le_bytes());
+    }
+
+    /// Names the type of the one item that follows, until `unwrap`. Only a type that `stacks` can be batched.
+    pub fn wrap(&mut self, name: &str, stacks: bool) -> Result<()> {
+        self.start(if stacks { tag::CLASS } else { tag::OBJECT })?;
+        self.depth += 1;
+        self.text(name)
+    }
+
+    pub fn unwrap(&mut self) {
+        self.depth -= 1;
+    }
+}

@@ -1,0 +1,112 @@
+//! Drawing with replacement, uniformly or by priority.
+//!
+//! A draw that lands on a slot which cannot start a unit is drawn again, which keeps the others in proportion.
+//! When that has cost about as much as looking at every slot, one scan lists the slots that can.
+
+use std::time::Duration;
+
+use rand::RngExt;
+
+use super::reader::Reader;
+use super::{Random, nothing_stored};
+use crate::error::{Error, Result};
+use crate::table::ring::Ticket;
+use crate::table::tree::Tree;
+
+const SCANS: usize = 40;
+/// In a table no larger than this, writers in flight can hide every row for a moment.
+const SMALL: u64 = 4096;
+
+pub(super) fn fill(reader: &mut Reader, tree: Option<Tree>, random: &mut Random) -> Result<()> {
+    let ring = reader.ring;
+    let (mut slots, mut masses) = (Vec::new(), Vec::new());
+    let window = ring.window();
+    let limit = reader.work + 8 * (reader.wanted * reader.len + 8) + (window.end - window.start) as usize / 4;
+    while reader.missing() > 0 {
+        let window = ring.window();
+        if window.is_empty() {
+            return Err(nothing_stored());
+        }
+        if reader.work > limit {
+            return fill_by_scan(reader, tree, random);
+        }
+        let count = reader.missing().min(1 << 16);
+        match tree {
+            Some(tree) => tree.draw(count, random, &mut slots, &mut masses),
+            None => {
+                let (first, capacity) = (ring.slot_of(Ticket(window.start)) as u32, ring.capacity as u32);
+                let span = (window.end - window.start) as u32;
+                slots.clear();
+                slots.extend((0..count).map(|_| {
+                    let slot = first + random.random_range(0..span);
+                    slot.min(slot.wrapping_sub(capacity))
+                }));
+            }
+        }
+        reader.work += count - slots.len();
+        reader.take(&slots, &masses, random)?;
+    }
+    Ok(())
+}
+
+fn fill_by_scan(reader: &mut Reader, tree: Option<Tree>, random: &mut Random) -> Result<()> {
+    let ring = reader.ring;
+    for scan in 1..=SCANS {
+        let busy = ring.table.patrol()?.is_some();
+        let window = ring.window();
+        let (starts, longest) =
+            reader.walk().starts(reader.len, reader.recipe.slices.as_ref().map(|slices| slices.strict));
+        let mass = |slot: u32| {
+            tree.map_or(1.0, |tree| {
+                tree.load(slot as usize).priority().map_or(0.0, |p| tree.shaping().mass(p))
+            })
+        };
+        let starts: Vec<(u32, f32)> =
+            starts.into_iter().map(|slot| (slot, mass(slot))).filter(|&(_, mass)| mass > 0.0).collect();
+        let mut total = 0.0;
+        let ends: Vec<f64> = (starts.iter().map(|&(_, mass)| f64::from(mass)))
+            .map(|mass| {
+                total += mass;
+                total
+            })
+            .collect();
+        for _ in 0..if starts.is_empty() { 0 } else { 8 } {
+            let draw = |_| {
+                let point = random.random::<f64>() * total;
+                starts[ends.partition_point(|&end| end <= point).min(starts.len() - 1)]
+            };
+            let (slots, masses): (Vec<u32>, Vec<f32>) = (0..reader.missing()).map(draw).unzip();
+            reader.take(&slots, if tree.is_some() { &masses } else { &[] }, random)?;
+            if reader.missing() == 0 {
+                return Ok(());
+            }
+        }
+        let changing = busy || window != ring.window() || ring.table.patrol()?.is_some();
+        if starts.is_empty() && (scan == SCANS || !changing || window.end - window.start > SMALL) {
+            return Err(nothing_to_draw(reader, longest));
+        }
+        if scan > 4 {
+            std::thread::sleep(Duration::from_micros(100) * scan as u32);
+        }
+    }
+    Err(Error::Empty("Rows are overwritten faster than they can be read. Use a larger table.".into()))
+}
+
+/// Why a table whose longest run of usable steps is `longest` gives the reader nothing.
+pub(super) fn nothing_to_draw(reader: &Reader, longest: usize) -> Error {
+    let strict = reader.recipe.slices.as_ref().is_some_and(|slices| slices.strict);
+    Error::Empty(if longest == 0 && reader.ring.table.is_empty().unwrap_or(true) {
+        return nothing_stored();
+    } else if longest == 0 {
+        "No stored row has a complete window yet: each lacks the later steps or earlier frames that it needs."
+            .into()
+    } else if strict && longest < reader.len {
+        format!(
+            "Cannot sample slices of {} steps: the longest stored episode has {longest}. \
+             Use shorter slices, or strict_length=False.",
+            reader.len
+        )
+    } else {
+        "Every row that could be drawn has probability zero. Use a positive eps.".into()
+    })
+}

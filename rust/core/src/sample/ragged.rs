@@ -1,0 +1,139 @@
+//! Reading heterogeneous rows.
+//!
+//! Only the description of each row is copied at first. Its data goes straight from the arena into the
+//! batch, and is checked at the end. If a row has changed by then, the batch is read again through private
+//! copies, which cannot fail in that way.
+
+use std::rc::Rc;
+
+use super::Collation;
+use super::collate::Collator;
+use crate::error::{Error, Result};
+use crate::row::skeleton::{Leaf, Skeleton};
+use crate::row::{Array, Value, shape};
+use crate::table::arena::{Blob, SEGMENT};
+use crate::table::ring::{Pick, Ring};
+
+pub(super) struct Row {
+    /// Its skeleton's index.
+    pub group: usize,
+    /// Where its sizes start in `Ragged::dims`, and its leaves' offsets in `Ragged::offsets`.
+    dims: usize,
+    offsets: usize,
+    blob: Blob,
+    copy: Option<Vec<u8>>,
+}
+
+pub(super) struct Ragged<'a> {
+    ring: Ring<'a>,
+    pub rows: Vec<Row>,
+    pub skeletons: Vec<Rc<Skeleton>>,
+    dims: Vec<u32>,
+    offsets: Vec<usize>,
+    careful: bool,
+    head: Vec<u8>,
+}
+
+fn malformed() -> Error {
+    Error::damaged("a row's length does not match its description")
+}
+
+impl<'a> Ragged<'a> {
+    pub fn new(ring: Ring<'a>) -> Self {
+        let (rows, skeletons, dims, offsets, head) = Default::default();
+        Self { ring, rows, skeletons, dims, offsets, careful: false, head }
+    }
+
+    /// Makes `picks` the batch's rows from `start` on. False if one changed meanwhile.
+    pub fn read(&mut self, start: usize, picks: &[Pick]) -> Result<bool> {
+        self.rows.truncate(start);
+        picks.iter().for_each(|pick| self.ring.prefetch_blob(self.ring.blob(pick.slot)));
+        let outcome = picks.iter().try_for_each(|pick| self.describe(self.ring.blob(pick.slot)));
+        if self.ring.is_intact(picks) { outcome.map(|()| true) } else { Ok(false) }
+    }
+
+    /// Adds the row in `blob`. Its bytes may be anything at all, since a writer may be replacing them.
+    fn describe(&mut self, blob: Blob) -> Result<()> {
+        let mut counts = [[0; 4]; 2];
+        self.ring.read_blob(blob, 0, counts.as_flattened_mut())?;
+        let [skeleton_len, dims_len] = counts.map(|count| u32::from_le_bytes(count) as usize);
+        let mut end = 8 + 4 * dims_len + skeleton_len;
+        if end > blob.len as usize || end > self.ring.segments().saturating_mul(SEGMENT) {
+            return Err(malformed());
+        }
+        self.head.resize(end - 8, 0);
+        self.ring.read_blob(blob, 8, &mut self.head)?;
+        let (dims, bytes) = self.head.split_at(4 * dims_len);
+        // Few batches have many skeletons, and one listed twice only costs a little time.
+        let recent = self.skeletons.iter().enumerate().rev().take(16).find(|(_, known)| known.bytes == bytes);
+        let group = match recent {
+            Some((group, _)) => group,
+            None => {
+                self.skeletons.push(Skeleton::cached(bytes)?);
+                self.skeletons.len() - 1
+            }
+        };
+        let skeleton = &self.skeletons[group];
+        if skeleton.dims != dims_len {
+            return Err(malformed());
+        }
+        let mut row = Row { group, dims: self.dims.len(), offsets: self.offsets.len(), blob, copy: None };
+        self.dims.extend(dims.as_chunks().0.iter().map(|&size| u32::from_le_bytes(size)));
+        for leaf in &skeleton.leaves {
+            self.offsets.push(end);
+            let mut sizes = self.dims[row.dims..][leaf.dims.clone()].iter();
+            let len = sizes.try_fold(leaf.dtype.size(), |bytes, &size| bytes.checked_mul(size as usize));
+            end = len.and_then(|len| end.checked_add(len)).ok_or_else(malformed)?;
+        }
+        if end != blob.len as usize {
+            return Err(malformed());
+        }
+        // Finding each of many leaves in a long chain of segments would cost more than a copy.
+        if self.careful || (skeleton.leaves.len() > 64 && end > SEGMENT) {
+            self.ring.copy_blob(blob, row.copy.insert(Vec::new()))?;
+        }
+        self.rows.push(row);
+        Ok(())
+    }
+
+    /// All of a row's sizes, which its skeleton's nodes index.
+    pub fn dims(&self, row: &Row) -> &[u32] {
+        &self.dims[row.dims..]
+    }
+
+    /// Copies the start of a leaf's bytes.
+    #[inline]
+    pub fn copy_leaf(&self, row: &Row, leaf: &Leaf, into: &mut [u8]) -> Result<()> {
+        let offset = self.offsets[row.offsets + leaf.index];
+        match &row.copy {
+            Some(copy) => Ok(into.copy_from_slice(&copy[offset..offset + into.len()])),
+            None => self.ring.read_blob(row.blob, offset, into),
+        }
+    }
+
+    /// Part of one row, by itself.
+    pub fn value(&self, row: &Row, node: &crate::row::skeleton::Node) -> Result<Value> {
+        let dims = self.dims(row);
+        Value::build(node, dims, &[], &mut |leaf| {
+            let mut array = Array::new(leaf.dtype, shape(&[], &dims[leaf.dims.clone()]))?;
+            self.copy_leaf(row, leaf, &mut array.data)?;
+            Ok(Value::Leaf(leaf.kind, array))
+        })
+    }
+
+    /// The batch and any masks that have no place in it. None if it must be read again.
+    pub fn finish(
+        &mut self,
+        picks: &[Pick],
+        batch: &[usize],
+        collation: Collation,
+    ) -> Result<Option<(Value, Option<Value>)>> {
+        self.rows.truncate(picks.len());
+        let collated = Collator::new(self, batch, collation).run();
+        if self.careful || self.ring.is_intact(picks) {
+            return collated.map(Some);
+        }
+        self.careful = true;
+        Ok(None)
+    }
+}

@@ -1,0 +1,257 @@
+//! Turning chosen slots into a batch of whole rows, and turning down those that do not hold one.
+
+use std::time::{Duration, Instant};
+
+use super::gather::Gather;
+use super::ragged::Ragged;
+use super::slices::Walk;
+use super::{Batch, Collation, Order, Random, Recipe, Request};
+use crate::error::{Result, refuse};
+use crate::row::{Array, DType};
+use crate::table::ring::{Pick, Ring};
+use crate::table::stamp::Stamp;
+
+/// Rows copied between two checks of their stamps.
+const BLOCK: usize = 32;
+
+/// A short, bounded wait for slots that are being written. It is one allowance for a whole call.
+pub(crate) struct Patience {
+    allowance: Duration,
+    since: Option<Instant>,
+}
+
+impl Patience {
+    pub fn new(allowance: Duration) -> Self {
+        Self { allowance, since: None }
+    }
+
+    fn lasts(&mut self) -> bool {
+        !self.allowance.is_zero() && self.since.get_or_insert_with(Instant::now).elapsed() < self.allowance
+    }
+
+    /// Whether to look at `slot` again, which had no row a moment ago.
+    pub fn waits_for(&mut self, ring: Ring, slot: usize) -> bool {
+        let window = ring.window();
+        let coming = match Stamp::load(ring.stamp(slot)).holder() {
+            Some(holder) => ring.table.is_alive(holder),
+            // Its new ticket may have been claimed by a writer that has not reached it yet.
+            None => {
+                ring.observe(slot, window.start).is_some()
+                    || ring.table.patrol().is_ok_and(|busy| busy.is_some())
+            }
+        };
+        coming && self.lasts() && {
+            std::thread::yield_now();
+            true
+        }
+    }
+}
+
+enum Sink<'a> {
+    Fixed(Gather<'a>),
+    Ragged(Ragged<'a>),
+}
+
+/// A batch being filled. Its unit is a row, or a slice.
+pub(super) struct Reader<'a> {
+    pub ring: Ring<'a>,
+    pub recipe: &'a Recipe,
+    pub request: Request<'a>,
+    /// Units wanted, and the rows in each.
+    pub wanted: usize,
+    pub len: usize,
+    pub patience: Patience,
+    /// Slots looked at so far.
+    pub work: usize,
+    sink: Sink<'a>,
+    rows: Vec<Pick>,
+    /// For each unit taken: the slot that was chosen, its mass if any, and with slices its real length.
+    chosen: Vec<u32>,
+    masses: Vec<f32>,
+    lengths: Vec<usize>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(ring: Ring<'a>, recipe: &'a Recipe, request: Request<'a>) -> Result<Self> {
+        let (wanted, len) =
+            recipe.slices.as_ref().map_or(Ok((request.size, 1)), |slices| slices.shape(request.size))?;
+        if ring.layout.next == 0 && (recipe.slices.is_some() || !recipe.steps.is_plain()) {
+            refuse!(
+                "This buffer samples along episodes, but its table was written without links between rows."
+            );
+        }
+        let sink = if !ring.body.schema.settings.heterogeneous {
+            let timed = recipe.slices.as_ref().is_some_and(|slices| slices.batch_time);
+            let batch = if timed { vec![wanted, len] } else { vec![request.size] };
+            Sink::Fixed(Gather::new(ring, &recipe.steps, &batch, request)?)
+        } else if request.into.is_some() || !recipe.steps.is_plain() {
+            refuse!("out, n_step and frame_stack need rows with fixed fields.");
+        } else {
+            Sink::Ragged(Ragged::new(ring))
+        };
+        let room = request.size.min(1 << 20);
+        Ok(Self {
+            ring,
+            recipe,
+            request,
+            wanted,
+            len,
+            patience: Patience::new(Duration::ZERO),
+            work: 0,
+            sink,
+            rows: Vec::with_capacity(room),
+            chosen: Vec::with_capacity(room),
+            masses: Vec::new(),
+            lengths: Vec::new(),
+        })
+    }
+
+    pub fn missing(&self) -> usize {
+        self.wanted - self.chosen.len()
+    }
+
+    /// The first of `slots` that `take` turned down.
+    pub fn first_missing(&self, slots: &[u32]) -> Option<u32> {
+        slots
+            .iter()
+            .enumerate()
+            .find(|&(index, slot)| self.chosen.get(index) != Some(slot))
+            .map(|(_, &slot)| slot)
+    }
+
+    pub fn clear(&mut self) {
+        self.rows.clear();
+        self.chosen.clear();
+        self.masses.clear();
+        self.lengths.clear();
+    }
+
+    pub fn walk(&self) -> Walk<'a> {
+        Walk { ring: self.ring, steps: &self.recipe.steps, oldest: self.ring.window().start }
+    }
+
+    /// Copies the rows from `start` on, and keeps them if they stayed whole.
+    #[inline]
+    fn copy(&mut self, start: usize) -> Result<bool> {
+        let whole = match &mut self.sink {
+            Sink::Fixed(gather) => gather.read(start, &self.rows[start..])?,
+            Sink::Ragged(ragged) => ragged.read(start, &self.rows[start..])?,
+        };
+        if !whole {
+            self.rows.truncate(start);
+        }
+        Ok(whole)
+    }
+
+    /// Adds a unit for each slot that can start one, in order. `masses` is empty, or has one for each slot.
+    pub fn take(&mut self, slots: &[u32], masses: &[f32], random: &mut Random) -> Result<()> {
+        let ring = self.ring;
+        self.work += slots.len();
+        slots.iter().take(BLOCK).for_each(|&slot| ring.prefetch(slot as usize));
+        for (number, block) in slots.chunks(BLOCK).enumerate() {
+            let (first, start, oldest) = (number * BLOCK, self.rows.len(), ring.window().start);
+            let masses = masses.get(first..first + block.len()).unwrap_or_default();
+            let ahead = slots.get(first + BLOCK..).unwrap_or_default();
+            if self.recipe.slices.is_none() {
+                self.rows.extend(block.iter().enumerate().filter_map(|(index, &slot)| {
+                    ahead.get(index).inspect(|&&later| ring.prefetch(later as usize));
+                    ring.observe(slot as usize, oldest)
+                }));
+                if self.rows.len() - start == block.len() && self.copy(start)? {
+                    self.chosen.extend(block);
+                    self.masses.extend(masses);
+                    continue;
+                }
+                self.rows.truncate(start);
+            }
+            for (index, &slot) in block.iter().enumerate() {
+                ahead.get(index).inspect(|&&later| ring.prefetch(later as usize));
+                if self.take_one(slot as usize, random)? {
+                    self.chosen.push(slot);
+                    self.masses.extend(masses.get(index));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn take_one(&mut self, slot: usize, random: &mut Random) -> Result<bool> {
+        let start = self.rows.len();
+        loop {
+            let walk = self.walk();
+            let Some(row) = self.ring.observe(slot, walk.oldest) else {
+                match self.patience.waits_for(self.ring, slot) {
+                    true => continue,
+                    false => return Ok(false),
+                }
+            };
+            let found = match &self.recipe.slices {
+                None => walk.is_usable(row).then(|| self.rows.push(row)).is_some(),
+                Some(slices) if matches!(self.recipe.order, Order::Epoch { .. }) => {
+                    walk.slice_of_episode(row, self.len, slices.strict, random, &mut self.rows)
+                }
+                Some(slices) => walk.slice(row, self.len, slices.strict, &mut self.rows),
+            };
+            let length = self.rows.len() - start;
+            self.work += length;
+            if !found {
+                self.rows.truncate(start);
+                return Ok(false);
+            }
+            if self.recipe.slices.as_ref().is_some_and(|slices| slices.pads()) {
+                self.rows.resize(start + self.len, self.rows[start + length - 1]);
+            }
+            if self.copy(start)? {
+                self.lengths.extend(self.recipe.slices.as_ref().map(|_| length));
+                return Ok(true);
+            }
+            if !self.patience.lasts() {
+                return Ok(false);
+            }
+        }
+    }
+
+    /// The batch. None if some rows changed while they were being collated: the reader has then taken their
+    /// slots again, this time into private copies, and may be short of units.
+    pub fn finish(&mut self, random: &mut Random) -> Result<Option<Batch>> {
+        let timed = self.recipe.slices.as_ref().is_some_and(|slices| slices.batch_time);
+        let shape = if timed { vec![self.chosen.len(), self.len] } else { vec![self.rows.len()] };
+        let (mut value, masks) = match &mut self.sink {
+            Sink::Fixed(gather) => (gather.finish(&shape)?, None),
+            Sink::Ragged(ragged) => match ragged.finish(&self.rows, &shape, self.request.collation)? {
+                Some(collated) => collated,
+                None => {
+                    let (chosen, masses) = (self.chosen.clone(), self.masses.clone());
+                    self.clear();
+                    return self.take(&chosen, &masses, random).map(|()| None);
+                }
+            },
+        };
+        if let Some(slices) = &self.recipe.slices {
+            let each_row = matches!(self.request.collation, Collation::Stacked | Collation::Rows);
+            slices.mark(&mut value, &shape, &self.lengths, self.len, each_row)?;
+        }
+        let ring = self.ring;
+        let (mut generation, mut weight) = (None, None);
+        if let Some(tree) = ring.tree().filter(|_| matches!(self.recipe.order, Order::Prioritized)) {
+            generation =
+                Some(Array::integers(&shape, self.rows.iter().map(|row| ring.generation(row.ticket)))?);
+            let (least, beta) = (tree.shaping().mass(tree.root().least()), self.request.beta as f32);
+            let pads = self.recipe.slices.as_ref().is_none_or(|slices| slices.pads());
+            let weights = self.masses.iter().enumerate().flat_map(|(unit, &mass)| {
+                let weight = (least / mass).min(1.0).powf(beta);
+                std::iter::repeat_n(weight.to_le_bytes(), if pads { self.len } else { self.lengths[unit] })
+            });
+            weight = Some(Array::collect(DType::F32, &shape, weights)?);
+        }
+        let index = Array::integers(&shape, self.rows.iter().map(|row| row.slot as u64))?;
+        Ok(Some(Batch {
+            value,
+            masks,
+            index,
+            generation,
+            weight,
+            lengths: std::mem::take(&mut self.lengths),
+        }))
+    }
+}

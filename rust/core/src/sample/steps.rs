@@ -1,0 +1,96 @@
+//! The rows around a sampled one that its n-step return, frame stacks and next observation come from.
+
+use serde::Deserialize;
+
+use super::slices::Walk;
+use crate::row::Path;
+use crate::table::arena::Blob;
+use crate::table::links::Next;
+use crate::table::ring::Pick;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Steps {
+    /// The most steps in a return, and their discount.
+    pub n_step: Option<(usize, f64)>,
+    /// Keys that come as stacks, and how many frames each has.
+    pub frame_stack: Vec<(Path, usize)>,
+}
+
+impl Steps {
+    pub(super) fn is_plain(&self) -> bool {
+        self.n_step.is_none() && self.frame_stack.is_empty()
+    }
+}
+
+/// Where the `next` values that are stored once are.
+#[derive(Clone, Copy, Default)]
+pub(super) enum After {
+    #[default]
+    Nowhere,
+    Row(Pick),
+    Blob(Blob),
+}
+
+/// One transition's rows.
+#[derive(Default)]
+pub(super) struct Context {
+    /// Oldest first: the earlier frames (the episode's first repeated where it has too few), the sampled row,
+    /// and the rest of its n-step window.
+    pub rows: Vec<Pick>,
+    /// Where the sampled row is among them.
+    pub own: usize,
+    pub after: After,
+}
+
+impl Walk<'_> {
+    fn is_needed(&self) -> bool {
+        !self.steps.is_plain() || (self.ring.layout.blob != 0 && !self.ring.layout.fields.is_empty())
+    }
+
+    /// Finds the rows around `row`. False if some are gone, or not yet written.
+    pub fn surround(&self, row: Pick, context: &mut Context) -> bool {
+        let (ring, rows) = (self.ring, &mut context.rows);
+        rows.clear();
+        rows.push(row);
+        for _ in 1..self.steps.frame_stack.iter().map(|&(_, frames)| frames).max().unwrap_or(1) {
+            let earliest = rows[rows.len() - 1];
+            let before = if ring.starts_episode(earliest) {
+                Some(earliest)
+            } else {
+                ring.predecessor(earliest, self.oldest)
+            };
+            let Some(before) = before else { return false };
+            rows.push(before);
+        }
+        rows.reverse();
+        context.own = rows.len() - 1;
+        let mut last = row;
+        for _ in 1..self.steps.n_step.map_or(1, |(steps, _)| steps) {
+            if ring.next(last.slot) == Next::End {
+                break;
+            }
+            let Some(next) = ring.successor(last, self.oldest) else { return false };
+            last = next;
+            rows.push(last);
+        }
+        context.after = match ring.layout.blob {
+            0 => After::Nowhere,
+            _ => match (ring.needed_blob(last.slot), ring.successor(last, self.oldest)) {
+                (Some(blob), _) => After::Blob(blob),
+                (None, Some(next)) => After::Row(next),
+                (None, None) => return false,
+            },
+        };
+        true
+    }
+
+    /// Whether all that a sample of `row` needs is stored.
+    #[inline]
+    pub fn is_usable(&self, row: Pick) -> bool {
+        thread_local! {
+            static SCRATCH: std::cell::RefCell<Context> = std::cell::RefCell::default();
+        }
+        !self.is_needed() || SCRATCH.with_borrow_mut(|context| self.surround(row, context))
+    }
+}

@@ -1,0 +1,348 @@
+//! The arena: blobs of any size, appended to chains of equal segments at the end of the file.
+//!
+//! A segment's stamp is empty while it is free, held while a writer appends to it, and ready once that
+//! writer has published every row in it. Nothing counts what is in use, since a kill would spoil the count.
+//! A writer that runs out sweeps instead: it frees each segment that no live writer holds and no live row
+//! points into, and then grows the file so that a sixteenth is free. So a sweep's cost is spread over a
+//! sixteenth of the rows, and no kill can leak anything.
+
+use std::sync::atomic::{AtomicUsize, Ordering::*};
+
+use once_cell::race::OnceBox;
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::links::Next;
+use super::ring::Ring;
+use super::stamp::{Holder, Stamp};
+use crate::error::{Error, Result};
+use crate::fork::lock;
+use crate::memory::Mapping;
+
+pub(crate) const SEGMENT: usize = 1 << 16;
+/// A segment starts with its stamp, the number of the segment that continues it, and how full it is.
+const NEXT: usize = 8;
+const FILL: usize = 16;
+const DATA: usize = 64;
+const ROOM: usize = SEGMENT - DATA;
+
+/// Bytes in the arena. A slot without a blob has position zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Blob {
+    pub position: u64,
+    pub len: u32,
+    pub hash: u32,
+}
+
+/// Mappings of the arena, each four times as long as the last. They reach past the end of the file, and old
+/// ones stay until the table closes, so growth never moves memory under another thread.
+#[derive(Default)]
+pub(crate) struct Windows {
+    maps: [OnceBox<Mapping>; 13],
+    /// One more than the index of the longest mapping.
+    longest: AtomicUsize,
+    /// How many segments the file is known to hold.
+    known: AtomicUsize,
+}
+
+impl Windows {
+    pub fn flush(&self) -> Result<()> {
+        let len = self.known.load(Acquire) * SEGMENT;
+        let longest = self.maps.iter().rev().find_map(OnceBox::get).filter(|_| len > 0);
+        longest.map_or(Ok(()), |map| map.flush_start(len))
+    }
+}
+
+/// A segment that this process holds, and where its free part starts.
+pub(super) struct Cursor {
+    segment: usize,
+    held: Stamp,
+    fill: usize,
+    lasting: bool,
+}
+
+/// Appends blobs for one write. Drop it after their rows are published.
+pub(crate) struct Log<'a> {
+    ring: Ring<'a>,
+    holder: Holder,
+    /// Blobs that usually die young are kept apart, so that the others do not pin their room.
+    lasting: bool,
+    cursor: Option<Cursor>,
+    full: Vec<Cursor>,
+    /// The bytes still to come.
+    expected: usize,
+}
+
+impl<'a> Ring<'a> {
+    fn arena_start(&self) -> usize {
+        self.body.start + self.layout.arena
+    }
+
+    pub fn segments(&self) -> usize {
+        self.header.segments.load(Acquire) as usize
+    }
+
+    pub(super) fn segments_in_file(&self) -> Result<usize> {
+        Ok(self.table.file_len()?.saturating_sub(self.arena_start()) / SEGMENT)
+    }
+
+    pub(super) fn check_arena_length(&self) -> Result<()> {
+        self.arena(self.segments()).map(drop)
+    }
+
+    /// A mapping in which the first `count` segments are backed by the file.
+    #[inline]
+    pub(super) fn arena(&self, count: usize) -> Result<&'a Mapping> {
+        let windows = &self.body.arena;
+        if count > windows.known.load(Acquire) || windows.longest.load(Acquire) == 0 {
+            self.remap(count)?;
+        }
+        let longest = windows.maps[windows.longest.load(Acquire) - 1].get();
+        longest.ok_or_else(|| Error::damaged("its arena is not mapped"))
+    }
+
+    #[cold]
+    fn remap(&self, count: usize) -> Result<()> {
+        let (windows, found) = (&self.body.arena, self.segments_in_file()?);
+        let len = |index: usize| (64 * SEGMENT) << (2 * index);
+        let index =
+            (0..windows.maps.len()).find(|&index| len(index) >= found * SEGMENT).filter(|_| count <= found);
+        let index = index.ok_or_else(|| Error::damaged("the file is truncated within its arena"))?;
+        let (file, writable) = (&self.table.file, self.table.writable);
+        windows.maps[index]
+            .get_or_try_init(|| Mapping::new(file, self.arena_start(), len(index), writable).map(Box::new))?;
+        windows.longest.fetch_max(index + 1, AcqRel);
+        windows.known.fetch_max(found, AcqRel);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn blob(&self, slot: usize) -> Blob {
+        let sizes = self.word(slot, self.layout.blob + 8).load(Relaxed);
+        Blob {
+            position: self.word(slot, self.layout.blob).load(Relaxed),
+            len: sizes as u32,
+            hash: (sizes >> 32) as u32,
+        }
+    }
+
+    pub fn set_blob(&self, slot: usize, blob: Blob) {
+        self.word(slot, self.layout.blob).store(blob.position, Relaxed);
+        self.word(slot, self.layout.blob + 8)
+            .store(u64::from(blob.hash) << 32 | u64::from(blob.len), Relaxed);
+    }
+
+    /// The slot's blob, unless it has none or the following row has made it garbage.
+    pub fn needed_blob(&self, slot: usize) -> Option<Blob> {
+        let replaced = self.layout.next != 0 && matches!(self.next(slot), Next::Row { same: true, .. });
+        (self.layout.blob != 0 && !replaced).then(|| self.blob(slot)).filter(|blob| blob.position != 0)
+    }
+
+    /// Calls `visit` with each piece of the first `len` bytes at `position`. Garbage in gives an error or
+    /// garbage out, within the file either way.
+    #[inline]
+    fn pieces(
+        &self,
+        position: u64,
+        mut len: usize,
+        mut visit: impl FnMut(&Mapping, usize, usize),
+    ) -> Result<()> {
+        let (mut segment, mut offset) = (position as usize / SEGMENT, position as usize % SEGMENT);
+        loop {
+            let map = self.arena(segment.saturating_add(1))?;
+            let piece = len.min(SEGMENT - offset);
+            visit(map, segment * SEGMENT + offset, piece);
+            len -= piece;
+            if len == 0 {
+                return Ok(());
+            }
+            (segment, offset) = (map.word(segment * SEGMENT + NEXT).load(Relaxed) as usize, DATA);
+        }
+    }
+
+    /// An optimistic copy of part of a blob. Trust it, or its error, only if the row is intact afterwards.
+    #[inline]
+    pub fn read_blob(&self, blob: Blob, mut skip: usize, mut into: &mut [u8]) -> Result<()> {
+        if skip + into.len() > blob.len as usize {
+            return Err(Error::damaged("a row is shorter than its description"));
+        }
+        self.pieces(blob.position, skip + into.len(), |map, offset, len| {
+            let skipped = skip.min(len);
+            skip -= skipped;
+            let (now, later) = std::mem::take(&mut into).split_at_mut(len - skipped);
+            map.read(offset + skipped, now);
+            into = later;
+        })
+    }
+
+    /// `read_blob` of the whole of it.
+    pub fn copy_blob(&self, blob: Blob, into: &mut Vec<u8>) -> Result<()> {
+        self.arena((blob.len as usize).div_ceil(SEGMENT))?;
+        into.resize(blob.len as usize, 0);
+        self.read_blob(blob, 0, into)
+    }
+
+    pub fn prefetch_blob(&self, blob: Blob) {
+        let _ = self.pieces(blob.position, 128, |map, offset, len| map.prefetch(offset, len));
+    }
+
+    /// A log for about `expected` bytes.
+    pub fn log(&self, holder: Holder, lasting: bool, expected: usize) -> Log<'a> {
+        let mut cursors = lock(&self.table.local.get().cursors);
+        let own =
+            cursors.iter().position(|cursor| cursor.lasting == lasting).map(|at| cursors.swap_remove(at));
+        let cursor = own.or_else(|| lasting.then(|| self.inherit(holder)).flatten());
+        Log { ring: *self, holder, lasting, cursor, full: Vec::new(), expected }
+    }
+
+    /// The segment that the seat's last holder left unfinished. Without this, each short-lived writer
+    /// would pin a whole segment.
+    fn inherit(&self, holder: Holder) -> Option<Cursor> {
+        let count = self.header.seats[holder.seat].segment.load(Acquire) as usize;
+        let (segment, map) = (count.checked_sub(1)?, self.arena(count).ok()?);
+        let word = map.word(segment * SEGMENT);
+        let seen = Stamp::load(word);
+        seen.holder().filter(|last| last.seat == holder.seat && *last != holder)?;
+        let fill = Some(map.word(segment * SEGMENT + FILL).load(Relaxed) as usize)
+            .filter(|fill| (DATA..SEGMENT).contains(fill))?;
+        Some(Cursor { segment, held: seen.take(word, holder)?, fill, lasting: true })
+    }
+
+    /// Takes a free segment, making room for `wanted` more bytes if there is none.
+    fn acquire(&self, holder: Holder, wanted: usize) -> Result<(usize, Stamp)> {
+        loop {
+            let count = self.segments();
+            let map = self.arena(count)?;
+            for segment in self.header.rover.load(Relaxed) as usize..count {
+                let word = map.word(segment * SEGMENT);
+                let seen = Stamp::load(word);
+                if let Some(held) = seen.is_empty().then(|| seen.take(word, holder)).flatten() {
+                    self.header.rover.store(segment as u64 + 1, Relaxed);
+                    return Ok((segment, held));
+                }
+            }
+            self.make_room(wanted)?;
+        }
+    }
+
+    /// Sweeps, and grows the file until `wanted` bytes and some slack are free.
+    pub fn make_room(&self, wanted: usize) -> Result<()> {
+        let in_use = self.sweep()?;
+        // With `store_once` the arena is small beside the slots that a sweep must look at.
+        let for_slots = if self.body.schema.settings.heterogeneous { 0 } else { self.used() * 8 / SEGMENT };
+        let needed = in_use + wanted.div_ceil(ROOM).max(1);
+        let grow = |count: usize| {
+            let known = self.segments();
+            if count > known {
+                self.table
+                    .grow(self.arena_start() + known * SEGMENT, self.arena_start() + count * SEGMENT)?;
+                self.header.segments.fetch_max(count as u64, AcqRel);
+            }
+            Ok(())
+        };
+        grow(needed.max(in_use + (in_use / 16).max(for_slots))).or_else(|_: Error| grow(needed))?;
+        self.header.rover.store(0, Relaxed);
+        Ok(())
+    }
+
+    /// Frees the garbage, and returns how many segments are in use.
+    fn sweep(&self) -> Result<usize> {
+        let count = self.segments();
+        let map = self.arena(count)?;
+        // Stamps first, then rows: no new row can point into a segment that nobody held at this point,
+        // unless it is taken again, which changes its stamp.
+        let (mut in_use, mut last) = (0, None);
+        let mut candidates: Vec<Option<Stamp>> = Vec::with_capacity(count);
+        for segment in 0..count {
+            let stamp = Stamp::load(map.word(segment * SEGMENT));
+            let held = stamp.holder().is_some_and(|holder| {
+                last = last
+                    .filter(|&(known, _)| known == holder)
+                    .or_else(|| Some((holder, self.table.is_alive(holder))));
+                last.is_some_and(|(_, alive)| alive)
+            });
+            in_use += usize::from(held);
+            candidates.push((!held && !stamp.is_empty()).then_some(stamp));
+        }
+        let oldest = self.window().start;
+        let mut mark = |slot: usize| {
+            // A held slot counts too: a rewrite may keep its blob.
+            let live = !Stamp::load(self.stamp(slot)).is_empty() && self.ticket(slot).load(Relaxed) >= oldest;
+            if let Some(blob) = live.then(|| self.needed_blob(slot)).flatten() {
+                let _ = self.pieces(blob.position, blob.len as usize, |_, offset, _| {
+                    in_use += candidates.get_mut(offset / SEGMENT).and_then(Option::take).map_or(0, |_| 1);
+                });
+            }
+        };
+        let (first, rows) =
+            ((oldest % self.capacity) as usize, (self.window().end - oldest).min(self.capacity) as usize);
+        let before_wrap = rows.min(self.capacity as usize - first);
+        (first..first + before_wrap).chain(0..rows - before_wrap).for_each(&mut mark);
+        for (segment, stamp) in candidates.into_iter().enumerate() {
+            stamp.map(|stamp| stamp.free(map.word(segment * SEGMENT)));
+        }
+        Ok(in_use)
+    }
+}
+
+impl Log<'_> {
+    /// The cursor, moved to a new segment if it has no room.
+    fn open(&mut self) -> Result<&mut Cursor> {
+        match self.cursor.take() {
+            Some(cursor) if cursor.fill < SEGMENT => Ok(self.cursor.insert(cursor)),
+            full => {
+                let previous = full.as_ref().map(|cursor| cursor.segment);
+                self.full.extend(full);
+                let (segment, held) = self.ring.acquire(self.holder, self.expected)?;
+                if let Some(previous) = previous {
+                    self.ring
+                        .arena(previous + 1)?
+                        .word(previous * SEGMENT + NEXT)
+                        .store(segment as u64, Relaxed);
+                }
+                Ok(self.cursor.insert(Cursor { segment, held, fill: DATA, lasting: self.lasting }))
+            }
+        }
+    }
+
+    /// Appends the parts as one blob.
+    pub fn append<'b>(&mut self, parts: impl Iterator<Item = &'b [u8]>) -> Result<Blob> {
+        let ring = self.ring;
+        let mut hasher = ring.table.identity.checksums.then(Xxh3Default::new);
+        let cursor = self.open()?;
+        let (position, mut len) = ((cursor.segment * SEGMENT + cursor.fill) as u64, 0);
+        for mut part in parts {
+            len += part.len();
+            hasher.iter_mut().for_each(|hasher| hasher.update(part));
+            while !part.is_empty() {
+                let cursor = self.open()?;
+                let (start, map) = (cursor.segment * SEGMENT, ring.arena(cursor.segment + 1)?);
+                let (now, later) = part.split_at(part.len().min(SEGMENT - cursor.fill));
+                map.write(start + cursor.fill, now);
+                cursor.fill += now.len();
+                map.word(start + FILL).store(cursor.fill as u64, Relaxed);
+                self.expected = self.expected.saturating_sub(now.len());
+                part = later;
+            }
+        }
+        if let Some(cursor) = self.cursor.as_ref().filter(|_| self.lasting) {
+            ring.header.seats[self.holder.seat].segment.store(cursor.segment as u64 + 1, Release);
+        }
+        Ok(Blob { position, len: len as u32, hash: hasher.map_or(0, |hasher| hasher.digest() as u32) })
+    }
+
+    /// Lets go of the full segments. Every row in them must be published, or never will be.
+    pub fn release(&mut self) {
+        for cursor in self.full.drain(..) {
+            if let Ok(map) = self.ring.arena(cursor.segment + 1) {
+                cursor.held.publish(map.word(cursor.segment * SEGMENT));
+            }
+        }
+    }
+}
+
+impl Drop for Log<'_> {
+    fn drop(&mut self) {
+        self.release();
+        lock(&self.ring.table.local.get().cursors).extend(self.cursor.take());
+    }
+}

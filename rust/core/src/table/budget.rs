@@ -1,0 +1,47 @@
+//! Keeping a heterogeneous table within `max_bytes`.
+//!
+//! Each row is marked with the bytes written before it, so the bytes from it to the head are one
+//! subtraction. What a killed writer added is thus forgotten once the rows before it have gone.
+
+use std::sync::atomic::Ordering::*;
+
+use super::arena::Blob;
+use super::ring::{Ring, Ticket};
+
+impl Ring<'_> {
+    /// Marks a row that is being written.
+    #[inline]
+    pub fn charge(&self, slot: usize, blob: Blob) {
+        if self.layout.mark != 0 {
+            let before = self.header.bytes.fetch_add(blob.len.into(), Relaxed);
+            self.word(slot, self.layout.mark).store(before, Relaxed);
+        }
+    }
+
+    /// Accounts for the row `ticket` having changed from `old` to `new`.
+    pub fn recharge(&self, ticket: Ticket, old: Blob, new: Blob) {
+        if self.layout.mark != 0 && old.len != new.len {
+            let growth = u64::from(new.len).wrapping_sub(old.len.into());
+            for older in self.window().start..=ticket.0 {
+                self.word(self.slot_of(Ticket(older)), self.layout.mark).fetch_sub(growth, Relaxed);
+            }
+        }
+    }
+
+    /// Expires the oldest rows until the rest fit the budget. The caller's seat must be flagged busy.
+    pub fn evict(&self) {
+        let Some(budget) = self.body.schema.settings.max_bytes else { return };
+        let (total, window) = (self.header.bytes.load(Relaxed), self.window());
+        let last = (window.clone().filter_map(|ticket| self.find(Ticket(ticket), 0)))
+            .take_while(|row| {
+                let from_here = total.wrapping_sub(self.word(row.slot, self.layout.mark).load(Relaxed));
+                i128::from(from_here as i64) > i128::from(budget)
+            })
+            .last();
+        if let Some(last) = last {
+            self.header.evicted.raise(last.ticket.0 + 1);
+            let slots = (window.start..=last.ticket.0).map(|ticket| self.slot_of(Ticket(ticket)) as u32);
+            self.reconcile(&slots.collect::<Vec<_>>());
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Tables that have a name: creating, opening and replacing the file in a directory.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::header::Identity;
+use super::{Table, already_open, file_id};
+use crate::error::{During, Error, Result};
+use crate::os::{self, Lock};
+
+pub const FILE_NAME: &str = "table.rlrs";
+/// Every process that has the table open shares a lock on this byte.
+const OPEN_BYTE: u64 = 0;
+
+pub(super) fn make_directory(directory: &Path) -> Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(directory)
+        .during(|| format!("Cannot create {directory:?}"))
+}
+
+pub(super) fn sync_directory(directory: &Path) -> Result<()> {
+    File::open(directory)
+        .and_then(|opened| opened.sync_all())
+        .during(|| format!("Cannot flush {directory:?}"))
+}
+
+/// Locks the file at `path`, if there is one, so that it can be replaced. Fails if any process has it open.
+pub(super) fn claim(path: &Path) -> Result<Option<File>> {
+    let Ok(metadata) = fs::metadata(path) else { return Ok(None) };
+    if already_open(file_id(&metadata)).is_none() {
+        let action = || format!("Cannot replace {path:?}");
+        let file = File::options().read(true).write(true).open(path).during(action)?;
+        if os::try_lock(&file, OPEN_BYTE, Lock::Exclusive).during(action)? {
+            return Ok(Some(file));
+        }
+    }
+    Err(Error::Busy(format!("Cannot replace the table {path:?} while it is open. Close it first.")))
+}
+
+impl Table {
+    /// A new table in `directory`. One that is there already is an error, unless `replace` is set.
+    pub fn in_directory(capacity: u64, directory: &Path, replace: bool) -> Result<Arc<Self>> {
+        Self::check_capacity(capacity)?;
+        make_directory(directory)?;
+        let path = directory.join(FILE_NAME);
+        if replace && let Some(_old) = claim(&path)? {
+            fs::remove_file(&path).during(|| format!("Cannot replace {path:?}"))?;
+        }
+        let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path);
+        let exists = file.as_ref().is_err_and(|error| error.kind() == ErrorKind::AlreadyExists);
+        let file = file.during(|| match exists {
+            true => format!(
+                "{directory:?} already holds a table. Open it with rlrs.open, or replace it with existsok=True"
+            ),
+            false => format!("Cannot create {path:?}"),
+        })?;
+        Self::create(file, Identity { capacity, checksums: true, on_disk: true }).inspect_err(|_| {
+            let _ = fs::remove_file(&path);
+        })
+    }
+
+    /// Attaches to the table in `directory`, and returns how many torn rows that dropped. Only the first
+    /// writable open after a reboot looks at the rows.
+    pub fn open(directory: &Path, writable: bool) -> Result<(Arc<Self>, u64)> {
+        let path = directory.join(FILE_NAME);
+        let action = || format!("Cannot open a table in {directory:?}");
+        let metadata = fs::metadata(&path).during(action)?;
+        if let Some(table) = already_open(file_id(&metadata)) {
+            return Ok((table, 0));
+        }
+        if !metadata.is_file() {
+            return Err(Error::Damaged(format!("{path:?} is not an rlrs table.")));
+        }
+        let table =
+            Self::map(File::options().read(true).write(writable).open(&path).during(action)?, writable)?;
+        if !writable {
+            return Ok((Arc::new(table), 0));
+        }
+        if metadata.blocks() * 512 < metadata.len() {
+            // A copy may have holes, and writing into one on a full disk would be a SIGBUS.
+            table.grow(0, metadata.len() as usize)?;
+        }
+        let dropped = table.recover()?;
+        if let Some(ring) = table.ring()? {
+            ring.check_arena_length()?;
+        }
+        Ok((table.register()?, dropped))
+    }
+
+    /// Shows others that the table is open.
+    pub(super) fn announce(&self) -> Result<()> {
+        match os::try_lock(&self.file, OPEN_BYTE, Lock::Shared).during(|| "Cannot lock the table".into())? {
+            true => Ok(()),
+            false => Err(Error::Busy("Another process is replacing this table.".into())),
+        }
+    }
+
+    /// `flush`, and the directory entry that leads to the file.
+    pub fn flush_in(&self, directory: &Path) -> Result<()> {
+        self.flush()?;
+        sync_directory(directory)
+    }
+}

@@ -1,0 +1,178 @@
+//! The start of a table's file: the words that exist before the first row. docs/format.md lists them.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::stamp::SEATS;
+use crate::error::{Error, Result};
+use crate::memory::Shared;
+
+pub const FORMAT_VERSION: u32 = 1;
+pub const MAX_CAPACITY: u64 = 1 << 31;
+pub(crate) const MAX_TICKET: u64 = 1 << 52;
+pub const LANES: usize = 16;
+const MAGIC: [u8; 8] = *b"RLRSTABL";
+
+/// The first 32 bytes, which never change.
+#[derive(Clone, Copy)]
+pub(crate) struct Identity {
+    pub capacity: u64,
+    /// Rows carry checksums.
+    pub checksums: bool,
+    /// The file is on a disk, where room must be reserved before it is touched.
+    pub on_disk: bool,
+}
+
+impl Identity {
+    pub const LEN: usize = 32;
+
+    pub fn encode(self) -> Vec<u8> {
+        let flags = u32::from(self.checksums) | u32::from(self.on_disk) << 1;
+        let mut bytes =
+            [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &flags.to_le_bytes(), &self.capacity.to_le_bytes()]
+                .concat();
+        bytes.extend(xxh3_64(&bytes).to_le_bytes());
+        bytes
+    }
+
+    /// `bytes` is as much of the first `LEN` bytes as the file has.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        if !bytes.starts_with(&MAGIC[..bytes.len().min(MAGIC.len())]) {
+            return Err(Error::Damaged("This file is not an rlrs table.".into()));
+        }
+        let ([_, versions, capacity, _], []) = bytes.as_chunks::<8>() else {
+            return Err(Error::damaged(format!("the file is truncated to {} bytes", bytes.len())));
+        };
+        let (version, flags) = (u64::from_le_bytes(*versions) as u32, versions[4]);
+        if version > FORMAT_VERSION {
+            return Err(Error::Damaged(format!(
+                "This table has format version {version}, and this rlrs reads up to version {FORMAT_VERSION}. \
+                 Upgrade rlrs."
+            )));
+        }
+        let identity = Self {
+            capacity: u64::from_le_bytes(*capacity),
+            checksums: flags & 1 != 0,
+            on_disk: flags & 2 != 0,
+        };
+        if identity.encode() != bytes || !(1..=MAX_CAPACITY).contains(&identity.capacity) {
+            return Err(Error::damaged("its header fails its checksum"));
+        }
+        Ok(identity)
+    }
+}
+
+/// 56 bits above a check byte, so that a changed byte shows. Order is kept, so `fetch_max` works.
+pub(crate) fn guard(value: u64) -> u64 {
+    value << 8 | u64::from((value << 8).to_le_bytes().iter().fold(0, |check, byte| check ^ byte))
+}
+
+pub(crate) fn is_guarded(word: u64) -> bool {
+    guard(word >> 8) == word
+}
+
+/// A guarded ticket that only rises.
+#[repr(transparent)]
+pub(crate) struct Floor(AtomicU64);
+
+impl Floor {
+    #[inline(always)]
+    pub fn get(&self) -> u64 {
+        self.0.load(Acquire) >> 8
+    }
+
+    pub fn raise(&self, ticket: u64) {
+        self.0.fetch_max(guard(ticket), SeqCst);
+    }
+
+    pub fn is_sound(&self) -> bool {
+        is_guarded(self.0.load(Relaxed)) && self.get() < MAX_TICKET
+    }
+}
+
+/// Words that change together share a cache line, and no other does.
+#[repr(C)]
+pub(crate) struct Header {
+    _identity: [AtomicU64; 4],
+    /// The boot in which the file was last known to be consistent.
+    pub boot: AtomicU64,
+    /// Where the description is; see `document`.
+    pub document: AtomicU64,
+    /// Nonzero once any row has held a pickle.
+    pub pickled: AtomicU64,
+    /// Rows that recovery from a power loss has dropped.
+    pub dropped: AtomicU64,
+
+    /// The ticket at which the table was last emptied: a multiple of the capacity.
+    pub origin: Floor,
+    /// Tickets below it were evicted to keep the byte budget.
+    pub evicted: Floor,
+    /// Every ticket from here to the head has a row, or belongs to a write in flight.
+    pub doubt_until: Floor,
+    /// Advances whenever a ticket may have lost its row.
+    pub doubts: AtomicU64,
+    pub seats_used: AtomicU64,
+    /// Nonzero once the table keeps priorities. `alpha` and `eps` are the bits of an `f64`.
+    pub prioritized: AtomicU64,
+    pub alpha: AtomicU64,
+    pub eps: AtomicU64,
+
+    /// The next ticket, unless `origin` is higher. A row's slot is its ticket modulo the capacity.
+    pub head: AtomicU64,
+    pub written: AtomicU64,
+    /// The bytes of all rows ever written to a table with a budget.
+    pub bytes: AtomicU64,
+    _writers: [AtomicU64; 5],
+
+    pub sampled: AtomicU64,
+    _samplers: [AtomicU64; 7],
+
+    /// Counts passes over the priority tree; see `refresh`.
+    pub passes: AtomicU64,
+    /// The bits of the largest `f32` priority ever given.
+    pub largest: AtomicU64,
+    _tree: [AtomicU64; 6],
+
+    pub segments: AtomicU64,
+    /// Where the search for a free segment goes on.
+    pub rover: AtomicU64,
+    /// The most slots that were in use before the table was emptied.
+    pub slots_touched: AtomicU64,
+    _reserved: [AtomicU64; 469],
+
+    pub lanes: [Lane; LANES],
+    pub seats: [Seat; SEATS],
+}
+
+/// The epoch of one sampler without replacement. Each word has the epoch's id in its high half.
+#[repr(C)]
+pub(crate) struct Lane {
+    /// How many slots the epoch covers.
+    pub epoch: AtomicU64,
+    /// How many of them are handed out. One with another id stands for zero.
+    pub cursor: AtomicU64,
+    /// The first slot.
+    pub base: AtomicU64,
+    _reserved: [AtomicU64; 5],
+    /// The id of the last epoch that each `DataLoader` worker joined.
+    pub joined: [AtomicU32; 240],
+}
+
+#[repr(C)]
+pub(crate) struct Seat {
+    pub incarnation: AtomicU64,
+    /// Changes under way (from bit 40 up) and tickets not yet published (below). If its holder is dead and
+    /// this is not zero, the table needs repair.
+    pub busy: AtomicU64,
+    /// One more than the segment that its holder last appended to, for the next holder to go on with.
+    pub segment: AtomicU64,
+    _reserved: [AtomicU64; 5],
+}
+
+// SAFETY: `#[repr(C)]`, and atomics throughout.
+unsafe impl Shared for Header {}
+
+pub(crate) const HEADER_LEN: usize = size_of::<Header>();
+const _: () = assert!(HEADER_LEN == 151_552 && std::mem::offset_of!(Header, lanes) == 4096);
+const _: () = assert!(cfg!(target_endian = "little") && usize::BITS == 64);

@@ -1,0 +1,247 @@
+//! Priorities: which row has which, and how they change.
+
+use std::sync::atomic::Ordering::*;
+
+use serde::Serialize;
+
+use super::Table;
+use super::ring::{Ring, Ticket};
+use super::stamp::Stamp;
+use super::tree::{Leaf, MAX_MASS, Shaping, Tree};
+use crate::error::{Error, Result, refuse};
+
+/// How a row's several values, such as one error for each agent, become its one priority.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Reduction {
+    #[default]
+    Max,
+    Min,
+    Mean,
+    Median,
+    Sum,
+}
+
+impl Reduction {
+    /// One priority for each of `rows` rows, from as many values for each or from one for all.
+    pub(crate) fn apply(self, mut values: Vec<f64>, rows: usize) -> Result<Vec<f32>> {
+        if let Some(bad) = values.iter().find(|value| !(0.0..=f64::from(f32::MAX)).contains(value)) {
+            refuse!("A priority must be finite and not negative, but got {bad}. Nothing was changed.");
+        }
+        if values.len() == rows {
+            return Ok(values.into_iter().map(|value| value.abs() as f32).collect());
+        }
+        if let [only] = values[..] {
+            return Ok(vec![only.abs() as f32; rows]);
+        }
+        if values.is_empty() || !values.len().is_multiple_of(rows) {
+            refuse!("Got {} priorities for {rows} rows. Nothing was changed.", values.len());
+        }
+        let each = values.len() / rows;
+        let reduce = |row: &mut [f64]| {
+            row.sort_unstable_by(f64::total_cmp);
+            let value = match self {
+                Self::Max => row[each - 1],
+                Self::Min => row[0],
+                Self::Mean => row.iter().sum::<f64>() / each as f64,
+                Self::Median => row[(each - 1) / 2],
+                Self::Sum => row.iter().sum(),
+            };
+            value.abs() as f32
+        };
+        Ok(values.chunks_exact_mut(each).map(reduce).collect())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Priorities {
+    pub alpha: f64,
+    pub eps: f64,
+    /// The sum of `(p + eps) ** alpha` over the stored rows.
+    pub mass: f64,
+    /// The least priority that can be drawn and the greatest. None in a table with nothing to draw.
+    pub min: Option<f64>,
+    pub max: Option<f64>,
+}
+
+impl Shaping {
+    /// Refuses priorities whose sums could overflow, and returns the greatest.
+    pub fn admit(self, priorities: &[f32]) -> Result<f32> {
+        let greatest = priorities.iter().copied().fold(0.0, f32::max);
+        if !greatest.is_finite() || self.mass(greatest) >= MAX_MASS {
+            refuse!(
+                "The priority {greatest:e} is too large: (p + eps) ** alpha must be under {MAX_MASS:e}. Nothing was changed."
+            );
+        }
+        Ok(greatest)
+    }
+}
+
+impl Ring<'_> {
+    /// The priority for `count` new rows that come without one: the largest among the rows that will still be
+    /// there afterwards, or with `ever` the largest ever given.
+    pub fn default_priority(&self, tree: Tree, count: usize, ever: bool) -> f32 {
+        let window = self.window();
+        let oldest = window.start.max((window.end + count as u64).saturating_sub(self.capacity));
+        let greatest = if ever {
+            f32::from_bits(self.header.largest.load(Relaxed) as u32)
+        } else if oldest == window.start {
+            tree.root().greatest()
+        } else {
+            let (first, capacity) = (self.slot_of(Ticket(oldest)), self.capacity as usize);
+            let end = first + window.end.saturating_sub(oldest) as usize;
+            tree.greatest(first..end.min(capacity)).max(tree.greatest(0..end.saturating_sub(capacity)))
+        };
+        if greatest > 0.0 && greatest.is_finite() { greatest } else { 1.0 }
+    }
+
+    pub fn note_priority(&self, priority: f32) {
+        if u64::from(priority.to_bits()) > self.header.largest.load(Relaxed) {
+            self.header.largest.fetch_max(priority.to_bits().into(), Relaxed);
+        }
+    }
+
+    /// Gives each of these slots a leaf if it holds a live row, and none if not. Safe beside any other
+    /// change. The caller's seat must be flagged busy.
+    pub fn reconcile(&self, slots: &[u32]) {
+        let Some(tree) = self.tree() else { return };
+        let oldest = self.window().start;
+        for slot in slots.iter().map(|&slot| slot as usize) {
+            // The leaf first: if a writer comes in between, the exchange below fails.
+            let (leaf, stamp) = (tree.load(slot), Stamp::load(self.stamp(slot)));
+            let ticket = Ticket(self.ticket(slot).load(Relaxed));
+            let wanted = match stamp.holder() {
+                Some(holder) if self.table.is_alive(holder) => continue,
+                _ if !stamp.is_ready() || ticket.0 < oldest => Leaf(0),
+                _ if leaf.belongs_to(self.generation(ticket))
+                    && leaf.priority().is_some_and(f32::is_finite) =>
+                {
+                    continue;
+                }
+                _ => Leaf::new(self.generation(ticket), 1.0),
+            };
+            Stamp::end_reads();
+            if wanted != leaf && stamp.is_current(self.stamp(slot)) {
+                let _ = tree.leaf(slot).compare_exchange(leaf.0, wanted.0, AcqRel, Relaxed);
+            }
+        }
+        tree.refresh(slots);
+    }
+
+    /// `reconcile` for the first `slots` slots.
+    pub fn rebuild_priorities(&self, slots: usize) {
+        if self.tree().is_some() {
+            for start in (0..slots).step_by(4096) {
+                self.reconcile(&(start as u32..slots.min(start + 4096) as u32).collect::<Vec<_>>());
+            }
+        }
+    }
+}
+
+impl Table {
+    /// Starts keeping priorities, or changes how they become probabilities. Rows without one get 1.
+    pub fn prioritize(&self, alpha: f64, eps: f64) -> Result<()> {
+        for (name, value) in [("alpha", alpha), ("eps", eps)] {
+            if !(0.0..=f64::from(f32::MAX)).contains(&value) {
+                refuse!("{name} must be finite and not negative, but got {value}.");
+            }
+        }
+        self.require_writable()?;
+        if let Some(greatest) = self.priorities()?.and_then(|known| known.max) {
+            Shaping { alpha: alpha as f32, eps: eps as f32 }.admit(&[greatest as f32])?;
+        }
+        // An empty table needs no seat, which would keep `restore` in another process from running.
+        let flag = || self.ring()?.map(|_| Ok(self.busy(self.holder()?, 0))).transpose();
+        let early: Option<_> = flag()?;
+        let header = self.header();
+        header.alpha.store(alpha.to_bits(), SeqCst);
+        header.eps.store(eps.to_bits(), SeqCst);
+        header.prioritized.store(1, SeqCst);
+        let _busy = if early.is_some() { early } else { flag()? };
+        if let Some(ring) = self.ring()? {
+            // Makes passes that read the old exponent look again.
+            header.passes.fetch_add(1, AcqRel);
+            ring.rebuild_priorities(ring.touched());
+        }
+        Ok(())
+    }
+
+    /// None if the table keeps no priorities.
+    pub fn priorities(&self) -> Result<Option<Priorities>> {
+        let header = self.header();
+        if header.prioritized.load(Acquire) == 0 {
+            return Ok(None);
+        }
+        self.patrol()?;
+        let root = self
+            .ring()?
+            .and_then(|ring| ring.tree())
+            .map(|tree| tree.root())
+            .filter(|root| root.mass() > 0.0);
+        Ok(Some(Priorities {
+            alpha: f64::from_bits(header.alpha.load(Relaxed)),
+            eps: f64::from_bits(header.eps.load(Relaxed)),
+            mass: root.as_ref().map_or(0.0, |root| root.mass().into()),
+            min: root.as_ref().map(|root| root.least().into()),
+            max: root.as_ref().map(|root| root.greatest().into()),
+        }))
+    }
+
+    /// The priority that the next row would get if it came without one.
+    pub fn default_priority(&self, ever: bool) -> Result<f32> {
+        Ok(self.ring()?.and_then(|ring| Some(ring.default_priority(ring.tree()?, 1, ever))).unwrap_or(1.0))
+    }
+
+    /// The priority of each used slot, NaN where it has none.
+    pub fn all_priorities(&self) -> Result<Vec<f32>> {
+        let Some((ring, tree)) = self.ring()?.and_then(|ring| Some((ring, ring.tree()?))) else {
+            return Ok(Vec::new());
+        };
+        Ok((0..ring.used()).map(|slot| tree.load(slot).priority().unwrap_or(f32::NAN)).collect())
+    }
+
+    /// Sets priorities. With `generations`, an update for a row that has gone is dropped. The last value for
+    /// a slot wins.
+    pub fn update_priorities(
+        &self,
+        slots: &[i64],
+        generations: Option<&[i64]>,
+        values: Vec<f64>,
+        reduction: Reduction,
+    ) -> Result<()> {
+        if generations.is_some_and(|generations| generations.len() != slots.len()) {
+            refuse!("There must be one generation for each of the {} indices.", slots.len());
+        }
+        if slots.is_empty() {
+            return Ok(());
+        }
+        let priorities = reduction.apply(values, slots.len())?;
+        // A batch from before the table was emptied is stale, not wrong.
+        let limit = if generations.is_some() { self.capacity() as usize } else { self.used()? };
+        if let Some(bad) = slots.iter().find(|&&slot| !(0..limit as i64).contains(&slot)) {
+            return Err(Error::Index(format!(
+                "Index {bad} is not among the {limit} slots of this buffer. No priority was changed."
+            )));
+        }
+        let Some((ring, tree)) = self.ring()?.and_then(|ring| Some((ring, ring.tree()?))) else {
+            return Ok(());
+        };
+        slots.iter().for_each(|&slot| tree.prefetch(slot as usize));
+        tree.shaping().admit(&priorities)?;
+        let _busy = self.busy(self.holder()?, 0);
+        let (mut changed, mut greatest) = (Vec::with_capacity(slots.len()), 0f32);
+        for (position, (&slot, &priority)) in slots.iter().zip(&priorities).enumerate() {
+            let update = |word| {
+                let generation = generations.map_or(Leaf(word).generation(), |all| all[position] as u64);
+                Leaf(word).belongs_to(generation).then(|| Leaf::new(generation, priority).0)
+            };
+            if tree.leaf(slot as usize).fetch_update(AcqRel, Relaxed, update).is_ok() {
+                changed.push(slot as u32);
+                greatest = greatest.max(priority);
+            }
+        }
+        ring.note_priority(greatest);
+        tree.refresh(&changed);
+        Ok(())
+    }
+}

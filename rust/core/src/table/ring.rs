@@ -1,0 +1,252 @@
+//! The ring of slots: which tickets are live, and how one slot is read.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::header::Header;
+use super::schema::Layout;
+use super::stamp::{Holder, Stamp};
+use super::{Body, Table};
+use crate::error::Result;
+use crate::fork::lock;
+use crate::memory::Mapping;
+
+/// A row's place in the order of all writes. Tickets never repeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket(pub u64);
+
+/// A row as it was seen, to be checked with [`Ring::is_intact`] after its bytes are copied.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pick {
+    pub slot: usize,
+    pub ticket: Ticket,
+    pub stamp: Stamp,
+}
+
+/// The tickets that this process found without a row, when `doubts` last changed.
+#[derive(Default)]
+pub(super) struct Holes {
+    doubts: Option<u64>,
+    tickets: Vec<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Ring<'a> {
+    pub table: &'a Table,
+    pub header: &'a Header,
+    pub body: &'a Body,
+    pub map: &'a Mapping,
+    pub layout: &'a Layout,
+    pub capacity: u64,
+    stride: usize,
+}
+
+impl<'a> Ring<'a> {
+    pub(super) fn new(table: &'a Table, body: &'a Body) -> Self {
+        let (layout, capacity) = (&body.schema.layout, table.capacity());
+        Self { table, header: table.header(), body, map: &body.map, layout, capacity, stride: layout.stride }
+    }
+
+    /// The same rows, with their fields listed in another order.
+    pub(super) fn with_layout(self, layout: &'a Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// The live tickets. A row that is a lap behind the head has expired, even if its slot was skipped.
+    #[inline]
+    pub fn window(&self) -> Range<u64> {
+        let floor = self.header.origin.get().max(self.header.evicted.get());
+        let head = self.header.head.load(SeqCst).max(floor);
+        floor.max(head.saturating_sub(self.capacity))..head
+    }
+
+    /// How many slots have been used since the table was last emptied.
+    pub fn used(&self) -> usize {
+        let origin = self.header.origin.get();
+        self.header.head.load(Acquire).saturating_sub(origin).min(self.capacity) as usize
+    }
+
+    /// How many slots have ever been used.
+    pub fn touched(&self) -> usize {
+        self.used().max(self.header.slots_touched.load(Acquire).min(self.capacity) as usize)
+    }
+
+    #[inline(always)]
+    pub fn slot_of(&self, ticket: Ticket) -> usize {
+        (ticket.0 % self.capacity) as usize
+    }
+
+    /// How many rows had this row's slot before it.
+    #[inline(always)]
+    pub fn generation(&self, ticket: Ticket) -> u64 {
+        ticket.0 / self.capacity
+    }
+
+    /// Where `offset` within a slot is in the body.
+    #[inline(always)]
+    pub fn at(&self, slot: usize, offset: usize) -> usize {
+        slot * self.stride + offset
+    }
+
+    #[inline(always)]
+    pub fn word(&self, slot: usize, offset: usize) -> &'a AtomicU64 {
+        self.map.word(self.at(slot, offset))
+    }
+
+    #[inline(always)]
+    pub fn stamp(&self, slot: usize) -> &'a AtomicU64 {
+        self.word(slot, 0)
+    }
+
+    #[inline(always)]
+    pub fn ticket(&self, slot: usize) -> &'a AtomicU64 {
+        self.word(slot, 8)
+    }
+
+    pub fn checksum(&self, slot: usize) -> &'a AtomicU32 {
+        self.map.at(self.at(slot, self.layout.check))
+    }
+
+    #[inline(always)]
+    pub fn prefetch(&self, slot: usize) {
+        self.map.prefetch(self.at(slot, 0), self.layout.used.min(512));
+    }
+
+    /// The row in `slot`, if it is readable and its ticket is `oldest` or later.
+    #[inline(always)]
+    pub fn observe(&self, slot: usize, oldest: u64) -> Option<Pick> {
+        let stamp = Stamp::load(self.stamp(slot));
+        let ticket = self.ticket(slot).load(Relaxed);
+        (stamp.is_ready() && ticket >= oldest).then_some(Pick { slot, ticket: Ticket(ticket), stamp })
+    }
+
+    #[inline(always)]
+    pub fn find(&self, ticket: Ticket, oldest: u64) -> Option<Pick> {
+        self.observe(self.slot_of(ticket), oldest).filter(|pick| pick.ticket == ticket)
+    }
+
+    /// Whether everything copied from these rows, and from their blobs, is what their writers put there.
+    #[inline]
+    pub fn is_intact(&self, picks: &[Pick]) -> bool {
+        Stamp::end_reads();
+        // The blob of an expired row may be reused while its slot stays as it was.
+        let oldest = if self.layout.blob == 0 { 0 } else { self.window().start };
+        picks.iter().all(|pick| {
+            pick.stamp.is_current(self.stamp(pick.slot))
+                && self.ticket(pick.slot).load(Relaxed) == pick.ticket.0
+                && pick.ticket.0 >= oldest
+        })
+    }
+
+    /// Takes the slot of `ticket`, unless a live writer holds it or a later row has it already.
+    #[inline(always)]
+    pub fn take(&self, slot: usize, ticket: Ticket, holder: Holder) -> Option<Pick> {
+        let seen = Stamp::load(self.stamp(slot));
+        let found = self.ticket(slot).load(Relaxed);
+        let overtaken = found > ticket.0 && found < self.header.head.load(Acquire);
+        if overtaken || seen.holder().is_some_and(|other| self.table.is_alive(other)) {
+            return None;
+        }
+        let stamp = seen.take(self.stamp(slot), holder)?;
+        self.ticket(slot).store(ticket.0, Relaxed);
+        Some(Pick { slot, ticket, stamp })
+    }
+
+    /// Records that tickets below `until` may have no row.
+    pub fn doubt(&self, until: u64) {
+        self.header.doubt_until.raise(until);
+        self.header.doubts.fetch_add(1, SeqCst);
+    }
+
+    /// The checksum of what `slot` holds now. `columns` stands in for reading its columns.
+    pub fn digest<'b>(
+        &self,
+        pick: Pick,
+        columns: Option<&mut dyn Iterator<Item = &'b [u8]>>,
+        scratch: &mut Vec<u8>,
+    ) -> u32 {
+        let mut hash = |offset: usize, len: usize, seed: u64| {
+            scratch.resize(scratch.len().max(len), 0);
+            self.map.read(offset, &mut scratch[..len]);
+            xxh3_64_with_seed(&scratch[..len], seed)
+        };
+        let covered = self.layout.check + 4;
+        let slot = hash(self.at(pick.slot, covered), self.layout.used - covered, pick.ticket.0);
+        let all = match columns {
+            Some(columns) => columns.fold(slot, |seed, bytes| xxh3_64_with_seed(bytes, seed)),
+            None => (self.layout.fields.iter().filter(|field| field.is_column()))
+                .fold(slot, |seed, field| hash(field.at(pick.slot), field.width, seed)),
+        };
+        all as u32
+    }
+
+    /// The live tickets, less those that have no row. No shared count of rows is kept, because a kill
+    /// between a stamp and such a count would leave it wrong for ever.
+    fn len(&self) -> Result<u64> {
+        // In this order, a ticket without a row is seen as pending or as doubted, so this never overcounts.
+        let window = self.window();
+        let pending = self.table.patrol()?.unwrap_or(0);
+        let doubts = self.header.doubts.load(SeqCst);
+        let doubted = window.start..self.header.doubt_until.get().min(window.start + 2 * self.capacity);
+        let mut missing = 0;
+        if !doubted.is_empty() {
+            let mut holes = lock(&self.table.local.get().holes);
+            let is_hole = |&ticket: &u64| {
+                ticket >= window.start && self.observe(self.slot_of(Ticket(ticket)), ticket).is_none()
+            };
+            if holes.doubts == Some(doubts) {
+                holes.tickets.retain(is_hole);
+            } else {
+                *holes = Holes { doubts: Some(doubts), tickets: doubted.filter(is_hole).collect() };
+            }
+            missing = holes.tickets.iter().filter(|&&ticket| ticket < window.end).count() as u64;
+        }
+        Ok((window.end - window.start).saturating_sub(missing + pending))
+    }
+
+    /// Expires every row in one atomic step, and returns the new first ticket, which is `at_least` or later.
+    pub(super) fn empty(&self, at_least: u64) -> u64 {
+        self.header.slots_touched.fetch_max(self.used() as u64, SeqCst);
+        let origin = self.window().end.max(at_least).next_multiple_of(self.capacity);
+        self.header.origin.raise(origin);
+        self.header.lanes.iter().for_each(|lane| lane.abandon());
+        self.header.largest.store(0, Relaxed);
+        self.rebuild_priorities(self.touched());
+        origin
+    }
+}
+
+impl Table {
+    /// How many rows are stored. Exact when no write is in flight, and otherwise not too high.
+    pub fn len(&self) -> Result<u64> {
+        self.ring()?.map_or(Ok(0), |ring| ring.len())
+    }
+
+    pub fn is_empty(&self) -> Result<bool> {
+        Ok(self.len()? == 0)
+    }
+
+    /// How many slots have been used since the table was last emptied.
+    pub fn used(&self) -> Result<usize> {
+        Ok(self.ring()?.map_or(0, |ring| ring.used()))
+    }
+
+    /// The slot that the next row will take.
+    pub fn cursor(&self) -> Result<usize> {
+        Ok(self.ring()?.map_or(0, |ring| ring.slot_of(Ticket(ring.window().end))))
+    }
+
+    /// Forgets every row, and with `counts` how many were written and sampled.
+    pub fn clear(&self, counts: bool) -> Result<()> {
+        let Some(ring) = self.ring()? else { return Ok(()) };
+        let _busy = self.busy(self.holder()?, 0);
+        ring.empty(0);
+        if counts {
+            ring.header.written.store(0, Relaxed);
+            ring.header.sampled.store(0, Relaxed);
+        }
+        Ok(())
+    }
+}

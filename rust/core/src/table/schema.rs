@@ -1,0 +1,230 @@
+//! What a table says about itself, and where that puts every byte of its rows.
+
+use serde::{Deserialize, Serialize};
+
+use super::header::Identity;
+use crate::error::{Error, Result, refuse};
+use crate::memory::LINE;
+use crate::row::skeleton::{Node, Skeleton};
+use crate::row::{DType, Flat, Kind, MAX_ROW_BYTES, Path, shape};
+
+/// A field wider than this gets a column of its own. The others sit beside the slot's stamp.
+const WIDEST_INLINE: usize = 512;
+pub(crate) const PAGE: usize = 4096;
+/// Sixteen nodes of the priority tree.
+pub(crate) const TREE_BLOCK: usize = 3 * LINE;
+
+/// How rows are linked into episodes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Episodes {
+    /// The first of these that a row has names its stream.
+    pub id_keys: Vec<Path>,
+    /// Any of these ends an episode.
+    pub end_keys: Vec<Path>,
+    /// This starts one.
+    pub init_key: Path,
+    /// Rows must have these.
+    pub required: Vec<Path>,
+    /// Keys whose `next` value is kept only where it is not the following row's.
+    pub store_once: Vec<Path>,
+}
+
+/// What can be chosen until the first write.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    /// Rows may differ from each other, and live in the arena.
+    pub heterogeneous: bool,
+    pub max_bytes: Option<u64>,
+    pub episodes: Option<Episodes>,
+    /// The caller's own notes, from which it rebuilds a buffer.
+    pub notes: serde_json::Value,
+}
+
+/// Element `row` of a field starts `offset + slot * stride` bytes into the body.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Field {
+    pub path: Path,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub width: usize,
+    pub offset: usize,
+    pub stride: usize,
+    /// For a `next` value stored once: the field that holds it in the following row. `offset` is then its
+    /// place in the row's blob, for when the following row does not.
+    pub follows: Option<usize>,
+}
+
+/// Offsets of the optional words in a slot (zero where absent), and of the parts of the body.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    pub next: usize,
+    pub mark: usize,
+    /// A 32-bit checksum, then the 32-bit distance to the previous row of the episode.
+    pub check: usize,
+    pub blob: usize,
+    /// The end of the slot's bytes.
+    pub used: usize,
+    pub stride: usize,
+    pub fields: Vec<Field>,
+    pub tree: usize,
+    pub arena: usize,
+}
+
+/// The form of every row of a fixed table. A heterogeneous one has an empty form.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Form {
+    #[serde(with = "hex::serde")]
+    pub skeleton: Vec<u8>,
+    pub dims: Vec<u32>,
+}
+
+impl Form {
+    pub fn of(first: &Flat) -> Self {
+        Self { skeleton: first.skeleton.clone(), dims: first.dims.clone() }
+    }
+}
+
+/// Fixed for good by the first write.
+pub(crate) struct Schema {
+    pub settings: Settings,
+    pub form: Form,
+    pub root: Node,
+    pub layout: Layout,
+}
+
+/// How many blocks each level of the priority tree has, from the leaves up.
+pub(crate) fn tree_blocks(capacity: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some(capacity.div_ceil(16)), |&blocks| (blocks > 1).then(|| blocks.div_ceil(16)))
+}
+
+pub(crate) fn not_fixed(path: &Path) -> Error {
+    Error::Refused(format!(
+        "Cannot store {path}: this storage holds only tensors, arrays and numbers. Nothing was written. \
+         For strings and other objects, use ListStorage or LazyStackStorage."
+    ))
+}
+
+impl Schema {
+    pub fn new(identity: Identity, settings: Settings, form: Form) -> Result<Self> {
+        let (root, mut fields) = match settings.heterogeneous {
+            true => (Node::None, Vec::new()),
+            false => fields_of(&form)?,
+        };
+        if let Some(episodes) = settings.episodes.as_ref().filter(|_| !settings.heterogeneous) {
+            link_fields(episodes, &mut fields)?;
+        }
+        let Some(layout) = lay_out(identity, &settings, fields) else {
+            refuse!("{} rows of this size are more than a file can hold.", identity.capacity);
+        };
+        Ok(Self { settings, form, root, layout })
+    }
+}
+
+fn fields_of(form: &Form) -> Result<(Node, Vec<Field>)> {
+    let skeleton = Skeleton::parse(&form.skeleton)?;
+    if skeleton.dims != form.dims.len() {
+        return Err(Error::damaged("its fields have the wrong number of sizes"));
+    }
+    let (mut fields, mut total) = (Vec::new(), 0usize);
+    for (leaf, (path, numeric)) in skeleton.leaves.iter().zip(skeleton.paths()) {
+        if !numeric {
+            return Err(not_fixed(path));
+        }
+        // A Python float becomes what `torch.tensor` would make of it.
+        let dtype =
+            if (leaf.kind, leaf.dtype) == (Kind::Number, DType::F64) { DType::F32 } else { leaf.dtype };
+        let shape = shape(&[], &form.dims[leaf.dims.clone()]);
+        let width = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
+        total = total.saturating_add(width);
+        if total > MAX_ROW_BYTES {
+            refuse!("A row is over the limit of {MAX_ROW_BYTES} bytes at {path}. Nothing was written.");
+        }
+        fields.push(Field { path: path.clone(), dtype, shape, width, offset: 0, stride: 0, follows: None });
+    }
+    if fields.is_empty() {
+        refuse!("Cannot store a row that holds no tensor, array or number. Nothing was written.");
+    }
+    Ok((skeleton.root, fields))
+}
+
+/// Checks that the rows have what `episodes` names, and marks the fields that are stored once.
+fn link_fields(episodes: &Episodes, fields: &mut [Field]) -> Result<()> {
+    for key in episodes.required.iter().chain(&episodes.store_once) {
+        if !fields.iter().any(|field| field.path.0.starts_with(&key.0)) {
+            refuse!("This buffer needs {key} in its rows, and they lack it. Nothing was written.");
+        }
+    }
+    for own in 0..fields.len() {
+        let Field { path, dtype, shape, .. } = fields[own].clone();
+        if path.is_next() || !episodes.store_once.iter().any(|key| path.0.starts_with(&key.0)) {
+            continue;
+        }
+        let next = path.next();
+        match fields.iter_mut().find(|field| field.path == next) {
+            Some(field) if (field.dtype, &field.shape) == (dtype, &shape) => field.follows = Some(own),
+            _ => refuse!(
+                "store_once needs {next} in the rows, as {} of shape {shape:?} like {path}. Nothing was written.",
+                dtype.name()
+            ),
+        }
+    }
+    Ok(())
+}
+
+fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> Option<Layout> {
+    let capacity = identity.capacity as usize;
+    let linked = settings.episodes.is_some();
+    let mut used = 16;
+    let mut word = |present: bool, len: usize| {
+        let offset = if present { used } else { 0 };
+        used += if present { len } else { 0 };
+        offset
+    };
+    let next = word(linked, 8);
+    let mark = word(settings.max_bytes.is_some(), 8);
+    let check = word(linked || identity.checksums, 8);
+    let blob = word(settings.heterogeneous || fields.iter().any(|field| field.follows.is_some()), 16);
+
+    let mut inline: Vec<_> =
+        fields.iter_mut().filter(|field| field.follows.is_none() && field.width <= WIDEST_INLINE).collect();
+    inline.sort_by_key(|field| std::cmp::Reverse(field.dtype.size()));
+    let alignment = inline.first().map_or(8, |field| field.dtype.size().max(8));
+    used = used.next_multiple_of(alignment);
+    let words = used;
+    for field in &mut inline {
+        field.offset = used;
+        used += field.width;
+    }
+    // Whole cache lines make a draw cheaper, where they fit in 64 bytes a row together with the tree's 13.
+    let spare = words + used.next_multiple_of(LINE) - used <= 64 - 13 && used > 3 * LINE / 4;
+    let stride = used.next_multiple_of(if spare { LINE } else { alignment });
+    inline.iter_mut().for_each(|field| field.stride = stride);
+
+    let (mut end, mut in_blob) = (stride.checked_mul(capacity)?, 0);
+    for field in fields.iter_mut().filter(|field| field.stride == 0) {
+        if field.follows.is_some() {
+            field.offset = in_blob;
+            in_blob += field.width;
+        } else {
+            (field.offset, field.stride) = (end.checked_next_multiple_of(PAGE)?, field.width);
+            end = field.offset.checked_add(field.width.checked_mul(capacity)?)?;
+        }
+    }
+    let tree = end.checked_next_multiple_of(LINE)?;
+    let arena = tree
+        .checked_add(tree_blocks(capacity).sum::<usize>() * TREE_BLOCK)?
+        .checked_next_multiple_of(PAGE)?;
+    (arena < 1 << 46).then_some(Layout { next, mark, check, blob, used, stride, fields, tree, arena })
+}
+
+impl Field {
+    #[inline(always)]
+    pub(crate) fn at(&self, slot: usize) -> usize {
+        self.offset + slot * self.stride
+    }
+
+    pub(crate) fn is_column(&self) -> bool {
+        self.follows.is_none() && self.width > WIDEST_INLINE
+    }
+}

@@ -1,0 +1,318 @@
+//! The priority tree: sixteen children a node, so that a step down reads one cache line.
+//!
+//! A block of level 0 has the masses `(p + eps) ** alpha` of sixteen slots, then their sixteen leaves. A
+//! block of a higher level has the sums, minima and maxima of sixteen blocks below. Zeros mean "no rows".
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+
+use rand::RngExt;
+
+use super::header::Header;
+use super::refresh::{Levels, refresh};
+use super::ring::Ring;
+use super::schema::{TREE_BLOCK, tree_blocks};
+use crate::memory::{LINE, Mapping};
+use crate::sample::Random;
+
+/// With this much in every slot of the largest table, the sums still fit an `f32`.
+pub(crate) const MAX_MASS: f32 = 1e28;
+const PRESENT: u32 = 1 << 31;
+const INFINITY: u32 = 0x7F80_0000;
+
+pub(crate) struct Level {
+    offset: usize,
+    blocks: usize,
+}
+
+impl Level {
+    pub fn all(mut offset: usize, capacity: usize) -> Vec<Self> {
+        let level = |blocks| {
+            offset += blocks * TREE_BLOCK;
+            Self { offset: offset - blocks * TREE_BLOCK, blocks }
+        };
+        tree_blocks(capacity).map(level).collect()
+    }
+}
+
+/// A row's generation in the high half; in the low half its priority, with the sign bit set. Zero for none.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Leaf(pub u64);
+
+impl Leaf {
+    pub fn new(generation: u64, priority: f32) -> Self {
+        Self(generation << 32 | u64::from(priority.to_bits() | PRESENT))
+    }
+
+    #[inline(always)]
+    pub fn priority(self) -> Option<f32> {
+        (self.0 as u32 & PRESENT != 0).then(|| f32::from_bits(self.0 as u32 & !PRESENT))
+    }
+
+    #[inline(always)]
+    pub fn generation(self) -> u64 {
+        self.0 >> 32
+    }
+
+    pub fn belongs_to(self, generation: u64) -> bool {
+        self.priority().is_some() && self.generation() as u32 == generation as u32
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Shaping {
+    pub alpha: f32,
+    pub eps: f32,
+}
+
+impl Shaping {
+    pub fn of(header: &Header) -> Self {
+        let read = |word: &AtomicU64| f64::from_bits(word.load(Relaxed)) as f32;
+        Self { alpha: read(&header.alpha), eps: read(&header.eps) }
+    }
+
+    #[inline(always)]
+    pub fn mass(self, priority: f32) -> f32 {
+        (priority + self.eps).powf(self.alpha).min(MAX_MASS)
+    }
+}
+
+/// The bits of a node's sum, minimum and maximum. The minimum is kept as `INFINITY` less its bits, so that
+/// zero is neutral for it too and the largest value wins.
+pub(crate) struct Totals([u32; 3]);
+
+impl Totals {
+    pub fn mass(&self) -> f32 {
+        f32::from_bits(self.0[0])
+    }
+
+    pub fn least(&self) -> f32 {
+        f32::from_bits(INFINITY.wrapping_sub(self.0[1]))
+    }
+
+    pub fn greatest(&self) -> f32 {
+        f32::from_bits(self.0[2])
+    }
+}
+
+/// Folds sixteen floats in an order that compiles to vector instructions.
+#[inline(always)]
+fn fold(bits: [u32; 16], combine: impl Fn(f32, f32) -> f32) -> u32 {
+    let value = bits.map(f32::from_bits);
+    let lane: [f32; 4] = std::array::from_fn(|i| {
+        combine(combine(value[i], value[i + 4]), combine(value[i + 8], value[i + 12]))
+    });
+    combine(combine(lane[0], lane[2]), combine(lane[1], lane[3])).to_bits()
+}
+
+#[inline(always)]
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+/// Picks one of four in proportion to its weight, given a point below their total. Returns the point within it.
+#[inline(always)]
+fn choose(weights: [f64; 4], point: f64) -> (usize, f64) {
+    let below = [0.0, weights[0], weights[0] + weights[1], weights[0] + weights[1] + weights[2]];
+    let index =
+        usize::from(below[1] <= point) + usize::from(below[2] <= point) + usize::from(below[3] <= point);
+    (index, point - below[index])
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Tree<'a> {
+    ring: Ring<'a>,
+    map: &'a Mapping,
+    levels: &'a [Level],
+}
+
+impl<'a> Ring<'a> {
+    /// The tree, if the table keeps priorities.
+    #[inline]
+    pub fn tree(&self) -> Option<Tree<'a>> {
+        (self.header.prioritized.load(SeqCst) != 0).then_some(Tree {
+            ring: *self,
+            map: self.map,
+            levels: &self.body.levels,
+        })
+    }
+}
+
+impl<'a> Tree<'a> {
+    pub fn shaping(&self) -> Shaping {
+        Shaping::of(self.ring.header)
+    }
+
+    #[inline(always)]
+    fn block(&self, level: usize, block: usize) -> usize {
+        self.levels[level].offset + block * TREE_BLOCK
+    }
+
+    /// A node's mass, minimum or maximum, for `part` 0, 1 or 2.
+    #[inline(always)]
+    fn node(&self, level: usize, node: usize, part: usize) -> &'a AtomicU32 {
+        self.map.at(self.block(level, node / 16) + part * LINE + node % 16 * 4)
+    }
+
+    #[inline(always)]
+    pub fn leaf(&self, slot: usize) -> &'a AtomicU64 {
+        self.map.word(self.block(0, slot / 16) + LINE + slot % 16 * 8)
+    }
+
+    #[inline(always)]
+    pub fn load(&self, slot: usize) -> Leaf {
+        Leaf(self.leaf(slot).load(Acquire))
+    }
+
+    /// Fetches what changing the priority of `slot` will touch.
+    #[inline(always)]
+    pub fn prefetch(&self, slot: usize) {
+        self.map.prefetch(self.block(0, slot / 16), TREE_BLOCK);
+    }
+
+    #[inline(always)]
+    fn totals(&self, level: usize, block: usize) -> Totals {
+        let start = self.block(level, block);
+        let masses = self.map.lanes::<16>(start);
+        let rest = self.map.lanes::<32>(start + LINE);
+        let (minima, maxima) = if level == 0 {
+            // A row that can never be drawn must not set the scale of the weights.
+            let drawn = |i: usize| u32::from(masses[i] != 0).wrapping_neg();
+            let priorities: [u32; 16] = std::array::from_fn(|i| rest[2 * i] & !PRESENT);
+            let present = |i: usize| (rest[2 * i] as i32 >> 31) as u32;
+            (
+                std::array::from_fn(|i| INFINITY.wrapping_sub(priorities[i]) & drawn(i) & present(i)),
+                priorities,
+            )
+        } else {
+            (std::array::from_fn(|i| rest[i]), std::array::from_fn(|i| rest[16 + i]))
+        };
+        Totals([fold(masses, |a, b| a + b), fold(minima, larger), fold(maxima, larger)])
+    }
+
+    pub fn root(&self) -> Totals {
+        self.totals(self.levels.len() - 1, 0)
+    }
+
+    /// The largest priority in `slots`, or zero.
+    pub fn greatest(&self, slots: std::ops::Range<usize>) -> f32 {
+        let (mut start, mut end, mut greatest) = (slots.start, slots.end, 0);
+        for level in 0..self.levels.len() {
+            let inner = (start.next_multiple_of(16), end / 16 * 16);
+            let whole = inner.0 < inner.1 && level + 1 < self.levels.len();
+            let (left, right) = if whole { inner } else { (end, end) };
+            for node in (start..left).chain(right..end) {
+                greatest = greatest.max(match level {
+                    0 => self.leaf(node).load(Relaxed) as u32 & !PRESENT,
+                    _ => self.node(level, node, 2).load(Relaxed),
+                });
+            }
+            if !whole {
+                break;
+            }
+            (start, end) = (left / 16, right / 16);
+        }
+        f32::from_bits(greatest)
+    }
+
+    /// Updates the tree above leaves that have changed. The caller's seat must be flagged busy.
+    pub fn refresh(&self, slots: &[u32]) {
+        refresh(self, &self.ring.header.passes, slots);
+    }
+
+    /// Draws `count` slots with their masses, all of them a level at a time so that their cache misses
+    /// overlap. A draw that meets a change in flight and ends on nothing is left out.
+    pub fn draw(&self, count: usize, random: &mut Random, slots: &mut Vec<u32>, masses: &mut Vec<f32>) {
+        slots.clear();
+        slots.resize(count, 0);
+        masses.resize(count, 0.0);
+        for level in (0..self.levels.len()).rev() {
+            let last =
+                if level == 0 { self.ring.capacity as usize } else { self.levels[level - 1].blocks } - 1;
+            for (node, mass) in slots.iter_mut().zip(masses.iter_mut()) {
+                let children = self.map.lanes::<16>(self.block(level, *node as usize)).map(f32::from_bits);
+                let wide = |i: usize| f64::from(children[i]);
+                let lanes: [f64; 4] =
+                    std::array::from_fn(|i| (wide(i) + wide(i + 4)) + (wide(i + 8) + wide(i + 12)));
+                // A fresh number at each level: rounding cannot build up, nor a stale parent mislead.
+                let (lane, point) =
+                    choose(lanes, random.random::<f64>() * (lanes[0] + lanes[1] + lanes[2] + lanes[3]));
+                let (row, _) = choose(std::array::from_fn(|i| wide(lane + 4 * i)), point);
+                let child = *node as usize * 16 + lane + 4 * row;
+                *mass = if child <= last { children[lane + 4 * row] } else { 0.0 };
+                *node = child.min(last) as u32;
+                if level > 0 {
+                    self.map.prefetch(self.block(level - 1, *node as usize), 1);
+                }
+            }
+        }
+        if !masses.iter().all(|&mass| mass > 0.0) {
+            let mut kept = masses.iter().map(|&mass| mass > 0.0);
+            slots.retain(|_| kept.next() == Some(true));
+            masses.retain(|&mass| mass > 0.0);
+        }
+    }
+
+    #[inline(always)]
+    fn mass_bits(&self, shaping: Shaping, slot: usize) -> u32 {
+        self.load(slot).priority().map_or(0, |priority| shaping.mass(priority).to_bits())
+    }
+
+    /// Whether every node above the first `slots` slots follows from what is below it.
+    pub fn is_consistent(&self, slots: usize) -> bool {
+        let shaping = self.shaping();
+        // Another machine's `powf` may round the other way.
+        let close = |slot| self.node(0, slot, 0).load(Relaxed).abs_diff(self.mass_bits(shaping, slot)) <= 2;
+        let exact = |level: usize, node| {
+            self.totals(level - 1, node).0 == [0, 1, 2].map(|part| self.node(level, node, part).load(Relaxed))
+        };
+        (0..slots).all(close)
+            && (1..self.levels.len())
+                .all(|level| (0..slots.div_ceil(1 << (4 * level))).all(|node| exact(level, node)))
+    }
+}
+
+impl Levels for Tree<'_> {
+    const SHIFT: u32 = 4;
+
+    fn depth(&self) -> usize {
+        self.levels.len()
+    }
+
+    #[inline(always)]
+    fn recompute(&self, level: usize, nodes: &[u32], mut changed: impl FnMut(u32)) {
+        // Storing only what differs leaves other processes' copies of the line valid.
+        let store = |word: &AtomicU32, bits: u32| {
+            let differs = word.load(Relaxed) != bits;
+            if differs {
+                word.store(bits, Relaxed);
+            }
+            differs
+        };
+        if level > 0 {
+            for &node in nodes {
+                let Totals(bits) = self.totals(level - 1, node as usize);
+                let stored = [0, 1, 2].map(|part| store(self.node(level, node as usize, part), bits[part]));
+                if stored != [false; 3] {
+                    changed(node);
+                }
+            }
+            return;
+        }
+        let shaping = self.shaping();
+        // Rows of one write usually share their priority, and so the cost of its power.
+        let mut last = (0, 0);
+        for &slot in nodes {
+            let leaf = self.load(slot as usize);
+            if leaf.0 as u32 != last.0 {
+                last =
+                    (leaf.0 as u32, leaf.priority().map_or(0, |priority| shaping.mass(priority).to_bits()));
+            }
+            if store(self.node(0, slot as usize, 0), last.1) {
+                changed(slot);
+            }
+            if self.levels.len() > 1 {
+                self.map.prefetch(self.block(1, slot as usize / 256), TREE_BLOCK);
+            }
+        }
+    }
+}

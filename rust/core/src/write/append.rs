@@ -1,0 +1,184 @@
+//! Putting staged rows into the ring: claim tickets, take their slots, copy, publish.
+
+use std::sync::atomic::Ordering::*;
+use std::time::Duration;
+
+use super::Staged;
+use super::streams::Plan;
+use crate::error::{Error, Result};
+use crate::os;
+use crate::table::links::Next;
+use crate::table::ring::{Pick, Ring, Ticket};
+use crate::table::stamp::Holder;
+use crate::table::tree::Leaf;
+
+const CHUNK_ROWS: usize = 256;
+const CHUNK_BYTES: usize = 1 << 20;
+/// Writers that are merely descheduled can hold every slot of a very small table for a moment.
+const FRUITLESS_LAPS: u32 = 500;
+const PAUSE: Duration = Duration::from_millis(1);
+
+/// Returns each row's ticket.
+pub(super) fn append(
+    ring: Ring,
+    holder: Holder,
+    staged: &Staged,
+    plan: Option<&Plan>,
+    ever: bool,
+) -> Result<Vec<Ticket>> {
+    // All writers together hide at most a quarter of the table.
+    let share = ring.capacity as usize / (4 * ring.table.seats().len().max(1));
+    let row_bytes = staged.columns.iter().map(|column| column.len()).sum::<usize>() / staged.rows;
+    let chunk = share.min(CHUNK_ROWS).min(CHUNK_BYTES / row_bytes.max(1)).max(1);
+    let needs_default =
+        staged.priorities.is_empty() || staged.priorities.iter().any(|priority| priority.is_nan());
+    let default = ring
+        .tree()
+        .filter(|_| needs_default)
+        .map_or(1.0, |tree| ring.default_priority(tree, staged.rows, ever));
+
+    let mut tickets = Vec::with_capacity(staged.rows);
+    let mut held = Vec::with_capacity(chunk.min(staged.rows));
+    let (mut skipped, mut laps) = (0, 0);
+    while tickets.len() < staged.rows {
+        if skipped >= ring.capacity {
+            (skipped, laps) = (0, laps + 1);
+            if laps > FRUITLESS_LAPS {
+                return Err(Error::Busy(format!(
+                    "Other writers hold all {} slots of this table, so only {} of {} rows were written. \
+                     Use a larger table.",
+                    ring.capacity,
+                    tickets.len(),
+                    staged.rows
+                )));
+            }
+            std::thread::sleep(PAUSE);
+        }
+        let (done, count) = (tickets.len(), chunk.min(staged.rows - tickets.len()));
+        let _busy = ring.table.busy(holder, count);
+        claim(ring, holder, count, &mut held);
+        if held.is_empty() {
+            skipped += count as u64;
+            continue;
+        }
+        skipped = 0;
+        tickets.extend(held.iter().map(|row| row.ticket));
+        staged.copy(ring, &held, done, true);
+        for (index, &row) in (done..).zip(&held) {
+            if let Some(&blob) = staged.blobs.get(index) {
+                ring.set_blob(row.slot, blob);
+                ring.charge(row.slot, blob);
+            }
+            if let Some(plan) = plan {
+                ring.start_links(row, plan.previous(index, &tickets), plan.steps[index].ends);
+            }
+        }
+        staged.sign(ring, &held, done);
+        publish(ring, staged, &held, done, default);
+        if let Some(plan) = plan {
+            for (index, row) in (done..).zip(&held) {
+                if let Some(previous) = plan.previous(index, &tickets) {
+                    ring.close_link(
+                        previous,
+                        Next::Row { ticket: row.ticket, same: plan.steps[index].repeats },
+                    );
+                }
+            }
+        }
+        ring.header.written.fetch_add(held.len() as u64, Relaxed);
+        ring.evict();
+    }
+    Ok(tickets)
+}
+
+/// Claims `count` tickets and takes those of their slots that are free.
+#[inline]
+fn claim(ring: Ring, holder: Holder, count: usize, held: &mut Vec<Pick>) {
+    let (header, capacity) = (ring.header, ring.capacity as usize);
+    let mut first = 0;
+    let _ = header.head.fetch_update(SeqCst, SeqCst, |head| {
+        first = head.max(header.origin.get()).max(header.evicted.get());
+        Some(first + count as u64)
+    });
+    let start = ring.slot_of(Ticket(first));
+    let slot =
+        |offset: usize| if start + offset < capacity { start + offset } else { (start + offset) % capacity };
+    // One slot more, for the next call.
+    (0..=count).for_each(|offset| ring.prefetch(slot(offset)));
+    held.clear();
+    held.extend(
+        (0..count).filter_map(|offset| ring.take(slot(offset), Ticket(first + offset as u64), holder)),
+    );
+    if held.len() < count {
+        ring.doubt(first + count as u64);
+    }
+}
+
+/// Sets the rows' priorities and then lets readers see them.
+#[inline]
+fn publish(ring: Ring, staged: &Staged, held: &[Pick], done: usize, default: f32) {
+    let slots = || held.iter().map(|row| row.slot as u32).collect::<Vec<_>>();
+    let tree = ring.tree();
+    if let Some(tree) = tree {
+        let mut greatest = 0f32;
+        for (index, row) in (done..).zip(held) {
+            let priority =
+                staged.priorities.get(index).copied().filter(|given| !given.is_nan()).unwrap_or(default);
+            greatest = greatest.max(priority);
+            tree.leaf(row.slot).store(Leaf::new(ring.generation(row.ticket), priority).0, Release);
+        }
+        ring.note_priority(greatest);
+        tree.refresh(&slots());
+    }
+    for row in held {
+        row.stamp.publish(ring.stamp(row.slot));
+    }
+    // Whoever expired these rows, or began to keep priorities, while they were held had to pass them over.
+    std::sync::atomic::fence(SeqCst);
+    if ring.tree().is_some() && (tree.is_none() || held[0].ticket.0 < ring.window().start) {
+        ring.reconcile(&slots());
+    }
+}
+
+impl Staged<'_> {
+    /// Copies the rows from `first` on into the held slots. `appending` rows have consecutive tickets.
+    #[inline]
+    pub(super) fn copy(&self, ring: Ring, held: &[Pick], first: usize, appending: bool) {
+        for (field, column) in ring.layout.fields.iter().zip(&self.columns) {
+            if field.follows.is_some() || field.width == 0 {
+                continue;
+            }
+            let bytes = &column[first * field.width..][..held.len() * field.width];
+            let whole = appending && field.is_column() && bytes.len() >= 1 << 15 && is_fresh_run(ring, held);
+            if whole && ring.table.write_at(ring.body.start + field.at(held[0].slot), bytes).is_ok() {
+                continue;
+            }
+            for (row, bytes) in held.iter().zip(bytes.chunks_exact(field.width)) {
+                ring.map.write(field.at(row.slot), bytes);
+            }
+        }
+    }
+
+    /// Sets the checksums of held slots whose other bytes are all in place.
+    #[inline]
+    pub(super) fn sign(&self, ring: Ring, held: &[Pick], first: usize) {
+        if !ring.table.identity().checksums {
+            return;
+        }
+        let mut scratch = Vec::new();
+        for (index, &row) in (first..).zip(held) {
+            let fields = ring.layout.fields.iter().zip(&self.columns).filter(|(field, _)| field.is_column());
+            let mut columns = fields.map(|(field, column)| &column[index * field.width..][..field.width]);
+            ring.checksum(row.slot).store(ring.digest(row, Some(&mut columns), &mut scratch), Relaxed);
+        }
+    }
+}
+
+/// Whether the slots are adjacent and have never been written.
+fn is_fresh_run(ring: Ring, held: &[Pick]) -> bool {
+    let (first, last) = (held[0], held[held.len() - 1]);
+    os::PWRITE_FILLS_FASTER
+        && last.slot.wrapping_sub(first.slot) == held.len() - 1
+        && last.ticket.0 < ring.header.origin.get() + ring.capacity
+        && first.slot as u64 >= ring.header.slots_touched.load(Relaxed)
+}

@@ -1,0 +1,186 @@
+//! Writing rows. All that can refuse a batch happens before its first slot is claimed.
+
+mod append;
+mod fit;
+mod rewrite;
+mod streams;
+
+use std::borrow::Cow;
+use std::sync::atomic::Ordering::*;
+use std::sync::{Arc, Mutex};
+
+use serde::Deserialize;
+
+use crate::error::{Result, refuse};
+use crate::fork::{PerProcess, lock};
+use crate::row::skeleton::Skeleton;
+use crate::row::{Flat, MAX_ROW_BYTES, Path};
+use crate::table::arena::{Blob, Log};
+use crate::table::ring::Ring;
+use crate::table::schema::{Form, Schema};
+use crate::table::stamp::Holder;
+use crate::table::tree::Shaping;
+use crate::table::{Reduction, Settings, Table};
+pub use streams::Origin;
+use streams::Streams;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct WriteOptions {
+    /// Rows may carry their priority here, and may always go without.
+    pub priority_key: Option<Path>,
+    pub reduction: Reduction,
+    /// A row without a priority gets the largest ever given, not the largest now stored.
+    pub largest_ever: bool,
+}
+
+/// One handle's way into a table. Its episodes are its own, and a forked child starts with none.
+pub struct Writer {
+    table: Arc<Table>,
+    pub options: WriteOptions,
+    streams: PerProcess<Mutex<Streams>>,
+}
+
+/// Checked rows, with their blobs already in the arena.
+#[derive(Default)]
+struct Staged<'a> {
+    rows: usize,
+    /// For each field, its bytes in all the rows.
+    columns: Vec<Cow<'a, [u8]>>,
+    /// One for each row, if the table has an arena.
+    blobs: Vec<Blob>,
+    /// One for each row, NaN for the default; or none at all.
+    priorities: Vec<f32>,
+    /// They hold the blobs' segments until the rows are published.
+    logs: Vec<Log<'a>>,
+}
+
+impl Writer {
+    pub fn new(table: Arc<Table>, options: WriteOptions) -> Self {
+        Self { table, options, streams: PerProcess::default() }
+    }
+
+    pub fn table(&self) -> &Arc<Table> {
+        &self.table
+    }
+
+    /// Appends the rows of `parts`, and returns their slots.
+    pub fn write(&self, parts: &[Flat], priorities: Option<Vec<f64>>, origin: Origin) -> Result<Vec<u64>> {
+        let rows = parts.iter().map(Flat::rows).sum();
+        let Some(first) = parts.iter().find(|part| part.rows() > 0) else { return Ok(Vec::new()) };
+        let priorities = self.priorities(parts, priorities, rows)?;
+        origin.check(rows)?;
+        let ring = self.table.sealed_ring(|settings| self.propose(settings, first, parts))?;
+        let mut staged = Staged { priorities, ..self.check(&ring.body.schema, parts)? };
+        let episodes = ring.body.schema.settings.episodes.as_ref();
+        let mut streams = episodes.map(|_| lock(self.streams.get()));
+        let plan = (episodes.zip(streams.as_deref()))
+            .map(|(episodes, streams)| streams.plan(episodes, ring.layout, parts, &staged.columns, origin))
+            .transpose()?;
+
+        let holder = self.table.holder()?;
+        staged.store_blobs(ring, holder, parts)?;
+        if let Some(plan) = &plan {
+            plan.store_blobs(ring, holder, &mut staged)?;
+        }
+        let tickets = append::append(ring, holder, &staged, plan.as_ref(), self.options.largest_ever);
+        if let Some((plan, streams)) = plan.zip(streams.as_deref_mut()) {
+            streams.commit(ring, plan, &staged.columns, tickets.as_deref().ok());
+        }
+        Ok(tickets?.into_iter().map(|ticket| ring.slot_of(ticket) as u64).collect())
+    }
+
+    /// Ends the open episodes of these streams, or of all, as if they were truncated.
+    pub fn end_episodes(&self, ids: Option<&[i64]>) -> Result<()> {
+        if let Some(ring) = self.table.ring()? {
+            lock(self.streams.get()).end(ring, ids);
+        }
+        Ok(())
+    }
+
+    /// Forgets the open episodes, whose rows are about to be replaced or gone.
+    pub fn forget_episodes(&self) {
+        *lock(self.streams.get()) = Streams::default();
+    }
+
+    /// The schema that a first write would fix. A batch that it would refuse fixes nothing.
+    fn propose(&self, settings: Settings, first: &Flat, parts: &[Flat]) -> Result<Schema> {
+        let form = if settings.heterogeneous { Form::default() } else { Form::of(first) };
+        let schema = Schema::new(self.table.identity(), settings, form)?;
+        self.check(&schema, parts)?;
+        Ok(schema)
+    }
+
+    fn check<'a>(&self, schema: &Schema, parts: &'a [Flat]) -> Result<Staged<'a>> {
+        let rows = parts.iter().map(Flat::rows).sum();
+        if !schema.settings.heterogeneous {
+            let columns = fit::columns(&schema.layout.fields, parts, self.options.priority_key.as_ref())?;
+            return Ok(Staged { rows, columns, ..Staged::default() });
+        }
+        let budget = schema.settings.max_bytes.unwrap_or(u64::MAX);
+        for len in parts.iter().filter(|part| part.rows() > 0).map(Flat::row_bytes) {
+            if len > MAX_ROW_BYTES {
+                refuse!("A row of {len} bytes is over the limit of {MAX_ROW_BYTES}. Nothing was written.");
+            } else if len as u64 > budget {
+                refuse!("A row of {len} bytes cannot fit max_bytes={budget}. Nothing was written.");
+            }
+        }
+        Ok(Staged { rows, ..Staged::default() })
+    }
+
+    /// Each row's priority, NaN where it has none. Empty if no row has one.
+    fn priorities(&self, parts: &[Flat], given: Option<Vec<f64>>, rows: usize) -> Result<Vec<f32>> {
+        let header = self.table.header();
+        let (reduction, mut priorities) = (self.options.reduction, Vec::new());
+        match (given, &self.options.priority_key) {
+            (Some(_), _) if header.prioritized.load(Acquire) == 0 => {
+                refuse!("Got priorities, but this buffer has no prioritized sampler. Nothing was written.")
+            }
+            (Some(values), _) => priorities = reduction.apply(values, rows)?,
+            (None, Some(key)) if header.prioritized.load(Acquire) != 0 => {
+                let mut done = 0;
+                for part in parts.iter().filter(|part| part.rows() > 0) {
+                    if let Some(leaf) = Skeleton::cached(&part.skeleton)?.find(key) {
+                        let values =
+                            leaf.dtype.reals(&part.leaves[leaf.index]).filter(|_| leaf.kind.is_numeric());
+                        let Some(values) = values else {
+                            refuse!("{key} must hold real numbers. Nothing was written.")
+                        };
+                        priorities.resize(rows, f32::NAN);
+                        priorities[done..done + part.rows()]
+                            .copy_from_slice(&reduction.apply(values, part.rows())?);
+                    }
+                    done += part.rows();
+                }
+            }
+            (None, _) => {}
+        }
+        if !priorities.is_empty() {
+            Shaping::of(header).admit(&priorities)?;
+        }
+        Ok(priorities)
+    }
+}
+
+impl<'a> Staged<'a> {
+    /// Puts heterogeneous rows into the arena, where nobody sees them yet.
+    fn store_blobs(&mut self, ring: Ring<'a>, holder: Holder, parts: &[Flat]) -> Result<()> {
+        if !ring.body.schema.settings.heterogeneous {
+            return Ok(());
+        }
+        let parts = || parts.iter().filter(|part| part.rows() > 0);
+        let mut log = ring.log(holder, true, parts().map(|part| part.rows() * part.row_bytes()).sum());
+        for part in parts() {
+            let head = part.head();
+            for row in 0..part.rows() {
+                let cells = (0..part.leaves.len()).map(|leaf| part.cell(leaf, row));
+                self.blobs.push(log.append(std::iter::once(&head[..]).chain(cells))?);
+            }
+        }
+        if parts().any(|part| part.pickled) {
+            ring.header.pickled.store(1, SeqCst);
+        }
+        self.logs.push(log);
+        Ok(())
+    }
+}

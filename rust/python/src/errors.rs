@@ -1,0 +1,52 @@
+//! The engine's errors as Python exceptions.
+
+use pyo3::exceptions::{PyIndexError, PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use rlrs_core::Error;
+
+pyo3::create_exception!(
+    rlrs._core,
+    DamagedTableError,
+    PyValueError,
+    "A file is not a whole table of a known format."
+);
+pyo3::create_exception!(
+    rlrs._core,
+    NothingToSampleError,
+    PyRuntimeError,
+    "The buffer holds nothing that this sampler can draw."
+);
+pyo3::create_exception!(rlrs._core, NeedsRows, PyValueError, "This batch must be split into rows in Python.");
+
+pub fn exception(error: Error) -> PyErr {
+    match error {
+        Error::Refused(message) => PyValueError::new_err(message),
+        Error::Index(message) => PyIndexError::new_err(message),
+        Error::Empty(message) => NothingToSampleError::new_err(message),
+        Error::Busy(message) => PyRuntimeError::new_err(message),
+        Error::Damaged(message) => DamagedTableError::new_err(message),
+        Error::Io { ref source, .. } if source.kind() == std::io::ErrorKind::OutOfMemory => {
+            PyMemoryError::new_err(error.to_string())
+        }
+        // With its number, `OSError` becomes the right subclass.
+        Error::Io { ref source, .. } => match source.raw_os_error() {
+            Some(number) => {
+                PyOSError::new_err((number, error.to_string().replace(&format!(" (os error {number})"), "")))
+            }
+            None => PyOSError::new_err(error.to_string()),
+        },
+    }
+}
+
+/// Runs engine code without the GIL.
+pub fn detached<T: Send>(py: Python, action: impl FnOnce() -> rlrs_core::Result<T> + Send) -> PyResult<T> {
+    py.detach(action).map_err(exception)
+}
+
+pub fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> PyResult<T> {
+    serde_json::from_str(text).map_err(|error| PyValueError::new_err(format!("Bad option: {error}")))
+}
+
+pub fn to_json(value: &impl serde::Serialize) -> PyResult<String> {
+    serde_json::to_string(value).map_err(|error| PyValueError::new_err(error.to_string()))
+}

@@ -1,0 +1,240 @@
+//! One handle's way to a table's rows. Each call crosses into the engine once, without the GIL.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList};
+use pyo3::{IntoPyObjectExt, intern};
+use rlrs_core::row::{Array, Flat, Number, Path};
+use rlrs_core::{Batch, Collation, Destination, Origin, Recipe, Request, WriteOptions, Writer};
+
+use crate::build::Builder;
+use crate::codec::Codec;
+use crate::errors::{detached, exception, from_json};
+use crate::flatten::Flattener;
+use crate::table::Table;
+
+#[derive(Default, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Options {
+    write: WriteOptions,
+    recipe: Recipe,
+    numpy: bool,
+    allow_pickle: bool,
+    /// The buffer adds `index` and its like to batches, so they are not stored.
+    own_keys: bool,
+}
+
+#[pyclass(frozen, module = "rlrs._core")]
+pub struct Port {
+    writer: Writer,
+    options: Options,
+    codec: Py<Codec>,
+    device: Py<PyAny>,
+}
+
+/// The layout's name, the padding value, and whether padding goes on the left.
+type Layout<'py> = (String, Bound<'py, PyAny>, bool);
+
+/// The rows, their info, and the slices' lengths.
+type Drawn<'py> = (Bound<'py, PyAny>, Bound<'py, PyDict>, Option<Vec<usize>>);
+
+fn collation(layout: Option<Layout>) -> PyResult<Collation> {
+    let Some((name, value, left)) = layout else { return Ok(Collation::Stacked) };
+    Ok(match &name[..] {
+        "padded" => {
+            let value = value
+                .extract::<i64>()
+                .map(|whole| Number::Int(whole.into()))
+                .or_else(|_| value.extract().map(Number::Real))?;
+            Collation::Padded { value, left }
+        }
+        "jagged" => Collation::Jagged,
+        _ => Collation::Rows,
+    })
+}
+
+impl Port {
+    fn builder<'py>(&self, py: Python<'py>) -> Builder<'_, 'py> {
+        let Options { numpy, allow_pickle, .. } = self.options;
+        Builder { py, codec: self.codec.get(), numpy, allow_pickle, device: &self.device }
+    }
+
+    /// A list is rows. Anything else is a batch along its first `batch_dims` dimensions.
+    fn parts<'py>(
+        &self,
+        flattener: &mut Flattener<'py>,
+        rows: &Bound<'py, PyAny>,
+        batch_dims: usize,
+    ) -> PyResult<Vec<Flat<'static>>> {
+        match rows.cast::<PyList>() {
+            Ok(list) if batch_dims > 0 => {
+                list.iter().map(|row| flattener.flatten(&row, 0, self.options.own_keys)).collect()
+            }
+            _ => Ok(vec![flattener.flatten(rows, batch_dims, self.options.own_keys)?]),
+        }
+    }
+
+    fn deliver<'py>(
+        &self,
+        py: Python<'py>,
+        batch: Batch,
+        value: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Drawn<'py>> {
+        let (builder, info) = (self.builder(py), PyDict::new(py));
+        info.set_item(intern!(py, "index"), builder.batch(batch.index)?)?;
+        if let Some((generation, weight)) = batch.generation.zip(batch.weight) {
+            info.set_item(intern!(py, "index_generation"), builder.batch(generation)?)?;
+            info.set_item(intern!(py, "priority_weight"), builder.batch(weight)?)?;
+        }
+        let value = match (value, batch.masks) {
+            (Some(given), _) => given.clone(),
+            (None, None) => builder.value(batch.value, None)?,
+            (None, Some(masks)) => {
+                (builder.value(batch.value, None)?, builder.value(masks, None)?).into_bound_py_any(py)?
+            }
+        };
+        Ok((value, info, (!batch.lengths.is_empty()).then_some(batch.lengths)))
+    }
+
+    /// Runs `action` on a request that gathers into `out`, if that is given.
+    fn gather<'py>(
+        &self,
+        py: Python<'py>,
+        request: Request,
+        out: Option<&Bound<'py, PyAny>>,
+        action: impl FnOnce(Request) -> rlrs_core::Result<Option<Batch>> + Send,
+    ) -> PyResult<Option<Drawn<'py>>> {
+        let batch = match out {
+            None => detached(py, || action(request))?,
+            Some(out) => {
+                let mut flattener = Flattener::new(self.codec.get());
+                flattener.addresses = Some(Vec::new());
+                let flat = flattener.flatten(out, 0, self.options.own_keys)?.without_data();
+                let addresses = flattener.addresses.take().unwrap_or_default();
+                // SAFETY: with `addresses` the flattener accepts only writable memory, and keeps it alive.
+                let into = Some(unsafe { Destination::new(&flat, &addresses) });
+                detached(py, || action(Request { into, ..request }))?
+            }
+        };
+        batch.map(|batch| self.deliver(py, batch, out)).transpose()
+    }
+}
+
+#[pymethods]
+impl Port {
+    #[new]
+    fn new(table: &Table, codec: Py<Codec>, options: &str, device: Py<PyAny>) -> PyResult<Self> {
+        let options: Options = from_json(options)?;
+        Ok(Self { writer: Writer::new(table.engine.clone(), options.write.clone()), options, codec, device })
+    }
+
+    /// Returns the slots: one number if `batch_dims` is zero.
+    #[pyo3(signature = (rows, batch_dims, priority=None, stream=None, steps=None))]
+    fn write<'py>(
+        &self,
+        rows: &Bound<'py, PyAny>,
+        batch_dims: usize,
+        priority: Option<&Bound<'py, PyAny>>,
+        stream: Option<&Bound<'py, PyAny>>,
+        steps: Option<usize>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, mut flattener) = (rows.py(), Flattener::new(self.codec.get()));
+        let parts = self.parts(&mut flattener, rows, batch_dims)?;
+        let priorities = priority.map(|priority| flattener.reals(priority, "priority")).transpose()?;
+        let streams = stream.map(|stream| flattener.integers(stream, "stream")).transpose()?;
+        let steps = steps.or_else(|| parts.first().filter(|_| batch_dims > 1)?.batch().last().copied());
+        let slots = detached(py, || {
+            self.writer.write(&parts, priorities, Origin { streams: streams.as_deref(), steps })
+        })?;
+        match slots[..] {
+            [slot] if batch_dims == 0 => slot.into_bound_py_any(py),
+            _ => {
+                self.builder(py).batch(Array::integers(&[slots.len()], slots.into_iter()).map_err(exception)?)
+            }
+        }
+    }
+
+    fn rewrite<'py>(
+        &self,
+        index: &Bound<'py, PyAny>,
+        rows: &Bound<'py, PyAny>,
+        batch_dims: usize,
+    ) -> PyResult<()> {
+        let mut flattener = Flattener::new(self.codec.get());
+        let (slots, parts) =
+            (flattener.integers(index, "index")?, self.parts(&mut flattener, rows, batch_dims)?);
+        detached(rows.py(), || self.writer.rewrite(&slots, &parts))
+    }
+
+    fn end_episodes(&self, py: Python, streams: Option<Vec<i64>>) -> PyResult<()> {
+        detached(py, || self.writer.end_episodes(streams.as_deref()))
+    }
+
+    fn forget_episodes(&self, py: Python) {
+        py.detach(|| self.writer.forget_episodes());
+    }
+
+    fn update_priority<'py>(
+        &self,
+        index: &Bound<'py, PyAny>,
+        priority: &Bound<'py, PyAny>,
+        generation: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<()> {
+        let mut flattener = Flattener::new(self.codec.get());
+        let (slots, values) = (flattener.integers(index, "index")?, flattener.reals(priority, "priority")?);
+        let generations =
+            generation.map(|generation| flattener.integers(generation, "generation")).transpose()?;
+        let reduction = self.options.write.reduction;
+        detached(index.py(), || {
+            self.writer.table().update_priorities(&slots, generations.as_deref(), values, reduction)
+        })
+    }
+
+    fn can_sample(&self, py: Python, size: usize) -> PyResult<bool> {
+        detached(py, || self.writer.table().can_sample(&self.options.recipe, size))
+    }
+
+    /// None if `epoch` has ended. With `count`, the rows count as sampled.
+    #[expect(clippy::too_many_arguments)]
+    fn sample<'py>(
+        &self,
+        py: Python<'py>,
+        size: usize,
+        seed: u64,
+        beta: f64,
+        epoch: Option<u32>,
+        layout: Option<Layout<'py>>,
+        out: Option<&Bound<'py, PyAny>>,
+        count: bool,
+    ) -> PyResult<Option<Drawn<'py>>> {
+        let request =
+            Request { size, seed, beta, epoch, collation: collation(layout)?, ..Request::default() };
+        self.gather(py, request, out, |request| {
+            let batch = self.writer.table().sample(&self.options.recipe, request)?;
+            if let Some(batch) = batch.as_ref().filter(|_| count) {
+                self.writer.table().count_sampled(batch.index.shape.iter().product::<usize>() as i64);
+            }
+            Ok(batch)
+        })
+    }
+
+    /// The rows at `index`: as stored, or with `transitions` as the recipe's steps make them.
+    #[pyo3(signature = (index, skip, transitions=false, layout=None, out=None, only=None))]
+    fn read<'py>(
+        &self,
+        index: &Bound<'py, PyAny>,
+        skip: bool,
+        transitions: bool,
+        layout: Option<Layout<'py>>,
+        out: Option<&Bound<'py, PyAny>>,
+        only: Option<&str>,
+    ) -> PyResult<Option<Drawn<'py>>> {
+        let slots = Flattener::new(self.codec.get()).integers(index, "index")?;
+        let only: Option<Path> = only.map(from_json).transpose()?;
+        let steps = if transitions { self.options.recipe.steps.clone() } else { Default::default() };
+        let request = Request { collation: collation(layout)?, only: only.as_ref(), ..Request::default() };
+        let recipe = Recipe { steps, ..Recipe::default() };
+        self.gather(index.py(), request, out, |request| {
+            self.writer.table().read(&slots, skip, &recipe, request).map(Some)
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! The table itself: its life, its counters and its checkpoints. Rows go through a `Port`.
+
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use rlrs_core::{RateLimiter, Table as Engine};
+
+use crate::errors::{detached, exception, from_json, to_json};
+
+#[pyclass(frozen, weakref, module = "rlrs._core")]
+pub struct Table {
+    pub engine: Arc<Engine>,
+    #[pyo3(get)]
+    directory: Option<PathBuf>,
+}
+
+fn unnamed(engine: Arc<Engine>) -> Table {
+    Table { engine, directory: None }
+}
+
+fn limiter((samples_per_insert, min_size, slack): (f64, u64, f64)) -> RateLimiter {
+    RateLimiter { samples_per_insert, min_size, slack }
+}
+
+#[pymethods]
+impl Table {
+    #[staticmethod]
+    fn in_memory(capacity: u64) -> PyResult<Self> {
+        Engine::in_memory(capacity).map(unnamed).map_err(exception)
+    }
+
+    #[staticmethod]
+    fn in_temporary_file(capacity: u64, directory: PathBuf) -> PyResult<Self> {
+        Engine::in_temporary_file(capacity, &directory).map(unnamed).map_err(exception)
+    }
+
+    #[staticmethod]
+    fn in_directory(capacity: u64, directory: PathBuf, replace: bool) -> PyResult<Self> {
+        let engine = Engine::in_directory(capacity, &directory, replace).map_err(exception)?;
+        Ok(Self { engine, directory: Some(directory) })
+    }
+
+    #[staticmethod]
+    fn open(py: Python, directory: PathBuf, writable: bool) -> PyResult<(Self, u64)> {
+        let (engine, dropped) = detached(py, || Engine::open(&directory, writable))?;
+        Ok((Self { engine, directory: Some(directory) }, dropped))
+    }
+
+    /// Takes over `descriptor`.
+    #[staticmethod]
+    fn adopt(descriptor: i32, directory: Option<PathBuf>) -> PyResult<Self> {
+        // SAFETY: the caller gives up an open descriptor.
+        let engine = Engine::adopt(unsafe { std::fs::File::from_raw_fd(descriptor) }).map_err(exception)?;
+        Ok(Self { engine, directory })
+    }
+
+    #[staticmethod]
+    fn from_bytes(py: Python, bytes: &[u8]) -> PyResult<Self> {
+        detached(py, || Engine::from_bytes(bytes)).map(unnamed)
+    }
+
+    fn to_bytes<'py>(&self, py: Python<'py>, notes: Option<&str>) -> PyResult<Bound<'py, PyBytes>> {
+        let notes = notes.map(from_json).transpose()?;
+        Ok(PyBytes::new(py, &detached(py, || self.engine.to_bytes(notes))?))
+    }
+
+    fn save(&self, py: Python, directory: PathBuf, notes: &str) -> PyResult<()> {
+        let notes = from_json(notes)?;
+        detached(py, || self.engine.save(&directory, notes))
+    }
+
+    fn imitate(&self, py: Python, source: &Self) -> PyResult<()> {
+        detached(py, || self.engine.imitate(&source.engine))
+    }
+
+    fn restore(&self, py: Python, checkpoint: &Self) -> PyResult<()> {
+        detached(py, || self.engine.restore(&checkpoint.engine))
+    }
+
+    fn flush(&self, py: Python) -> PyResult<()> {
+        detached(py, || self.directory.as_ref().map_or(Ok(()), |directory| self.engine.flush_in(directory)))
+    }
+
+    fn clear(&self, py: Python, counts: bool) -> PyResult<()> {
+        detached(py, || self.engine.clear(counts))
+    }
+
+    fn fileno(&self) -> i32 {
+        self.engine.file().as_raw_fd()
+    }
+
+    #[getter]
+    fn capacity(&self) -> u64 {
+        self.engine.capacity()
+    }
+
+    #[getter]
+    fn on_disk(&self) -> bool {
+        self.engine.is_on_disk()
+    }
+
+    fn len(&self) -> PyResult<u64> {
+        self.engine.len().map_err(exception)
+    }
+
+    fn used(&self) -> PyResult<usize> {
+        self.engine.used().map_err(exception)
+    }
+
+    fn cursor(&self) -> PyResult<usize> {
+        self.engine.cursor().map_err(exception)
+    }
+
+    fn written(&self) -> u64 {
+        self.engine.written()
+    }
+
+    fn sampled(&self) -> u64 {
+        self.engine.sampled()
+    }
+
+    fn holds_pickles(&self) -> bool {
+        self.engine.holds_pickles()
+    }
+
+    fn settings(&self) -> PyResult<String> {
+        to_json(&self.engine.settings().map_err(exception)?)
+    }
+
+    fn configure(&self, settings: &str) -> PyResult<bool> {
+        self.engine.configure(from_json(settings)?).map_err(exception)
+    }
+
+    fn summary(&self, py: Python) -> PyResult<String> {
+        to_json(&detached(py, || self.engine.summary())?)
+    }
+
+    fn verify(&self, py: Python) -> PyResult<String> {
+        to_json(&detached(py, || self.engine.verify())?)
+    }
+
+    fn prioritize(&self, py: Python, alpha: f64, eps: f64) -> PyResult<()> {
+        detached(py, || self.engine.prioritize(alpha, eps))
+    }
+
+    /// Alpha, eps, the total mass, and the least and greatest priority.
+    #[expect(clippy::type_complexity)]
+    fn priorities(&self) -> PyResult<Option<(f64, f64, f64, Option<f64>, Option<f64>)>> {
+        Ok(self
+            .engine
+            .priorities()
+            .map_err(exception)?
+            .map(|all| (all.alpha, all.eps, all.mass, all.min, all.max)))
+    }
+
+    fn default_priority(&self, ever: bool) -> PyResult<f32> {
+        self.engine.default_priority(ever).map_err(exception)
+    }
+
+    fn all_priorities<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, numpy::PyArray1<f32>>> {
+        Ok(numpy::PyArray1::from_vec(py, detached(py, || self.engine.all_priorities())?))
+    }
+
+    /// The size of a lane's epoch, and how many of its slots are left.
+    fn progress(&self, lane: usize) -> (usize, usize) {
+        let progress = self.engine.progress(lane);
+        (progress.size, progress.left)
+    }
+
+    fn join_epoch(&self, lane: usize, key: u64, needed: usize, worker: Option<usize>) -> PyResult<u32> {
+        self.engine.join_epoch(lane, key, needed, worker).map_err(exception)
+    }
+
+    fn may_write(&self, limits: (f64, u64, f64)) -> PyResult<bool> {
+        limiter(limits).may_write(&self.engine).map_err(exception)
+    }
+
+    fn may_sample(&self, limits: (f64, u64, f64)) -> PyResult<bool> {
+        limiter(limits).may_sample(&self.engine).map_err(exception)
+    }
+
+    fn reserve_samples(&self, rows: u64, samples_per_insert: f64) -> PyResult<bool> {
+        self.engine.reserve_samples(rows, samples_per_insert).map_err(exception)
+    }
+
+    fn count_sampled(&self, rows: i64) {
+        self.engine.count_sampled(rows);
+    }
+
+    /// The fields as JSON, and the bytes in which their offsets count. None before the first write.
+    fn body<'py>(this: &Bound<'py, Self>) -> PyResult<Option<(String, Bound<'py, PyAny>)>> {
+        let Some((fields, address, len)) = this.get().engine.fields().map_err(exception)? else {
+            return Ok(None);
+        };
+        // SAFETY: the mapping lives as long as the table.
+        let bytes = unsafe {
+            crate::build::ndarray(numpy::dtype::<u8>(this.py()), &[len], address, this.clone().into_any())?
+        };
+        Ok(Some((to_json(&fields)?, bytes)))
+    }
+}

@@ -8,7 +8,7 @@ RUST := Cargo.toml $(shell find rust/core/src rust/python/src -name '*.rs') $(wi
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: build demo test lint bench
+.PHONY: build demo test lint bench bench-compare learn stress fuzz
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -45,4 +45,24 @@ lint: $(VENV)/all.stamp
 
 bench: build $(VENV)/all.stamp
 	cargo bench --package rlrs-core
-	$(BIN)/pytest benches --timeout 0 --benchmark-quiet
+	$(BIN)/pytest benches --timeout 0 --benchmark-quiet $(ARGS)
+
+bench-compare: build $(VENV)/all.stamp
+	$(BIN)/python benches/compare.py $(BASE) $(ARGS)
+
+learn: build
+	$(BIN)/python benches/learn.py $(ARGS)
+
+stress: build $(VENV)/all.stamp
+	$(BIN)/pytest tests/stress/campaigns.py --timeout 1800 $(ARGS)
+
+$(BIN)/cargo-fuzz: | $(BIN)/uv
+	cargo install --quiet --debug --root $(VENV) cargo-fuzz
+
+# Without a sanitizer, cargo-fuzz runs on stable Rust.
+FUZZ_SECONDS ?= 60
+fuzz: $(BIN)/cargo-fuzz
+	for target in words description row; do \
+		cargo fuzz run --fuzz-dir rust/fuzz --sanitizer none --debug-assertions $$target -- \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=20 -malloc_limit_mb=1024 || exit 1; \
+	done

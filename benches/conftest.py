@@ -91,5 +91,5 @@ def pytest_terminal_summary(terminalreporter):
             write(f"| {label} | {ours * 1e6:,.1f} | | | | | |")
         for name, theirs in peers.items():
             ratio, target = theirs / ours, targets.get(name)
-            goal = "|" if target is None else f"{target:g}× | {'met' if ratio >= target else '**missed**'}"
+            goal = "|" if target is None else f"{target:.3g}× | {'met' if ratio >= target else '**missed**'}"
             write(f"| {label} | {ours * 1e6:,.1f} | {name} | {theirs * 1e6:,.1f} | {ratio:.2f}× | {goal} |")

@@ -24,14 +24,9 @@ def _look(directory: Path, method: Callable[[Table], str], json: bool) -> dict[s
         return None
 
 
-def _size(count: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if count < 1000:
-            break
-        count /= 1000
-    else:
-        unit = "TB"
-    return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
+def _size(count: int) -> str:
+    power = min(4, (len(str(count)) - 1) // 3)
+    return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else f"{count} bytes"
 
 
 def _lines(summary: dict[str, Any]) -> list[tuple[str, str]]:

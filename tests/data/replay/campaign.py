@@ -234,7 +234,7 @@ class Campaign:
         assert len(rb) == json.loads(rb._table.summary())["rows"], "len is not exact"
         self.check_rows(rb)
         assert len(rb) == (~rb.sampler.priorities.isnan()).sum(), "a priority has no row"
-        # The ring overwrites in order, so what is left of a writer's rows reaches up to its last acknowledged one.
+        # The ring overwrites in order, so a writer's remaining rows reach its last acknowledged one.
         ids = np.sort(kind.stored_ids(rb)) if len(rb) else np.zeros(0, np.int64)
         lapped = rb.write_count > self.capacity // 2
         for name in (name for name, role in enumerate(self.roles) if role is write):

@@ -52,7 +52,7 @@ def small_table(kind, directory):
 
 
 def look(table):
-    """Verifies and then uses a table that may be damaged. Only a table that verifies must have the right rows."""
+    """Verifies and then uses a table that may be damaged. One that verifies must have the right rows."""
     try:
         reported = json.loads(Table.open(table.directory, False)[0].verify())["fault_count"] > 0
     except DamagedTableError:

@@ -309,7 +309,8 @@ def test_a_buffer_works_inside_torch_compile():
 
 
 def test_importing_the_buffers_loads_nothing_else():
-    code = "import sys, rlrs.data; print([m for m in sys.modules if m.startswith(('rlrs.envs', 'rlrs.obj', 'gymn', 'torchrl'))])"
+    others = ("rlrs.envs", "rlrs.objectives", "gymnasium", "torchrl", "transformers")
+    code = f"import sys, rlrs.data; print([name for name in sys.modules if name.startswith({others})])"
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ).stdout
         == "[]\n"

@@ -315,9 +315,12 @@ def test_random_interleavings_agree_with_the_reference(capacity, sizes, once, ev
         "store_once": ["obs"] * once,
         "output": "numpy",
     }
-    make = lambda: ReplayBuffer(
-        storage=LazyTensorStorage(capacity), sampler=SliceSampler(slice_len=length), **options
-    )
+
+    def make():
+        return ReplayBuffer(
+            storage=LazyTensorStorage(capacity), sampler=SliceSampler(slice_len=length), **options
+        )
+
     rb, reference = make(), Reference(capacity, n, 0.5, frames)
     for event in events:
         if event == -1:

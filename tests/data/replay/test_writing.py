@@ -185,7 +185,26 @@ def test_an_empty_buffer_says_so_or_waits():
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize(
     "name",
-    ["bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2"],
+    [
+        "bool",
+        "uint8",
+        "uint16",
+        "uint32",
+        "uint64",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+        "complex32",
+        "complex64",
+        "complex128",
+        "float8_e4m3fn",
+        "float8_e5m2",
+    ],
 )
 def test_every_torch_type_is_stored(name):
     value = torch.tensor([[0.0, 1], [1, 0], [1, 1]]).to(getattr(torch, name))

@@ -68,7 +68,7 @@ def _numbers(values: Any) -> Any:
 class ReplayBuffer(Sampling):
     """A table of rows that any number of processes and threads write and sample.
 
-    Handing the buffer to ``multiprocessing`` shares the table; ``copy.deepcopy`` and ``pickle.dumps`` copy it.
+    Handing the buffer to ``multiprocessing`` shares the table; ``deepcopy`` and ``pickle.dumps`` copy it.
 
     Args:
         storage: where rows live; by default a ``ListStorage`` of 1,000.
@@ -170,7 +170,7 @@ class ReplayBuffer(Sampling):
             )
         if storage._heterogeneous and self._steps.links(None) is not None:
             raise ValueError(
-                "n_step, store_once and frame_stack need a storage of fixed fields, such as LazyTensorStorage."
+                "n_step, store_once and frame_stack need a storage of fixed fields, like LazyTensorStorage."
             )
 
     def _use_sampler(self, sampler: Sampler) -> None:
@@ -272,7 +272,8 @@ class ReplayBuffer(Sampling):
         return eagerly(self._table.len) if is_dynamo_compiling() else self._table.len()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(storage={self._storage}, sampler={self._sampler}, batch_size={self._batch_size})"
+        parts = f"storage={self._storage}, sampler={self._sampler}, batch_size={self._batch_size}"
+        return f"{type(self).__name__}({parts})"
 
     def set_rng(self, generator: torch.Generator | None) -> None:
         if generator is not None and not isinstance(generator, torch.Generator):
@@ -383,11 +384,11 @@ class ReplayBuffer(Sampling):
         return index
 
     def end_episode(self, stream: Any = None) -> None:
-        """Ends this handle's open episodes as if they were truncated: all, or those of these streams or ids."""
+        """Ends this handle's open episodes as if truncated: all, or those of these streams or ids."""
         self._port.end_episodes(None if stream is None else torch.as_tensor(stream).reshape(-1).tolist())
 
     def update_priority(self, index: Any, priority: Any, *, generation: Any = None) -> None:
-        """Sets the priorities of the rows in these slots. With ``generation``, rows that have gone are passed over."""
+        """Sets the priorities in these slots. With ``generation``, rows that have gone are passed over."""
         if is_dynamo_compiling():
             return eagerly(self.update_priority, index, priority, generation=generation)
         if self._notifies and type(self._sampler).update_priority is not PrioritizedSampler.update_priority:
@@ -427,7 +428,7 @@ class ReplayBuffer(Sampling):
         self._sampler._empty()
 
     def flush(self) -> None:
-        """Makes the rows of a table in a directory survive a power loss. Other tables have nothing to flush."""
+        """Makes the rows of a table in a directory survive a power loss. Others have nothing to flush."""
         self._table.flush()
 
     def dumps(self, path: str | os.PathLike[str]) -> None:

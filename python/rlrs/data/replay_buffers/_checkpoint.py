@@ -1,4 +1,4 @@
-"""Saving and restoring a buffer. The handle's own state goes inside the table's file, so one rename saves all."""
+"""Saving and restoring a buffer. The handle's state goes in the table's file, so one rename saves all."""
 
 from __future__ import annotations
 

@@ -65,9 +65,9 @@ def merge_links(current: dict[str, Any] | None, wanted: dict[str, Any], written:
     """The table's links after a buffer has chosen ``wanted``. Raises where two buffers disagree."""
     if current is None and written:
         raise ValueError(
-            "This storage's rows were written without links between the steps of an episode, which slices, n_step, "
-            "store_once and frame_stack need. Build this buffer before the first write, or copy the rows into a new "
-            "storage with extend."
+            "This storage's rows were written without links between the steps of an episode, which slices, "
+            "n_step, store_once and frame_stack need. Build this buffer before the first write, or copy the "
+            "rows into a new storage with extend."
         )
     merged = dict(current or _DEFAULT_LINKS)
     for name, value in wanted.items():

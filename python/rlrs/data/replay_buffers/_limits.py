@@ -21,9 +21,9 @@ def check_ratio(samples_per_insert: float) -> float:
 class RateLimiter:
     """Makes samplers wait for writers, and writers for samplers.
 
-    With ``d = samples_per_insert * (written - min_size) - sampled``, in rows, writers wait while ``d > slack``
-    and samplers while ``d < -slack``. Until ``min_size`` rows are stored, only samplers wait. The test comes
-    before the call, which may then overshoot.
+    With ``d = samples_per_insert * (written - min_size) - sampled``, in rows, writers wait while
+    ``d > slack`` and samplers while ``d < -slack``. Until ``min_size`` rows are stored, only samplers wait.
+    The test comes before the call, which may then overshoot.
     """
 
     samples_per_insert: float

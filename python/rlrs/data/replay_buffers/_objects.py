@@ -181,7 +181,7 @@ def _stack_entries(rows: list[Any], batch_size: list[int]) -> NonTensorStack:
 
 
 def rebuild(name: str, content: Any, around: list[int] | None, allow_pickle: bool) -> Any:
-    """The inverse of ``describe``. ``around`` is the batch size of the TensorDict that it goes into, if any."""
+    """The inverse of ``describe``. ``around`` is the batch size of the TensorDict it goes into, if any."""
     kind, _, detail = name.partition(":")
     if kind == "pickle":
         if not allow_pickle:
@@ -244,7 +244,10 @@ _MAKERS: dict[str, Callable[[Any], Any]] = {
     "jagged": _jagged,
 }
 
-PICKLE_REFUSAL = "This table holds pickled objects, and reading one can run any code. If you trust it, pass allow_pickle=True."
+PICKLE_REFUSAL = (
+    "This table holds pickled objects, and reading one can run any code. "
+    "If you trust it, pass allow_pickle=True."
+)
 
 
 def split_rows(batch: Any, batch_dims: int) -> tuple[list[Any], int]:

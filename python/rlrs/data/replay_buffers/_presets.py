@@ -27,7 +27,7 @@ __all__ = [
 
 
 class TensorDictReplayBuffer(ReplayBuffer):
-    """A buffer whose batches carry ``index`` and, with priorities, ``index_generation`` and ``priority_weight``.
+    """Its batches carry ``index`` and, with priorities, ``index_generation`` and ``priority_weight``.
 
     Those three keys are never stored. A row that has ``priority_key`` is born with that priority, and any row
     may go without it. The other arguments are those of ``ReplayBuffer``.
@@ -131,10 +131,10 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
 
 
 class RateLimitedReplayBuffer(ReplayBuffer):
-    """A buffer that lets all processes together sample at most ``samples_per_insert`` rows for each one written.
+    """Lets all processes together sample at most ``samples_per_insert`` rows for each one written.
 
-    Writers never wait. Past the limit ``sample`` raises, or with ``wait=True`` waits. To hold back writers too,
-    give any buffer a ``RateLimiter``.
+    Writers never wait. Past the limit ``sample`` raises, or with ``wait=True`` waits. To hold back writers
+    too, give any buffer a ``RateLimiter``.
     """
 
     _reserves = True
@@ -163,8 +163,8 @@ class RateLimitedReplayBuffer(ReplayBuffer):
             self._wait(reserve, timeout, cancel_event)
         elif not reserve():
             raise NothingToSampleError(
-                f"Sampling {size} more rows would pass {self.samples_per_insert} for each of the {self.write_count} "
-                "written. Write more, or pass wait=True."
+                f"Sampling {size} more rows would pass {self.samples_per_insert} for each of the "
+                f"{self.write_count} written. Write more, or pass wait=True."
             )
 
     def _draw(

@@ -89,7 +89,7 @@ class Sampling:
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
-        """Waits until ``min_items`` rows are stored, by default a batch. False if it timed out or was cancelled."""
+        """Waits until ``min_items`` rows are stored, by default a batch. False on a timeout or cancel."""
         count = self._size(min_items)
         ready = lambda: self._table.len() >= count and self._has_batch(self._batch_size or count)  # noqa: E731
         return wait_until(ready, timeout, cancel_event)
@@ -323,8 +323,8 @@ class Sampling:
     def as_dataset(self, *, num_batches: int | None = None) -> IterableDataset[Any]:
         """The buffer's batches, for ``DataLoader(..., batch_size=None)``.
 
-        Workers split an epoch, or ``num_batches``. The loader's default conversion cannot take TensorDicts: for
-        those, give it a ``collate_fn`` that returns its argument.
+        Workers split an epoch, or ``num_batches``. The loader's default conversion cannot take TensorDicts:
+        for those, give it a ``collate_fn`` that returns its argument.
         """
         self._size(None)
         return _Batches(self, None if num_batches is None else positive("num_batches", num_batches))

@@ -32,7 +32,7 @@ _scratch = _Scratch()
 class Seeds:
     """A child process inherits the generator's state, so it also gets a salt.
 
-    The salt comes from the child's place in the family tree, not from its process id, so a seeded run repeats.
+    The salt comes from the child's place in the family tree, not its process id, so a seeded run repeats.
     """
 
     def __init__(self, generator: torch.Generator | None, salt: int = 0) -> None:

@@ -11,7 +11,7 @@ Transform = Callable[[Any], Any]
 
 
 class Transforms:
-    """Callables applied in order to what is read. Those with an ``inv`` undo that, in reverse, on what is written."""
+    """Callables applied in order to what is read. Any ``inv`` is applied, in reverse, to what is written."""
 
     def __init__(self) -> None:
         self._items: list[tuple[Transform, bool]] = []

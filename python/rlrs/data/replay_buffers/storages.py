@@ -73,7 +73,7 @@ class Storage:
         return json.loads(self._table.settings())
 
     def _fill(self) -> None:
-        """Writes the rows that the storage was built from. That waits for a buffer to say how to link them."""
+        """Writes the rows the storage was built from. That waits for a buffer to say how to link them."""
         if self._initial is not None:
             self._port(own_keys=_indexing.is_batch(self._initial)).write(self._initial, self.ndim)
             self._initial = None

@@ -31,12 +31,12 @@ class SliceSampler(EngineSampler):
         end_key: the flag that ends an episode. By default it is any of ``("next", "done")``, ``("next",
             "terminated")`` and ``("next", "truncated")``.
         end_keys: several such flags, of which the rows need not have all.
-        traj_key: the id that tells one writer's episodes apart. By default it is ``("collector", "traj_ids")``
+        traj_key: the id that tells one writer's episodes apart. By default ``("collector", "traj_ids")``
             or ``"episode"``, if the rows have one.
         truncated_key: in a flat batch, set at each slice's last step, as is the ``"done"`` beside it.
         init_key: set at each slice's first step, if the rows have it.
         strict_length: never draw an episode that is shorter than a slice. With False, it is one short slice.
-        pad_output: repeat the last step of a short slice, and flag the real ones at ``("collector", "mask")``.
+        pad_output: repeat a short slice's last step, and flag the real ones at ``("collector", "mask")``.
         output_layout: ``"flat"``, or ``"batch_time"`` for ``[slices, time]``, which always pads.
         slice_end_key: in a ``"batch_time"`` batch, set at each slice's last real step.
         time_dim_name: the name of the time dimension of a ``"batch_time"`` batch.

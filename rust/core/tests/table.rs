@@ -1,0 +1,104 @@
+//! The table through its Rust interface, which is also what runs on platforms that have no torch here.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use proptest::prelude::*;
+use rlrs_core::row::{DType, Flat, Kind, Value};
+use rlrs_core::{
+    Collation, Error, Order, Origin, Recipe, Reduction, Request, Settings, Table, WriteOptions, Writer,
+};
+
+fn write(writer: &Writer, byte: u8, len: usize, priority: f64) -> u64 {
+    let mut row = Flat::new(0);
+    row.leaf(Kind::Tensor, DType::U8, &[len], Cow::Owned(vec![byte; len])).unwrap();
+    writer.write(&[row], Some(vec![priority]), Origin::default()).unwrap()[0]
+}
+
+fn writer(table: Arc<Table>, heterogeneous: bool) -> Writer {
+    table.configure(Settings { heterogeneous, ..Settings::default() }).unwrap();
+    table.prioritize(1.0, 0.0).unwrap();
+    Writer::new(table, WriteOptions::default())
+}
+
+fn rows(value: Value) -> Vec<Vec<u8>> {
+    match value {
+        Value::Leaf(Kind::Batch, array) => array.bytes().chunks(array.shape[1]).map(<[u8]>::to_vec).collect(),
+        Value::Leaf(_, array) => vec![array.bytes().to_vec()],
+        Value::Rows(each) => each.into_iter().flat_map(rows).collect(),
+        _ => panic!("these tests write only arrays"),
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 40,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(0),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_reopened_table_equals_a_list(
+        capacity in 1usize..40,
+        heterogeneous: bool,
+        written in prop::collection::vec((any::<u8>(), 1usize..90_000, 1u8..9), 1..120),
+    ) {
+        let directory = tempfile::tempdir().unwrap();
+        let writer = writer(Table::in_directory(capacity as u64, directory.path(), false).unwrap(), heterogeneous);
+        let mut model = Vec::new();
+        for (number, &(byte, len, priority)) in written.iter().enumerate() {
+            let len = if heterogeneous { len } else { 700 };
+            prop_assert_eq!(write(&writer, byte, len, priority.into()) as usize, number % capacity);
+            model.resize(model.len().max(number % capacity + 1), (Vec::new(), 0));
+            model[number % capacity] = (vec![byte; len], priority);
+        }
+        drop(writer);
+        let (table, _) = Table::open(directory.path(), true).unwrap();
+        let slots: Vec<_> = (0..model.len() as i64).collect();
+        let found = rows(table.read(&slots, false, &Recipe::default(), Request::default()).unwrap().value);
+        prop_assert!(found.iter().eq(model.iter().map(|(row, _)| row)));
+        prop_assert_eq!(table.priorities().unwrap().unwrap().mass, model.iter().map(|&(_, p)| f64::from(p)).sum::<f64>());
+        prop_assert_eq!(table.verify().unwrap().fault_count, 0);
+    }
+}
+
+#[test]
+fn threads_tear_no_row_and_leave_the_tree_right() {
+    for heterogeneous in [false, true] {
+        let (writer, done) = (writer(Table::in_memory(32).unwrap(), heterogeneous), AtomicBool::new(false));
+        let table = writer.table();
+        write(&writer, 0, 600, 1.0);
+        std::thread::scope(|scope| {
+            for _ in 0..2 {
+                scope.spawn(|| {
+                    for byte in (0..=255).cycle().take_while(|_| !done.load(Relaxed)) {
+                        write(
+                            &writer,
+                            byte,
+                            if heterogeneous { 600 + 97 * usize::from(byte) } else { 600 },
+                            2.0,
+                        );
+                    }
+                });
+            }
+            let recipe = Recipe { order: Order::Prioritized, ..Recipe::default() };
+            let whole = (0..3000).all(|seed| {
+                match table.sample(
+                    &recipe,
+                    Request { size: 16, seed, collation: Collation::Rows, ..Request::default() },
+                ) {
+                    Ok(Some(batch)) => {
+                        table.update_priorities(&[0], None, vec![seed as f64 + 1.0], Reduction::Max).is_ok()
+                            && rows(batch.value).iter().all(|row| row.iter().all(|&byte| byte == row[0]))
+                    }
+                    other => matches!(other, Err(Error::Empty(_))),
+                }
+            });
+            done.store(true, Relaxed);
+            assert!(whole);
+        });
+        assert_eq!(table.verify().unwrap().faults, Vec::<String>::new());
+    }
+}

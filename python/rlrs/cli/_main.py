@@ -1,0 +1,65 @@
+"""The commands and their arguments. torch is imported only by those that need it."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlrs import __version__
+
+__all__ = ["ALGORITHMS", "main"]
+
+ALGORITHMS = ("dqn", "sac", "td3", "ddpg", "ppo")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("rlrs", description="Train agents, and look into replay tables.")
+    parser.add_argument("--version", action="version", version=f"rlrs {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    train = command("train", "Train an agent, as in: rlrs train dqn CartPole-v1 --actors 2")
+    train.add_argument("algorithm", choices=ALGORITHMS)
+    train.add_argument(
+        "arguments",
+        nargs=argparse.REMAINDER,
+        metavar="ENV [OPTIONS]",
+        help="rlrs train ALGORITHM --help lists the options",
+    )
+
+    play = command("eval", "Play a run's saved policy, and print its return.")
+    play.add_argument("run", type=Path, help="the run's folder")
+    play.add_argument("--episodes", type=int, help="how many (default: the run's final_episodes)")
+    play.add_argument("--seed", type=int, default=0, help="seeds the episodes (default: 0)")
+    play.add_argument("--device", default="cpu", help="where the policy runs (default: cpu)")
+
+    inspect = command("inspect", "Print a table's fields, rows, bytes, priorities and live writers.")
+    verify = command("verify", "Check every row of a table. The exit status is 1 on damage.")
+    for table in (inspect, verify):
+        table.add_argument("directory", type=Path, help="the table's, such as RUN/replay")
+    for each in (play, inspect, verify):
+        each.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, by default the one in ``sys.argv``, and return its exit status."""
+    given = _parser().parse_args(argv)
+    try:
+        if given.command in ("inspect", "verify"):
+            from rlrs.cli import _tables
+
+            return getattr(_tables, given.command)(given.directory, given.json)
+        from rlrs.cli import _runs
+
+        if given.command == "train":
+            return _runs.train(given.algorithm, given.arguments)
+        return _runs.play(given.run, given.episodes, given.seed, given.device, given.json)
+    except KeyboardInterrupt:
+        way_on = " The same command with --resume goes on." if given.command == "train" else ""
+        print(f"rlrs: Interrupted.{way_on}", file=sys.stderr)
+        return 130

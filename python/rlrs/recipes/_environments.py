@@ -1,0 +1,126 @@
+"""Environments by name, in the one form that the recipes' networks read."""
+
+from __future__ import annotations
+
+import functools
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from gymnasium.wrappers import DtypeObservation, FlattenObservation
+
+from rlrs.data import Bounded, Categorical
+from rlrs.envs import (
+    CatFrames,
+    CatTensors,
+    Compose,
+    DMControlEnv,
+    DoubleToFloat,
+    EnvBase,
+    GrayScale,
+    GymEnv,
+    GymWrapper,
+    Resize,
+    SerialEnv,
+    ToTensorImage,
+    TransformedEnv,
+)
+from rlrs.recipes._settings import SettingsError
+
+__all__ = ["STACKED_FRAMES", "action_bounds", "action_count", "make_env", "observation_size"]
+
+STACKED_FRAMES = 4
+
+
+def _gymnasium(name: str) -> gymnasium.Env:
+    env = gymnasium.make(name)
+    space = env.observation_space
+    if isinstance(space, Box) and space.dtype == np.uint8 and space.shape[2:] == (3,):
+        return env
+    if not space.is_np_flattenable:
+        raise SettingsError(f"The observations of {name!r} do not fit in a vector, which the recipes need.")
+    if not (isinstance(space, Box) and len(space.shape) == 1):
+        env = FlattenObservation(env)
+    return env if env.observation_space.dtype == np.float32 else DtypeObservation(env, np.float32)
+
+
+def _dm_control(name: str) -> EnvBase:
+    domain, _, task = name.removeprefix("dm_control/").partition("-")
+    env = DMControlEnv(domain, task)
+    joined = CatTensors(list(env.observation_spec.keys()), "observation")
+    return TransformedEnv(env, Compose(joined, DoubleToFloat(in_keys_inv=["action"])))
+
+
+def _simulator(name: str, copies: int) -> EnvBase:
+    if name.startswith("dm_control/"):
+        return SerialEnv(copies, functools.partial(_dm_control, name)) if copies else _dm_control(name)
+    if name.startswith("ALE/"):
+        return GymEnv(name, num_envs=copies, frame_skip=4, categorical_action_encoding=True)
+    make = functools.partial(_gymnasium, name)
+    return GymWrapper(gymnasium.vector.SyncVectorEnv([make] * copies) if copies else make(), True)
+
+
+def make_env(name: str, copies: int = 0) -> EnvBase:
+    """The environment, or a batch of ``copies``. Discrete actions are indices.
+
+    It gives a float32 vector as ``"observation"``; or, if its observations are images, the last four as
+    ``"pixels"``: uint8 ``[4, 84, 84]``, in grey. Atari games repeat each action four times.
+
+    >>> make_env("FrozenLake-v1", 2).reset()["observation"].shape
+    torch.Size([2, 16])
+    """
+    try:
+        env = _simulator(name, copies)
+    except (gymnasium.error.Error, ImportError, ValueError) as error:
+        raise SettingsError(
+            f"Cannot make the environment {name!r}: {' '.join(str(error).split())}"
+        ) from error
+    if "pixels" in env.observation_spec:
+        grey = ToTensorImage(from_int=False, dtype=torch.uint8), GrayScale()
+        env = TransformedEnv(env, Compose(*grey, Resize(84), CatFrames(STACKED_FRAMES, dim=-3)))
+    return env
+
+
+def observation_size(env: EnvBase) -> int:
+    """The length of an observation. Raises ``SettingsError`` for images."""
+    if "observation" not in env.observation_spec:
+        raise SettingsError("This environment's observations are images, and only dqn takes those.")
+    return env.observation_spec["observation"].shape[-1]
+
+
+def _unsuited(env: EnvBase, wanted: str) -> SettingsError:
+    specs = list(env.full_action_spec.values(True, True))
+    if len(specs) == 1 and type(specs[0]) is Categorical:
+        got = "are discrete. Use dqn or ppo"
+    elif len(specs) == 1 and _is_bounded_vector(specs[0]):
+        got = "are continuous. Use sac, td3, ddpg or ppo"
+    else:
+        kinds = ", ".join(f"{type(spec).__name__} {list(spec.shape)}" for spec in specs)
+        got = f"are {kinds}. No recipe takes those"
+    return SettingsError(f"This algorithm needs {wanted}, but the environment's actions {got}.")
+
+
+def _is_bounded_vector(spec: object) -> bool:
+    return (
+        isinstance(spec, Bounded)
+        and spec.ndim == 1
+        and spec.dtype.is_floating_point
+        and bool((spec.space.high - spec.space.low).isfinite().all())
+    )
+
+
+def action_count(env: EnvBase) -> int:
+    """The number of discrete actions. Raises ``SettingsError`` for other kinds."""
+    spec = env.full_action_spec.get("action", None)
+    if type(spec) is not Categorical:
+        raise _unsuited(env, "one discrete action")
+    return spec.space.n
+
+
+def action_bounds(env: EnvBase) -> Bounded:
+    """The float32 spec of bounded, continuous actions. Raises ``SettingsError`` for other kinds."""
+    spec = env.full_action_spec.get("action", None)
+    if not _is_bounded_vector(spec):
+        raise _unsuited(env, "a bounded vector of continuous actions")
+    return Bounded(spec.space.low.float(), spec.space.high.float(), spec.shape)

@@ -1,0 +1,41 @@
+"""Playing a policy without exploration."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+from torch import Tensor, nn
+
+from rlrs.envs import ExplorationType, set_exploration_type
+from rlrs.recipes._environments import make_env
+
+__all__ = ["evaluate"]
+
+_SIDE_BY_SIDE = 100
+
+
+@torch.no_grad()
+def _play(policy: nn.Module, name: str, episodes: int, seed: int, max_steps: int) -> Tensor:
+    device = next(policy.parameters()).device
+    returns, running = torch.zeros(episodes, dtype=torch.float64), torch.ones(episodes, dtype=torch.bool)
+    with contextlib.closing(make_env(name, episodes)) as env:
+        env.set_seed(seed)
+        now = env.reset()
+        for _ in range(max_steps):
+            now["action"] = policy(now.select(*policy.in_keys).to(device))["action"].cpu()
+            step, now = env.step_and_maybe_reset(now)
+            returns += step["next", "reward"].view(-1) * running
+            running &= ~step["next", "done"].view(-1)
+            if not running.any():
+                break
+    return returns
+
+
+def evaluate(policy: nn.Module, env: str, episodes: int, seed: int, max_steps: int = 10_000) -> Tensor:
+    """The return of each of ``episodes`` episodes, played side by side in new environments named ``env``."""
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        starts = range(0, episodes, _SIDE_BY_SIDE)
+        return torch.cat(
+            [_play(policy, env, min(_SIDE_BY_SIDE, episodes - i), seed + i, max_steps) for i in starts]
+        )

@@ -1,0 +1,175 @@
+"""A run's bookkeeping: evaluations, the best policy, checkpoints, metrics and the progress bar."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from rlrs.recipes import _folder
+from rlrs.recipes._evaluation import evaluate
+from rlrs.recipes._settings import RunSettings, SettingsError
+from rlrs.record.loggers import get_logger
+
+__all__ = ["Result", "Run"]
+
+# Each use of randomness has seeds of its own, so the final episodes played no part in choosing the policy.
+_PURPOSES = ("collecting", "learning", "evaluation", "confirmation", "final")
+_STANDARD_ERRORS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """How a run ended. The return is that of the saved policy, over ``episodes`` new episodes."""
+
+    folder: Path
+    mean_return: float
+    std_return: float
+    episodes: int
+    frames: int
+    updates: int
+    seconds: float
+
+
+class Run:
+    """The context in which a recipe trains.
+
+    Args:
+        settings: With ``resume``, entering restores ``parts`` from the last checkpoint.
+        policy: What is evaluated. Its best weights are kept in ``policy.pt``.
+        **parts: What a checkpoint holds: anything with ``state_dict`` and ``load_state_dict``.
+    """
+
+    def __init__(self, settings: RunSettings, policy: nn.Module, **parts: Any) -> None:
+        self.settings, self._policy, self._parts = settings, policy, parts
+        self.frames = self.updates = 0
+        #: The target has been reached.
+        self.solved = False
+        #: What is entered here is left before the final evaluation, or when the run fails.
+        self.workers = contextlib.ExitStack()
+        self._best = -math.inf
+        self._rows: list[dict[str, float]] = []
+        self._losses: dict[str, Tensor] = {}
+
+    def __enter__(self) -> Run:
+        settings = self.settings
+        if settings.logger is not None:
+            try:
+                importlib.import_module(settings.logger)
+            except ImportError as error:
+                raise SettingsError(f"This logger needs a package: pip install {settings.logger}") from error
+        with contextlib.ExitStack() as stack:
+            self.folder = stack.enter_context(_folder.claim(settings))
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(settings.threads)
+            self._started = time.monotonic()
+            if (self.folder / "checkpoint.pt").exists():
+                self._restore(_folder.load(self.folder / "checkpoint.pt"))
+            torch.manual_seed(self.seed_for("learning"))
+            self._logger = get_logger(settings.logger, str(self.folder), self.folder.resolve().name)
+            if self._logger is not None:
+                stack.callback(self._logger.close)
+                self._logger.log_hparams(_folder.read_settings(self.folder)[1])
+            self._bar = tqdm(
+                desc=f"{settings.algorithm} {settings.env}",
+                total=settings.frames,
+                initial=min(self.frames, settings.frames),
+                unit=" frames",
+                smoothing=0,
+                mininterval=0.2 if sys.stderr.isatty() else 5,
+                disable=not settings.progress,
+            )
+            stack.callback(self._bar.close)
+            stack.push(self.workers)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    def _restore(self, checkpoint: dict[str, Any]) -> None:
+        for name, part in self._parts.items():
+            part.load_state_dict(checkpoint["parts"][name])
+        self._rows, self._best = checkpoint["rows"], checkpoint["best"]
+        self.solved = checkpoint["solved"] and checkpoint["target"] == self.settings.target
+        last = checkpoint["rows"][-1]
+        self.frames, self.updates = last["frames"], last["updates"]
+        self._started -= last["seconds"]
+
+    def seed_for(self, purpose: str) -> int:
+        """A seed for "collecting", say, that depends on the run's seed and on the frames so far."""
+        entropy = [self.settings.seed, _PURPOSES.index(purpose), self.frames]
+        return int(np.random.SeedSequence(entropy).generate_state(1)[0]) // 2
+
+    def updated(self, **losses: Tensor) -> None:
+        """Count one update. The losses of the last one before an evaluation go into the metrics."""
+        self.updates += 1
+        self._losses |= losses
+
+    def advance(self, frames: int) -> None:
+        """Note that ``frames`` have been collected in all, and evaluate if it is time."""
+        self.frames = frames
+        self._bar.update(min(frames, self.settings.frames) - self._bar.n)
+        every, last = self.settings.eval_every, self._rows[-1]["frames"] if self._rows else 0
+        if frames // every > last // every:
+            self._evaluate()
+
+    def _play(self, purpose: str, episodes: int) -> tuple[float, float]:
+        settings = self.settings
+        returns = evaluate(self._policy, settings.env, episodes, self.seed_for(purpose), settings.eval_steps)
+        return returns.mean().item(), returns.std().item() if episodes > 1 else 0.0
+
+    def _evaluate(self) -> None:
+        target, episodes = self.settings.target, self.settings.eval_episodes
+        mean, std = self._play("evaluation", episodes)
+        if target is not None and mean >= target:
+            episodes = self.settings.final_episodes
+            mean, std = self._play("confirmation", episodes)
+            self.solved = mean - _STANDARD_ERRORS * std / math.sqrt(episodes) >= target
+        if self.solved or mean >= self._best or not self._rows:
+            self._best = mean
+            with _folder.replacing(self.folder / "policy.pt", "wb") as file:
+                torch.save(self._policy.state_dict(), file)
+        row = {"frames": self.frames, "updates": self.updates, "seconds": self._seconds()}
+        row |= {"return": mean, "return_std": std, "episodes": episodes}
+        self._rows.append(row | {name: loss.item() for name, loss in self._losses.items()})
+        self._save()
+        self._bar.set_postfix_str(f"return {mean:.1f}, best {self._best:.1f}", refresh=False)
+        if self._logger is not None:
+            self._logger.log_metrics(self._rows[-1], step=self.frames)
+
+    def _seconds(self) -> float:
+        return round(time.monotonic() - self._started, 2)
+
+    def _save(self) -> None:
+        parts = {name: part.state_dict() for name, part in self._parts.items()}
+        state = {"rows": self._rows, "best": self._best, "solved": self.solved}
+        with _folder.replacing(self.folder / "checkpoint.pt", "wb") as file:
+            torch.save({"parts": parts, "target": self.settings.target, **state}, file)
+        _folder.write_metrics(self.folder, self._rows)
+
+    def finish(self) -> Result:
+        """Stop the actors, give the policy its best weights, and evaluate it on new episodes."""
+        self.workers.close()
+        if not self._rows or self._rows[-1]["updates"] < self.updates:
+            self._evaluate()
+        self._bar.close()
+        self._policy.load_state_dict(_folder.load(self.folder / "policy.pt"))
+        episodes = self.settings.final_episodes
+        mean, std = self._play("final", episodes)
+        result = Result(self.folder, mean, std, episodes, self.frames, self.updates, self._seconds())
+        with _folder.replacing(self.folder / "result.json") as file:
+            json.dump({name: v for name, v in vars(result).items() if name != "folder"}, file, indent=2)
+        _folder.draw_curve(self.folder, self._rows, self.settings)
+        return result

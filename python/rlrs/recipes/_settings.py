@@ -1,0 +1,128 @@
+"""The settings that all recipes share. A field's docstring is its option's help."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, TypeVar
+
+import torch
+from tyro.conf import Positional
+
+__all__ = ["ReplaySettings", "RunSettings", "SettingsError"]
+
+_TARGETS = {"CartPole-v1": 475.0, "Pendulum-v1": -200.0, "Acrobot-v1": -100.0, "LunarLander-v3": 200.0}
+
+_Self = TypeVar("_Self", bound="RunSettings")
+
+
+class SettingsError(Exception):
+    """A run cannot start with these settings. The message is one line, for the user."""
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """What every recipe needs."""
+
+    algorithm: ClassVar[str]
+    #: The settings that a resumed run must keep, because its networks or its table were made from them.
+    kept: ClassVar[tuple[str, ...]] = ("env", "seed", "hidden", "gamma", "lr")
+
+    env: Positional[str]
+    """A Gymnasium name, ALE/GAME-v5, or dm_control/DOMAIN-TASK."""
+    seed: int = 0
+    """Seeds the networks, the environments and the sampling."""
+    frames: int = 100_000
+    """The most environment steps to train on."""
+    actors: int = 0
+    """The number of actor processes. With 0 the learner acts too, and a run repeats exactly."""
+    device: str = "cpu"
+    """Where the networks are."""
+    threads: int = 1
+    """The learner's number of torch threads."""
+    folder: Path | None = None
+    """The run's folder. By default a new one under runs/."""
+    resume: bool = False
+    """Continue the run in the folder; by default the newest of this algorithm, environment and seed."""
+    logger: Literal["tensorboard", "wandb"] | None = None
+    """Where to send the metrics, besides metrics.csv."""
+    progress: bool = True
+    """Show a progress bar."""
+    target: float | None = None
+    """Stop once the mean return is this much, with three standard errors to spare."""
+    eval_every: int = 1_000
+    """The frames between evaluations. Each one saves a checkpoint."""
+    eval_episodes: int = 10
+    """The episodes of an evaluation."""
+    final_episodes: int = 100
+    """The episodes that confirm the target, and those of the final evaluation."""
+    eval_steps: int = 10_000
+    """An evaluation episode is cut off at this length."""
+    hidden: tuple[int, ...] = (64, 64)
+    """The sizes of the hidden layers."""
+    lr: float = 1e-3
+    """Adam's learning rate."""
+    gamma: float = 0.99
+    """The discount."""
+    batch_size: int = 128
+    """The rows of one update."""
+    frames_per_batch: int = 32
+    """The frames that are collected at once, with one version of the weights."""
+
+    @classmethod
+    def for_env(cls: type[_Self], env: str, **options: Any) -> _Self:
+        """The settings that suit ``env``, with its usual target if it has one; then ``options``."""
+        return cls(**{"env": env, "target": _TARGETS.get(env), **cls.presets(env), **options})
+
+    @classmethod
+    def presets(cls, env: str) -> dict[str, Any]:
+        """Where the settings for ``env`` differ from the defaults."""
+        return {}
+
+    def require(self, low: float, high: float, *names: str) -> None:
+        """Raise ``SettingsError`` unless each of these settings is from ``low`` to ``high``."""
+        for name in names:
+            value = getattr(self, name)
+            for number in value if isinstance(value, tuple) else (value,):
+                if not (low <= number <= high and math.isfinite(number)):
+                    span = f"{low} or more" if high == math.inf else f"from {low} to {high}"
+                    raise SettingsError(f"{name} must be {span}, but got {value}.")
+
+    def __post_init__(self) -> None:
+        self.require(0, 2**32 - 1, "seed")
+        self.require(0, math.inf, "actors", "lr")
+        self.require(0, 1, "gamma")
+        self.require(1, math.inf, "frames", "threads", "hidden", "batch_size", "frames_per_batch")
+        self.require(1, math.inf, "eval_every", "eval_episodes", "final_episodes", "eval_steps")
+        if self.target is not None and not math.isfinite(self.target):
+            raise SettingsError(f"target must be a finite number or None, but got {self.target}.")
+        try:
+            torch.zeros(1, device=self.device).item()
+        except (AssertionError, ImportError, RuntimeError) as error:
+            reason = str(error).splitlines()[0].split(". ")[0]
+            raise SettingsError(f"Cannot use the device {self.device!r} ({reason}). Try 'cpu'.") from error
+
+
+@dataclass(frozen=True)
+class ReplaySettings(RunSettings):
+    """What the recipes that learn from a replay table need."""
+
+    kept = (*RunSettings.kept, "capacity", "random_frames", "samples_per_frame", "n_step")
+
+    capacity: int = 100_000
+    """The rows that the table holds."""
+    random_frames: int = 1_000
+    """Act at random for this many frames, and only then start to learn."""
+    samples_per_frame: float = 128
+    """The rows sampled for each row written. Actors and learner wait for each other to keep to it."""
+    n_step: int = 3
+    """The steps of reward in a target."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(1, math.inf, "n_step")
+        self.require(1e-3, math.inf, "samples_per_frame")
+        # With fewer rows, none might have a whole n-step window, and the learner would never start.
+        self.require(self.n_step * max(self.actors, 1), math.inf, "random_frames")
+        self.require(self.random_frames + self.frames_per_batch * max(self.actors, 1), math.inf, "capacity")

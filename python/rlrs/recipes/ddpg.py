@@ -1,0 +1,72 @@
+"""Deep deterministic policy gradient."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from rlrs.envs import EnvBase
+from rlrs.objectives import DDPGLoss, SoftUpdate
+from rlrs.recipes import (
+    ReplaySettings,
+    Result,
+    Run,
+    action_bounds,
+    critic,
+    deterministic_actor,
+    make_env,
+    open_table,
+    replay,
+    with_noise,
+)
+
+__all__ = ["Settings", "make_policy", "train"]
+
+
+@dataclass(frozen=True)
+class Settings(ReplaySettings):
+    """Train DDPG: continuous actions."""
+
+    algorithm = "ddpg"
+
+    frames: int = 30_000
+    lr: float = 2e-3
+    gamma: float = 0.98
+    eval_every: int = 500
+    tau: float = 0.02
+    """The share of a target network that each update replaces."""
+    noise: float = 0.1
+    """The actors' noise, as a share of half the action's range."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(0, 1, "tau", "noise")
+
+
+def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
+    """One action for each observation."""
+    return deterministic_actor(settings, env)
+
+
+def train(settings: Settings) -> Result:
+    """Train a policy, and save it in the run's folder."""
+    torch.manual_seed(settings.seed)
+    with contextlib.closing(make_env(settings.env)) as env:
+        policy, spec = make_policy(settings, env), action_bounds(env).to(settings.device)
+        loss = DDPGLoss(policy, critic(settings, env), delay_actor=True)
+    loss.make_value_estimator(gamma=settings.gamma)
+    updater = SoftUpdate(loss, tau=settings.tau)
+    optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
+
+    with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
+        for batch in replay(run, with_noise(policy, spec, settings.noise), open_table(run)):
+            terms = loss(batch)
+            optimizer.zero_grad()
+            (terms["loss_value"] + terms["loss_actor"]).backward()
+            optimizer.step()
+            updater.step()
+            run.updated(loss=terms["loss_value"], loss_actor=terms["loss_actor"])
+        return run.finish()

@@ -1,0 +1,108 @@
+"""Proximal policy optimization with a clipped objective, for discrete or continuous actions."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import dataclass
+
+import torch
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+from rlrs.data import Bounded, LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
+from rlrs.envs import EnvBase
+from rlrs.modules import ProbabilisticActor, ValueOperator
+from rlrs.objectives import ClipPPOLoss
+from rlrs.objectives.value import GAE
+from rlrs.recipes import (
+    Result,
+    Run,
+    RunSettings,
+    SettingsError,
+    action_count,
+    gaussian_actor,
+    make_env,
+    mlp,
+    observation_size,
+    rollouts,
+)
+
+__all__ = ["Settings", "make_policy", "train"]
+
+
+@dataclass(frozen=True)
+class Settings(RunSettings):
+    """Train PPO: discrete or continuous actions."""
+
+    algorithm = "ppo"
+
+    frames: int = 300_000
+    gamma: float = 0.98
+    eval_every: int = 4_096
+    batch_size: int = 256
+    frames_per_batch: int = 512
+    envs: int = 8
+    """The environments in all. The actors share them equally."""
+    epochs: int = 10
+    """The passes over each batch of frames."""
+    lmbda: float = 0.9
+    """The λ of generalized advantage estimation."""
+    clip: float = 0.2
+    """How far the probability ratio may move from 1."""
+    entropy: float = 0.0
+    """The weight of the entropy bonus."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(0, 1, "lmbda", "clip", "entropy")
+        self.require(1, math.inf, "envs", "epochs")
+        if self.envs % max(self.actors, 1) or self.frames_per_batch % self.envs:
+            raise SettingsError(
+                f"actors must divide envs, and envs frames_per_batch, but they are {self.actors}, "
+                f"{self.envs} and {self.frames_per_batch}."
+            )
+
+
+def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
+    """A categorical distribution of actions, or a squashed normal one."""
+    if isinstance(env.full_action_spec.get("action", None), Bounded):
+        return gaussian_actor(settings, env, return_log_prob=True)
+    network = mlp(settings, observation_size(env), action_count(env), nn.Tanh)
+    return ProbabilisticActor(
+        TensorDictModule(network, ["observation"], ["logits"]),
+        in_keys=["logits"],
+        distribution_class=torch.distributions.Categorical,
+        return_log_prob=True,
+    )
+
+
+def train(settings: Settings) -> Result:
+    """Train a policy, and save it in the run's folder."""
+    torch.manual_seed(settings.seed)
+    with contextlib.closing(make_env(settings.env)) as env:
+        policy = make_policy(settings, env)
+        value = ValueOperator(mlp(settings, observation_size(env), 1, nn.Tanh))
+    advantage = GAE(gamma=settings.gamma, lmbda=settings.lmbda, value_network=value, device=settings.device)
+    bonus = {"entropy_bonus": settings.entropy > 0, "entropy_coeff": settings.entropy}
+    loss = ClipPPOLoss(policy, value, clip_epsilon=settings.clip, normalize_advantage=True, **bonus)
+    optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
+    table = TensorDictReplayBuffer(
+        storage=LazyTensorStorage(settings.frames_per_batch, device=settings.device),
+        sampler=SamplerWithoutReplacement(drop_last=True),
+        batch_size=min(settings.batch_size, settings.frames_per_batch),
+    )
+
+    with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
+        for steps in rollouts(run, policy, settings.envs // max(settings.actors, 1)):
+            with torch.no_grad():
+                table.extend(advantage(steps).reshape(-1))
+            for _ in range(settings.epochs):
+                for batch in table:
+                    terms = loss(batch)
+                    optimizer.zero_grad()
+                    sum(term for name, term in terms.items() if name.startswith("loss")).backward()
+                    nn.utils.clip_grad_norm_(policy.parameters(), 0.5, foreach=True)
+                    optimizer.step()
+                    run.updated(loss=terms["loss_critic"], loss_actor=terms["loss_objective"])
+        return run.finish()

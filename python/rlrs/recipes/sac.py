@@ -1,0 +1,63 @@
+"""Soft actor-critic, with a learned temperature."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from rlrs.envs import EnvBase
+from rlrs.objectives import SACLoss, SoftUpdate
+from rlrs.recipes import ReplaySettings, Result, Run, critic, gaussian_actor, make_env, open_table, replay
+
+__all__ = ["Settings", "make_policy", "train"]
+
+
+@dataclass(frozen=True)
+class Settings(ReplaySettings):
+    """Train SAC: continuous actions."""
+
+    algorithm = "sac"
+
+    frames: int = 30_000
+    lr: float = 2e-3
+    gamma: float = 0.98
+    eval_every: int = 500
+    tau: float = 0.02
+    """The share of a target network that each update replaces."""
+    alpha_init: float = 0.2
+    """The first weight of the entropy."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(0, 1, "tau")
+        self.require(1e-6, math.inf, "alpha_init")
+
+
+def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
+    """A squashed normal distribution of actions."""
+    return gaussian_actor(settings, env)
+
+
+def train(settings: Settings) -> Result:
+    """Train a policy, and save it in the run's folder."""
+    torch.manual_seed(settings.seed)
+    with contextlib.closing(make_env(settings.env)) as env:
+        policy, critics = make_policy(settings, env), [critic(settings, env), critic(settings, env)]
+    loss = SACLoss(policy, critics, loss_function="l2", alpha_init=settings.alpha_init)
+    loss.make_value_estimator(gamma=settings.gamma)
+    updater = SoftUpdate(loss, tau=settings.tau)
+    optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
+
+    with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
+        for batch in replay(run, policy, open_table(run)):
+            terms = loss(batch)
+            optimizer.zero_grad()
+            (terms["loss_qvalue"] + terms["loss_actor"] + terms["loss_alpha"]).backward()
+            optimizer.step()
+            updater.step()
+            run.updated(loss=terms["loss_qvalue"], loss_actor=terms["loss_actor"], alpha=terms["alpha"])
+        return run.finish()

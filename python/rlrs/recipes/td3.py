@@ -1,0 +1,85 @@
+"""TD3: DDPG with two critics, noisy target actions, and an actor that learns less often."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from rlrs.envs import EnvBase
+from rlrs.objectives import SoftUpdate, TD3Loss
+from rlrs.recipes import (
+    ReplaySettings,
+    Result,
+    Run,
+    action_bounds,
+    critic,
+    deterministic_actor,
+    make_env,
+    open_table,
+    replay,
+    with_noise,
+)
+
+__all__ = ["Settings", "make_policy", "train"]
+
+
+@dataclass(frozen=True)
+class Settings(ReplaySettings):
+    """Train TD3: continuous actions."""
+
+    algorithm = "td3"
+
+    frames: int = 30_000
+    lr: float = 2e-3
+    gamma: float = 0.98
+    eval_every: int = 500
+    tau: float = 0.02
+    """The share of a target network that each update replaces."""
+    noise: float = 0.1
+    """The actors' noise, as a share of half the action's range."""
+    target_noise: float = 0.2
+    """The noise of a target's action, likewise. It is clipped at 2.5 times this."""
+    actor_every: int = 2
+    """The critics' updates for each one of the actor and the targets."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require(0, 1, "tau", "noise", "target_noise")
+        self.require(1, math.inf, "actor_every")
+
+
+def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
+    """One action for each observation."""
+    return deterministic_actor(settings, env)
+
+
+def train(settings: Settings) -> Result:
+    """Train a policy, and save it in the run's folder."""
+    torch.manual_seed(settings.seed)
+    with contextlib.closing(make_env(settings.env)) as env:
+        policy, spec = make_policy(settings, env), action_bounds(env).to(settings.device)
+        critics = [critic(settings, env), critic(settings, env)]
+    noise = settings.target_noise * (spec.space.high - spec.space.low).mean().item() / 2
+    loss = TD3Loss(
+        policy, critics, action_spec=spec, policy_noise=noise, noise_clip=2.5 * noise, loss_function="l2"
+    )
+    loss.make_value_estimator(gamma=settings.gamma)
+    updater = SoftUpdate(loss, tau=settings.tau)
+    # Adam leaves alone the parameters that have no gradient, so one optimizer serves both schedules.
+    optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
+
+    with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
+        for batch in replay(run, with_noise(policy, spec, settings.noise), open_table(run)):
+            actors_turn = run.updates % settings.actor_every == 0
+            value, _ = loss.value_loss(batch)
+            optimizer.zero_grad()
+            (value + loss.actor_loss(batch)[0] if actors_turn else value).backward()
+            optimizer.step()
+            if actors_turn:
+                updater.step()
+            run.updated(loss=value)
+        return run.finish()

@@ -1,0 +1,155 @@
+"""Short runs of every recipe. Whether they reach their targets is for benches/learn.py."""
+
+import json
+import math
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+import rlrs
+from rlrs.recipes import SettingsError, dqn, evaluate, make_env
+from tests.recipes.short import metrics, train
+from tests.record.stand_ins import install_wandb
+
+
+class Guess(gymnasium.Env):
+    """One step, which pays 1 for the action that matches a sign, and nothing for the opposite."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (1,), np.float64)
+
+    def __init__(self, continuous):
+        box = gymnasium.spaces.Box(2, 6, (1,), np.float64)
+        self.action_space = box if continuous else gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign = self.np_random.choice([-1.0, 1.0], 1)
+        return self.sign, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        guess = (action[0] - 4) / 2 if np.ndim(action) else 2 * action - 1
+        return self.sign, (1 + guess * self.sign[0]) / 2, True, False, {}
+
+
+gymnasium.register("GuessIndex-v0", Guess, kwargs={"continuous": False})
+gymnasium.register("GuessNumber-v0", Guess, kwargs={"continuous": True})
+
+
+def weights(folder):
+    return torch.cat([value.flatten() for value in torch.load(folder / "policy.pt").values()])
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [("dqn", "GuessIndex-v0"), ("ppo", "GuessIndex-v0")]
+    + [(algorithm, "GuessNumber-v0") for algorithm in ("sac", "td3", "ddpg", "ppo")],
+)
+def test_each_recipe_learns_a_one_step_task_and_stops_at_the_target(algorithm, env, tmp_path):
+    options = {"frames": 8_000, "lr": 0.01, "eval_episodes": 10, "final_episodes": 30, "target": 0.9}
+    result = train(algorithm, env, tmp_path, hidden=(32, 32), **options)
+    assert result.mean_return >= 0.9
+    assert result.frames == metrics(tmp_path)[-1]["frames"] < 8_000
+    assert json.loads((tmp_path / "result.json").read_text())["mean_return"] == result.mean_return
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [("dqn", "CartPole-v1"), ("ppo", "Pendulum-v1")])
+def test_a_run_without_actors_repeats_exactly(algorithm, env, tmp_path):
+    runs = [train(algorithm, env, tmp_path / str(i), seed=seed) for i, seed in enumerate((1, 1, 2))]
+    first, again, other = (weights(run.folder) for run in runs)
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert runs[0].mean_return == runs[1].mean_return
+
+
+@pytest.mark.parametrize("actors", [0, 2])
+def test_the_replay_ratio_is_kept(actors, tmp_path):
+    result = train("td3", "Pendulum-v1", tmp_path, frames=1024, actors=actors)
+    assert result.frames == len(rlrs.open(tmp_path / "replay")) == 1024
+    # At the end, the learner uses up its slack: one batch of frames for each actor.
+    assert result.updates == 2 * (1024 - 64 + 32 * actors) // 16 + 1
+
+
+def test_ppo_shares_its_environments_among_actors(tmp_path):
+    result = train("ppo", "CartPole-v1", tmp_path, actors=2, entropy=0.01)
+    assert (result.frames, result.updates) == (256, 256 // 16 * 2)
+    assert [row["frames"] for row in metrics(tmp_path)] == [128, 256]
+
+
+def test_the_best_policy_is_kept_and_judged_on_new_episodes(tmp_path, monkeypatch):
+    scores, seen = iter([1.0, 9.0, 5.0, 7.0]), []
+
+    def scripted(policy, env, episodes, seed, max_steps):
+        seen.append((seed, torch.cat([value.flatten() for value in policy.state_dict().values()])))
+        return torch.full((episodes,), next(scores))
+
+    monkeypatch.setattr("rlrs.recipes._run.evaluate", scripted)
+    assert train("ppo", "CartPole-v1", tmp_path, frames=384).mean_return == 7
+    seeds, played = zip(*seen, strict=True)
+    assert [torch.equal(each, weights(tmp_path)) for each in played] == [False, True, False, True]
+    assert len(set(seeds)) == 4
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [("sac", "Pendulum-v1"), ("ppo", "CartPole-v1")])
+def test_a_finished_run_goes_on_with_more_frames(algorithm, env, tmp_path):
+    first = train(algorithm, env, tmp_path)
+    before = metrics(tmp_path)
+    assert train(algorithm, env, tmp_path, resume=True).updates == first.updates
+    second = train(algorithm, env, tmp_path, resume=True, frames=512)
+    assert second.frames == 512
+    assert metrics(tmp_path)[: len(before)] == before
+    optimizer = torch.load(tmp_path / "checkpoint.pt")["parts"]["optimizer"]
+    assert optimizer["state"][0]["step"] == second.updates > first.updates
+    with pytest.raises(SettingsError, match=r"hidden=\(8,\)"):
+        train(algorithm, env, tmp_path, resume=True, hidden=(9,))
+
+
+def test_dqn_on_pong_stores_single_frames_and_samples_stacks(tmp_path):
+    pytest.importorskip("ale_py")
+    options = {"frames": 96, "batch_size": 8, "samples_per_frame": 1, "eval_episodes": 1, "final_episodes": 1}
+    result = train("dqn", "ALE/Pong-v5", tmp_path, capacity=200, n_step=1, **options)
+    assert result.updates == 5
+    assert math.isfinite(metrics(tmp_path)[-1]["loss"])
+    table = rlrs.open(tmp_path / "replay", rate_limiter=None)
+    assert table.storage.view("pixels").shape == (96, 84, 84)
+    batch = table.sample(32)
+    assert (batch["pixels"].shape, batch["pixels"].dtype) == ((32, 4, 84, 84), torch.uint8)
+    assert torch.equal(batch["pixels"][:, 1:], batch["next", "pixels"][:, :-1])
+    assert not torch.equal(batch["pixels"], batch["next", "pixels"])
+
+
+def test_sac_runs_on_dm_control(tmp_path, monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    pytest.importorskip("dm_control")
+    assert 0 <= train("sac", "dm_control/cartpole-swingup", tmp_path).mean_return <= 20
+
+
+def test_evaluation_equals_episodes_of_the_bare_simulator():
+    torch.manual_seed(0)
+    policy = dqn.make_policy(dqn.Settings("CartPole-v1"), make_env("CartPole-v1"))
+    expected = []
+    for seed in range(7, 7 + 102):
+        env = gymnasium.make("CartPole-v1")
+        env.reset(seed=seed)
+        observation, total, ended = env.reset()[0], 0, False
+        while not ended:
+            action = policy[0].module(torch.from_numpy(observation)).argmax().item()
+            observation, reward, terminated, truncated, _ = env.step(action)
+            total, ended = total + reward, terminated or truncated
+        expected.append(total)
+    assert evaluate(policy, "CartPole-v1", 102, 7).tolist() == expected
+    assert len(set(expected)) > 1
+
+
+def test_metrics_reach_the_logger_and_the_curve_is_drawn(tmp_path, monkeypatch):
+    run = install_wandb(monkeypatch)
+    train("dqn", "CartPole-v1", tmp_path, logger="wandb")
+    rows = metrics(tmp_path)
+    assert [(row["step"], row["return"]) for row in run.rows] == [(r["frames"], r["return"]) for r in rows]
+    assert run.settings["env"] == "CartPole-v1"
+    assert run.finished
+    pytest.importorskip("matplotlib")
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")

@@ -121,6 +121,14 @@ def test_dqn_on_pong_stores_single_frames_and_samples_stacks(tmp_path):
     assert not torch.equal(batch["pixels"], batch["next", "pixels"])
 
 
+@pytest.mark.parametrize("env", ["Blackjack-v1", "FrozenLake-v1"])
+def test_tuples_and_indices_are_observed_as_vectors(env, tmp_path):
+    assert train("dqn", env, tmp_path).updates == 25
+    rows = rlrs.open(tmp_path / "replay")["observation"]
+    assert rows.shape == (256, gymnasium.spaces.flatdim(gymnasium.make(env).observation_space))
+    assert rows.dtype == torch.float32
+
+
 def test_sac_runs_on_dm_control(tmp_path, monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "disable")
     pytest.importorskip("dm_control")

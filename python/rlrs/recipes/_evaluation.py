@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ _SIDE_BY_SIDE = 100
 
 
 @torch.no_grad()
-def _play(policy: nn.Module, name: str, episodes: int, seed: int, max_steps: int) -> Tensor:
+def _play(policy: Any, name: str, episodes: int, seed: int, max_steps: int) -> Tensor:
     device = next(policy.parameters()).device
     returns, running = torch.zeros(episodes, dtype=torch.float64), torch.ones(episodes, dtype=torch.bool)
     with contextlib.closing(make_env(name, episodes)) as env:

@@ -101,7 +101,7 @@ def train(settings: Settings) -> Result:
                 for batch in table:
                     terms = loss(batch)
                     optimizer.zero_grad()
-                    sum(term for name, term in terms.items() if name.startswith("loss")).backward()
+                    (terms["loss_objective"] + terms["loss_critic"] + terms.get("loss_entropy", 0)).backward()
                     nn.utils.clip_grad_norm_(policy.parameters(), 0.5, foreach=True)
                     optimizer.step()
                     run.updated(loss=terms["loss_critic"], loss_actor=terms["loss_objective"])

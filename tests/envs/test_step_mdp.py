@@ -57,6 +57,14 @@ def test_strings_and_ragged_tensors_pass():
     assert "reward" not in out
 
 
+def test_the_result_has_the_fields_that_tensordict_itself_gives_it():
+    step = make_step(())
+    step.names = ["time"]
+    out = step_mdp(step)
+    assert vars(out).keys() == vars(TensorDict._new_unsafe({}, out.batch_size)).keys()
+    assert out.names == ["time"]
+
+
 def test_a_step_without_next_is_refused():
     with pytest.raises(KeyError, match="next"):
         step_mdp(TensorDict(action=0))

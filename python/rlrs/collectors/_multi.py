@@ -17,8 +17,9 @@ from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._single import Collector, one_policy
 from rlrs.collectors._weights import SharedWeights
 from rlrs.collectors._workers import Actor, Board, Place, SharedBatches
+from rlrs.data import ReplayBuffer
 from rlrs.envs._frames import stack
-from rlrs.envs._processes import Worker, receive_all, stop, stop_with, with_news
+from rlrs.envs._processes import WithSharedTensors, Worker, receive_all, stop, stop_with, with_news
 from rlrs.envs.env_creator import one_each
 
 __all__ = ["AsyncCollector", "MultiAsyncCollector", "MultiSyncCollector"]
@@ -79,7 +80,11 @@ class _MultiCollector(BaseCollector):
         share = self.requested_frames_per_batch
         kwargs["frames_per_batch"] = -(-share // num_workers) if self._in_step else share
         if replay_buffer is not None:
-            kwargs |= {"replay_buffer": replay_buffer, "postproc": postproc}
+            # Other libraries' buffers keep their rows in tensors, and count on being shared as those are.
+            shared = (
+                replay_buffer if isinstance(replay_buffer, ReplayBuffer) else WithSharedTensors(replay_buffer)
+            )
+            kwargs |= {"replay_buffer": shared, "postproc": postproc}
         # Batches cross in host memory, and are moved here.
         self._devices = [
             device if storing is None else storing

@@ -38,15 +38,17 @@ def as_keys(keys: Any) -> list[Key]:
     return [unravel_key(key) for key in ([keys] if isinstance(keys, (str, tuple)) else keys)]
 
 
-def new_tensordict(source: dict[str, Any], batch_size: torch.Size, device: Any = None) -> TensorDict:
-    """A TensorDict of entries that are known to fit."""
-    return TensorDict._new_unsafe(source, batch_size, device, nested=False)
+def new_tensordict(batch_size: torch.Size, device: torch.device | None, names: Any = None) -> TensorDict:
+    """An empty TensorDict, without the constructor's checks, which cost more than a simple step."""
+    new = object.__new__(TensorDict)
+    new._tensordict, new._batch_size, new._device, new._td_dim_names = {}, batch_size, device, names
+    return new
 
 
 def empty_like(tensordict: TensorDictBase) -> TensorDict:
     if type(tensordict) is not TensorDict:
-        return new_tensordict({}, tensordict.batch_size, tensordict.device)
-    return TensorDict._new_unsafe(None, tensordict._batch_size, tensordict._device, tensordict._td_dim_names)
+        return new_tensordict(tensordict.batch_size, tensordict.device)
+    return new_tensordict(tensordict._batch_size, tensordict._device, tensordict._td_dim_names)
 
 
 def entries(tensordict: TensorDictBase) -> dict[str, Any]:
@@ -83,7 +85,7 @@ def dense_leaves(tensordict: Any) -> dict[Key, torch.Tensor] | None:
 
 def nest(values: Mapping[Key, Any], batch_size: torch.Size, device: Any = None) -> TensorDict:
     """The inverse of ``leaves``."""
-    root = new_tensordict({}, batch_size, device)
+    root = new_tensordict(batch_size, device)
     top = root._tensordict
     for key, value in values.items():
         if type(key) is str:
@@ -92,7 +94,7 @@ def nest(values: Mapping[Key, Any], batch_size: torch.Size, device: Any = None) 
         level = top
         for name in key[:-1]:
             if name not in level:
-                level[name] = new_tensordict({}, batch_size, device)
+                level[name] = new_tensordict(batch_size, device)
             level = level[name]._tensordict
         level[key[-1]] = value
     return root

@@ -43,15 +43,39 @@ class WorkerDied(RuntimeError):
 class _SharingPickler(cloudpickle.Pickler):
     """Takes closures, as cloudpickle does, and keeps shared things shared, as multiprocessing does."""
 
+    every_tensor = False
+
     def reducer_override(self, obj: Any) -> Any:
         reducer = reduction.ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
         if isinstance(obj, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)):
             memory = getattr(obj, "_untyped_storage", obj)  # A TypedStorage warns whenever it is asked.
-            if reducer is not None and memory.device.type == "cpu" and memory.is_shared():
+            if (
+                reducer is not None
+                and memory.device.type == "cpu"
+                and (self.every_tensor or memory.is_shared())
+            ):
                 return reducer(obj)
         elif reducer is not None and not callable(obj):
             return reducer(obj)
         return super().reducer_override(obj)
+
+
+def _dumps(value: Any, every_tensor: bool = False) -> bytes:
+    buffer = io.BytesIO()
+    pickler = _SharingPickler(buffer)
+    pickler.every_tensor = every_tensor
+    pickler.dump(value)
+    return buffer.getvalue()
+
+
+class WithSharedTensors:
+    """Arrives in a worker as ``value``, with its tensors moved to shared memory instead of copied."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (_dumps(self._value, every_tensor=True),)
 
 
 class _Recipe:
@@ -61,9 +85,7 @@ class _Recipe:
         self._make = make
 
     def __reduce__(self) -> tuple[Any, ...]:
-        buffer = io.BytesIO()
-        _SharingPickler(buffer).dump(self._make)
-        return _Recipe, (buffer.getvalue(),)
+        return _Recipe, (_dumps(self._make),)
 
     def __call__(self) -> Any:
         return (pickle.loads(self._make) if isinstance(self._make, bytes) else self._make)()

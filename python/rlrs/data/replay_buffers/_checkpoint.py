@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from rlrs._core import Table
+from rlrs.data.replay_buffers import _torchrl_checkpoint
 from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 
 if TYPE_CHECKING:
@@ -69,6 +70,9 @@ def dumps(buffer: ReplayBuffer, path: str | os.PathLike[str]) -> None:
 
 
 def loads(buffer: ReplayBuffer, path: str | os.PathLike[str], allow_pickle: bool) -> None:
+    if _torchrl_checkpoint.is_torchrl_checkpoint(Path(path)):
+        _restore(buffer, *_torchrl_checkpoint.read(buffer, Path(path)), allow_pickle)
+        return
     checkpoint, _ = Table.open(Path(path), False)
     encoded = (json.loads(checkpoint.settings())["notes"] or {}).get("state")
     try:

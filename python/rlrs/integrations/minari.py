@@ -1,0 +1,94 @@
+"""Minari's offline datasets as episodes, and as a replay buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from rlrs.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
+from rlrs.integrations._extras import require
+
+require("minari", "minari")
+
+import minari  # noqa: E402
+
+__all__ = ["load_episodes", "load_replay_buffer"]
+
+
+def _open(dataset: str | minari.MinariDataset, download: bool) -> minari.MinariDataset:
+    return minari.load_dataset(dataset, download=download) if isinstance(dataset, str) else dataset
+
+
+def _steps(name: str, values: Any, steps: slice, dtype: torch.dtype | None) -> Any:
+    if isinstance(values, (dict, tuple)):
+        items = values.items() if isinstance(values, dict) else enumerate(values)
+        return {str(key): _steps(f"{name}.{key}", each, steps, dtype) for key, each in items}
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"The dataset's {name} hold {array.dtype}, but only numbers can be loaded.")
+    return torch.tensor(array[steps], dtype=dtype if array.dtype.kind == "f" else None)
+
+
+def _episode(episode: Any, dtype: torch.dtype | None) -> TensorDict:
+    length = len(episode.rewards)
+    terminated = torch.tensor(episode.terminations, dtype=torch.bool).reshape(length, 1)
+    truncated = torch.tensor(episode.truncations, dtype=torch.bool).reshape(length, 1)
+    # An episode whose recording just stops must not run on into the next.
+    truncated[-1:] |= ~terminated[-1:]
+    steps = {
+        "observation": _steps("observations", episode.observations, slice(length), dtype),
+        "action": _steps("actions", episode.actions, slice(length), dtype),
+        "episode": torch.full((length,), int(episode.id)),
+        "next": {
+            "observation": _steps("observations", episode.observations, slice(1, None), dtype),
+            "reward": torch.tensor(episode.rewards, dtype=dtype or torch.float64).reshape(length, 1),
+            "terminated": terminated,
+            "truncated": truncated,
+            "done": terminated | truncated,
+        },
+    }
+    return TensorDict(steps, [length])
+
+
+def load_episodes(
+    dataset: str | minari.MinariDataset, *, download: bool = False, dtype: torch.dtype | None = torch.float32
+) -> Iterator[TensorDict]:
+    """The episodes in turn, each a TensorDict ``[steps]`` with a rollout's keys and ``"episode"``.
+
+    Args:
+        dataset: a dataset, or its id.
+        download: fetch a dataset that is not on this machine.
+        dtype: what floats become; None keeps them as they are, with rewards in float64.
+    """
+    return (_episode(episode, dtype) for episode in _open(dataset, download).iterate_episodes())
+
+
+def load_replay_buffer(
+    dataset: str | minari.MinariDataset,
+    *,
+    download: bool = False,
+    dtype: torch.dtype | None = torch.float32,
+    replay_buffer_cls: type[ReplayBuffer] = TensorDictReplayBuffer,
+    **kwargs: Any,
+) -> ReplayBuffer:
+    """A buffer that holds every step of ``load_episodes``.
+
+    ``kwargs`` are the arguments of ``replay_buffer_cls``. The storage is by default in memory, and just large
+    enough.
+    """
+    opened = _open(dataset, download)
+    if "storage" not in kwargs:
+        kwargs["storage"] = LazyTensorStorage(int(opened.total_steps))
+    buffer = replay_buffer_cls(**kwargs)
+    if buffer.storage.max_size < opened.total_steps:
+        raise ValueError(
+            f"The dataset has {opened.total_steps} steps, but max_size is only {buffer.storage.max_size}. "
+            "Give a larger one, or none."
+        )
+    for episode in load_episodes(opened, dtype=dtype):
+        buffer.extend(episode)
+    return buffer

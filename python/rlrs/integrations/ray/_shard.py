@@ -1,0 +1,111 @@
+"""One node's table. Processes on the node use it directly, and the others through an actor."""
+
+from __future__ import annotations
+
+import functools
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrs._core import DamagedTableError, NothingToSampleError, Port, Table
+from rlrs.data.replay_buffers._objects import CODEC
+from rlrs.integrations.ray._wire import pack, unpack
+
+__all__ = ["Handle", "Shard", "State"]
+
+#: A port's name, which keeps its episodes apart from other writers', and its options as JSON.
+Handle = tuple[str, str]
+
+# Beyond this many, the port that has been idle longest is dropped, and its open episodes end.
+_PORTS = 1024
+
+
+class State(NamedTuple):
+    rows: int
+    used: int
+    written: int
+    priorities: tuple[float, float, float, float | None, float | None] | None
+
+    def least_mass(self) -> float:
+        """The smallest ``(p + eps) ** alpha`` that can be drawn."""
+        if self.priorities is None or self.priorities[3] is None:
+            return np.inf
+        alpha, eps, _, least, _ = self.priorities
+        return (least + eps) ** alpha  # type: ignore[operator]
+
+
+class Shard:
+    """All that it knows is in its directory, so an actor that restarts has lost no row.
+
+    A relative ``directory`` is in the node's temporary folder.
+    """
+
+    def __init__(self, directory: str) -> None:
+        self._directory = Path(tempfile.gettempdir(), directory)
+        self._port = functools.lru_cache(_PORTS)(self._new_port)
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        return Table.open(self._directory, True)[0]
+
+    def _new_port(self, handle: Handle) -> Port:
+        return Port(self._table, CODEC, handle[1], None)
+
+    def serve(self, request: bytes) -> bytes:
+        """Runs a method for another node. An error travels as a value, so that it arrives as itself."""
+        try:
+            method, arguments = unpack(request)
+            return pack((getattr(self, method)(*arguments), None))
+        except Exception as error:
+            return pack((None, error))
+
+    def create(self, capacity: int, blank: bytes) -> str:
+        Table.in_directory(capacity, self._directory, False).imitate(Table.from_bytes(blank))
+        return str(self._directory)
+
+    def remove(self) -> None:
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def state(self) -> State:
+        table = self._table
+        return State(table.len(), table.used(), table.written(), table.priorities())
+
+    def table(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._table, method)(*arguments)
+
+    def port(self, handle: Handle, method: str, *arguments: Any) -> Any:
+        return getattr(self._port(handle), method)(*arguments)
+
+    def sample(self, handle: Handle, size: int, seed: int, beta: float, layout: Any) -> Any:
+        """Rows, their info, and the mass that their weights are relative to; None with nothing to draw."""
+        try:
+            rows, info, _ = self.port(handle, "sample", size, seed, beta, None, layout, None, True)
+        except NothingToSampleError:
+            return None
+        return rows, {key: np.asarray(value) for key, value in info.items()}, self.state().least_mass()
+
+    def read(self, handle: Handle, slots: np.ndarray, skip: bool, layout: Any, only: str | None) -> Any:
+        """Rows and their slots. None if all were skipped."""
+        slots = slots[slots < self._table.used()] if skip else slots
+        if not len(slots):
+            return None
+        rows, info, _ = self._port(handle).read(slots, skip, False, layout, None, only)
+        return (rows, np.asarray(info["index"])) if len(info["index"]) else None
+
+    def save(self, directory: Path, notes: str) -> None:
+        self._table.save(directory, notes)
+
+    def check(self, directory: Path) -> None:
+        faults = json.loads(Table.open(directory, False)[0].verify())["faults"]
+        if faults:
+            raise DamagedTableError(f"{directory} is damaged: {faults[0]}. Nothing was changed.")
+
+    def holds_pickles(self, directory: Path) -> bool:
+        return Table.open(directory, False)[0].holds_pickles()
+
+    def restore(self, directory: Path) -> None:
+        self._table.restore(Table.open(directory, False)[0])

@@ -1,5 +1,6 @@
 """Collectors that write into a replay buffer themselves."""
 
+import multiprocessing
 import os
 import signal
 
@@ -90,6 +91,16 @@ def test_a_background_run_that_loses_an_actor_finishes():
     assert collector.stats()["frames"] == 600 <= len(buffer)
 
 
+@pytest.fixture
+def _spawning():
+    """Importing TorchRL chooses this start method unless one is in use, and its locks depend on that."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.mark.usefixtures("_spawning")
 def test_a_torchrl_buffer_is_shared_with_the_workers():
     theirs = pytest.importorskip("torchrl.data")
     buffer = theirs.TensorDictReplayBuffer(storage=theirs.LazyTensorStorage(1000), shared=True)

@@ -1,0 +1,84 @@
+name: Tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: tests-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  everything:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Let the Ray tests make a network namespace
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: .ci/run
+
+  engine:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { runner: ubuntu-24.04, rust: "1.88" }
+          - { runner: ubuntu-24.04-arm, rust: stable }
+          - { runner: macos-15, rust: stable }
+          - { runner: macos-15-intel, rust: stable }
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    env:
+      RUSTUP_TOOLCHAIN: ${{ matrix.rust }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
+      - run: cargo test --release --package rlrs-core
+
+  installed:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { runner: ubuntu-24.04, python: "3.10", versions: lowest-direct }
+          - { runner: ubuntu-24.04, python: "3.13", versions: highest }
+          - { runner: ubuntu-24.04-arm, python: "3.13", versions: highest }
+          - { runner: macos-15, python: "3.13", versions: highest }
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - name: Install
+        env:
+          VERSIONS: ${{ matrix.versions }}
+        run: |
+          python -m pip install uv
+          uv pip install --system --resolution "$VERSIONS" --requirements pyproject.toml --extra plot
+          uv pip install --system . hypothesis pytest pytest-timeout scipy
+      - run: python .ci/smoke.py
+      - name: Run the tests that need no peer
+        run: >-
+          python -m pytest
+          tests/data/replay/test_writing.py
+          tests/data/replay/test_processes.py
+          tests/objectives/value/test_functional.py
+          tests/objectives/value/test_operator.py
+          tests/objectives/test_values.py
+          tests/objectives/test_direct.py

@@ -293,8 +293,14 @@ class ValueEstimatorBase(TensorDictModuleBase):
         return torch.cat([mask.unsqueeze(-1).flatten(rank) for mask in masks], -1).any(-1)
 
     def _trace_flags(self, tensordict: TensorDictBase, dim: int) -> tuple[Tensor, Tensor]:
-        """``done`` and ``terminated`` as the recurrence is to see them."""
-        return self._flags(tensordict)
+        """``done`` and ``terminated`` as the recurrence is to see them: no trace runs on into padding."""
+        done, terminated = self._flags(tensordict)
+        real = tensordict.get(("collector", "mask"), None)
+        if real is None:
+            return done, terminated
+        if real.numel() == tensordict.numel():
+            real = real.reshape(tensordict.batch_size)
+        return done | expand_right(~real.bool().roll(-1, dim), done.shape), terminated
 
     def _next_value(self, tensordict: TensorDictBase, target_params: Any) -> Tensor:
         if self.value_network is None:

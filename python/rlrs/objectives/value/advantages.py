@@ -112,8 +112,8 @@ class TD1Estimator(_ReturnEstimator):
     def _returns(
         self, tensordict: TensorDictBase, gamma: Tensor, next_value: Tensor, reward: Tensor, dim: int | None
     ) -> Tensor:
-        done, terminated = self._flags(tensordict)
         dim = self._time_dim(tensordict, dim)
+        done, terminated = self._trace_flags(tensordict, dim)
         return td1_return_estimate(gamma, next_value, reward, done, terminated, time_dim=dim)
 
 
@@ -141,8 +141,8 @@ class TDLambdaEstimator(_ReturnEstimator):
     def _returns(
         self, tensordict: TensorDictBase, gamma: Tensor, next_value: Tensor, reward: Tensor, dim: int | None
     ) -> Tensor:
-        done, terminated = self._flags(tensordict)
         lmbda, dim = self._constant("lmbda", reward), self._time_dim(tensordict, dim)
+        done, terminated = self._trace_flags(tensordict, dim)
         return td_lambda_return_estimate(gamma, lmbda, next_value, reward, done, terminated, time_dim=dim)
 
 
@@ -230,9 +230,9 @@ class GAE(_AdvantageEstimator):
         return expand_right(valid, shape)
 
     def _trace_flags(self, tensordict: TensorDictBase, dim: int) -> tuple[Tensor, Tensor]:
-        done, terminated = self._flags(tensordict)
+        done, terminated = super()._trace_flags(tensordict, dim)
         if self.auto_reset_env:
-            terminated = done
+            terminated = self._flags(tensordict)[0]
         valid = self._valid(tensordict, done.shape)
         if valid is None:
             return done, terminated
@@ -320,7 +320,7 @@ class VTrace(_AdvantageEstimator):
         log_probs = [x.unsqueeze(-1) if x.ndim < value.ndim else x for x in self._log_probs(tensordict)]
         reward = entry(tensordict, ("next", self.tensor_keys.reward))
         log_pi, log_mu, value, next_value, reward = promoted(*log_probs, value, next_value, reward)
-        gamma, (done, terminated) = self._discount(tensordict, reward), self._flags(tensordict)
+        gamma, (done, terminated) = self._discount(tensordict, reward), self._trace_flags(tensordict, dim)
         rho_max, c_max = self._constant("rho_thresh", reward), self._constant("c_thresh", reward)
         advantage, target = vtrace_advantage_estimate(
             gamma, log_pi, log_mu, value, next_value, reward, done, terminated, rho_max, c_max, dim

@@ -362,3 +362,27 @@ def test_a_subclass_of_a_built_in_loss_extends_it():
     plain = make_loss("dqn")
     batch = make_batch("dqn")
     assert_same_outputs(Doubled(plain.value_network)(batch), plain(batch) * 2)
+
+
+def test_an_assigned_estimator_is_used():
+    assigned, made = make_loss("dqn"), make_loss("dqn").make_value_estimator(gamma=0.5)
+    assigned.value_estimator = TD0Estimator(gamma=0.5, value_network=None)
+    assert assigned(make_batch("dqn"))["loss"] == made(make_batch("dqn"))["loss"]
+
+
+@pytest.mark.parametrize("estimator", ["GAE", "VTrace"])
+def test_the_estimator_follows_replaced_networks(estimator):
+    nets = networks()
+    replaced = make_loss("ppo").make_value_estimator(estimator)
+    replaced.actor_network, replaced.critic_network = nets["stochastic"], nets["v"]
+    built = make_loss("ppo", nets=nets).make_value_estimator(estimator)
+    batch = make_batch("ppo").exclude("advantage")
+    assert replaced(batch)["loss_objective"] == built(batch)["loss_objective"]
+
+
+@pytest.mark.parametrize("name", ["cql", "sac_v1"])
+def test_a_loss_that_rearranges_rows_asks_for_a_batch_size(name):
+    batch = make_batch(name)
+    batch.batch_size = []
+    with pytest.raises(ValueError, match=r"batch_size is \[\]"):
+        make_loss(name)(batch)

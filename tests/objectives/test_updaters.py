@@ -140,3 +140,13 @@ def test_optimizers_of_two_classes_are_not_grouped():
     parameters = [nn.Parameter(torch.ones(1))]
     with pytest.raises(ValueError, match=r"\['Adam', 'SGD'\]"):
         group_optimizers(torch.optim.Adam(parameters), torch.optim.SGD(parameters))
+
+
+@pytest.mark.parametrize("loaded", ["value_network", "target_value_network"])
+def test_updates_continue_after_one_network_is_given_new_parameters(loaded):
+    loss = make_loss("dqn")
+    updater, network = HardUpdate(loss, value_network_update_interval=1), getattr(loss, loaded)
+    network.load_state_dict({key: value + 1 for key, value in network.state_dict().items()}, assign=True)
+    assert not torch.equal(*vectors(loss))
+    updater.step()
+    assert torch.equal(*vectors(loss))

@@ -52,6 +52,14 @@ def require_same_shape(first: Tensor, first_name: object, second: Tensor, second
         )
 
 
+def require_rows(batch: TensorDictBase) -> None:
+    """Refuse a batch without a batch dimension, for a loss that splits or repeats its rows."""
+    if not batch.ndim:
+        raise ValueError(
+            "This loss needs a batch of rows, but the TensorDict's batch_size is []. Give it its batch_size."
+        )
+
+
 def per_row(values: Tensor, key: NestedKey, shape: torch.Size) -> Tensor:
     """A weight or mask for each row, with trailing dimensions of size one to line up with ``shape``."""
     if values.shape == shape:

@@ -29,6 +29,8 @@ class NetworkOwner(TensorDictModuleBase):
         self._borrowed: dict[str, list[Slot]] = {}
         self._awaits_updater = False
         self._update_lists: tuple[list[Tensor], list[Tensor]] | None = None
+        # Where the networks kept each parameter when those lists were made.
+        self._listed: list[tuple[dict[str, Any], str, Any]] = []
         self.register_load_state_dict_post_hook(_refresh_after_load)
 
     def _add_network(
@@ -71,8 +73,9 @@ class NetworkOwner(TensorDictModuleBase):
         """Register a network of a custom loss.
 
         This sets ``module_name``, ``<module_name>_params`` and ``target_<module_name>_params``. Run the
-        network with either set as ``with params.to_module(network): ...``. Without ``expand_dim`` it is
-        quicker to call ``self.<module_name>`` and ``self.target_<module_name>``, which are plain modules.
+        network with either set as ``with params.to_module(network): ...``. Without ``expand_dim`` or
+        ``compare_against`` it is quicker to call the modules ``self.<module_name>`` and
+        ``self.target_<module_name>``.
 
         Args:
             module: the network, or a list of ``expand_dim`` networks of one architecture.
@@ -156,8 +159,10 @@ class NetworkOwner(TensorDictModuleBase):
     def _refresh(self) -> None:
         """Rebuild what refers to the networks' tensors, so that compiled code finds it ready."""
         self._update_lists = None
-        ready = True
+        self._listed, ready = [], True
         for name in self._view_names():
+            for layer, key in _networks.slots(self._modules[name]):
+                self._listed.append((layer._parameters, key, layer._parameters[key]))
             self.__dict__.pop(f"{name}_params", None)
             if _networks.has_lazy_layers(self._modules[name]):
                 ready = False
@@ -191,7 +196,11 @@ class NetworkOwner(TensorDictModuleBase):
             yield from (pair for pair in pairs if not is_lazy(pair[0]))
 
     def _targets_and_online(self) -> tuple[list[Tensor], list[Tensor]]:
-        if self._update_lists is None:
+        # A network can be given new parameters unknown to the loss, as by loading it with assign=True.
+        if self._update_lists is None or (
+            not torch.compiler.is_compiling()
+            and any(kept.get(key) is not parameter for kept, key, parameter in self._listed)
+        ):
             self._refresh()
         if self._update_lists is not None:
             return self._update_lists
@@ -222,7 +231,7 @@ class NetworkOwner(TensorDictModuleBase):
         state = super().__getstate__()
         for name in self._view_names():
             state.pop(f"{name}_params", None)
-        state["_update_lists"] = None
+        state["_update_lists"], state["_listed"] = None, []
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

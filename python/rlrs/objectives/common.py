@@ -104,7 +104,18 @@ class LossModule(NetworkOwner):
             if buffer is not None:
                 buffer.fill_(value)
                 return
+        if name == "value_estimator" and isinstance(value, nn.Module):
+            # torch would keep it as a submodule, hidden behind the property.
+            LossModule.make_value_estimator(self, value)
+            return
+        modules = self.__dict__.get("_modules", {})
+        replaced, estimator = modules.get(name), modules.get("_value_estimator")
         super().__setattr__(name, value)
+        if replaced is not None and estimator is not None and isinstance(value, nn.Module):
+            if getattr(estimator, "value_network", None) is replaced:
+                estimator.__dict__["value_network"] = value
+            if getattr(estimator, "actor_network", None) is replaced:
+                estimator.actor_network = value
 
     def _add_coefficient(self, name: str, value: float | Tensor | None, device: Any = None) -> None:
         if value is None:
@@ -164,7 +175,7 @@ class LossModule(NetworkOwner):
 
     @property
     def value_estimator(self) -> Any:
-        """The estimator of the targets; ``default_value_estimator`` until another is made."""
+        """The estimator of the targets; ``default_value_estimator`` until another is made or assigned."""
         if self._value_estimator is None:
             self.make_value_estimator(self.default_value_estimator)
         return self._value_estimator

@@ -13,7 +13,7 @@ from tensordict.nn import dispatch
 from torch import Tensor, nn
 
 from rlrs.objectives import _policy
-from rlrs.objectives._batch import read, require_same_shape, select
+from rlrs.objectives._batch import read, require_rows, require_same_shape, select
 from rlrs.objectives._max_entropy import MaxEntropyLoss
 from rlrs.objectives._off_policy import TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments
@@ -48,7 +48,7 @@ class CQLLoss(MaxEntropyLoss):
         action_spec: gives the ``"auto"`` target entropy; by default the actor's spec.
         fixed_alpha: do not train α.
         target_entropy: a number, or ``"auto"`` for minus the number of action dimensions.
-        delay_actor, delay_qvalue: which networks have a target.
+        delay_actor, delay_qvalue: which networks have a target. No term reads the actor's.
         temperature: ``T``.
         min_q_weight: the weight of the penalty.
         max_q_backup: bootstrap from the best of ``num_random`` next actions.
@@ -242,6 +242,7 @@ class CQLLoss(MaxEntropyLoss):
         return self.log_alpha_prime.exp().clamp_max(_MAX_ALPHA_PRIME)
 
     def _next_policy(self, batch: TensorDictBase) -> _Policy:
+        require_rows(batch)
         with torch.no_grad():
             return self._distribution(self.actor_network, batch, at_next=True)
 

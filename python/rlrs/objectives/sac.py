@@ -12,7 +12,7 @@ from tensordict.nn import dispatch
 from torch import Tensor, nn
 
 from rlrs.objectives import _policy
-from rlrs.objectives._batch import evaluate, next_key, per_row, read, run, select
+from rlrs.objectives._batch import evaluate, next_key, per_row, read, require_rows, run, select
 from rlrs.objectives._max_entropy import MaxEntropyLoss
 from rlrs.objectives._off_policy import TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments
@@ -43,7 +43,8 @@ class SACLoss(MaxEntropyLoss):
         action_spec: gives the ``"auto"`` target entropy; by default the actor's spec.
         fixed_alpha: do not train α.
         target_entropy: a number, or ``"auto"`` for minus the number of action dimensions.
-        delay_actor, delay_qvalue, delay_value: which networks have a target.
+        delay_actor, delay_qvalue, delay_value: which networks have a target. Only the first version reads
+            the actor's and the value network's.
         separate_losses: parameters shared with the actor are trained by the actor's loss alone.
         reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
         skip_done_states: never show the actor the observation that follows the end of an episode.
@@ -151,6 +152,7 @@ class SACLoss(MaxEntropyLoss):
     def qvalue_v1_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss with a value network."""
         keys, critics = self._tensor_keys, self.qvalue_network
+        require_rows(tensordict)
         if tensordict.shape[0] % len(critics):
             raise ValueError(
                 f"A batch of {tensordict.shape[0]} rows cannot be split evenly among {len(critics)} critics."

@@ -187,3 +187,13 @@ def test_bad_input_is_named(options, change, error, match):
     model = small_gpt2()
     with pytest.raises(error, match=match):
         GRPOLoss(from_hf_transformers(model), **options)(change(lazy_stack(generated(model))))
+
+
+def test_clip_epsilon_can_be_scheduled():
+    policy = from_hf_transformers(small_gpt2(), kwargs=OPTIONS)
+    batch = policy(TensorDict(tokens=torch.tensor([[5, 6], [7, 8]]), advantage=torch.ones(2), batch_size=[2]))
+    batch["log_probs"] -= math.log(1.1)
+    loss = GRPOLoss(policy)
+    assert loss(batch)["loss_objective"].item() == pytest.approx(-1.1, abs=1e-4)
+    loss.clip_epsilon = 0.05
+    assert loss(batch)["loss_objective"].item() == pytest.approx(-1.05, abs=1e-4)

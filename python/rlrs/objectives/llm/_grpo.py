@@ -78,7 +78,8 @@ class GRPOLoss(LossModule):
     Args:
         actor_network: A module from ``from_hf_transformers`` or a ``TransformersWrapper``, generating or
             scoring. It sets the keys of the tokens and old log-probabilities, and the temperature.
-        clip_epsilon: ``ε``, or a pair of it for below and above.
+        clip_epsilon: ``ε``, or a pair of it for below and above. To schedule it, assign a number to
+            ``loss.clip_epsilon``, ``loss.clip_epsilon_low`` or ``loss.clip_epsilon_high``.
         aggregation: "token_mean" weighs all tokens equally, "prompt_mean" all responses; "none" returns
             ``[*batch, tokens]``.
         entropy_bonus: Whether to add ``loss_entropy`` and ``entropy``.
@@ -150,6 +151,12 @@ class GRPOLoss(LossModule):
         self._add_coefficient("clip_epsilon_high", high, device)
         self.entropy_coeff = entropy_coeff
         self.kl_to_ref_coeff, self.kl_to_inference_coeff = kl_to_ref_coeff, kl_to_inference_coeff
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "clip_epsilon":
+            self.clip_epsilon_low = self.clip_epsilon_high = float(value)
+        else:
+            super().__setattr__(name, value)
 
     def _per_response(self, tensordict: TensorDictBase, key: NestedKey) -> Tensor:
         values = read(tensordict, key)

@@ -1,9 +1,10 @@
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
-from tensordict import NonTensorStack
+from tensordict import NonTensorStack, TensorDict
 from torch.utils.data import DataLoader
 
 from rlrs.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
@@ -195,3 +196,25 @@ def test_a_collector_gathers_text():
     collector.shutdown()
     assert sorted(step["text"] for step in batch.unbind(0)) == sorted(PROMPTS)
     assert all(step["next", "text"] == step["text"] + step["text_response"] for step in batch.unbind(0))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        [{"text": {"prompt": "a"}, "n": 1}, {"text": {"prompt": "b"}, "n": 2}],
+        [{"text": {"prompt": ["a", "b"]}, "n": [1, 2]}],
+        [TensorDict({("text", "prompt"): text, "n": n}) for text, n in (("a", 1), ("b", 2))],
+        [{"text": np.array(["a", "b"]), "n": np.array([1, 2])}],
+    ],
+)
+def test_prompts_are_found_in_nested_records_and_arrays(source):
+    env = LLMEnv(source, lambda prompt, response, n: n, batch_size=2, str_key=("text", "prompt"))
+    step = env.step(env.rand_action(env.reset()))
+    assert list(step["text", "prompt"]) == ["a", "b"]
+    assert step["next", "reward"].tolist() == [[1], [2]]
+
+
+def test_a_batch_with_a_lone_string_is_not_split_into_letters():
+    env = LLMEnv([{"text": ["a", "b"], "answer": "no"}], lambda prompt, response, answer: 0, batch_size=2)
+    with pytest.raises(TypeError, match="list of values under each key, but got 'no'"):
+        env.reset()

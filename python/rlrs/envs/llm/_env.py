@@ -115,7 +115,7 @@ class LLMEnv(EnvBase):
         if tensordict is not None and not tensordict.get("_reset", torch.tensor(True)).all():
             raise ValueError('All the rows of an LLMEnv start together, but "_reset" marks only some.')
         if self._source is None:
-            self._source = records(self.dataloader, path(self.prompt_key)[0])
+            self._source = records(self.dataloader, path(self.prompt_key))
         wanted = self.numel() // self.repeats
         drawn = [self._prompt(*record) for record in itertools.islice(self._source, wanted)]
         if len(drawn) < wanted:

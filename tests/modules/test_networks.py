@@ -1,4 +1,5 @@
 import inspect
+from collections import UserList
 
 import pytest
 import torch
@@ -103,3 +104,10 @@ def test_inputs_are_joined_and_slices_run():
 
 def test_the_atari_network_is_torchrls(same_as_torchrl):
     same_as_torchrl(lambda modules, _: modules.ConvNet.default_atari_dqn(3)(torch.randn(1, 4, 36, 36)))
+
+
+def test_any_sequence_gives_the_depth():
+    # A list from a configuration library is a Sequence, and no list.
+    assert ConvNet(num_cells=UserList([4, 8]), paddings="same").depth == 2
+    assert ConvNet(kernel_sizes=UserList([3, 3])).depth == 2
+    assert ConvNet(paddings="same").depth == 3

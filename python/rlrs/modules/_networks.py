@@ -205,7 +205,8 @@ class _ConvStack(_Stack):
     ) -> None:
         super().__init__()
         if depth is None:
-            lists = [v for v in (num_cells, kernel_sizes, strides, paddings) if isinstance(v, (list, tuple))]
+            given = (num_cells, kernel_sizes, strides, paddings)
+            lists = [v for v in given if isinstance(v, Sequence) and not isinstance(v, str)]
             if not lists and num_cells is not None:
                 raise ValueError(f"num_cells={num_cells} needs a depth. Pass depth=, or a list of sizes.")
             depth = len(lists[0]) if lists else 3

@@ -154,7 +154,8 @@ class GRPOLoss(LossModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "clip_epsilon":
-            self.clip_epsilon_low = self.clip_epsilon_high = float(value)
+            for side in ("low", "high"):
+                super().__setattr__(f"clip_epsilon_{side}", float(value))
         else:
             super().__setattr__(name, value)
 

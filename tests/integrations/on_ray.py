@@ -139,6 +139,7 @@ def test_a_refused_update_changes_no_shard(rb, index, priority, error):
 def test_rows_are_read_and_changed_by_index_across_shards(rb):
     assert (len(rb), rb.write_count, rb.shard_lengths()) == (40, 40, [5, 25, 10])
     assert rb["x"].tolist() == rb[:]["x"].tolist() == list(range(40))
+    assert rb["next", "half"].flatten().tolist() == [x / 2 for x in range(40)]
     index = [2 * CAPACITY + 1, 0, CAPACITY, 3]
     assert rb[index]["x"].tolist() == [31, 0, 5, 3]
     rb[index] = rows([-1, -2, -3, -4])

@@ -73,8 +73,8 @@ def _choose_nodes(nodes: Sequence[str] | None) -> list[str]:
 class RayReplayBuffer(TensorDictReplayBuffer):
     """A buffer with one table, a shard, on each node. Ray tasks and actors that get it share it.
 
-    A process writes to its own node's shard through shared memory. A batch is drawn from all shards, as if one
-    table held their rows. Slot ``s`` of shard ``k`` has the index ``k * max_size + s``.
+    A process writes to its own node's shard through shared memory. A batch is drawn from all shards, as if
+    one table held their rows. Slot ``s`` of shard ``k`` has the index ``k * max_size + s``.
 
     Args:
         replay_buffer_cls: the local buffer that it behaves as.

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlrs._core import DamagedTableError, NothingToSampleError, Port, Table
+from rlrs.data.replay_buffers._indexing import _entry
 from rlrs.data.replay_buffers._objects import CODEC
 from rlrs.integrations.ray._wire import pack, unpack
 
@@ -94,6 +95,10 @@ class Shard:
         if not len(slots):
             return None
         rows, info, _ = self._port(handle).read(slots, skip, False, layout, None, only)
+        if only is not None and not isinstance(rows, list):
+            # Leave out the placeholders of the other entries.
+            path = json.loads(only)
+            rows = functools.reduce(lambda inner, key: {key: inner}, reversed(path), _entry(rows, path))
         return (rows, np.asarray(info["index"])) if len(info["index"]) else None
 
     def save(self, directory: Path, notes: str) -> None:

@@ -37,6 +37,9 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         rows: the rlrs buffer.
     """
 
+    pos: int
+    full: bool
+
     def __init__(
         self,
         buffer_size: int,
@@ -103,7 +106,7 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         }
         self.rows.extend(step, stream=self._streams)
         self.pos = (self.pos + 1) % self.buffer_size
-        self.full: bool = self.full or self.pos == 0
+        self.full = self.full or self.pos == 0
 
     def reset(self) -> None:
         super().reset()

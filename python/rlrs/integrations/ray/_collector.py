@@ -203,7 +203,8 @@ class RayCollector(BaseCollector):
     def _receive(self, everyone: bool) -> list[tuple[_Worker, Any]]:
         """The batches of all busy workers, or of the first that finishes. A lost worker gives none."""
         busy = {worker.pending: worker for worker in self._workers if worker.pending is not None}
-        needed, ready = len(busy) if everyone else 1, []
+        needed = len(busy) if everyone else 1
+        ready: list[Any] = []
         while len(ready) < needed:
             if self._stopping.is_set():
                 raise RuntimeError("This collector has been shut down. Make a new one.")

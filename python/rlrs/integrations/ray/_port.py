@@ -123,7 +123,8 @@ class ShardedPort:
         shares = {
             at: s.priorities[2] if self._prioritized and s.priorities else s.rows for at, s in states.items()
         }
-        drawn: list[tuple[int, Any, dict[str, np.ndarray], float]] = []
+        # For each answer: its shard, its rows, their info, and the shard's least mass.
+        drawn: list[tuple[Any, ...]] = []
         missing = size
         while missing:
             odds = np.array(list(shares.values()), np.float64)

@@ -31,7 +31,7 @@ class _Pickler(cloudpickle.CloudPickler):
                 return torch.empty(value.shape, dtype=value.dtype).__reduce_ex__(5)
             plain = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
             data = plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy()
-            return _tensor, (pickle.PickleBuffer(data), value.dtype, tuple(value.shape))
+            return _tensor, (pickle.PickleBuffer(data.data), value.dtype, tuple(value.shape))
         return super().reducer_override(value)
 
 

@@ -56,6 +56,7 @@ fn assert_whole(row: Option<[u64; 2]>) {
 fn a_reader_never_sees_a_mix_of_two_writers() {
     loom::model(|| {
         let slot = Arc::new(Slot::default());
+        slot.write(3, true, false);
         let writers = [1, 2]
             .map(|seat| (slot.clone(), seat))
             .map(|(slot, seat)| spawn(move || slot.write(seat, true, false)));

@@ -46,7 +46,7 @@ proptest! {
         written in prop::collection::vec((any::<u8>(), 1usize..90_000, 1u8..9), 1..120),
     ) {
         let directory = tempfile::tempdir().unwrap();
-        let writer = writer(Table::in_directory(capacity as u64, directory.path(), false).unwrap(), heterogeneous);
+        let writer = writer(Table::in_directory(capacity as u64, Settings::default(), directory.path(), false).unwrap(), heterogeneous);
         let mut model = Vec::new();
         for (number, &(byte, len, priority)) in written.iter().enumerate() {
             let len = if heterogeneous { len } else { 700 };

@@ -51,7 +51,9 @@ pub static FILES: LazyLock<[Vec<u8>; 3]> = LazyLock::new(|| {
         table.configure(serde_json::from_str(settings).unwrap()).unwrap();
         table.prioritize(0.5, 1e-8).unwrap();
         write(&table, 27);
-        table.to_bytes(None).unwrap()
+        let (checkpoint, mut bytes) = (table.checkpoint(None).unwrap(), Vec::new());
+        std::io::Read::read_to_end(&mut checkpoint.file(), &mut bytes).unwrap();
+        bytes
     })
 });
 
@@ -87,7 +89,7 @@ pub fn exercise(file: &[u8]) {
         }
         let _ = table.update_priorities(&[0, 19], None, vec![2.0], Reduction::Max);
         write(&table, 3);
-        let _ = (table.to_bytes(None), table.clear(true));
+        let _ = (table.checkpoint(None), table.clear(true));
     }
     std::fs::remove_file(path).unwrap();
 }

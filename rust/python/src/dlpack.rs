@@ -9,19 +9,30 @@ use rlrs_core::Buffer;
 use rlrs_core::row::{Array, DType};
 
 const MAJOR: u32 = 1;
-const CPU: i32 = 1;
+/// The `DLDeviceType`s of ordinary and of pinned memory.
+pub const HOST: [i32; 2] = [1, 3];
 
+/// DLPack's `DLDataType`.
 #[repr(C)]
-struct Tensor {
-    data: *mut u8,
-    device: [i32; 2],
-    ndim: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: u64,
+#[derive(Clone, Copy, PartialEq)]
+pub struct DataType {
+    pub code: u8,
+    pub bits: u8,
+    pub lanes: u16,
+}
+
+/// DLPack's `DLTensor`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Tensor {
+    pub data: *mut u8,
+    pub device_type: i32,
+    device_id: i32,
+    pub ndim: i32,
+    pub dtype: DataType,
+    pub shape: *const i64,
+    pub strides: *const i64,
+    pub byte_offset: u64,
 }
 
 #[repr(C)]
@@ -69,6 +80,10 @@ const TYPES: [(DType, u8); 13] = [
     (DType::U64, 1),
 ];
 
+fn data_type((dtype, code): (DType, u8)) -> DataType {
+    DataType { code, bits: dtype.size() as u8 * 8, lanes: 1 }
+}
+
 /// A CPU tensor's memory, valid while the tensor lives and keeps its size.
 pub struct View<'a> {
     pub dtype: DType,
@@ -93,21 +108,26 @@ impl Exchange {
         (table.import.is_some() && table.view.is_some()).then_some(table)
     }
 
-    /// `tensor` must be a `torch.Tensor`. None if it is not dense, on the CPU and of a plain type.
-    pub fn view<'a>(&self, tensor: &'a Bound<PyAny>) -> Option<View<'a>> {
-        let mut found = std::mem::MaybeUninit::<Tensor>::zeroed();
-        // SAFETY: the GIL is held, and on success the sizes and strides are the tensor's own `ndim` numbers.
+    /// `tensor` must be a `torch.Tensor`. None if it is not dense.
+    #[inline]
+    pub fn describe(&self, tensor: &Bound<PyAny>) -> Option<Tensor> {
+        let mut found = std::mem::MaybeUninit::uninit();
+        // SAFETY: the GIL is held, and success means that it is filled in.
         unsafe {
             if self.view?(tensor.as_ptr(), found.as_mut_ptr()) != 0 {
                 PyErr::take(tensor.py());
                 return None;
             }
-            let found = found.assume_init();
-            let matches = |&&(dtype, code): &&(DType, u8)| {
-                code == found.code && dtype.size() * 8 == usize::from(found.bits)
-            };
-            let &(dtype, _) =
-                TYPES.iter().find(matches).filter(|_| found.device[0] == CPU && found.lanes == 1)?;
+            Some(found.assume_init())
+        }
+    }
+
+    /// `describe`, for a tensor in host memory and of a plain type.
+    pub fn view<'a>(&self, tensor: &'a Bound<PyAny>) -> Option<View<'a>> {
+        let found = self.describe(tensor).filter(|found| HOST.contains(&found.device_type))?;
+        let &(dtype, _) = TYPES.iter().find(|&&known| data_type(known) == found.dtype)?;
+        // SAFETY: the sizes and strides are the tensor's own `ndim` numbers.
+        unsafe {
             let numbers = |pointer: *const i64| match found.ndim {
                 0 => Some(&[][..]),
                 count => (!pointer.is_null())
@@ -146,11 +166,10 @@ impl Exchange {
         }
         let tensor = Tensor {
             data: data.as_ptr(),
-            device: [CPU, 0],
+            device_type: HOST[0],
+            device_id: 0,
             ndim: shape.len() as i32,
-            code: TYPES.iter().find(|&&(own, _)| own == dtype).map_or(0, |&(_, code)| code),
-            bits: dtype.size() as u8 * 8,
-            lanes: 1,
+            dtype: data_type(TYPES.into_iter().find(|&(own, _)| own == dtype).unwrap_or((dtype, 0))),
             shape: sizes.as_ptr(),
             strides: sizes[shape.len()..].as_ptr(),
             byte_offset: 0,

@@ -68,6 +68,7 @@ impl<'py> Flattener<'py> {
     ) -> PyResult<Flat<'static>> {
         (self.flat, self.batched) = (Flat::new(batch_dims), batch_dims > 0);
         match self.visit(object, drop_own_keys) {
+            Ok(()) if self.batched && self.flat.batch().is_empty() => Err(NeedsRows::new_err("")),
             Ok(()) => Ok(std::mem::take(&mut self.flat)),
             Err(Failure::Python(error)) => Err(error),
             Err(Failure::Refused(why, keys)) => {
@@ -80,25 +81,28 @@ impl<'py> Flattener<'py> {
         }
     }
 
-    /// All the elements of a tensor, array or number, and their type.
-    pub fn numbers(
-        &mut self,
-        object: &Bound<'py, PyAny>,
-        name: &str,
-    ) -> PyResult<(DType, Cow<'static, [u8]>)> {
-        let only = self.flatten(object, 0, false)?.into_array();
-        only.ok_or_else(|| PyTypeError::new_err(format!("{name} must be a tensor, an array or a number.")))
-    }
-
-    pub fn reals(&mut self, object: &Bound<'py, PyAny>, name: &str) -> PyResult<Vec<f64>> {
-        let (dtype, bytes) = self.numbers(object, name)?;
+    /// One priority for all of `rows` rows, or any number for each along the leading dimensions.
+    pub fn priorities(&mut self, object: &Bound<'py, PyAny>, rows: usize) -> PyResult<Vec<f64>> {
+        let flat = self.flatten(object, 0, false)?;
+        let mut count = 1;
+        let by_row = rows <= 1
+            || flat.dims().iter().any(|&size| {
+                count *= size as usize;
+                count == rows
+            });
+        if !by_row && count != 1 {
+            let message =
+                format!("Got priorities of shape {:?} for {rows} rows. Nothing was changed.", flat.dims());
+            return Err(PyValueError::new_err(message));
+        }
+        let (dtype, bytes) = numbers(flat, "priority")?;
         dtype
             .reals(&bytes)
-            .ok_or_else(|| PyTypeError::new_err(format!("{name} must be real, but is {}.", dtype.name())))
+            .ok_or_else(|| PyTypeError::new_err(format!("priority must be real, but is {}.", dtype.name())))
     }
 
     pub fn integers(&mut self, object: &Bound<'py, PyAny>, name: &str) -> PyResult<Vec<i64>> {
-        let (dtype, bytes) = self.numbers(object, name)?;
+        let (dtype, bytes) = numbers(self.flatten(object, 0, false)?, name)?;
         let wide = match dtype {
             DType::I64 => Some(bytes),
             _ if dtype.name().contains("int") || bytes.is_empty() => {
@@ -301,6 +305,12 @@ impl<'py> Flattener<'py> {
             _ => Err(Failure::Refused(detail.extract()?, Vec::new())),
         }
     }
+}
+
+/// All the elements of a tensor, array or number, and their type.
+fn numbers(flat: Flat<'static>, name: &str) -> PyResult<(DType, Cow<'static, [u8]>)> {
+    flat.into_array()
+        .ok_or_else(|| PyTypeError::new_err(format!("{name} must be a tensor, an array or a number.")))
 }
 
 fn is_plain_key(key: &Bound<PyAny>) -> bool {

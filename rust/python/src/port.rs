@@ -139,7 +139,8 @@ impl Port {
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, mut flattener) = (rows.py(), Flattener::new(self.codec.get()));
         let parts = self.parts(&mut flattener, rows, batch_dims)?;
-        let priorities = priority.map(|priority| flattener.reals(priority, "priority")).transpose()?;
+        let count = parts.iter().map(Flat::rows).sum();
+        let priorities = priority.map(|priority| flattener.priorities(priority, count)).transpose()?;
         let streams = stream.map(|stream| flattener.integers(stream, "stream")).transpose()?;
         let steps = steps.or_else(|| parts.first().filter(|_| batch_dims > 1)?.batch().last().copied());
         let slots = detached(py, || {
@@ -180,7 +181,8 @@ impl Port {
         generation: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<()> {
         let mut flattener = Flattener::new(self.codec.get());
-        let (slots, values) = (flattener.integers(index, "index")?, flattener.reals(priority, "priority")?);
+        let slots = flattener.integers(index, "index")?;
+        let values = flattener.priorities(priority, slots.len())?;
         let generations =
             generation.map(|generation| flattener.integers(generation, "generation")).transpose()?;
         let reduction = self.options.write.reduction;

@@ -3,17 +3,17 @@
 //! On a short trajectory the checks are most of the call. So they are here, and they read each tensor's
 //! DLPack description, which costs a third as much as asking Python for its attributes.
 
-use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::slice;
 
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyFloat, PyInt, PyTuple};
-use pyo3::{ffi, intern};
 use rlrs_core::returns::{self, Estimator, Factor, Inputs, Real, Shape};
+
+use crate::dlpack::{DataType, Exchange, HOST, Tensor};
 
 /// Below this many elements the scan is over sooner than another thread could use the interpreter.
 const ELEMENTS_TO_DETACH: usize = 1 << 15;
@@ -22,15 +22,6 @@ type Object<'py> = Bound<'py, PyAny>;
 
 /// Gamma, trace, rho_max, reward, done, terminated, value, next value, log pi and log mu.
 type Operands<'py> = [Object<'py>; 10];
-
-/// DLPack's `DLDataType`.
-#[repr(C)]
-#[derive(Clone, Copy, PartialEq)]
-struct DataType {
-    code: u8,
-    bits: u8,
-    lanes: u16,
-}
 
 /// A type that is valid for any bits, and the tensors that hold it.
 trait Element {
@@ -47,36 +38,9 @@ impl Element for u8 {
     const TYPE: DataType = DataType { code: 6, bits: 8, lanes: 1 };
 }
 
-/// The `DLDeviceType`s of ordinary and of pinned memory.
-const HOST: [i32; 2] = [1, 3];
-
-/// DLPack's `DLTensor`.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct DlTensor {
-    data: *mut u8,
-    device_type: i32,
-    device_id: i32,
-    ndim: i32,
-    dtype: DataType,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: u64,
-}
-
-type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut DlTensor) -> c_int;
-
-/// DLPack's `DLPackExchangeAPI` of major version 1, as far as `dltensor_from_py_object_no_sync`.
-#[repr(C)]
-struct ExchangeApi {
-    version: [u32; 2],
-    unused: [*const c_void; 4],
-    describe: Option<Describe>,
-}
-
 /// A CPU tensor's description. Its shape and strides belong to the tensor, or to the capsule.
 struct View<'py> {
-    raw: DlTensor,
+    raw: Tensor,
     _owner: Object<'py>,
 }
 
@@ -128,7 +92,7 @@ struct Torch {
     is_grad_enabled: Py<PyAny>,
     get_num_threads: Py<PyAny>,
     /// Older releases of torch lack this, and describe a tensor by `to_dlpack`, which allocates.
-    describe: Option<Describe>,
+    exchange: Option<Exchange>,
     to_dlpack: Py<PyAny>,
 }
 
@@ -144,17 +108,15 @@ impl Torch {
                 empty_like: get("empty_like")?,
                 is_grad_enabled: get("is_grad_enabled")?,
                 get_num_threads: get("get_num_threads")?,
-                describe: Self::find_describe(&torch.getattr("Tensor")?),
+                exchange: torch
+                    .getattr("Tensor")?
+                    .getattr("__dlpack_c_exchange_api__")
+                    .ok()
+                    .as_ref()
+                    .and_then(Exchange::new),
                 to_dlpack: py.import("torch.utils.dlpack")?.getattr("to_dlpack")?.unbind(),
             })
         })
-    }
-
-    fn find_describe(class: &Object<'_>) -> Option<Describe> {
-        let capsule = class.getattr("__dlpack_c_exchange_api__").ok()?.cast_into::<PyCapsule>().ok()?;
-        let api = capsule.pointer_checked(Some(c"dlpack_exchange_api")).ok()?.cast::<ExchangeApi>().as_ptr();
-        // SAFETY: a capsule of this name holds a static table. Every version of it starts with the version.
-        unsafe { if (*api).version[0] == 1 { (*api).describe } else { None } }
     }
 
     /// `None` for anything but a dense CPU tensor. A subclass may mean anything by its memory.
@@ -163,15 +125,8 @@ impl Torch {
         if class != self.tensor.as_ptr() && class != self.parameter.as_ptr() {
             return None;
         }
-        let view = if let Some(describe) = self.describe {
-            let mut raw = MaybeUninit::uninit();
-            // SAFETY: the object is a tensor, and this thread holds the interpreter.
-            if unsafe { describe(tensor.as_ptr(), raw.as_mut_ptr()) } != 0 {
-                drop(PyErr::take(py));
-                return None;
-            }
-            // SAFETY: success means that it is filled in.
-            View { raw: unsafe { raw.assume_init() }, _owner: tensor.clone() }
+        let view = if let Some(exchange) = &self.exchange {
+            View { raw: exchange.describe(tensor)?, _owner: tensor.clone() }
         } else {
             let capsule = self.to_dlpack.bind(py).call1((tensor,)).ok()?.cast_into::<PyCapsule>().ok()?;
             let managed = capsule.pointer_checked(Some(c"dltensor")).ok()?;

@@ -1,6 +1,7 @@
 //! The table itself: its life, its counters and its checkpoints. Rows go through a `Port`.
 
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -38,8 +39,10 @@ impl Table {
     }
 
     #[staticmethod]
-    fn in_directory(capacity: u64, directory: PathBuf, replace: bool) -> PyResult<Self> {
-        let engine = Engine::in_directory(capacity, &directory, replace).map_err(exception)?;
+    #[pyo3(signature = (capacity, directory, replace, settings="{}"))]
+    fn in_directory(capacity: u64, directory: PathBuf, replace: bool, settings: &str) -> PyResult<Self> {
+        let engine =
+            Engine::in_directory(capacity, from_json(settings)?, &directory, replace).map_err(exception)?;
         Ok(Self { engine, directory: Some(directory) })
     }
 
@@ -64,7 +67,9 @@ impl Table {
 
     fn to_bytes<'py>(&self, py: Python<'py>, notes: Option<&str>) -> PyResult<Bound<'py, PyBytes>> {
         let notes = notes.map(from_json).transpose()?;
-        Ok(PyBytes::new(py, &detached(py, || self.engine.to_bytes(notes))?))
+        let checkpoint = detached(py, || self.engine.checkpoint(notes))?;
+        let file = checkpoint.file();
+        PyBytes::new_with(py, file.metadata()?.len() as usize, |bytes| Ok(file.read_exact_at(bytes, 0)?))
     }
 
     fn save(&self, py: Python, directory: PathBuf, notes: &str) -> PyResult<()> {
@@ -172,6 +177,10 @@ impl Table {
 
     fn join_epoch(&self, lane: usize, key: u64, needed: usize, worker: Option<usize>) -> PyResult<u32> {
         self.engine.join_epoch(lane, key, needed, worker).map_err(exception)
+    }
+
+    fn abandon_epoch(&self, lane: usize) -> PyResult<()> {
+        self.engine.abandon_epoch(lane).map_err(exception)
     }
 
     fn may_write(&self, limits: (f64, u64, f64)) -> PyResult<bool> {

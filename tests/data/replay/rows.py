@@ -68,7 +68,8 @@ class Child:
         return value
 
     def signal(self, number):
-        os.kill(self.process.pid, number)
+        if self.process.is_alive():
+            os.kill(self.process.pid, number)
 
     def kill(self):
         self.process.kill()

@@ -5,6 +5,7 @@ import random
 import resource
 import signal
 import stat
+import time
 import warnings
 
 import numpy as np
@@ -266,7 +267,7 @@ def test_dumps_works_beside_a_writer_and_loads_refuses(kind, tmp_path):
             restored.loads(tmp_path)
             kind.check(restored[:])
             sizes.append(len(restored))
-        assert max(sizes) > 400
+        assert min(sizes) > 400
         with pytest.raises(RuntimeError, match="another process"):
             rb.loads(tmp_path)
     finally:
@@ -286,3 +287,57 @@ def test_dumps_into_the_tables_own_directory_only_flushes(tmp_path):
         assert in_child(lambda: len(rlrs.open(tmp_path))) == 4
     with pytest.raises(RuntimeError, match="while it is open"):
         ReplayBuffer(storage=LazyTensorStorage(3)).dumps(tmp_path)
+
+
+@pytest.mark.parametrize("capacity", [20_000, 5_000_000])
+@pytest.mark.parametrize("kind", ["fixed", "trajectories"])
+def test_a_checkpoint_beside_a_faster_writer_has_a_row_from_each_slot(kind, capacity, tmp_path):
+    kind = KINDS[kind]
+    rb, rows = kind.make(capacity, None), kind.rows(np.arange(46 if capacity > 20_000 else 920))
+    rb.extend(kind.rows(np.arange(23 * 880)))
+
+    def write_on():
+        while True:
+            rb.extend(rows)
+            time.sleep(0.001 * (capacity > 20_000))
+
+    writer = Child(write_on)
+    try:
+        rb.dumps(tmp_path)
+    finally:
+        writer.kill()
+    restored = kind.make(capacity, None)
+    restored.loads(tmp_path)
+    assert len(restored) >= 19_000
+    assert capacity == 20_000 or restored[0]["id"] == 0
+    kind.check(restored[:])
+    for _ in range(50):
+        kind.check(kind.sample(restored)[0])
+
+
+def test_a_wrapped_checkpoint_fills_a_larger_table_from_its_start(transfer):
+    source = buffer(10)
+    source.extend(numbered(0, 25))
+    assert transfer(source, buffer(100)).storage.view("x").tolist() == list(range(15, 25))
+
+
+def test_a_handle_state_that_does_not_fit_changes_nothing():
+    source, target = prioritized(beta=0.5), prioritized(transform=torch.nn.Linear(2, 2))
+    source.append_transform(torch.nn.Linear(3, 3))
+    target.extend(numbered(0, 7))
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        target.load_state_dict(source.state_dict())
+    assert (len(target), target.sampler.beta) == (7, 1.0)
+
+
+def test_an_early_open_does_not_describe_the_table(tmp_path):
+    storage = LazyMemmapStorage(4, scratch_dir=tmp_path)
+    rlrs.open(tmp_path)
+    TensorDictPrioritizedReplayBuffer(alpha=1, beta=1, storage=storage)
+    assert type(rlrs.open(tmp_path)) is TensorDictPrioritizedReplayBuffer
+
+
+def test_forked_children_that_open_a_table_draw_different_batches(tmp_path):
+    on_disk(tmp_path, 1000).extend(numbered(0, 1000))
+    first, second = (in_child(lambda: rlrs.open(tmp_path).sample(16)["x"].tolist()) for _ in range(2))
+    assert first != second

@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from tensordict import LazyStackedTensorDict, TensorDict, lazy_stack
+from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict, lazy_stack
 
 import rlrs
 from rlrs.data import (
@@ -296,3 +296,23 @@ def test_short_lived_writers_share_a_segment():
     for number in range(20):
         in_child(rb.add, number)
     assert (rb[:], summary(rb)["arena_bytes"]) == (list(range(20)), 1 << 16)
+
+
+def test_a_padded_batch_has_only_the_batch_size():
+    batch = in_order([TensorDict({"o": torch.zeros(3, 2, 5)}, [3, 2])] * 2).sample(layout="padded")
+    assert (batch.batch_size, batch["masks", "o"].shape) == ((2,), (2, 3))
+
+
+def test_a_list_that_is_one_value_is_not_split():
+    row = TensorDict({"o": torch.zeros(2)}, [2]).set_non_tensor("whole", ["a", "b"])
+    row["each"] = NonTensorStack("a", "b")
+    rb = in_order([row])
+    for step in (rb.sample()[0, 1], rb[0][1]):
+        assert (step["whole"], step["each"]) == (["a", "b"], "b")
+
+
+def test_extend_takes_a_range_and_a_dict_of_lists():
+    assert in_order(range(3))[:] == [0, 1, 2]
+    assert in_order({"t": [torch.ones(1), torch.ones(2)], "s": ["a", "b"]})["s"] == ["a", "b"]
+    with pytest.raises(ValueError, match="list of rows"):
+        in_order(None)

@@ -184,3 +184,13 @@ def test_a_plain_prioritized_buffer_returns_its_keys_as_info():
     rb.update_priority(torch.tensor([0]), torch.tensor([0.0]))
     batch, info = rb.sample(3, return_info=True)
     assert (batch, set(info)) == (["b"] * 3, {"index", "index_generation", "priority_weight"})
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (8,), (3,)])
+def test_priorities_that_are_not_by_row_are_refused(shape):
+    rb = prioritized()
+    rb.extend(numbered(0, 4))
+    with pytest.raises(ValueError, match="for 4 rows"):
+        rb.update_priority(torch.arange(4), torch.ones(shape))
+    with pytest.raises(ValueError, match="for 4 rows"):
+        rb.extend(numbered(0, 4), priority=torch.ones(shape))

@@ -315,3 +315,32 @@ def test_importing_the_buffers_loads_nothing_else():
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ).stdout
         == "[]\n"
     )
+
+
+def test_prefetch_does_not_run_ahead_of_an_epoch():
+    rb = epochs(100, 10, prefetch=3)
+    assert [(rb.sample(), rb.sampler.ran_out)[1] for _ in range(12)].index(True) == 9
+    assert sum(map(len, rb)) == 80
+
+
+def test_next_gives_none_at_the_end_of_an_epoch():
+    rb = epochs()
+    assert [rb.next() is None for _ in range(5)] == [False, False, False, True, False]
+
+
+def test_each_new_sampler_on_a_storage_starts_a_whole_epoch():
+    first = epochs()
+    first.sample()
+    for _ in range(20):
+        rb = ReplayBuffer(storage=first.storage, sampler=SamplerWithoutReplacement(), batch_size=4)
+        assert sum(map(len, rb)) == 10
+
+
+def test_out_fails_a_backward_pass_that_needs_the_old_batch():
+    rb = buffer(batch_size=2)
+    rb.extend(numbered(0, 9))
+    batch = rb.sample()
+    loss = (batch["next", "y"] * torch.ones(3, requires_grad=True)).sum()
+    rb.sample(out=batch)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()

@@ -17,6 +17,7 @@ from rlrs.data import (
     PrioritizedSampler,
     PrioritizedSliceSampler,
     RandomSampler,
+    RateLimiter,
     ReplayBuffer,
     SamplerWithoutReplacement,
     SliceSampler,
@@ -384,3 +385,33 @@ def test_pong_transitions_equal_the_reference_and_a_million_fit():
         obs = shrink(env.reset()[0]) if after["done"] else after["obs"]
     reference.check(rb.sample(3000))
     assert json.loads(rb._table.summary())["file_bytes"] / capacity * 1e6 <= 7.5e9
+
+
+def short_episodes():
+    sampler = PrioritizedSliceSampler(9, 1.0, 1.0, slice_len=4, strict_length=False, pad_output=True)
+    rb = buffer(9, sampler=sampler, batch_size=32)
+    rb.extend(torch.cat([episode(0, 0, 2, 2), episode(1, 0, 3, 3)]))
+    return rb
+
+
+def test_padding_sets_no_priority():
+    rb = short_episodes()
+    batch = rb.sample()
+    rb.update_tensordict_priority(batch.set("td_error", 5.0 * batch["collector", "mask"]))
+    assert rb.sampler.priorities.tolist() == [5] * 5
+
+
+def test_out_receives_the_new_slices_flags():
+    rb = short_episodes()
+    out = rb.sample()
+    torch.manual_seed(1)
+    assert rb.sample(out=out) is out
+    torch.manual_seed(1)
+    assert (out == rb.sample()).all()
+
+
+def test_a_rate_limiter_lets_writers_complete_a_window():
+    rb = buffer(n_step=3, gamma=1.0, rate_limiter=RateLimiter(1))
+    for t in range(3):
+        rb.extend(episode(0, t, t + 1), timeout=0)
+    assert rb.sample(1, timeout=0)["t"] == 0

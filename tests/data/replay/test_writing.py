@@ -373,3 +373,19 @@ def test_a_buffer_behaves_like_a_list(capacity, operations):
             rb.load_state_dict(state)
         assert len(rb) == len(model)
         assert not model or rb["x"].tolist() == model
+
+
+def test_a_key_is_read_through_the_transform():
+    rb = buffer(transform=lambda rows: rows.set("twice", 2 * rows["x"]))
+    rb.extend(numbered(5, 7))
+    assert (rb["twice"].tolist(), rb["index"].tolist()) == ([10, 12], [0, 1])
+
+
+def test_a_storage_can_be_filled_by_index():
+    storage = LazyTensorStorage(6)
+    storage.set(range(3), numbered(0, 3))
+    storage[3] = numbered(3, 4)[0]
+    storage[4:] = numbered(4, 6)
+    assert storage["x"].tolist() == list(range(6))
+    with pytest.raises(IndexError):
+        LazyTensorStorage(6)[2] = numbered(0, 1)[0]

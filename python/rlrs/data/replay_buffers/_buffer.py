@@ -175,7 +175,8 @@ class ReplayBuffer(Sampling):
 
     def _use_sampler(self, sampler: Sampler) -> None:
         """Agrees with the table on links and priorities. Nothing changes if they cannot agree."""
-        storage, settings = self._storage, self._storage._settings()
+        storage, found = self._storage, self._storage._settings()
+        settings = dict(found)
         engine = sampler if isinstance(sampler, EngineSampler) else None
         links = self._steps.links(None if engine is None else engine._episodes())
         if engine is not None:
@@ -187,14 +188,17 @@ class ReplayBuffer(Sampling):
         self._sampler = sampler
         self._native = type(sampler).sample is EngineSampler.sample
         self._notifies = not type(sampler).__module__.startswith("rlrs.")
-        if not written:
-            settings["notes"] = settings["notes"] or self._notes()
-            if not self._table.configure(json.dumps(settings)) and links is not None:
-                merge_links(storage._settings()["episodes"], links, True)
+        # A buffer that has only opened the table must not describe it: its creator may be about to.
+        if not (written or settings["notes"] or storage._opened):
+            settings["notes"] = self._notes()
+        if not written and settings != found and not self._table.configure(json.dumps(settings)) and links:
+            merge_links(storage._settings()["episodes"], links, True)
         if engine is not None:
             engine._bind(storage)
-        ordered = not self._native or isinstance(sampler, SamplerWithoutReplacement)
-        self._prefetcher = Prefetcher(self._prefetch, ordered) if self._prefetch else None
+            engine._seeds = None if self._native else self._seeds
+        # Drawing ahead would move the shared epoch past what the caller has seen; only iteration does.
+        ahead = self._prefetch and not isinstance(sampler, SamplerWithoutReplacement)
+        self._prefetcher = Prefetcher(self._prefetch, ordered=not self._native) if ahead else None
         storage._output = self._output
         self._connect()
         if storage._initial is not None:
@@ -308,13 +312,26 @@ class ReplayBuffer(Sampling):
         try:
             return self._port.write(rows, batch_dims, priority, stream)
         except NeedsRows:
-            pass
-        rows, steps = split_rows(rows, batch_dims)
+            rows, steps = split_rows(rows, batch_dims)
+        except ValueError:
+            # Heterogeneous rows may also come as a dict of lists, one for each key.
+            columns = (
+                rows.values() if self._storage._heterogeneous and batch_dims and type(rows) is dict else []
+            )
+            if not any(type(column) is list for column in columns):
+                raise
+            rows, steps = split_rows(rows, batch_dims)
         return self._port.write(rows, 1, priority, stream, steps if batch_dims > 1 else None)
 
+    def _may_write(self) -> bool:
+        if self._limits is None or self._table.may_write(self._limits):
+            return True
+        # Samplers that have no complete window to draw cannot catch up.
+        unit = getattr(self._sampler, "slice_len", None) or getattr(self._sampler, "num_slices", None) or 1
+        return not self._has_batch(self._batch_size or unit)
+
     def _before_write(self, rows: Any, timeout: float | None) -> Any:
-        limits = self._limits
-        if limits is not None and not wait_until(lambda: self._table.may_write(limits), timeout):
+        if not wait_until(self._may_write, timeout):
             raise TimeoutError(f"The samplers did not catch up within {timeout} s. Nothing was written.")
         if not self._transforms.on_write:
             return rows
@@ -402,6 +419,8 @@ class ReplayBuffer(Sampling):
         if is_dynamo_compiling():
             return eagerly(self.__getitem__, index)
         if is_key(index):
+            if self._transforms.on_read or (self._adds_keys and index == "index"):
+                return self[:][index]
             return self._storage._deliver(_indexing.read_key(self._storage, self._port, index))
         rows, slots = _indexing.read(self._storage, self._port, index, as_list=self._collate_fn is not None)
         if self._collate_fn is not None and slots.ndim:

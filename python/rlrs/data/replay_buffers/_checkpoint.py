@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import copy
 import io
 import json
 import os
@@ -32,21 +33,30 @@ def _handle_state(buffer: ReplayBuffer) -> dict[str, Any]:
     }
 
 
+def _set_handle_state(buffer: ReplayBuffer, state: dict[str, Any]) -> None:
+    buffer.sampler.load_state_dict(state["sampler"])
+    buffer.transform.load_state_dict(state["transforms"])
+    if state["generator"] is not None and buffer._seeds.generator is not None:
+        buffer._seeds.generator.set_state(state["generator"].cpu())
+
+
 def _restore(buffer: ReplayBuffer, checkpoint: Table, state: dict[str, Any], allow_pickle: bool) -> None:
     if checkpoint.holds_pickles() and not allow_pickle:
         raise ValueError(PICKLE_REFUSAL)
     buffer._discard_prefetched()
-    buffer.storage._table.restore(checkpoint)
+    # The handle first, since that can be undone.
+    before = copy.deepcopy(_handle_state(buffer))
+    try:
+        _set_handle_state(buffer, state or before)
+        buffer.storage._table.restore(checkpoint)
+    except BaseException:
+        _set_handle_state(buffer, before)
+        raise
+    buffer._batch_size = buffer.batch_size or state.get("batch_size")
     buffer._port.forget_episodes()
     if allow_pickle and not buffer.storage._allow_pickle:
         buffer.storage._allow_pickle = True
         buffer._connect()
-    if state:
-        buffer._batch_size = buffer.batch_size or state["batch_size"]
-        buffer.sampler.load_state_dict(state["sampler"])
-        buffer.transform.load_state_dict(state["transforms"])
-        if state["generator"] is not None and buffer._seeds.generator is not None:
-            buffer._seeds.generator.set_state(state["generator"].cpu())
 
 
 def state_dict(buffer: ReplayBuffer) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from typing import TYPE_CHECKING, Any
 
@@ -117,8 +118,23 @@ def read_key(storage: Storage, port: Port, key: Any) -> Any:
 
 
 def rewrite(storage: Storage, port: Port, index: Any, rows: Any) -> None:
-    slots, _ = _slots(index, storage._table.used())
+    """Replaces stored rows, or appends if ``index`` names the first slots that have not been used."""
+    used = storage._table.used()
+    beyond = isinstance(index, slice) and (not used or (index.start or 0) >= used)
+    slots, _ = _slots(index, storage.max_size if beyond else used)
+    unused = np.arange(used, min(used + slots.size, storage.max_size))
+    if slots.size and np.array_equal(slots.ravel(), unused):
+        first = (
+            rows
+            if is_batch(rows) or isinstance(rows, list) or not slots.ndim
+            else _pytree.tree_leaves(rows)[0]
+        )
+        if slots.ndim and len(first) != len(slots):
+            raise ValueError(f"Got {len(first)} rows for {len(slots)} indices. Nothing was written.")
+        write = port.write
+    else:
+        write = functools.partial(port.rewrite, slots)  # type: ignore[assignment]
     try:
-        port.rewrite(slots, rows, slots.ndim)
+        write(rows, slots.ndim)
     except NeedsRows:
-        port.rewrite(slots, split_rows(rows, slots.ndim)[0], 1)
+        write(split_rows(rows, slots.ndim)[0], 1)

@@ -121,7 +121,7 @@ def describe(value: Any, batched: bool, in_place: bool) -> Description:
     if isinstance(value, NonTensorData):
         return "object", "non_tensor", value.data
     if isinstance(value, NonTensorStack):
-        return _SPLIT if batched else ("object", "rows", value.tolist())
+        return _SPLIT if batched else ("object", "non_tensor_stack", _listed(value))
     if isinstance(value, LazyStackedTensorDict):
         return _SPLIT if batched else ("object", "lazy_stack", (value.stack_dim, list(value.tensordicts)))
     if isinstance(value, TensorDictBase):
@@ -166,18 +166,24 @@ def _fields_of(instance: Any) -> TensorDictBase:
     return fields
 
 
+class _Stacked(list[Any]):
+    """The values of a non-tensor entry along a TensorDict's first dimension, unlike a list held as one."""
+
+
+def _listed(stack: Any) -> Any:
+    """A non-tensor stack as a list of its parts, which are stacks again or single values."""
+    return [part if isinstance(part, NonTensorStack) else part.data for part in stack.unbind(0)]
+
+
 def _stack_entries(rows: list[Any], batch_size: list[int]) -> NonTensorStack:
-    """An entry of a TensorDict from a list along its first dimension."""
     inner = batch_size[1:]
-
-    def entry(row: Any) -> Any:
-        nested = bool(inner) and isinstance(row, list) and len(row) == inner[0]
-        return _stack_entries(row, inner) if nested else NonTensorData(row, batch_size=inner)
-
     if len(rows) != batch_size[0]:
         each = len(rows) // batch_size[0]
-        rows = [rows[start : start + each] for start in range(0, len(rows), each)]
-    return NonTensorStack(*map(entry, rows))
+        rows = [_Stacked(rows[start : start + each]) for start in range(0, len(rows), each)]
+    nested = lambda row: inner and isinstance(row, _Stacked)  # noqa: E731
+    return NonTensorStack(
+        *(_stack_entries(row, inner) if nested(row) else NonTensorData(row, batch_size=inner) for row in rows)
+    )
 
 
 def rebuild(name: str, content: Any, around: list[int] | None, allow_pickle: bool) -> Any:
@@ -189,8 +195,8 @@ def rebuild(name: str, content: Any, around: list[int] | None, allow_pickle: boo
         return pickle.loads(content)
     if kind == "non_tensor":
         return content if around is None else NonTensorData(content, batch_size=around)
-    if kind == "rows":
-        return content if not around else _stack_entries(content, around)
+    if kind in ("rows", "non_tensor_stack"):
+        return _Stacked(content) if not around else _stack_entries(content, around)
     if kind == "tensorclass":
         cls = _find_class(detail)
         known = cls is not None and is_tensorclass(cls) and isinstance(content, TensorDictBase)
@@ -265,15 +271,15 @@ def _unbind(batch: Any) -> list[Any]:
     if isinstance(batch, NonTensorData):
         return [batch[index] for index in range(len(batch))]
     if isinstance(batch, TensorDictBase) and batch.batch_dims:
-        columns = {key: _unbind(batch.get(key)) for key in batch.keys()}  # noqa: SIM118
+        entries = {key: _unbind(batch.get(key)) for key in batch.keys()}  # noqa: SIM118
         size, rest = batch.batch_size[0], batch.batch_size[1:]
         return [
-            make_tensordict({key: rows[at] for key, rows in columns.items()}, rest, None)
+            make_tensordict({key: rows[at] for key, rows in entries.items()}, rest, None)
             for at in range(size)
         ]
     if (isinstance(batch, torch.Tensor) or is_tensorclass(batch)) and batch.ndim:
         return list(batch.unbind(0))
-    if isinstance(batch, list) or (isinstance(batch, np.ndarray) and batch.ndim):
+    if isinstance(batch, (list, range)) or (isinstance(batch, np.ndarray) and batch.ndim):
         return list(batch)
     if isinstance(batch, (dict, tuple)) and batch:
         columns = [_unbind(each) for each in (batch.values() if isinstance(batch, dict) else batch)]

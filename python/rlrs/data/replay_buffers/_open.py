@@ -72,10 +72,17 @@ def open_buffer(
     heterogeneous = storages.LazyStackStorage if lazy else storages.ListStorage
     storage = object.__new__(heterogeneous if settings["heterogeneous"] else storages.LazyMemmapStorage)
     storage._attach(table, device, ndim, allow_pickle)
+    storage._opened = True
+    if "state" in notes:
+        warnings.warn(
+            f"{str(path)!r} is a checkpoint, with only {table.capacity} slots, and writes will change it. "
+            "To go on from it, build a buffer and call loads.",
+            stacklevel=3,
+        )
     if "n_step" in given and given["n_step"] is None:
         arguments["gamma"] = None
     # The prioritized presets only build a sampler, and that is at hand.
     buffer = object.__new__(cls)
-    base = next(base for base in cls.__mro__ if "Prioritized" not in base.__name__)
+    base: Any = next(base for base in cls.__mro__ if "Prioritized" not in base.__name__)
     base.__init__(buffer, storage=storage, **arguments | given)
     return buffer

@@ -36,6 +36,26 @@ def eagerly(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return method(*args, **kwargs)
 
 
+def _about_to_change(out: Any) -> None:
+    """Makes a pending ``backward`` that needs the old batch raise, as after any change in place."""
+    leaves = (
+        out.values(True, True) if isinstance(out, TensorDictBase) else torch.utils._pytree.tree_leaves(out)
+    )
+    torch.autograd.graph.increment_version([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
+
+
+def _copy_into(out: Any, batch: Any) -> None:
+    if isinstance(batch, (dict, TensorDictBase)):
+        for key, value in batch.items():
+            _copy_into(out[key], value)
+    elif (out.shape, out.dtype) != (batch.shape, batch.dtype):
+        raise ValueError(
+            f"out has {out.dtype} of shape {out.shape} where the batch has {batch.dtype} of {batch.shape}."
+        )
+    else:
+        out[...] = batch
+
+
 class _Batches(IterableDataset[Any]):
     def __init__(self, buffer: Sampling, num_batches: int | None) -> None:
         self._buffer, self._num_batches = buffer, num_batches
@@ -66,6 +86,7 @@ class Sampling:
     #: Sampled rows are counted before they are drawn.
     _reserves = False
     _passes = 0
+    _told_end = False
 
     def _size(self, batch_size: int | None) -> int:
         if batch_size is not None:
@@ -95,13 +116,13 @@ class Sampling:
         return wait_until(ready, timeout, cancel_event)
 
     def _admit(self, size: int, wait: bool, timeout: float | None, cancel_event: Any) -> None:
-        """Waits for the rate limiter and, with ``wait``, for rows."""
+        """Waits for the rate limiter, and for something to draw."""
         limits = self._limits
 
         def ready() -> bool:
             if limits is not None and not self._table.may_sample(limits):
                 return False
-            return self._has_batch(size) if wait else self._table.len() > 0
+            return self._has_batch(size)
 
         self._wait(ready, timeout, cancel_event)
 
@@ -160,6 +181,14 @@ class Sampling:
             drawn = self._draw(size, self._seeds.next(), None, shape, out)
         return drawn if return_info else drawn[0]
 
+    def next(self) -> Any:
+        """The next batch, or None once at the end of an epoch."""
+        if self._sampler.ran_out and not self._told_end:
+            self._told_end = True
+            return None
+        self._told_end = False
+        return self.sample()
+
     def _layout(self, layout: str | None, padding_value: float, padding_side: str) -> Layout:
         if layout not in ("padded", "jagged") or padding_side not in ("left", "right"):
             raise ValueError(
@@ -181,11 +210,19 @@ class Sampling:
         storage, sampler, collate = self._storage, self._sampler, self._collate_fn
         if storage._heterogeneous and layout is None:
             layout = storage._layout if collate is None else ROWS
+        if out is not None:
+            _about_to_change(out)
         if self._native:
-            drawn = self._port.sample(size, seed, sampler._beta, epoch, layout, out, not self._reserves)
+            # The flags that mark slices are made after the rows have been gathered.
+            marked = out is not None and self._adds_keys and isinstance(sampler, SliceSampler)
+            drawn = self._port.sample(
+                size, seed, sampler._beta, epoch, layout, None if marked else out, not self._reserves
+            )
             if drawn is None:
                 return None
             batch, info, lengths = drawn
+            if marked:
+                _copy_into(self._trim(out, info["index"]), batch)
         else:
             batch, info, lengths = self._ask_sampler(size, layout, out)
         if out is not None:

@@ -35,9 +35,9 @@ class Seeds:
     The salt comes from the child's place in the family tree, not its process id, so a seeded run repeats.
     """
 
-    def __init__(self, generator: torch.Generator | None, salt: int = 0) -> None:
+    def __init__(self, generator: torch.Generator | None, salt: int | None = None) -> None:
         self.generator = generator
-        self._salt = salt
+        self._salt: int = _process._salt if salt is None else salt
         self._children = 0
         _live.add(self)
 
@@ -67,6 +67,10 @@ class Seeds:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._share() if is_starting_process() else self._reduce(self._salt)
+
+
+# The salt that a buffer built in this process starts with.
+_process = Seeds(None, 0)
 
 
 def _restore(state: tuple[str, bytes] | None, salt: int) -> Seeds:

@@ -38,14 +38,16 @@ _CPU = torch.device("cpu")
 _UNLIMITED = 2**28
 
 
-def _in_directory(max_size: int, scratch_dir: str | os.PathLike[str], existsok: bool) -> Table:
+def _in_directory(
+    max_size: int, scratch_dir: str | os.PathLike[str], existsok: bool, settings: str = "{}"
+) -> Table:
     directory = Path(scratch_dir).absolute()
     try:
-        return Table.in_directory(max_size, directory, existsok)
+        return Table.in_directory(max_size, directory, existsok, settings)
     except RuntimeError:
         # The buffer that has the old table open may be garbage already.
         gc.collect()
-        return Table.in_directory(max_size, directory, existsok)
+        return Table.in_directory(max_size, directory, existsok, settings)
 
 
 class Storage:
@@ -53,6 +55,7 @@ class Storage:
 
     _heterogeneous: ClassVar[bool] = False
     _layout: ClassVar[tuple[str, int, bool] | None] = None
+    _opened = False
 
     def _attach(self, table: Table, device: Device, ndim: int, allow_pickle: bool = True) -> None:
         self._table = table
@@ -108,7 +111,7 @@ class Storage:
         return self._deliver(_indexing.read(self, self._port(), index)[0])
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
-        """Replaces the stored rows at ``cursor``. New rows are written through a buffer."""
+        """Replaces the stored rows at ``cursor``, or appends rows if it names the first unused slots."""
         require_defaults("Storage.set", set_cursor=(set_cursor, True))
         self._fill()
         _indexing.rewrite(self, self._port(own_keys=_indexing.is_batch(data)), cursor, data)
@@ -292,13 +295,12 @@ class ListStorage(Storage):
             raise ValueError("A storage in a directory reserves its slots on disk, so it needs a max_size.")
         max_size = _UNLIMITED if max_size is None else positive("max_size", max_size)
         budget, ndim = None if max_bytes is None else positive("max_bytes", max_bytes), positive("ndim", ndim)
-        table = (
-            Table.in_memory(max_size)
-            if scratch_dir is None
-            else _in_directory(max_size, scratch_dir, existsok)
-        )
-        self._attach(table, device, ndim)
-        table.configure(json.dumps({"heterogeneous": True, "max_bytes": budget}))
+        settings = json.dumps({"heterogeneous": True, "max_bytes": budget})
+        if scratch_dir is None:
+            self._attach(Table.in_memory(max_size), device, ndim)
+            self._table.configure(settings)
+        else:
+            self._attach(_in_directory(max_size, scratch_dir, existsok, settings), device, ndim)
 
 
 class LazyStackStorage(ListStorage):

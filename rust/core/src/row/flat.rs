@@ -41,6 +41,11 @@ impl<'a> Flat<'a> {
         }
     }
 
+    /// The sizes of all its arrays and TensorDicts, end to end.
+    pub fn dims(&self) -> &[u32] {
+        &self.dims
+    }
+
     /// The type and bytes of what is just one tensor, array or number.
     pub fn into_array(mut self) -> Option<(DType, Cow<'a, [u8]>)> {
         let [kind, dtype, _rank] = self.skeleton[..] else { return None };

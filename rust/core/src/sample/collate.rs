@@ -128,10 +128,10 @@ impl<'a> Collator<'a> {
         match Shape::of(nodes) {
             Shape::Leaves => self.leaves(&self.cells(nodes)),
             Shape::Branches(container) => {
-                let own = self.shared_batch_size(nodes).0;
-                // Jagged leaves have no fixed size to put in a batch size.
+                // In a layout the rows' own batch sizes could differ, so they never count.
+                let stacked = matches!(self.collation, Collation::Stacked);
                 let batch_size =
-                    shape(self.batch, if matches!(self.collation, Collation::Jagged) { &[] } else { own });
+                    shape(self.batch, if stacked { self.shared_batch_size(nodes).0 } else { &[] });
                 let mut entries = Vec::new();
                 for (key, nodes) in children(nodes) {
                     self.path.0.push(key.clone());
@@ -292,7 +292,7 @@ impl Shape {
 }
 
 fn is_non_tensor(node: &Node) -> bool {
-    matches!(node, Node::Object(name, _) if &**name == "non_tensor")
+    matches!(node, Node::Object(name, _) if name.starts_with("non_tensor"))
 }
 
 fn inner<'a>(nodes: &Nodes<'a>) -> Nodes<'a> {

@@ -222,6 +222,10 @@ impl Table {
         self.header().lanes[lane % LANES].state().1
     }
 
+    pub fn abandon_epoch(&self, lane: usize) -> Result<()> {
+        self.require_writable().map(|()| self.header().lanes[lane % LANES].abandon())
+    }
+
     /// The id of the epoch for a new iterator: the current one if it has `needed` slots left, or else a new one.
     ///
     /// The `worker`s of one `DataLoader` pass give the same `key`, and join one epoch even after it has ended.

@@ -106,7 +106,10 @@ impl<'a> Ragged<'a> {
     pub fn copy_leaf(&self, row: &Row, leaf: &Leaf, into: &mut [u8]) -> Result<()> {
         let offset = self.offsets[row.offsets + leaf.index];
         match &row.copy {
-            Some(copy) => Ok(into.copy_from_slice(&copy[offset..offset + into.len()])),
+            Some(copy) => {
+                into.copy_from_slice(&copy[offset..offset + into.len()]);
+                Ok(())
+            }
             None => self.ring.read_blob(row.blob, offset, into),
         }
     }

@@ -15,22 +15,29 @@ use crate::table::stamp::Stamp;
 const BLOCK: usize = 32;
 
 /// A short, bounded wait for slots that are being written. It is one allowance for a whole call.
-pub(crate) struct Patience {
-    allowance: Duration,
-    since: Option<Instant>,
-}
+pub(crate) struct Patience(Duration);
 
 impl Patience {
     pub fn new(allowance: Duration) -> Self {
-        Self { allowance, since: None }
+        Self(allowance)
     }
 
-    fn lasts(&mut self) -> bool {
-        !self.allowance.is_zero() && self.since.get_or_insert_with(Instant::now).elapsed() < self.allowance
+    /// Lets another thread run, unless the allowance is spent.
+    fn pauses(&mut self) -> bool {
+        let left = !self.0.is_zero();
+        if left {
+            let start = Instant::now();
+            std::thread::yield_now();
+            self.0 = self.0.saturating_sub(start.elapsed().max(Duration::from_micros(2)));
+        }
+        left
     }
 
     /// Whether to look at `slot` again, which had no row a moment ago.
     pub fn waits_for(&mut self, ring: Ring, slot: usize) -> bool {
+        if self.0.is_zero() {
+            return false;
+        }
         let window = ring.window();
         let coming = match Stamp::load(ring.stamp(slot)).holder() {
             Some(holder) => ring.table.is_alive(holder),
@@ -40,10 +47,7 @@ impl Patience {
                     || ring.table.patrol().is_ok_and(|busy| busy.is_some())
             }
         };
-        coming && self.lasts() && {
-            std::thread::yield_now();
-            true
-        }
+        coming && self.pauses()
     }
 }
 
@@ -153,10 +157,14 @@ impl<'a> Reader<'a> {
             let masses = masses.get(first..first + block.len()).unwrap_or_default();
             let ahead = slots.get(first + BLOCK..).unwrap_or_default();
             if self.recipe.slices.is_none() {
-                self.rows.extend(block.iter().enumerate().filter_map(|(index, &slot)| {
-                    ahead.get(index).inspect(|&&later| ring.prefetch(later as usize));
-                    ring.observe(slot as usize, oldest)
-                }));
+                for (index, &slot) in block.iter().enumerate() {
+                    if let Some(&later) = ahead.get(index) {
+                        ring.prefetch(later as usize);
+                    }
+                    if let Some(row) = ring.observe(slot as usize, oldest) {
+                        self.rows.push(row);
+                    }
+                }
                 if self.rows.len() - start == block.len() && self.copy(start)? {
                     self.chosen.extend(block);
                     self.masses.extend(masses);
@@ -205,7 +213,7 @@ impl<'a> Reader<'a> {
                 self.lengths.extend(self.recipe.slices.as_ref().map(|_| length));
                 return Ok(true);
             }
-            if !self.patience.lasts() {
+            if !self.patience.pauses() {
                 return Ok(false);
             }
         }
@@ -234,8 +242,15 @@ impl<'a> Reader<'a> {
         let ring = self.ring;
         let (mut generation, mut weight) = (None, None);
         if let Some(tree) = ring.tree().filter(|_| matches!(self.recipe.order, Order::Prioritized)) {
-            generation =
-                Some(Array::integers(&shape, self.rows.iter().map(|row| ring.generation(row.ticket)))?);
+            let mut generations =
+                Array::integers(&shape, self.rows.iter().map(|row| ring.generation(row.ticket)))?;
+            if self.recipe.slices.as_ref().is_some_and(|slices| slices.pads()) {
+                // Padding belongs to no row, so a priority update for it is dropped.
+                for (slice, &length) in generations.data.chunks_exact_mut(8 * self.len).zip(&self.lengths) {
+                    slice[8 * length..].fill(0xFF);
+                }
+            }
+            generation = Some(generations);
             let (least, beta) = (tree.shaping().mass(tree.root().least()), self.request.beta as f32);
             let pads = self.recipe.slices.as_ref().is_none_or(|slices| slices.pads());
             let weights = self.masses.iter().enumerate().flat_map(|(unit, &mass)| {

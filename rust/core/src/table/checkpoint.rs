@@ -6,9 +6,10 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
+use std::time::Duration;
 
 use super::arena::{Blob, Log};
-use super::directory::{FILE_NAME, claim, make_directory, sync_directory};
+use super::directory::{FILE_NAME, UNFINISHED, claim, make_directory, sync_directory};
 use super::header::Identity;
 use super::links::Next;
 use super::ring::{Pick, Ring, Ticket};
@@ -18,8 +19,14 @@ use super::tree::Leaf;
 use super::{Table, file_id};
 use crate::error::{During, Error, Result, refuse};
 use crate::os;
+use crate::sample::Patience;
 
-const UNFINISHED: &str = ".unfinished-table-";
+/// The tickets that a copy covers, and the one at which their table was last emptied.
+#[derive(Clone, Default)]
+struct Extent {
+    origin: u64,
+    window: std::ops::Range<u64>,
+}
 
 /// One row, copied out of its table.
 #[derive(Default)]
@@ -32,10 +39,18 @@ struct Carried {
 }
 
 impl Ring<'_> {
-    /// Copies the row `ticket`, if it is there and stays whole meanwhile.
-    fn carry(&self, ticket: Ticket, into: &mut Carried) -> Result<bool> {
-        for _ in 0..3 {
-            let Some(row) = self.find(ticket, 0) else { return Ok(false) };
+    /// Copies the row `ticket`, or the row that has replaced it, and returns that row's ticket.
+    fn carry(&self, ticket: Ticket, into: &mut Carried, patience: &mut Patience) -> Result<Option<Ticket>> {
+        let slot = self.slot_of(ticket);
+        let mut tries = 0;
+        while tries < 8 {
+            let Some(row) = self.observe(slot, ticket.0.max(self.window().start)) else {
+                match patience.waits_for(*self, slot) {
+                    true => continue,
+                    false => break,
+                }
+            };
+            tries += 1;
             into.next = (self.layout.next != 0).then(|| self.next(row.slot));
             into.back = into.next.map_or(0, |_| self.back(row.slot).load(Relaxed));
             into.priority = self.tree().and_then(|tree| tree.load(row.slot).priority());
@@ -47,13 +62,16 @@ impl Ring<'_> {
             }
             let copied = match self.needed_blob(row.slot) {
                 Some(blob) => self.copy_blob(blob, into.blob.get_or_insert_default()),
-                None => Ok(drop(into.blob.take())),
+                None => {
+                    into.blob = None;
+                    Ok(())
+                }
             };
             if self.is_intact(&[row]) && into.next.is_none_or(|next| next == self.next(row.slot)) {
-                return copied.map(|()| true);
+                return copied.map(|()| Some(row.ticket));
             }
         }
-        Ok(false)
+        Ok(None)
     }
 
     /// Stores a carried row, whose ticket and links move by `shift`.
@@ -88,44 +106,52 @@ impl Ring<'_> {
         held.stamp.publish(self.stamp(held.slot));
     }
 
-    /// Replaces every row by those of `source`, in their slots if they fit there.
-    fn copy_from(&self, source: Ring, holder: Holder) -> Result<()> {
-        let (origin, window) = (source.header.origin.get(), source.window());
-        let same_slots =
-            source.capacity == self.capacity || window.end.saturating_sub(origin) <= self.capacity;
+    /// Replaces every row by those of `source`, in their slots if they fit there. Returns how many it copied.
+    ///
+    /// Writers may outrun the copy. Each slot then gives the row that it holds by that time, under the ticket
+    /// that it had in `extent`, and only rows that are the same number of laps late stay linked.
+    fn copy_from(&self, source: Ring, extent: &Extent, holder: Holder) -> Result<u64> {
+        let Extent { origin, window } = extent.clone();
+        let same_size = source.capacity == self.capacity;
+        let same_slots = same_size || window.end - origin <= self.capacity.min(source.capacity);
         // The first ticket of the lap that holds the oldest row, or that row's own where slots must move.
         let first = if same_slots { window.start / source.capacity * source.capacity } else { window.start };
-        let start = self.empty(if source.capacity == self.capacity { first } else { 0 });
-        let shift = start.wrapping_sub(first);
+        let shift = self.empty(if same_size { first } else { 0 }).wrapping_sub(first);
         self.header.evicted.raise(window.start.wrapping_add(shift));
 
         let mut log: Option<Log> = (self.layout.blob != 0).then(|| self.log(holder, true, 0));
-        let (mut row, mut scratch) = (Carried::default(), Vec::new());
-        let (mut ticket, mut end, mut patience) = (window.start, window.end, 2 * source.capacity);
-        while ticket < end {
+        let (mut row, mut scratch, mut copied) = (Carried::default(), Vec::new(), 0);
+        let mut patience = Patience::new(Duration::from_millis(100));
+        // Where the lateness changed, and to what.
+        let mut lateness = vec![(0, 0)];
+        for ticket in window.clone() {
             let moved = Ticket(ticket.wrapping_add(shift));
-            let whole = source.carry(Ticket(ticket), &mut row)?;
-            ticket += 1;
-            self.header.head.fetch_max(moved.0 + 1, SeqCst);
+            let found = source.carry(Ticket(ticket), &mut row, &mut patience)?;
+            let late = found.map_or(0, |found| found.0 - ticket);
+            if lateness.last().is_some_and(|&(_, last)| last != late) {
+                lateness.push((ticket, late));
+            }
+            let previous = ticket.saturating_sub(row.back.into());
+            if row.back != 0
+                && lateness[lateness.partition_point(|&(from, _)| from <= previous) - 1].1 != late
+            {
+                row.back = u32::MAX;
+            }
             let blob = match (&mut log, &row.blob) {
-                (Some(log), Some(bytes)) if whole => log.append([&bytes[..]].into_iter())?,
+                (Some(log), Some(bytes)) if found.is_some() => log.append([&bytes[..]].into_iter())?,
                 _ => Blob::default(),
             };
-            match whole.then(|| self.take(self.slot_of(moved), moved, holder)).flatten() {
-                Some(held) => self.place(&row, held, blob, shift, &mut scratch),
+            self.header.head.fetch_max(moved.0 + 1, SeqCst);
+            match found.and_then(|_| self.take(self.slot_of(moved), moved, holder)) {
+                Some(held) => {
+                    self.place(&row, held, blob, shift.wrapping_sub(late), &mut scratch);
+                    copied += 1;
+                }
                 None => self.doubt(moved.0 + 1),
             }
             log.iter_mut().for_each(Log::release);
-            // Writers have overtaken the copy: follow them, so that the rows which replaced the lost ones
-            // are saved instead.
-            let now = source.window();
-            if !whole && now.start >= ticket && patience > 0 {
-                patience = patience.saturating_sub(now.end - end.max(now.start));
-                (ticket, end) = (now.start, now.end);
-                self.doubt(ticket.wrapping_add(shift));
-            }
         }
-        self.header.head.fetch_max(end.wrapping_add(shift), SeqCst);
+        self.header.head.fetch_max(window.end.wrapping_add(shift), SeqCst);
         self.evict();
         self.rebuild_priorities(self.touched());
         if same_slots {
@@ -135,15 +161,20 @@ impl Ring<'_> {
                 .zip(&source.header.lanes)
                 .for_each(|(lane, saved)| lane.copy_from(saved));
         }
-        Ok(())
+        Ok(copied)
     }
 }
 
 impl Table {
-    /// Replaces this table's rows, counts and epochs by those of `source`.
-    fn copy_from(&self, source: &Table) -> Result<()> {
+    fn extent(&self) -> Result<Extent> {
+        let extent = |ring: Ring| Extent { origin: ring.header.origin.get(), window: ring.window() };
+        Ok(self.ring()?.map(extent).unwrap_or_default())
+    }
+
+    /// Replaces this table's rows, counts and epochs by those of `source`. Returns how many rows it copied.
+    fn copy_from(&self, source: &Table, extent: &Extent) -> Result<u64> {
         let (header, saved) = (self.header(), source.header());
-        let Some(from) = source.ring()? else { return self.clear(true) };
+        let Some(from) = source.ring()? else { return self.clear(true).map(|()| 0) };
         let form = &from.body.schema.form;
         let ring = self.sealed_ring(|settings| Schema::new(self.identity, settings, form.clone()))?;
         let describe = |ring: Ring| {
@@ -169,12 +200,13 @@ impl Table {
         let holder = self.holder()?;
         if ring.layout.blob != 0 {
             // Before anything is lost: a full disk must leave the old rows.
-            let live = from.window().filter_map(|ticket| from.needed_blob(from.slot_of(Ticket(ticket))));
+            let live =
+                extent.window.clone().filter_map(|ticket| from.needed_blob(from.slot_of(Ticket(ticket))));
             ring.make_room(live.map(|blob| blob.len as usize).sum())?;
         }
         let _busy = self.busy(holder, 0);
         header.pickled.fetch_or(saved.pickled.load(Acquire), SeqCst);
-        ring.copy_from(from.with_layout(&layout), holder)?;
+        let copied = ring.copy_from(from.with_layout(&layout), extent, holder)?;
         header.pickled.fetch_or(saved.pickled.load(Acquire), SeqCst);
         for (own, saved) in [
             (&header.written, &saved.written),
@@ -183,21 +215,31 @@ impl Table {
         ] {
             own.store(saved.load(Relaxed), Relaxed);
         }
-        Ok(())
+        Ok(copied)
     }
 
     /// Makes `blank` a copy of this table, with other `notes` if given.
-    fn fill(&self, blank: &Table, notes: Option<serde_json::Value>) -> Result<()> {
+    fn fill(&self, blank: &Table, extent: &Extent, notes: Option<serde_json::Value>) -> Result<()> {
         let settings = self.settings()?;
         blank.configure(Settings { notes: notes.unwrap_or(settings.notes), ..settings })?;
         if let Some(priorities) = self.priorities()? {
             blank.prioritize(priorities.alpha, priorities.eps)?;
         }
-        blank.copy_from(self)
+        // A row that is evicted, unlike one that is overwritten, leaves none in its place.
+        let stored = self.len()?.min(extent.window.end - extent.window.start);
+        let copied = blank.copy_from(self, extent)?;
+        if copied < stored / 2 && stored >= 16 {
+            return Err(Error::Busy(format!(
+                "Only {copied} of {stored} rows could be copied before writers evicted them, so nothing was \
+                 saved. Slow the writers, or raise max_bytes."
+            )));
+        }
+        Ok(())
     }
 
-    fn checkpoint_identity(&self, on_disk: bool) -> Result<Identity> {
-        Ok(Identity { capacity: self.used()?.max(1) as u64, checksums: true, on_disk })
+    fn checkpoint_identity(&self, extent: &Extent, on_disk: bool) -> Identity {
+        let capacity = (extent.window.end - extent.origin).clamp(1, self.capacity());
+        Identity { capacity, checksums: true, on_disk }
     }
 
     /// Saves a checkpoint in `directory`. One that is there stays whole until the new one replaces it.
@@ -221,20 +263,19 @@ impl Table {
         }
         let (file, name) =
             tempfile::Builder::new().prefix(UNFINISHED).tempfile_in(directory).during(action)?.into_parts();
-        let copy = Self::create(file, self.checkpoint_identity(true)?)?;
-        self.fill(&copy, Some(notes))?;
+        let extent = self.extent()?;
+        let copy = Self::create(file, self.checkpoint_identity(&extent, true))?;
+        self.fill(&copy, &extent, Some(notes))?;
         copy.flush()?;
         name.persist(&path).map_err(|failed| failed.error).during(action)?;
         sync_directory(directory)
     }
 
-    /// A checkpoint as the bytes of its file.
-    pub fn to_bytes(&self, notes: Option<serde_json::Value>) -> Result<Vec<u8>> {
-        let copy = Self::anonymous(self.checkpoint_identity(false)?)?;
-        self.fill(&copy, notes)?;
-        let mut bytes = vec![0; copy.file_len()?];
-        copy.file.read_exact_at(&mut bytes, 0).during(|| "Cannot read the checkpoint".into())?;
-        Ok(bytes)
+    /// A checkpoint in memory. The bytes of its `file` are all of it.
+    pub fn checkpoint(&self, notes: Option<serde_json::Value>) -> Result<Arc<Self>> {
+        let extent = self.extent()?;
+        let copy = Self::anonymous(self.checkpoint_identity(&extent, false))?;
+        self.fill(&copy, &extent, notes).map(|()| copy)
     }
 
     /// The checkpoint in `bytes`, open for reading.
@@ -247,7 +288,7 @@ impl Table {
 
     /// Makes this new table a copy of `source`, with its settings.
     pub fn imitate(&self, source: &Table) -> Result<()> {
-        source.fill(self, None)
+        source.fill(self, &source.extent()?, None)
     }
 
     /// Replaces the rows by those of `checkpoint`, after checking all of it.
@@ -282,7 +323,7 @@ impl Table {
                 "Cannot load while another process writes to this table. Stop it first.".into(),
             ));
         }
-        self.copy_from(checkpoint)?;
+        self.copy_from(checkpoint, &checkpoint.extent()?)?;
         match (self.priorities()?, checkpoint.priorities()?) {
             (Some(own), Some(saved)) if (own.alpha, own.eps) != (saved.alpha, saved.eps) => {
                 self.prioritize(saved.alpha, saved.eps)

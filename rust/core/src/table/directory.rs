@@ -2,16 +2,18 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
 use super::header::Identity;
-use super::{Table, already_open, file_id};
+use super::{Settings, Table, already_open, file_id};
 use crate::error::{During, Error, Result};
 use crate::os::{self, Lock};
 
 pub const FILE_NAME: &str = "table.rlrs";
+/// How the name starts of a file that is still being made.
+pub(super) const UNFINISHED: &str = ".unfinished-table-";
 /// Every process that has the table open shares a lock on this byte.
 const OPEN_BYTE: u64 = 0;
 
@@ -44,24 +46,33 @@ pub(super) fn claim(path: &Path) -> Result<Option<File>> {
 
 impl Table {
     /// A new table in `directory`. One that is there already is an error, unless `replace` is set.
-    pub fn in_directory(capacity: u64, directory: &Path, replace: bool) -> Result<Arc<Self>> {
+    pub fn in_directory(
+        capacity: u64,
+        settings: Settings,
+        directory: &Path,
+        replace: bool,
+    ) -> Result<Arc<Self>> {
         Self::check_capacity(capacity)?;
         make_directory(directory)?;
         let path = directory.join(FILE_NAME);
-        if replace && let Some(_old) = claim(&path)? {
-            fs::remove_file(&path).during(|| format!("Cannot replace {path:?}"))?;
+        let action = || format!("Cannot create {path:?}");
+        // It gets its name only once it can be opened.
+        let (file, name) =
+            tempfile::Builder::new().prefix(UNFINISHED).tempfile_in(directory).during(action)?.into_parts();
+        let table = Self::create(file, Identity { capacity, checksums: true, on_disk: true })?;
+        if settings != Settings::default() {
+            table.configure(settings)?;
         }
-        let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path);
-        let exists = file.as_ref().is_err_and(|error| error.kind() == ErrorKind::AlreadyExists);
-        let file = file.during(|| match exists {
-            true => format!(
-                "{directory:?} already holds a table. Open it with rlrs.open, or replace it with existsok=True"
-            ),
-            false => format!("Cannot create {path:?}"),
-        })?;
-        Self::create(file, Identity { capacity, checksums: true, on_disk: true }).inspect_err(|_| {
-            let _ = fs::remove_file(&path);
-        })
+        let named = match if replace { claim(&path)? } else { None } {
+            Some(_old) => name.persist(&path),
+            None => name.persist_noclobber(&path),
+        };
+        match named.map_err(|failed| failed.error) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Err(error).during(|| {
+                format!("{directory:?} already holds a table. Open it with rlrs.open, or replace it with existsok=True")
+            }),
+            other => other.during(action).map(|()| table),
+        }
     }
 
     /// Attaches to the table in `directory`, and returns how many torn rows that dropped. Only the first

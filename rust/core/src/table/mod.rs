@@ -161,6 +161,9 @@ impl Table {
         let sound =
             [&header.origin, &header.evicted, &header.doubt_until].iter().all(|floor| floor.is_sound())
                 && header.origin.get().is_multiple_of(identity.capacity)
+                && [&header.alpha, &header.eps]
+                    .iter()
+                    .all(|word| priority::is_allowed(f64::from_bits(word.load(Relaxed))))
                 && head < MAX_TICKET
                 && (head == 0 || table.place().is_sealed());
         if !sound {

@@ -10,6 +10,11 @@ use super::stamp::Stamp;
 use super::tree::{Leaf, MAX_MASS, Shaping, Tree};
 use crate::error::{Error, Result, refuse};
 
+/// Whether this can be a priority, an alpha or an eps.
+pub(super) fn is_allowed(value: f64) -> bool {
+    (0.0..=f64::from(f32::MAX)).contains(&value)
+}
+
 /// How a row's several values, such as one error for each agent, become its one priority.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -25,7 +30,7 @@ pub enum Reduction {
 impl Reduction {
     /// One priority for each of `rows` rows, from as many values for each or from one for all.
     pub(crate) fn apply(self, mut values: Vec<f64>, rows: usize) -> Result<Vec<f32>> {
-        if let Some(bad) = values.iter().find(|value| !(0.0..=f64::from(f32::MAX)).contains(value)) {
+        if let Some(bad) = values.iter().find(|&&value| !is_allowed(value)) {
             refuse!("A priority must be finite and not negative, but got {bad}. Nothing was changed.");
         }
         if values.len() == rows {
@@ -105,6 +110,8 @@ impl Ring<'_> {
     /// change. The caller's seat must be flagged busy.
     pub fn reconcile(&self, slots: &[u32]) {
         let Some(tree) = self.tree() else { return };
+        // With the fence that follows a publication: either this sees the row, or its writer sees the window.
+        std::sync::atomic::fence(SeqCst);
         let oldest = self.window().start;
         for slot in slots.iter().map(|&slot| slot as usize) {
             // The leaf first: if a writer comes in between, the exchange below fails.
@@ -122,7 +129,10 @@ impl Ring<'_> {
             };
             Stamp::end_reads();
             if wanted != leaf && stamp.is_current(self.stamp(slot)) {
-                let _ = tree.leaf(slot).compare_exchange(leaf.0, wanted.0, AcqRel, Relaxed);
+                let _ = tree.leaf(slot).compare_exchange(leaf.0, wanted.0, SeqCst, Relaxed);
+                if wanted != Leaf(0) && ticket.0 < self.window().start {
+                    let _ = tree.leaf(slot).compare_exchange(wanted.0, 0, SeqCst, Relaxed);
+                }
             }
         }
         tree.refresh(slots);
@@ -142,7 +152,7 @@ impl Table {
     /// Starts keeping priorities, or changes how they become probabilities. Rows without one get 1.
     pub fn prioritize(&self, alpha: f64, eps: f64) -> Result<()> {
         for (name, value) in [("alpha", alpha), ("eps", eps)] {
-            if !(0.0..=f64::from(f32::MAX)).contains(&value) {
+            if !is_allowed(value) {
                 refuse!("{name} must be finite and not negative, but got {value}.");
             }
         }

@@ -161,10 +161,10 @@ impl<'a> Ring<'a> {
     }
 
     /// The checksum of what `slot` holds now. `columns` stands in for reading its columns.
-    pub fn digest<'b>(
+    pub fn digest(
         &self,
         pick: Pick,
-        columns: Option<&mut dyn Iterator<Item = &'b [u8]>>,
+        columns: Option<&mut dyn Iterator<Item = &[u8]>>,
         scratch: &mut Vec<u8>,
     ) -> u32 {
         let mut hash = |offset: usize, len: usize, seed: u64| {

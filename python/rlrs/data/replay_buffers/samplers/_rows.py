@@ -65,6 +65,7 @@ class EngineSampler(Sampler):
     """A sampler that the engine runs. Its state is in the table, so every process shares it."""
 
     _table: Table | None = None
+    _seeds: Seeds | None = None
     _beta = 0.0
     #: The rows or slices in the buffer's batch.
     _batch_units = 1
@@ -105,7 +106,13 @@ class EngineSampler(Sampler):
         storage._fill()
         port = storage._port(recipe=self._recipe(False))
         drawn = port.sample(
-            positive("batch_size", batch_size), Seeds(None).next(), self._beta, None, None, None, False
+            positive("batch_size", batch_size),
+            (self._seeds or Seeds(None)).next(),
+            self._beta,
+            None,
+            None,
+            None,
+            False,
         )
         assert drawn is not None
         _, info, lengths = drawn
@@ -159,6 +166,8 @@ class SamplerWithoutReplacement(EngineSampler):
     def _bind(self, storage: Storage) -> None:
         if self._table is None:
             self._lane, storage._lanes = storage._lanes % LANES, storage._lanes + 1
+            if storage._lanes > LANES:
+                storage._table.abandon_epoch(self._lane)
         super()._bind(storage)
 
 

@@ -13,6 +13,10 @@ from markdown_it import MarkdownIt
 SCRIPT = Path(__file__).parents[1] / "benches" / "compare.py"
 compare = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 
+PYPROJECT = """
+build-system = { requires = ["maturin"], build-backend = "maturin" }
+tool.maturin = { bindings = "bin", python-source = "python" }
+"""
 BENCHMARKS = """
 import pytest
 import rlrs
@@ -96,6 +100,9 @@ def command(tmp_path):
         "benches/conftest.py": "def pytest_addoption(parser): parser.addoption('--no-peers', action='count')",
         "benches/test_small.py": BENCHMARKS,
         "pytest.ini": "",
+        "pyproject.toml": PYPROJECT,
+        "Cargo.toml": "[package]\nname = 'rlrs'\nversion = '0.1.0'\nedition = '2024'",
+        "src/main.rs": "fn main() {}",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -120,6 +127,14 @@ def test_the_commit_and_the_working_tree_take_turns_on_the_quick_benchmarks(comm
     assert both[0] == "test_small.py::test_array"
     assert "%" in both[5]
     assert (added[0], added[5]) == ("test_small.py::test_added[a | b]", "does not run at base")
+
+
+def test_a_commit_with_other_rust_sources_is_built(command, tmp_path):
+    (tmp_path / "Cargo.toml").write_text("not what the commit holds")
+    result = command("HEAD", "--runs", "2", "-k", "array")
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "target/compare/release/rlrs").exists()
+    assert (tmp_path / "order").read_text().split() == ["base", "tree", "tree", "base"]
 
 
 def test_a_benchmark_that_fails_in_the_working_tree_fails_the_comparison(command):

@@ -149,6 +149,8 @@ def test_rows_are_read_and_changed_by_index_across_shards(rb):
     assert rb[CAPACITY + 25]["x"] == 77
     with pytest.raises(IndexError):
         rb[CAPACITY + 26]
+    with pytest.raises(IndexError, match="add or extend"):
+        rb[2 * CAPACITY + 10] = rows([1])[0]
     with pytest.raises(ValueError, match="extra"):
         rb.writing_to(1).extend(rows([1]).set("extra", torch.ones(1)))
 

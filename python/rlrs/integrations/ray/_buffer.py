@@ -16,6 +16,8 @@ import ray
 from rlrs._arguments import require_defaults
 from rlrs.data import PrioritizedSampler, RandomSampler, ReplayBuffer, TensorDictReplayBuffer
 from rlrs.data.replay_buffers import Storage
+from rlrs.data.replay_buffers._indexing import _slots
+from rlrs.data.replay_buffers._keys import is_key
 from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 from rlrs.integrations.ray._port import ShardedPort
 from rlrs.integrations.ray._table import ShardedTable, connect
@@ -143,6 +145,14 @@ class RayReplayBuffer(TensorDictReplayBuffer):
         vars(handle._storage).update(_home=shard)
         handle._connect()
         return handle
+
+    def __setitem__(self, index: Any, rows: Any) -> None:
+        """Replaces stored rows. It cannot append, since the next slot depends on the shard written to."""
+        if not is_key(index):
+            used = self._table.used()
+            if not (_slots(index, used)[0] < used).any():
+                raise IndexError(f"No row is stored at {index!r}. Write new rows with add or extend.")
+        super().__setitem__(index, rows)
 
     def update_tensordict_priority(self, data: Any) -> None:
         if self._priority_key is None:

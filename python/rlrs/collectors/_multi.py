@@ -96,6 +96,8 @@ class _MultiCollector(BaseCollector):
         self._board = Board(num_workers)
         self._shared = SharedBatches(*((num_workers, 1) if self._in_step else (1, num_workers)))
         self._ordered, self._turn, self._orders_each = 0, 0, 1
+        # Batches that came while the workers were asked for something else, and are yielded next.
+        self._early: list[tuple[Actor, Any, Place | None]] = []
         self._processes: list[Worker] = []
         stop_with(self, self._processes)
         # A pickle of its own makes the policy a copy, even if its tensors are in shared memory.
@@ -141,6 +143,8 @@ class _MultiCollector(BaseCollector):
         actor.order(before, place, row)
 
     def _order_more(self) -> None:
+        if self._early:
+            return
         for depth in range(self._orders_each):
             for actor in self._actors:
                 if len(actor.orders) <= depth and self._wants_more(self._frames + self._ordered):
@@ -177,7 +181,7 @@ class _MultiCollector(BaseCollector):
             self._follow_policy()
         with self._ending_on_failure():
             self._order_more()
-            found = self._next_answer()
+            found = self._early.pop(0) if self._early else self._next_answer()
             if found is None or found[1] is False:
                 return None
             actor, answer, place = found
@@ -187,6 +191,11 @@ class _MultiCollector(BaseCollector):
         return None if batch is None else self._finish(batch, self._devices[actor.index])
 
     def _prepare_background(self) -> None:
+        if self.update_at_each_batch:
+            raise ValueError(
+                "update_at_each_batch would read the policy while the learner changes it. After start(), "
+                "call update_policy_weights_ instead."
+            )
         # With an order in reserve, a worker does not wait while the learner holds the GIL.
         self._orders_each = 2
 
@@ -215,13 +224,20 @@ class _MultiCollector(BaseCollector):
             )
 
     @contextlib.contextmanager
-    def _settled(self) -> Iterator[None]:
-        """Wait for the batches ordered ahead. Those that are not in the replay buffer are dropped."""
+    def _settled(self, restarting: Sequence[bool] | bool = True) -> Iterator[None]:
+        """Wait for the batches ordered ahead. Those of ``restarting`` workers are never yielded."""
         self._check_idle()
+        dropped = one_each("reset_idx", restarting, self.num_workers)
         with self._ending_on_failure():
+            # Nobody samples meanwhile, so a worker must not wait for a rate limiter. It keeps its batch.
+            self._board.cell(-1)[...] = 1
             while self._ordered and (found := self._next_answer()):
-                if self.replay_buffer is not None:
+                if self.replay_buffer is None:
+                    self._early.append(found)
+                elif found[1]:
                     self._count(found[0].frames_per_batch)
+            self._board.cell(-1)[...] = self._stopping.is_set()
+            self._early = [found for found in self._early if not dropped[found[0].index]]
             yield
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
@@ -233,19 +249,21 @@ class _MultiCollector(BaseCollector):
     def reset(self, reset_idx: Sequence[bool] | None = None) -> None:
         """Start new episodes with the next batch, in all workers or in those marked in ``reset_idx``."""
         chosen = one_each("reset_idx", True if reset_idx is None else list(reset_idx), self.num_workers)
-        with self._settled():
+        with self._settled(chosen):
             for actor in self._actors:
                 if chosen[actor.index]:
                     actor.ask("forward", "reset")
 
     def state_dict(self) -> dict[str, Any]:
         """The counts, and each worker's ``state_dict``."""
-        with self._settled():
-            workers = {f"worker{actor.index}": actor.ask("forward", "state_dict") for actor in self._actors}
+        with self._settled(restarting=False):
+            self._follow_policy()
+            workers = {f"worker{actor.index}": actor.ask("state_dict") for actor in self._actors}
         return {**workers, "frames": self._frames, "iter": self._batches - 1}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a ``state_dict``, with new episodes."""
+        self._check_idle()
         states = [state_dict[f"worker{actor.index}"] for actor in self._actors]
         if "policy_state_dict" in states[0]:
             self.policy.load_state_dict(states[0]["policy_state_dict"])

@@ -161,6 +161,8 @@ class Collector(BaseCollector):
         self._adopt_policy(own_copy=device_of(self.policy) not in (None, self.policy_device))
         self._ids, self._recycler = TrajectoryIds(), Recycler()
         self._stepper: Any = None
+        # A batch that a rate limiter held back, and its number of frames. It is written before any other.
+        self._unwritten: tuple[TensorDictBase, int] | None = None
         self._gives_up: Callable[[], Any] = self._stopping.is_set
         self._write_waits = replay_buffer is not None and _takes_timeout(replay_buffer.extend)
 
@@ -241,23 +243,27 @@ class Collector(BaseCollector):
         batch = self._postprocess(batch)
         if self.post_collect_hook is not None:
             self.post_collect_hook(batch)
-        if self.replay_buffer is None or self._write(batch):
+        if self.replay_buffer is None:
             self._count(frames)
-        return batch if self.replay_buffer is None else None
+            return batch
+        self._write(batch, frames)
+        return None
 
-    def _write(self, batch: TensorDictBase) -> bool:
-        """Whether the batch was written: a rate limiter may hold it back until the collector is shut down."""
-        if not self._write_waits:
-            self.replay_buffer.extend(batch)
-            return True
+    def _write(self, batch: TensorDictBase, frames: int) -> None:
+        """Write and count the batch; or keep it, if told to give up while a rate limiter holds it back."""
+        self._unwritten = None
         while True:
             try:
-                self.replay_buffer.extend(batch, timeout=_WRITE_SECONDS)
+                self.replay_buffer.extend(batch, **({"timeout": _WRITE_SECONDS} if self._write_waits else {}))
             except TimeoutError:
+                if not self._write_waits:
+                    raise
                 if self._gives_up():
-                    return False
+                    self._unwritten = batch, frames
+                    return
             else:
-                return True
+                self._count(frames)
+                return
 
     def _next_batch(self) -> TensorDictBase | None:
         return self._deliver(self._gather(self._frames, self._recycler))
@@ -270,7 +276,7 @@ class Collector(BaseCollector):
         """Start new episodes with the next batch. ``index`` is not implemented."""
         require_defaults("Collector.reset", index=(index, None))
         self._check_idle()
-        self._stepper = None
+        self._stepper = self._unwritten = None
 
     def state_dict(self) -> dict[str, Any]:
         """The counts, the policy's weights and the transforms' state. Not the episodes in progress."""

@@ -68,6 +68,9 @@ class RemoteCollector:
             return column
 
         before = collector._batches
+        if collector._unwritten is not None:
+            collector._write(*collector._unwritten)
+            return collector._batches > before
         batch = collector._deliver(collector._gather(frames, allocate))
         if batch is None:
             return collector._batches > before
@@ -82,6 +85,15 @@ class RemoteCollector:
     def set_seed(self, seed: int, static_seed: bool) -> int:
         seed_everything(seed)
         return self._collector.set_seed(seed, static_seed)
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the weights that the next batch would use."""
+        collector = self._collector
+        state = collector.state_dict()
+        if collector._weights is not None:
+            collector._weights.take(collector._actor)
+            state["policy_state_dict"] = collector._actor.state_dict()
+        return state
 
     def forward(self, method: str, *args: Any) -> Any:
         return getattr(self._collector, method)(*args)

@@ -209,7 +209,8 @@ class Worker:
         self.process.join(2)
         code = self.process.exitcode
         if code is not None and code < 0:
-            return WorkerDied(f"{self.name} was killed by {signal.Signals(-code).name}.")
+            names = {member.value: member.name for member in signal.Signals}
+            return WorkerDied(f"{self.name} was killed by {names.get(-code, f'signal {-code}')}.")
         how = f"exited with code {code}"
         return WorkerDied(f"{self.name} {how}.") if self.started else self._died_at_start(how)
 

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints constraints.txt
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt
 EXTENSION := python/rlrs/_core.abi3.so
 RUST := Cargo.toml $(shell find rust/core/src rust/python/src -name '*.rs') $(wildcard rust/*/Cargo.toml)
 export VIRTUAL_ENV := $(abspath $(VENV))
@@ -48,7 +48,7 @@ bench: build $(VENV)/all.stamp
 	$(BIN)/pytest benches --timeout 0 --benchmark-quiet $(ARGS)
 
 bench-compare: build $(VENV)/all.stamp
-	$(BIN)/python benches/compare.py $(BASE) $(ARGS)
+	@$(BIN)/python benches/compare.py "$(or $(BASE),HEAD)" $(ARGS)
 
 learn: build
 	$(BIN)/python benches/learn.py $(ARGS)

@@ -40,10 +40,8 @@ def test_atari_transitions(race):
         "rew": {},
         "done": {},
     }
-    window = {"size": 3, "gamma": 0.99, "rew": "rew", "next": "next_obs"}
-    peer = cpprb.PrioritizedReplayBuffer(
-        count, fields, alpha=0.7, next_of="obs", stack_compress="obs", Nstep=window
-    )
+    # With its own n-step option cpprb gives no next observation beside `next_of`, so it does one step.
+    peer = cpprb.PrioritizedReplayBuffer(count, fields, alpha=0.7, next_of="obs", stack_compress="obs")
     done, actions = torch.arange(length) == length - 1, torch.zeros(length, dtype=torch.int64)
     for _ in range(count // length):
         frames = torch.randint(256, (length + 4, 84, 84), dtype=torch.uint8)
@@ -54,5 +52,6 @@ def test_atari_transitions(race):
             obs=stacks[:-1], next_obs=stacks[1:], act=actions.numpy(), rew=np.ones(length), done=done.numpy()
         )
         peer.on_episode_end()
+    assert peer.sample(32)["next_obs"].size == ours.sample(32)["next", "pixels"].numel()
     contestants = {"rlrs": lambda: ours.sample(32), "cpprb": lambda: peer.sample(32, 0.5)}
     race("32 Atari transitions: 4-stacks, 3 steps, priorities", contestants, {"cpprb": 1})

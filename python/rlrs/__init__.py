@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["__version__", "open"]
 
-_SUBPACKAGES = {"collectors", "data", "envs", "modules", "objectives", "record"}
+_SUBPACKAGES = {"collectors", "data", "envs", "integrations", "modules", "objectives", "record"}
 
 
 def open(

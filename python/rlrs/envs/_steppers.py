@@ -121,6 +121,8 @@ class ArrayStepper:
         batch: Frame = {}
         others = []
         ended = 1 in now["done"].tobytes()
+        # Root entries that no policy sees repeat the previous step's "next", except in these steps.
+        starts: list[tuple[int, Frame]] = []
         try:
             for t in range(steps):
                 if ended:
@@ -133,6 +135,11 @@ class ArrayStepper:
                 if not t:
                     roots = self._columns(now, (), steps, allocate, batch)
                     nexts = self._columns(after, ("next",), steps, allocate, batch)
+                    repeats = set() if random is None else after.keys() - used_up
+                    shifted = [(key, column) for key, column in roots if key in repeats]
+                    roots = [(key, column) for key, column in roots if key not in repeats]
+                if shifted and (ended or not t):
+                    starts.append((t, now.copy()))
                 for key, column in roots:
                     column[t] = now[key]
                 for key, column in nexts:
@@ -145,6 +152,10 @@ class ArrayStepper:
                     break
         finally:
             self._now = {key: value for key, value in now.items() if key not in used_up}
+        for key, column in shifted:
+            column[1 : t + 1] = dict(nexts)[key][:t]
+            for start, frame in starts:
+                column[start] = frame[key]
         if isinstance(policy, RandomActions):
             self._carry({**self._carried, **policy.zeros}, now)
             others = [{**self._carried, **policy.zeros}] * (t + 1)

@@ -1,5 +1,6 @@
 //! The engine of rlrs. It knows nothing of Python.
 
+mod buffer;
 mod error;
 mod fork;
 mod limiter;
@@ -16,9 +17,9 @@ mod sync {
     pub use std::sync::atomic::{AtomicU64, Ordering, fence};
 }
 
+pub use buffer::Buffer;
 pub use error::{Error, Result};
 pub use limiter::RateLimiter;
-pub use memory::Buffer;
 pub use sample::{Batch, Collation, Destination, Order, Progress, Recipe, Request, Slicing, Steps};
 pub use table::{
     Episodes, FILE_NAME, FORMAT_VERSION, Field, LANES, MAX_CAPACITY, Priorities, Reduction, SEATS, Settings,

@@ -1,4 +1,4 @@
-//! Shared mappings and output buffers: all the raw memory access of the table.
+//! Shared mappings: all the raw access to a table's memory.
 //!
 //! Other processes write a mapping at any time, so no `&[u8]` is ever formed over one. Control words are
 //! reached as atomics. Row bytes are copied through raw pointers, and such a copy may race with a writer.
@@ -9,16 +9,16 @@
 //! - the caller discards the bytes unless the row's stamp is unchanged after an acquire fence, and a fence
 //!   also stops the compiler from moving the copy past that check or from repeating it later.
 
-use std::alloc::{Layout, alloc, dealloc};
 use std::fs::File;
-use std::ptr::{NonNull, copy_nonoverlapping};
+use std::ptr::{copy_nonoverlapping, null_mut};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use memmap2::{MmapOptions, MmapRaw};
+use rustix::mm::{MapFlags, MsyncFlags, ProtFlags, mmap, mmap_anonymous, msync, munmap};
 
-use crate::error::{During, Error, Result};
+use crate::error::{During, Result};
 
 pub(crate) const LINE: usize = 64;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// A type made of atomics alone, for which every bit pattern is valid.
 ///
@@ -28,27 +28,70 @@ pub(crate) unsafe trait Shared: Sync {}
 // SAFETY: they are atomics.
 unsafe impl Shared for AtomicU64 {}
 unsafe impl Shared for AtomicU32 {}
+unsafe impl<T: Shared, const N: usize> Shared for [T; N] {}
 
 /// Part of a file, mapped shared. Every access is checked against its bounds.
-pub(crate) struct Mapping(MmapRaw);
+pub(crate) struct Mapping {
+    start: *mut u8,
+    len: usize,
+    /// The addresses that it took, which include some to spare for alignment.
+    reserved: (*mut std::ffi::c_void, usize),
+}
+
+// SAFETY: it is made for use by many threads and processes at once; see the module's comment.
+unsafe impl Send for Mapping {}
+unsafe impl Sync for Mapping {}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: reserved in `new`, and every reference into it borrows `self`.
+        let _ = unsafe { munmap(self.reserved.0, self.reserved.1) };
+    }
+}
 
 impl Mapping {
+    /// A large mapping gets an address that agrees with its offset modulo a huge page, so that it can use them.
     pub fn new(file: &File, offset: usize, len: usize, writable: bool) -> Result<Self> {
-        let mut options = MmapOptions::new();
-        options.offset(offset as u64).len(len);
-        let map = if writable { options.map_raw(file) } else { options.map_raw_read_only(file) };
-        map.map(Self).during(|| format!("Cannot map {len} bytes of the table"))
+        let action = || format!("Cannot map {len} bytes of the table");
+        let page = rustix::param::page_size();
+        let (skipped, alignment) = (offset % page, if len >= 2 * HUGE_PAGE { HUGE_PAGE } else { page });
+        let (first, room) = (offset - skipped, skipped + len + alignment);
+        let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        // SAFETY: the fixed mapping replaces only a part of the addresses just reserved.
+        unsafe {
+            let base =
+                mmap_anonymous(null_mut(), room, ProtFlags::empty(), MapFlags::PRIVATE).during(action)?;
+            let aligned = base.byte_add(first.wrapping_sub(base.addr()) % alignment);
+            let mapping = Self { start: aligned.byte_add(skipped).cast(), len, reserved: (base, room) };
+            mmap(aligned, skipped + len, access, MapFlags::SHARED | MapFlags::FIXED, file, first as u64)
+                .during(action)?;
+            Ok(mapping)
+        }
     }
 
+    #[inline(always)]
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.len
+    }
+
+    /// Moves to a huge page each extent that starts in `entered` and ends by `end`. A random draw then
+    /// spends far less time on finding its pages.
+    #[inline]
+    pub fn enlarge_pages(&self, entered: std::ops::Range<usize>, end: usize) {
+        let mut extent = (self.start.addr() + entered.start).next_multiple_of(HUGE_PAGE) - self.start.addr();
+        while extent < entered.end && extent + HUGE_PAGE <= end && self.len >= 2 * HUGE_PAGE {
+            // The kernel does nothing for an extent that has no page yet.
+            std::hint::black_box(self.word(extent).load(std::sync::atomic::Ordering::Relaxed));
+            crate::os::collapse(self.pointer(extent, HUGE_PAGE), HUGE_PAGE);
+            extent += HUGE_PAGE;
+        }
     }
 
     #[inline(always)]
     pub fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(len <= self.len() && offset <= self.len() - len, "access outside the mapping");
         // SAFETY: in bounds, as just checked.
-        unsafe { self.0.as_mut_ptr().add(offset) }
+        unsafe { self.start.add(offset) }
     }
 
     #[inline(always)]
@@ -91,9 +134,14 @@ impl Mapping {
     pub fn prefetch(&self, offset: usize, len: usize) {
         let mut line = offset & !(LINE - 1);
         while line < offset + len {
-            prefetch(self.0.as_ptr().wrapping_add(line));
+            prefetch(self.start.wrapping_add(line));
             line += LINE;
         }
+    }
+
+    #[inline(always)]
+    pub fn prefetch_line(&self, offset: usize) {
+        prefetch(self.start.wrapping_add(offset));
     }
 
     pub fn flush(&self) -> Result<()> {
@@ -101,7 +149,10 @@ impl Mapping {
     }
 
     pub fn flush_start(&self, len: usize) -> Result<()> {
-        self.0.flush_range(0, len).during(|| "Cannot flush the table".into())
+        let skipped = self.start.addr() % rustix::param::page_size();
+        // SAFETY: the range is mapped, from the start of its first page.
+        unsafe { msync(self.pointer(0, len).sub(skipped).cast(), skipped + len, MsyncFlags::SYNC) }
+            .during(|| "Cannot flush the table".into())
     }
 }
 
@@ -144,70 +195,6 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             33..=64 => ends::<32>(from, to, len),
             65..=128 => ends::<64>(from, to, len),
             _ => std::ptr::copy(from, to, len),
-        }
-    }
-}
-
-/// The memory of one output array: ours, to be handed to torch or NumPy, or lent by the caller.
-///
-/// New memory is not cleared. Whoever makes an array writes every byte that its shape covers.
-pub struct Buffer {
-    data: NonNull<u8>,
-    len: usize,
-    allocation: Option<(NonNull<u8>, Layout)>,
-}
-
-// SAFETY: a buffer is the only way to its bytes, like a `Box<[u8]>`.
-unsafe impl Send for Buffer {}
-unsafe impl Sync for Buffer {}
-
-impl Buffer {
-    pub(crate) fn new(len: usize) -> Result<Self> {
-        let full = || Error::Io {
-            action: format!("Cannot allocate {len} bytes for a batch"),
-            source: std::io::Error::from_raw_os_error(libc::ENOMEM),
-        };
-        // Aligning by hand is several times cheaper than an aligned allocation.
-        let layout = Layout::from_size_align(len.saturating_add(LINE), 1).map_err(|_| full())?;
-        // SAFETY: the size is not zero.
-        let base = NonNull::new(unsafe { alloc(layout) }).ok_or_else(full)?;
-        // SAFETY: fewer than `LINE` bytes are skipped.
-        let data = unsafe { base.add(base.addr().get().wrapping_neg() % LINE) };
-        Ok(Self { data, len, allocation: Some((base, layout)) })
-    }
-
-    /// # Safety
-    /// `data` must be writable for `len` bytes, and used by nobody else, while the buffer lives.
-    pub unsafe fn lent(data: *mut u8, len: usize) -> Self {
-        Self { data: NonNull::new(data).unwrap_or(NonNull::dangling()), len, allocation: None }
-    }
-
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.data.as_ptr()
-    }
-}
-
-impl std::ops::Deref for Buffer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        // SAFETY: `len` private bytes.
-        unsafe { std::slice::from_raw_parts(self.data.as_ptr(), self.len) }
-    }
-}
-
-impl std::ops::DerefMut for Buffer {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: `len` private bytes.
-        unsafe { std::slice::from_raw_parts_mut(self.data.as_ptr(), self.len) }
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        if let Some((base, layout)) = self.allocation {
-            // SAFETY: allocated in `new` with this layout.
-            unsafe { dealloc(base.as_ptr(), layout) }
         }
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub(crate) use system::{Locks, PWRITE_FILLS_FASTER, grow, memory_file};
+pub(crate) use system::{Locks, PWRITE_FILLS_FASTER, collapse, grow, memory_file};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Lock {
@@ -88,6 +88,17 @@ mod system {
         Ok(file.into())
     }
 
+    /// Asks for mapped shared memory to be one huge page (Linux 6.1). It is only a wish: the contents stay
+    /// as they are, and after a refusal this process asks no more.
+    pub fn collapse(address: *mut u8, len: usize) {
+        const MADV_COLLAPSE: libc::c_int = 25;
+        static REFUSED: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+        // SAFETY: this advice changes no byte.
+        if !REFUSED.load(Relaxed) && unsafe { libc::madvise(address.cast(), len, MADV_COLLAPSE) } != 0 {
+            REFUSED.store(io::Error::last_os_error().raw_os_error() != Some(libc::EAGAIN), Relaxed);
+        }
+    }
+
     fn own_path(file: &File) -> String {
         format!("/proc/self/fd/{}", file.as_raw_fd())
     }
@@ -132,6 +143,8 @@ mod system {
     pub fn memory_file() -> io::Result<File> {
         tempfile::tempfile()
     }
+
+    pub fn collapse(_address: *mut u8, _len: usize) {}
 
     pub fn grow(file: &File, _start: u64, end: u64, _reserve: bool) -> io::Result<()> {
         rustix::fs::fcntl_setfl(file, rustix::fs::OFlags::APPEND)?;

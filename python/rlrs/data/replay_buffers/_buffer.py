@@ -187,6 +187,7 @@ class ReplayBuffer(Sampling):
             settings["episodes"] = merge_links(settings["episodes"], links, written)
         self._sampler = sampler
         self._native = type(sampler).sample is EngineSampler.sample
+        self._prioritized = isinstance(sampler, PrioritizedSampler)
         self._notifies = not type(sampler).__module__.startswith("rlrs.")
         # A buffer that has only opened the table must not describe it: its creator may be about to.
         if not (written or settings["notes"] or storage._opened):
@@ -390,7 +391,7 @@ class ReplayBuffer(Sampling):
             )
         if self._limits is not None or self._transforms.on_write:
             data = self._before_write(data, timeout)
-        if update_priority is False and priority is None and isinstance(self._sampler, PrioritizedSampler):
+        if update_priority is False and priority is None and self._prioritized:
             priority = self._sampler.default_priority
         batch_dims = self._storage.ndim
         if batch_dims > 1 and stream is not None and _indexing.is_batch(data):
@@ -410,7 +411,7 @@ class ReplayBuffer(Sampling):
             return eagerly(self.update_priority, index, priority, generation=generation)
         if self._notifies and type(self._sampler).update_priority is not PrioritizedSampler.update_priority:
             return self._sampler.update_priority(index, priority, storage=self._storage)
-        if not isinstance(self._sampler, PrioritizedSampler) and self._table.priorities() is None:
+        if not self._prioritized and self._table.priorities() is None:
             return warnings.warn("update_priority has no effect without a prioritized sampler.", stacklevel=2)
         return self._port.update_priority(_numbers(index), _numbers(priority), _numbers(generation))
 

@@ -22,12 +22,13 @@ from tensordict import (
 
 from rlrs import _core
 
-__all__ = ["CODEC", "PICKLE_REFUSAL", "as_dtype", "split_rows"]
+__all__ = ["CODEC", "CPU", "PICKLE_REFUSAL", "as_dtype", "split_rows"]
 
 _ATTRIBUTES = {"_tensordict", "_device", "_batch_size", "_td_dim_names"}
 _probe = TensorDict({}, [1])
 _KNOWN_LAYOUT = set(vars(_probe)) == _ATTRIBUTES and type(_probe._tensordict) is dict
 
+CPU = torch.device("cpu")
 TENSOR = torch.Tensor
 TENSORDICT = TensorDict if _KNOWN_LAYOUT else None
 
@@ -56,7 +57,7 @@ def make_tensordict(entries: dict[str, Any], batch_size: tuple[int, ...], device
 def as_dtype(data: np.ndarray, name: str, numpy: bool) -> Any:
     """Flat bytes as the type ``name``: an array if asked for or if torch lacks the type, else a tensor."""
     if numpy or not hasattr(torch, name):
-        if not hasattr(np, name):
+        if name not in np.sctypeDict:
             raise TypeError(f"NumPy has no {name} here. Use output='torch' for these rows.")
         return data.view(name)
     dtype = getattr(torch, name)

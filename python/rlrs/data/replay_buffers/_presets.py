@@ -37,7 +37,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
     _priority_key: Key
 
     def __init__(self, *, priority_key: Key = "td_error", **kwargs: Any) -> None:
-        self._priority_key = as_key(priority_key)
+        self._priority_key, self._priority_path = as_key(priority_key), as_path(priority_key)
         super().__init__(**kwargs)
 
     @property
@@ -51,14 +51,10 @@ class TensorDictReplayBuffer(ReplayBuffer):
         """Gives the rows of a sampled batch the priorities at its ``priority_key``, unless they have gone."""
         if is_dynamo_compiling():
             return eagerly(self.update_tensordict_priority, data)
-        if (
-            not (self._notifies or isinstance(self._sampler, PrioritizedSampler))
-            and self._table.priorities() is None
-        ):
+        if not (self._prioritized or self._notifies) and self._table.priorities() is None:
             return None
-        entries = data._tensordict if type(data) is TensorDict else data
-        priority = entries
-        for part in as_path(self._priority_key):
+        entries = priority = data._tensordict if type(data) is TensorDict else data
+        for part in self._priority_path:
             priority = None if priority is None else priority.get(part, None)
         index, generation = entries.get("index", None), entries.get("index_generation", None)
         if index is None or priority is None:
@@ -68,7 +64,9 @@ class TensorDictReplayBuffer(ReplayBuffer):
             # The index of a row that has batch dimensions of its own is expanded along them.
             while index.ndim > 1 and (index == index[..., :1]).all():
                 index, generation = index[..., 0], None if generation is None else generation[..., 0]
-        return self.update_priority(index, priority, generation=generation)
+        if self._notifies:
+            return self.update_priority(index, priority, generation=generation)
+        return self._port.update_priority(index, priority, generation)
 
 
 def _prioritized(

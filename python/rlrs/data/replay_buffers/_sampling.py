@@ -16,6 +16,7 @@ from rlrs._core import NothingToSampleError, Port, Table
 from rlrs.data.replay_buffers._indexing import ROWS, is_batch, map_tensors, stack_lazily
 from rlrs.data.replay_buffers._keys import positive
 from rlrs.data.replay_buffers._limits import wait_until
+from rlrs.data.replay_buffers._objects import CPU
 from rlrs.data.replay_buffers._prefetch import Prefetcher
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers._transforms import Transforms
@@ -241,7 +242,7 @@ class Sampling:
                 self._add_keys(batch, info)
         if self._pin_memory and out is None:
             batch = map_tensors(lambda each: each.pin_memory(), batch)
-        if storage.device is not None and storage.device.type != "cpu":
+        if storage.device is not None and storage.device != CPU:
             batch = storage._deliver(batch, non_blocking=self._pin_memory and out is None)
         for transform in self._transforms.on_read:
             batch = transform(batch)

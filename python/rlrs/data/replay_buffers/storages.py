@@ -18,7 +18,7 @@ from rlrs._arguments import require_defaults
 from rlrs._core import Port, Table
 from rlrs.data.replay_buffers import _indexing
 from rlrs.data.replay_buffers._keys import Key, as_path, is_key, positive
-from rlrs.data.replay_buffers._objects import CODEC, as_dtype
+from rlrs.data.replay_buffers._objects import CODEC, CPU, as_dtype
 from rlrs.data.replay_buffers._sharing import copy_table
 
 __all__ = [
@@ -33,7 +33,6 @@ __all__ = [
 Device = torch.device | str | int | None
 Directory = str | os.PathLike[str] | None
 
-_CPU = torch.device("cpu")
 # Slots cost nothing until they are used, and no Python list holds this many rows.
 _UNLIMITED = 2**28
 
@@ -70,7 +69,7 @@ class Storage:
 
     def _port(self, **options: Any) -> Port:
         options = {"numpy": self._output == "numpy", "allow_pickle": self._allow_pickle, **options}
-        return Port(self._table, CODEC, json.dumps(options), None if self._heterogeneous else _CPU)
+        return Port(self._table, CODEC, json.dumps(options), None if self._heterogeneous else CPU)
 
     def _settings(self) -> dict[str, Any]:
         return json.loads(self._table.settings())
@@ -82,7 +81,7 @@ class Storage:
             self._initial = None
 
     def _deliver(self, rows: Any, non_blocking: bool = False) -> Any:
-        if self.device is None or self.device == _CPU:
+        if self.device is None or self.device == CPU:
             return rows
         return _indexing.map_tensors(lambda each: each.to(self.device, non_blocking=non_blocking), rows)
 

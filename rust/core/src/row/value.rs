@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::skeleton::{Leaf, Node};
 use super::{Container, DType, Key, Kind, Number};
+use crate::buffer::Buffer;
 use crate::error::Result;
-use crate::memory::Buffer;
 
 pub struct Array {
     pub dtype: DType,

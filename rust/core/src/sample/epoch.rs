@@ -133,23 +133,32 @@ impl Permutation {
         }
     }
 
-    #[inline]
-    fn get(&self, position: usize) -> usize {
+    #[inline(always)]
+    fn shuffle(&self, value: u32) -> u32 {
         let mix = |half: u32, key: u32, bits: u32| {
             let once = (half ^ key).wrapping_mul(0x9E37_79B1);
             (once ^ once >> 15).wrapping_mul(0x85EB_CA6B) >> (32 - bits)
         };
-        let mut value = position as u32;
-        loop {
-            let (mut high, mut low) = (value >> self.low_bits, value & ((1 << self.low_bits) - 1));
-            for pair in self.keys.as_chunks::<2>().0 {
-                high ^= mix(low, pair[0], self.high_bits);
-                low ^= mix(high, pair[1], self.low_bits);
+        let (mut high, mut low) = (value >> self.low_bits, value & ((1 << self.low_bits) - 1));
+        for pair in self.keys.as_chunks::<2>().0 {
+            high ^= mix(low, pair[0], self.high_bits);
+            low ^= mix(high, pair[1], self.low_bits);
+        }
+        high << self.low_bits | low
+    }
+
+    /// Replaces each position by its slot. Each pass is free of branches, so its steps overlap.
+    fn apply(&self, values: &mut [u32]) {
+        let mut outside: Vec<u32> = (0..values.len() as u32).collect();
+        while !outside.is_empty() {
+            let mut kept = 0;
+            for at in 0..outside.len() {
+                let index = outside[at];
+                let value = self.shuffle(values[index as usize]);
+                (values[index as usize], outside[kept]) = (value, index);
+                kept += usize::from(value >= self.size);
             }
-            value = high << self.low_bits | low;
-            if value < self.size {
-                return value as usize;
-            }
+            outside.truncate(kept);
         }
     }
 }
@@ -173,10 +182,11 @@ pub(super) fn fill(
         reader.clear();
         let mut epoch = lane.state().1;
         match reader.request.epoch {
-            Some(id) if id != epoch.id => return Ok(false),
+            Some(id) if id != epoch.id || epoch.size > ring.capacity as usize => return Ok(false),
             Some(_) => {}
             None if ring.window().is_empty() => return Err(nothing_stored()),
-            None if epoch.left == 0 => {
+            // Only in a damaged file is an epoch larger than its table.
+            None if epoch.left == 0 || epoch.size > ring.capacity as usize => {
                 lane.begin(ring, epoch, random.next_u32());
                 epoch = lane.state().1;
             }
@@ -190,10 +200,15 @@ pub(super) fn fill(
         {
             examined += positions.len();
             slots.clear();
-            slots.extend(positions.map(|position| {
-                let slot = base + if shuffle { order.get(position) } else { position };
-                (if slot < ring.capacity as usize { slot } else { slot % ring.capacity as usize }) as u32
-            }));
+            slots.extend(positions.start as u32..positions.end as u32);
+            if shuffle {
+                order.apply(&mut slots);
+            }
+            let capacity = ring.capacity as usize;
+            for slot in &mut slots {
+                let moved = base + *slot as usize;
+                *slot = if moved < capacity { moved } else { moved % capacity } as u32;
+            }
             reader.take(&slots, &[], random)?;
         }
         if reader.missing() == 0 || (!drop_last && reader.missing() < reader.wanted) {
@@ -241,7 +256,7 @@ impl Table {
         let epoch = lane.state().1;
         let fits = match joined {
             Some(joined) => epoch.id & KEY == key && joined.load(SeqCst) != epoch.id,
-            None => epoch.left >= needed.max(1),
+            None => epoch.left >= needed.max(1) && epoch.size <= ring.capacity as usize,
         };
         if !fits {
             lane.begin(ring, epoch, key);
@@ -266,9 +281,10 @@ mod tests {
         #[test]
         fn a_permutation_visits_each_slot_once(size in 1usize..3000, key in 0..=KEY) {
             let order = Permutation::new(size, key);
-            let mut slots: Vec<_> = (0..size).map(|position| order.get(position)).collect();
+            let mut slots: Vec<_> = (0..size as u32).collect();
+            order.apply(&mut slots);
             slots.sort_unstable();
-            proptest::prop_assert!(slots.into_iter().eq(0..size));
+            proptest::prop_assert!(slots.into_iter().eq(0..size as u32));
         }
     }
 }

@@ -121,9 +121,15 @@ impl<'a> Gather<'a> {
                 1 => copy_each::<1>(ring, field, rows, into),
                 4 => copy_each::<4>(ring, field, rows, into),
                 8 => copy_each::<8>(ring, field, rows, into),
+                width if !field.is_column() => {
+                    let (map, offset, stride) = (ring.map, field.offset, field.stride);
+                    for (row, into) in rows.iter().zip(into.chunks_exact_mut(width)) {
+                        map.read(offset + row.slot * stride, into);
+                    }
+                }
                 width => {
                     for (index, (row, into)) in rows.iter().zip(into.chunks_exact_mut(width)).enumerate() {
-                        if let Some(next) = rows.get(index + 1).filter(|_| field.is_column()) {
+                        if let Some(next) = rows.get(index + 1) {
                             ring.map.prefetch(field.at(next.slot), 256);
                         }
                         ring.map.read(field.at(row.slot), into);

@@ -15,8 +15,8 @@ use std::time::Duration;
 use rand::SeedableRng;
 use serde::Deserialize;
 
+use crate::buffer::Buffer;
 use crate::error::{Error, Result, refuse};
-use crate::memory::Buffer;
 use crate::row::{Array, DType, Flat, Number, Path, Value};
 use crate::table::Table;
 pub use epoch::Progress;

@@ -6,6 +6,7 @@ mod checkpoint;
 mod directory;
 mod document;
 pub(crate) mod header;
+mod lanes;
 pub(crate) mod links;
 pub(crate) mod priority;
 mod recover;

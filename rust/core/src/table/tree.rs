@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 use rand::RngExt;
 
 use super::header::Header;
+use super::lanes::{INFINITY, Lanes, PRESENT, Plain, Work, dispatch};
 use super::refresh::{Levels, refresh};
 use super::ring::Ring;
 use super::schema::{TREE_BLOCK, tree_blocks};
@@ -16,8 +17,6 @@ use crate::sample::Random;
 
 /// With this much in every slot of the largest table, the sums still fit an `f32`.
 pub(crate) const MAX_MASS: f32 = 1e28;
-const PRESENT: u32 = 1 << 31;
-const INFINITY: u32 = 0x7F80_0000;
 
 pub(crate) struct Level {
     offset: usize,
@@ -76,8 +75,7 @@ impl Shaping {
     }
 }
 
-/// The bits of a node's sum, minimum and maximum. The minimum is kept as `INFINITY` less its bits, so that
-/// zero is neutral for it too and the largest value wins.
+/// The bits of a node's sum, minimum and maximum.
 pub(crate) struct Totals([u32; 3]);
 
 impl Totals {
@@ -92,30 +90,6 @@ impl Totals {
     pub fn greatest(&self) -> f32 {
         f32::from_bits(self.0[2])
     }
-}
-
-/// Folds sixteen floats in an order that compiles to vector instructions.
-#[inline(always)]
-fn fold(bits: [u32; 16], combine: impl Fn(f32, f32) -> f32) -> u32 {
-    let value = bits.map(f32::from_bits);
-    let lane: [f32; 4] = std::array::from_fn(|i| {
-        combine(combine(value[i], value[i + 4]), combine(value[i + 8], value[i + 12]))
-    });
-    combine(combine(lane[0], lane[2]), combine(lane[1], lane[3])).to_bits()
-}
-
-#[inline(always)]
-fn larger(a: f32, b: f32) -> f32 {
-    if a > b { a } else { b }
-}
-
-/// Picks one of four in proportion to its weight, given a point below their total. Returns the point within it.
-#[inline(always)]
-fn choose(weights: [f64; 4], point: f64) -> (usize, f64) {
-    let below = [0.0, weights[0], weights[0] + weights[1], weights[0] + weights[1] + weights[2]];
-    let index =
-        usize::from(below[1] <= point) + usize::from(below[2] <= point) + usize::from(below[3] <= point);
-    (index, point - below[index])
 }
 
 #[derive(Clone, Copy)]
@@ -170,27 +144,13 @@ impl<'a> Tree<'a> {
     }
 
     #[inline(always)]
-    fn totals(&self, level: usize, block: usize) -> Totals {
+    fn totals(&self, lanes: impl Lanes, level: usize, block: usize) -> Totals {
         let start = self.block(level, block);
-        let masses = self.map.lanes::<16>(start);
-        let rest = self.map.lanes::<32>(start + LINE);
-        let (minima, maxima) = if level == 0 {
-            // A row that can never be drawn must not set the scale of the weights.
-            let drawn = |i: usize| u32::from(masses[i] != 0).wrapping_neg();
-            let priorities: [u32; 16] = std::array::from_fn(|i| rest[2 * i] & !PRESENT);
-            let present = |i: usize| (rest[2 * i] as i32 >> 31) as u32;
-            (
-                std::array::from_fn(|i| INFINITY.wrapping_sub(priorities[i]) & drawn(i) & present(i)),
-                priorities,
-            )
-        } else {
-            (std::array::from_fn(|i| rest[i]), std::array::from_fn(|i| rest[16 + i]))
-        };
-        Totals([fold(masses, |a, b| a + b), fold(minima, larger), fold(maxima, larger)])
+        Totals(lanes.totals(self.map.lanes(start), self.map.lanes(start + LINE), level == 0))
     }
 
     pub fn root(&self) -> Totals {
-        self.totals(self.levels.len() - 1, 0)
+        self.totals(Plain, self.levels.len() - 1, 0)
     }
 
     /// The largest priority in `slots`, or zero.
@@ -225,26 +185,7 @@ impl<'a> Tree<'a> {
         slots.clear();
         slots.resize(count, 0);
         masses.resize(count, 0.0);
-        for level in (0..self.levels.len()).rev() {
-            let last =
-                if level == 0 { self.ring.capacity as usize } else { self.levels[level - 1].blocks } - 1;
-            for (node, mass) in slots.iter_mut().zip(masses.iter_mut()) {
-                let children = self.map.lanes::<16>(self.block(level, *node as usize)).map(f32::from_bits);
-                let wide = |i: usize| f64::from(children[i]);
-                let lanes: [f64; 4] =
-                    std::array::from_fn(|i| (wide(i) + wide(i + 4)) + (wide(i + 8) + wide(i + 12)));
-                // A fresh number at each level: rounding cannot build up, nor a stale parent mislead.
-                let (lane, point) =
-                    choose(lanes, random.random::<f64>() * (lanes[0] + lanes[1] + lanes[2] + lanes[3]));
-                let (row, _) = choose(std::array::from_fn(|i| wide(lane + 4 * i)), point);
-                let child = *node as usize * 16 + lane + 4 * row;
-                *mass = if child <= last { children[lane + 4 * row] } else { 0.0 };
-                *node = child.min(last) as u32;
-                if level > 0 {
-                    self.map.prefetch(self.block(level - 1, *node as usize), 1);
-                }
-            }
-        }
+        dispatch(Descent { tree: *self, random, nodes: slots, masses });
         if !masses.iter().all(|&mass| mass > 0.0) {
             let mut kept = masses.iter().map(|&mass| mass > 0.0);
             slots.retain(|_| kept.next() == Some(true));
@@ -263,11 +204,86 @@ impl<'a> Tree<'a> {
         // Another machine's `powf` may round the other way.
         let close = |slot| self.node(0, slot, 0).load(Relaxed).abs_diff(self.mass_bits(shaping, slot)) <= 2;
         let exact = |level: usize, node| {
-            self.totals(level - 1, node).0 == [0, 1, 2].map(|part| self.node(level, node, part).load(Relaxed))
+            self.totals(Plain, level - 1, node).0
+                == [0, 1, 2].map(|part| self.node(level, node, part).load(Relaxed))
         };
         (0..slots).all(close)
             && (1..self.levels.len())
                 .all(|level| (0..slots.div_ceil(1 << (4 * level))).all(|node| exact(level, node)))
+    }
+}
+
+/// Whether the word differed. An equal value is not stored: any store may be a stale one, and must be reported.
+#[inline(always)]
+fn store(word: &AtomicU32, bits: u32) -> bool {
+    let differs = word.load(Relaxed) != bits;
+    if differs {
+        word.store(bits, Relaxed);
+    }
+    differs
+}
+
+/// Takes each of `nodes` from the root down to a slot.
+struct Descent<'a> {
+    tree: Tree<'a>,
+    random: &'a mut Random,
+    nodes: &'a mut [u32],
+    masses: &'a mut [f32],
+}
+
+impl Work for Descent<'_> {
+    #[inline(always)]
+    fn run(self, lanes: impl Lanes) {
+        let Self { tree, random, nodes, masses } = self;
+        let mut own = random.clone();
+        for level in (0..tree.levels.len()).rev() {
+            let last =
+                if level == 0 { tree.ring.capacity as usize } else { tree.levels[level - 1].blocks } - 1;
+            let (blocks, below) = (tree.block(level, 0), tree.block(level.saturating_sub(1), 0));
+            for (node, mass) in nodes.iter_mut().zip(masses.iter_mut()) {
+                let block = blocks + *node as usize * TREE_BLOCK;
+                // A fresh number at each level: rounding cannot build up, nor a stale parent mislead.
+                let chosen = lanes.choose(tree.map.lanes(block), own.random());
+                let child = *node as usize * 16 + chosen;
+                *node = child.min(last) as u32;
+                if level > 0 {
+                    tree.map.prefetch_line(below + *node as usize * TREE_BLOCK);
+                } else {
+                    *mass = if child <= last {
+                        f32::from_bits(tree.map.lanes::<1>(block + 4 * chosen)[0])
+                    } else {
+                        0.0
+                    };
+                }
+            }
+        }
+        *random = own;
+    }
+}
+
+/// Recomputes nodes above the lowest level.
+struct Parents<'a, F> {
+    tree: Tree<'a>,
+    level: usize,
+    nodes: &'a [u32],
+    changed: F,
+}
+
+impl<F: FnMut(u32)> Work for Parents<'_, F> {
+    #[inline(always)]
+    fn run(mut self, lanes: impl Lanes) {
+        let (tree, level) = (self.tree, self.level);
+        for &node in self.nodes {
+            let Totals(bits) = tree.totals(lanes, level - 1, node as usize);
+            let words: &[AtomicU32; 48] = tree.map.at(tree.block(level, node as usize / 16));
+            let lane = node as usize % 16;
+            if store(&words[lane], bits[0])
+                | store(&words[16 + lane], bits[1])
+                | store(&words[32 + lane], bits[2])
+            {
+                (self.changed)(node);
+            }
+        }
     }
 }
 
@@ -280,23 +296,8 @@ impl Levels for Tree<'_> {
 
     #[inline(always)]
     fn recompute(&self, level: usize, nodes: &[u32], mut changed: impl FnMut(u32)) {
-        // Storing only what differs leaves other processes' copies of the line valid.
-        let store = |word: &AtomicU32, bits: u32| {
-            let differs = word.load(Relaxed) != bits;
-            if differs {
-                word.store(bits, Relaxed);
-            }
-            differs
-        };
         if level > 0 {
-            for &node in nodes {
-                let Totals(bits) = self.totals(level - 1, node as usize);
-                let stored = [0, 1, 2].map(|part| store(self.node(level, node as usize, part), bits[part]));
-                if stored != [false; 3] {
-                    changed(node);
-                }
-            }
-            return;
+            return dispatch(Parents { tree: *self, level, nodes, changed });
         }
         let shaping = self.shaping();
         // Rows of one write usually share their priority, and so the cost of its power.

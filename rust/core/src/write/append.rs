@@ -6,9 +6,11 @@ use std::time::Duration;
 use super::Staged;
 use super::streams::Plan;
 use crate::error::{Error, Result};
+use crate::memory::HUGE_PAGE;
 use crate::os;
 use crate::table::links::Next;
 use crate::table::ring::{Pick, Ring, Ticket};
+use crate::table::schema::TREE_BLOCK;
 use crate::table::stamp::Holder;
 use crate::table::tree::Leaf;
 
@@ -18,14 +20,14 @@ const CHUNK_BYTES: usize = 1 << 20;
 const FRUITLESS_LAPS: u32 = 500;
 const PAUSE: Duration = Duration::from_millis(1);
 
-/// Returns each row's ticket.
+/// Returns each row's slot and, with a plan, its ticket.
 pub(super) fn append(
     ring: Ring,
     holder: Holder,
     staged: &Staged,
     plan: Option<&Plan>,
     ever: bool,
-) -> Result<Vec<Ticket>> {
+) -> Result<(Vec<u64>, Vec<Ticket>)> {
     // All writers together hide at most a quarter of the table.
     let share = ring.capacity as usize / (4 * ring.table.seats().len().max(1));
     let row_bytes = staged.columns.iter().map(|column| column.len()).sum::<usize>() / staged.rows;
@@ -37,10 +39,10 @@ pub(super) fn append(
         .filter(|_| needs_default)
         .map_or(1.0, |tree| ring.default_priority(tree, staged.rows, ever));
 
-    let mut tickets = Vec::with_capacity(staged.rows);
+    let (mut slots, mut tickets) = (Vec::with_capacity(staged.rows), Vec::new());
     let mut held = Vec::with_capacity(chunk.min(staged.rows));
     let (mut skipped, mut laps) = (0, 0);
-    while tickets.len() < staged.rows {
+    while slots.len() < staged.rows {
         if skipped >= ring.capacity {
             (skipped, laps) = (0, laps + 1);
             if laps > FRUITLESS_LAPS {
@@ -48,13 +50,13 @@ pub(super) fn append(
                     "Other writers hold all {} slots of this table, so only {} of {} rows were written. \
                      Use a larger table.",
                     ring.capacity,
-                    tickets.len(),
+                    slots.len(),
                     staged.rows
                 )));
             }
             std::thread::sleep(PAUSE);
         }
-        let (done, count) = (tickets.len(), chunk.min(staged.rows - tickets.len()));
+        let (done, count) = (slots.len(), chunk.min(staged.rows - slots.len()));
         let _busy = ring.table.busy(holder, count);
         claim(ring, holder, count, &mut held);
         if held.is_empty() {
@@ -62,14 +64,17 @@ pub(super) fn append(
             continue;
         }
         skipped = 0;
-        tickets.extend(held.iter().map(|row| row.ticket));
+        slots.extend(held.iter().map(|row| row.slot as u64));
+        if plan.is_some() {
+            tickets.extend(held.iter().map(|row| row.ticket));
+        }
         staged.copy(ring, &held, done, true);
-        for (index, &row) in (done..).zip(&held) {
-            if let Some(&blob) = staged.blobs.get(index) {
-                ring.set_blob(row.slot, blob);
-                ring.charge(row.slot, blob);
-            }
-            if let Some(plan) = plan {
+        for (row, &blob) in held.iter().zip(staged.blobs.get(done..).unwrap_or_default()) {
+            ring.set_blob(row.slot, blob);
+            ring.charge(row.slot, blob);
+        }
+        if let Some(plan) = plan {
+            for (index, &row) in (done..).zip(&held) {
                 ring.start_links(row, plan.previous(index, &tickets), plan.steps[index].ends);
             }
         }
@@ -88,7 +93,7 @@ pub(super) fn append(
         ring.header.written.fetch_add(held.len() as u64, Relaxed);
         ring.evict();
     }
-    Ok(tickets)
+    Ok((slots, tickets))
 }
 
 /// Claims `count` tickets and takes those of their slots that are free.
@@ -101,16 +106,47 @@ fn claim(ring: Ring, holder: Holder, count: usize, held: &mut Vec<Pick>) {
         Some(first + count as u64)
     });
     let start = ring.slot_of(Ticket(first));
-    let slot =
-        |offset: usize| if start + offset < capacity { start + offset } else { (start + offset) % capacity };
+    if first < header.origin.get() + ring.capacity && !ring.table.is_on_disk() {
+        enlarge_pages(ring, start..capacity.min(start + count));
+    }
     // One slot more, for the next call.
-    (0..=count).for_each(|offset| ring.prefetch(slot(offset)));
+    ring.map.prefetch(ring.at(start, 0), (count + 1) * ring.layout.stride);
     held.clear();
-    held.extend(
-        (0..count).filter_map(|offset| ring.take(slot(offset), Ticket(first + offset as u64), holder)),
-    );
+    let mut slot = start;
+    for ticket in first..first + count as u64 {
+        if let Some(row) = ring.take(slot, Ticket(ticket), holder) {
+            held.push(row);
+        }
+        slot = if slot + 1 == capacity { 0 } else { slot + 1 };
+    }
     if held.len() < count {
         ring.doubt(first + count as u64);
+    }
+}
+
+/// Prepares the memory of slots that are being filled for the first time.
+fn enlarge_pages(ring: Ring, slots: std::ops::Range<usize>) {
+    let (layout, capacity) = (ring.layout, ring.capacity as usize);
+    let region = |offset: usize, stride: usize, entered: &std::ops::Range<usize>, count: usize| {
+        // A table that is barely used takes no more memory than its rows.
+        if entered.end * stride >= HUGE_PAGE / 2 {
+            ring.map.enlarge_pages(
+                offset + entered.start * stride..offset + entered.end * stride,
+                offset + count * stride,
+            );
+        }
+    };
+    region(0, layout.stride, &slots, capacity);
+    for field in layout.fields.iter().filter(|field| field.is_column()) {
+        region(field.offset, field.stride, &slots, capacity);
+    }
+    if ring.tree().is_some() {
+        region(
+            layout.tree,
+            TREE_BLOCK,
+            &(slots.start.div_ceil(16)..slots.end.div_ceil(16)),
+            (layout.arena - layout.tree) / TREE_BLOCK,
+        );
     }
 }
 
@@ -153,8 +189,16 @@ impl Staged<'_> {
             if whole && ring.table.write_at(ring.body.start + field.at(held[0].slot), bytes).is_ok() {
                 continue;
             }
-            for (row, bytes) in held.iter().zip(bytes.chunks_exact(field.width)) {
-                ring.map.write(field.at(row.slot), bytes);
+            // With a constant width each copy is one move.
+            let each = |width: usize| {
+                for (row, bytes) in held.iter().zip(bytes.chunks_exact(width)) {
+                    ring.map.write(field.at(row.slot), bytes);
+                }
+            };
+            match field.width {
+                1 => each(1),
+                4 => each(4),
+                width => each(width),
             }
         }
     }

@@ -83,11 +83,16 @@ impl Writer {
         if let Some(plan) = &plan {
             plan.store_blobs(ring, holder, &mut staged)?;
         }
-        let tickets = append::append(ring, holder, &staged, plan.as_ref(), self.options.largest_ever);
+        let written = append::append(ring, holder, &staged, plan.as_ref(), self.options.largest_ever);
         if let Some((plan, streams)) = plan.zip(streams.as_deref_mut()) {
-            streams.commit(ring, plan, &staged.columns, tickets.as_deref().ok());
+            streams.commit(
+                ring,
+                plan,
+                &staged.columns,
+                written.as_ref().ok().map(|(_, tickets)| &tickets[..]),
+            );
         }
-        Ok(tickets?.into_iter().map(|ticket| ring.slot_of(ticket) as u64).collect())
+        Ok(written?.0)
     }
 
     /// Ends the open episodes of these streams, or of all, as if they were truncated.

@@ -1,0 +1,118 @@
+//! The memory of output arrays.
+
+use std::alloc::{Layout, alloc, dealloc};
+use std::ptr::NonNull;
+use std::sync::Mutex;
+
+use crate::error::{Error, Result};
+use crate::memory::LINE;
+
+/// The allocator gives blocks this large back to the system, and faulting them in again can cost more than
+/// filling them. So a few are kept for the next batches.
+const LARGE: usize = 1 << 17;
+const SPARE_BLOCKS: usize = 8;
+const SPARE_BYTES: usize = 1 << 27;
+
+/// Only ever tried, never waited for, so a fork cannot catch anybody behind it.
+static SPARE: Mutex<Vec<Block>> = Mutex::new(Vec::new());
+
+struct Block(NonNull<u8>, Layout);
+
+// SAFETY: it owns its bytes.
+unsafe impl Send for Block {}
+
+impl Block {
+    fn new(len: usize) -> Option<Self> {
+        let fits = |block: &Self| (len..len.saturating_add(len / 4)).contains(&block.1.size());
+        if len >= LARGE
+            && let Ok(mut spare) = SPARE.try_lock()
+            && let Some(found) = spare.iter().rposition(fits)
+        {
+            return Some(spare.remove(found));
+        }
+        let layout = Layout::from_size_align(len, 1).ok()?;
+        // SAFETY: the callers' size is not zero.
+        NonNull::new(unsafe { alloc(layout) }).map(|base| Self(base, layout))
+    }
+
+    fn recycle(self) {
+        if (LARGE..=SPARE_BYTES).contains(&self.1.size())
+            && let Ok(mut spare) = SPARE.try_lock()
+        {
+            spare.push(self);
+            while spare.len() > SPARE_BLOCKS
+                || spare.iter().map(|block| block.1.size()).sum::<usize>() > SPARE_BYTES
+            {
+                spare.remove(0);
+            }
+        }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: allocated in `new` with this layout.
+        unsafe { dealloc(self.0.as_ptr(), self.1) }
+    }
+}
+
+/// The memory of one output array: ours, to be handed to torch or NumPy, or lent by the caller.
+///
+/// New memory is not cleared. Whoever makes an array writes every byte that its shape covers.
+pub struct Buffer {
+    data: NonNull<u8>,
+    len: usize,
+    allocation: Option<Block>,
+}
+
+// SAFETY: a buffer is the only way to its bytes, like a `Box<[u8]>`.
+unsafe impl Send for Buffer {}
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    pub(crate) fn new(len: usize) -> Result<Self> {
+        let full = || Error::Io {
+            action: format!("Cannot allocate {len} bytes for a batch"),
+            source: std::io::Error::from_raw_os_error(libc::ENOMEM),
+        };
+        // Aligning by hand is several times cheaper than an aligned allocation.
+        let block = Block::new(len.saturating_add(LINE)).ok_or_else(full)?;
+        // SAFETY: fewer than `LINE` bytes are skipped.
+        let data = unsafe { block.0.add(block.0.addr().get().wrapping_neg() % LINE) };
+        Ok(Self { data, len, allocation: Some(block) })
+    }
+
+    /// # Safety
+    /// `data` must be writable for `len` bytes, and used by nobody else, while the buffer lives.
+    pub unsafe fn lent(data: *mut u8, len: usize) -> Self {
+        Self { data: NonNull::new(data).unwrap_or(NonNull::dangling()), len, allocation: None }
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.data.as_ptr()
+    }
+}
+
+impl std::ops::Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `len` private bytes.
+        unsafe { std::slice::from_raw_parts(self.data.as_ptr(), self.len) }
+    }
+}
+
+impl std::ops::DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: `len` private bytes.
+        unsafe { std::slice::from_raw_parts_mut(self.data.as_ptr(), self.len) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Some(block) = self.allocation.take() {
+            block.recycle();
+        }
+    }
+}

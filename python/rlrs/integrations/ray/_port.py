@@ -68,6 +68,9 @@ class ShardedPort:
         # The steps of an episode are linked only within a shard, so they must stay in one.
         first = self._turn if self._linked else self._turn + 1
         self._turn = next((shard for shard in live if shard >= first), live[0])
+        if self._linked and self._turn != first:
+            # A new name starts new episodes, so that none is continued there over the steps that it missed.
+            self._handle = (uuid.uuid4().hex, self._handle[1])
         return self._turn
 
     def write(
@@ -199,8 +202,9 @@ class ShardedPort:
         indices = np.concatenate(
             [at + shard * self._table.shard_capacity for shard, (_, at) in found.items()]
         )
-        # Only a slice skips, and it ascends.
-        order = np.argsort(indices if skip else np.concatenate([routes[shard] for shard in found]))
+        # Only a slice skips, and it ascends or descends.
+        direction = -1 if index.flat[0] > index.flat[-1] else 1
+        order = np.argsort(direction * indices if skip else np.concatenate([routes[at] for at in found]))
         rows = self._join([part for part, _ in found.values()], order, layout, out, keep=False)
         return rows, self._info({"index": indices[order]}), None
 

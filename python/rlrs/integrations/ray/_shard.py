@@ -23,6 +23,8 @@ Handle = tuple[str, str]
 
 # Beyond this many, the port that has been idle longest is dropped, and its open episodes end.
 _PORTS = 1024
+# A draw is made again, up to this many times in all, if the least priority changed while it was made.
+_DRAWS = 4
 
 
 class State(NamedTuple):
@@ -83,11 +85,16 @@ class Shard:
 
     def sample(self, handle: Handle, size: int, seed: int, beta: float, layout: Any) -> Any:
         """Rows, their info, and the mass that their weights are relative to; None with nothing to draw."""
-        try:
-            rows, info, _ = self.port(handle, "sample", size, seed, beta, None, layout, None, True)
-        except NothingToSampleError:
-            return None
-        return rows, {key: np.asarray(value) for key, value in info.items()}, self.state().least_mass()
+        least = self.state().least_mass()
+        for _ in range(_DRAWS):
+            try:
+                rows, info, _ = self.port(handle, "sample", size, seed, beta, None, layout, None, True)
+            except NothingToSampleError:
+                return None
+            before, least = least, self.state().least_mass()
+            if least == before:
+                break
+        return rows, {key: np.asarray(value) for key, value in info.items()}, least
 
     def read(self, handle: Handle, slots: np.ndarray, skip: bool, layout: Any, only: str | None) -> Any:
         """Rows and their slots. None if all were skipped."""

@@ -77,7 +77,7 @@ def select(package, paths, keywords):
     """The benchmarks' node ids, by file."""
     found = run_pytest(package, ["--collect-only", "-k", keywords, *paths])
     if found.returncode == pytest.ExitCode.NO_TESTS_COLLECTED:
-        sys.exit("No benchmark is selected. The compiled, training, Ray and language-model ones need --slow.")
+        sys.exit("No benchmark is selected. The compiled, training and language-model ones need --slow.")
     if found.returncode:
         sys.exit(found.stdout)
     files = defaultdict(list)
@@ -169,7 +169,7 @@ def parse():
     )
     parser.add_argument("-k", dest="keywords", help="select by a pytest keyword expression")
     parser.add_argument(
-        "--slow", action="store_true", help="allow the compiled, training, Ray and language-model benchmarks"
+        "--slow", action="store_true", help="allow the compiled, training and language-model benchmarks"
     )
     parser.add_argument("--runs", type=int, default=4, help="processes for each file and side (default: 4)")
     given = parser.parse_intermixed_args()

@@ -133,7 +133,7 @@ def rewrite(storage: Storage, port: Port, index: Any, rows: Any) -> None:
             raise ValueError(f"Got {len(first)} rows for {len(slots)} indices. Nothing was written.")
         write = port.write
     else:
-        write = functools.partial(port.rewrite, slots)  # type: ignore[assignment]
+        write = functools.partial(port.rewrite, slots)
     try:
         write(rows, slots.ndim)
     except NeedsRows:

@@ -1,6 +1,7 @@
 """Transforms of environments and of stored data."""
 
-from rlrs.envs.transforms._base import Compose, ObservationTransform, Transform
+from rlrs.envs.transforms._base import ObservationTransform, Transform
+from rlrs.envs.transforms._compose import Compose
 from rlrs.envs.transforms._env import TransformedEnv
 from rlrs.envs.transforms._episodes import (
     EndOfLifeTransform,

@@ -1,4 +1,4 @@
-"""``Transform``, ``Compose``, and the base of the transforms that also work on frames."""
+"""``Transform``, the class that every transform extends."""
 
 from __future__ import annotations
 
@@ -8,15 +8,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import nn
 
-from rlrs.data.tensor_specs import Bounded, Composite, Unbounded
+from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Key, as_keys
 
-__all__ = ["Compose", "ObservationTransform", "Transform"]
+__all__ = ["ObservationTransform", "Transform"]
 
 
 class _KeyList:
@@ -172,11 +170,11 @@ class Transform(nn.Module):
         return None if env is None else env._seen_by(self._predecessors())
 
     def _predecessors(self) -> list[Transform]:
-        outer = self._container
-        if not isinstance(outer, Compose):
-            return []
-        index = next(i for i, part in enumerate(outer) if part is self)
-        return [*outer._predecessors(), *list(outer)[:index]]
+        return self._container._ahead_of(self) if isinstance(self._container, Transform) else []
+
+    def _ahead_of(self, part: Transform) -> list[Transform]:
+        """The transforms that run before ``part``, which this one holds."""
+        return self._predecessors()
 
     def set_container(self, container: Any) -> None:
         if self._container is not None and self._container is not container:
@@ -240,264 +238,3 @@ class ObservationTransform(Transform):
     ) -> None:
         in_keys = ["observation", "pixels"] if in_keys is None else in_keys
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
-
-
-class _Function(Transform):
-    def __init__(self, function: Callable[[TensorDictBase], TensorDictBase]) -> None:
-        super().__init__()
-        self.function = function
-
-    def _call(self, next_tensordict: Any) -> Any:
-        return self.function(next_tensordict)
-
-    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        return self.function(tensordict_reset)
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self.function(tensordict)
-
-
-def as_transform(transform: Any) -> Transform:
-    if isinstance(transform, Transform):
-        return transform
-    if not callable(transform) or isinstance(transform, type) or hasattr(transform, "transform_output_spec"):
-        raise TypeError(
-            f"Expected a Transform from rlrs.envs or a function of a TensorDict, but got {transform!r}."
-        )
-    return _Function(transform)
-
-
-class Compose(Transform):
-    """Transforms applied in order, and their inverses in the opposite order. It is indexed like a list."""
-
-    def __init__(self, *trsfs: Any, transforms: Any = None) -> None:
-        super().__init__()
-        if transforms is not None and trsfs:
-            raise TypeError("Pass the transforms one by one or as transforms=, not both.")
-        if len(trsfs) == 1 and isinstance(trsfs[0], (list, tuple)):
-            transforms = trsfs[0]
-        self.transforms = nn.ModuleList()
-        for transform in trsfs if transforms is None else transforms:
-            self.append(transform)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for part in self:
-            part.__dict__["_container"] = self
-
-    def insert(self, index: int, transform: Any) -> Compose:
-        """Add ``transform`` before position ``index``."""
-        if not -len(self) <= index <= len(self):
-            raise ValueError(f"The index must be from {-len(self)} to {len(self)}, but got {index}.")
-        transform = as_transform(transform)
-        transform.set_container(self)
-        self.transforms.insert(index if index >= 0 else index + len(self), transform)
-        self._specs_changed()
-        return self
-
-    def append(self, transform: Any) -> Compose:
-        """Add ``transform`` at the end."""
-        return self.insert(len(self), transform)
-
-    def pop(self, index: int | None = None) -> Transform:
-        """Remove a transform, by default the last, and return it."""
-        index = -1 if index is None else index
-        transform = self[index]
-        del self.transforms[index % len(self)]
-        transform.reset_parent()
-        self._specs_changed()
-        return transform
-
-    def __delitem__(self, index: int) -> None:
-        self.pop(index)
-
-    def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return Compose(*[part.clone() for part in list(self)[index]])
-        return self.transforms[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.transforms)
-
-    def __len__(self) -> int:
-        return len(self.transforms)
-
-    def _through(self, method: str, value: Any, *given: Any, backwards: bool = False) -> Any:
-        for part in reversed(list(self)) if backwards else self:
-            value = getattr(part, method)(*given, value)
-        return value
-
-    def _call(self, next_tensordict: Any) -> Any:
-        return self._through("_call", next_tensordict)
-
-    def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        return self._through("_step", next_tensordict, tensordict)
-
-    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        return self._through("_reset", tensordict_reset, tensordict)
-
-    def _inv_call(self, tensordict: Any) -> Any:
-        return self._through("_inv_call", tensordict, backwards=True)
-
-    def _reset_env_preprocess(self, tensordict: Any) -> Any:
-        return self._through("_reset_env_preprocess", tensordict, backwards=True)
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return self._through("__call__", tensordict)
-
-    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
-        return self._through("transform_observation_spec", observation_spec)
-
-    def transform_reward_spec(self, reward_spec: Composite) -> Composite:
-        return self._through("transform_reward_spec", reward_spec)
-
-    def transform_output_spec(self, output_spec: Composite) -> Composite:
-        return self._through("transform_output_spec", output_spec.clone())
-
-    def transform_input_spec(self, input_spec: Composite) -> Composite:
-        return self._through("transform_input_spec", input_spec.clone())
-
-    def set_missing_tolerance(self, mode: bool = False) -> None:
-        super().set_missing_tolerance(mode)
-        for part in self:
-            part.set_missing_tolerance(mode)
-
-    def empty_cache(self) -> None:
-        super().empty_cache()
-        for part in self:
-            part.empty_cache()
-
-    def clone(self) -> Transform:
-        twin = super().clone()
-        twin.transforms = nn.ModuleList([part.clone() for part in self])
-        twin.__setstate__({})
-        return twin
-
-    def dump(self, **kwargs: Any) -> None:
-        for part in self:
-            part.dump(**kwargs)
-
-    def close(self) -> None:
-        for part in self:
-            part.close()
-
-    def _leaf_transforms(self) -> list[Transform]:
-        return (
-            [leaf for part in self for leaf in part._leaf_transforms()] if type(self) is Compose else [self]
-        )
-
-
-class ArrayTransform(Transform):
-    """A transform whose hooks take frames of arrays as well as TensorDicts of tensors.
-
-    They use only what the two have in common. A subclass from outside this package is given TensorDicts.
-    """
-
-    def _named_keys(self) -> list[Key]:
-        """The keys that it uses. A frame has no entry for a whole group, so these must be leaves."""
-        return [*self.in_keys, *self.in_keys_inv, *self.out_keys_inv]
-
-    def _has_inverse(self) -> bool:
-        return bool(self.in_keys_inv)
-
-    def _fits_arrays(self) -> bool:
-        return True
-
-
-class ValueTransform(ArrayTransform):
-    """Applies ``_apply_transform`` to each of ``in_keys``, after a reset as after a step."""
-
-    def __init__(
-        self, in_keys: Any = None, out_keys: Any = None, in_keys_inv: Any = None, out_keys_inv: Any = None
-    ) -> None:
-        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
-        for ins, outs in ((self.in_keys, self.out_keys), (self.in_keys_inv, self.out_keys_inv)):
-            if len(ins) != len(outs):
-                raise ValueError(
-                    f"{type(self).__name__} needs one output key for each of {ins}, but got {outs}."
-                )
-
-    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        # Rewards are absent at a reset.
-        with self._tolerating_missing_keys():
-            return self._call(tensordict_reset)
-
-    def _transform_spec(self, spec: Any) -> Any:
-        """The spec of the result. This default holds for a function that keeps or reverses order."""
-        if isinstance(spec, Bounded) or (isinstance(spec, Unbounded) and spec.dtype == torch.uint8):
-            return spec_between(*map(self._apply_transform, spec.space))
-        return unbounded_like(self._apply_transform(spec.zero()))
-
-    def _map_specs(self, specs: Any, ins: list[Key], outs: list[Key], change: Callable[[Any], Any]) -> Any:
-        if not isinstance(specs, Composite):
-            return change(specs)
-        for source, target in zip(ins, outs, strict=True):
-            if source in specs:
-                specs[target] = change(specs[source])
-        return specs
-
-    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
-        return self._map_specs(observation_spec, self.in_keys, self.out_keys, self._transform_spec)
-
-    def transform_reward_spec(self, reward_spec: Composite) -> Composite:
-        return self._map_specs(reward_spec, self.in_keys, self.out_keys, self._transform_spec)
-
-    def transform_action_spec(self, action_spec: Composite) -> Composite:
-        """The inner environment's inputs are replaced by those that they are computed from."""
-        action_spec = self._map_specs(
-            action_spec, self.in_keys_inv, self.out_keys_inv, self._transform_input_spec
-        )
-        return action_spec.exclude(*[key for key in self.in_keys_inv if key not in self.out_keys_inv])
-
-    def transform_state_spec(self, state_spec: Composite) -> Composite:
-        return self.transform_action_spec(state_spec)
-
-    def _transform_input_spec(self, spec: Any) -> Any:
-        return self._transform_spec(spec)
-
-
-def spec_between(one: Tensor, other: Tensor) -> Bounded:
-    """The values between two bounds, in either order. A NaN, as from ``inf * 0``, is no bound."""
-    low, high = torch.minimum(one, other), torch.maximum(one, other)
-    if low.is_floating_point():
-        low, high = torch.where(low.isnan(), -torch.inf, low), torch.where(high.isnan(), torch.inf, high)
-    return Bounded(low.detach(), high.detach(), low.shape, low.device, low.dtype)
-
-
-def unbounded_like(value: Any) -> Unbounded:
-    return Unbounded(value.shape, value.device, value.dtype)
-
-
-def in_torch(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Any], Any]:
-    """Lets a method that is written for tensors take an array, and then return one."""
-
-    @functools.wraps(method)
-    def either(self: Any, value: Any) -> Any:
-        if type(value) is np.ndarray:
-            return method(self, torch.from_numpy(value)).numpy(force=True)
-        return method(self, value)
-
-    return either
-
-
-def zeros_like(value: Any, dtype: str) -> Any:
-    """Zeros of the kind and shape of ``value``. ``dtype`` is a name that NumPy and torch share."""
-    if isinstance(value, np.ndarray):
-        return np.zeros(value.shape, dtype)
-    return torch.zeros_like(value, dtype=getattr(torch, dtype))
-
-
-def entry_for(data: Any, value: np.ndarray) -> Any:
-    """``value`` as the kind of entry that ``data`` holds."""
-    return value if isinstance(data, dict) else torch.from_numpy(value)
-
-
-def reset_mask(tensordict: Any, parent: Any) -> Tensor | None:
-    """Which environments a reset concerns, or None for all."""
-    if isinstance(tensordict, dict):
-        mask = tensordict.get("_reset")
-        return None if mask is None else torch.from_numpy(mask)
-    mask = (
-        None if parent is None or tensordict is None else parent._any_flag_set(tensordict, parent.reset_keys)
-    )
-    return None if mask is None or mask.all() else mask

@@ -12,7 +12,9 @@ from rlrs.data.tensor_specs import Composite
 from rlrs.envs._array_env import ArrayEnv, fits_numpy
 from rlrs.envs._frames import Frame, path
 from rlrs.envs.common import EnvBase
-from rlrs.envs.transforms._base import ArrayTransform, Compose, Transform, as_transform
+from rlrs.envs.transforms._arrays import ArrayTransform
+from rlrs.envs.transforms._base import Transform
+from rlrs.envs.transforms._compose import Compose, as_transform
 
 __all__ = ["TransformedEnv"]
 

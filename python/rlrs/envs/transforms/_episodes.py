@@ -14,7 +14,7 @@ from rlrs._arguments import require_defaults
 from rlrs.data.tensor_specs import Bounded, Composite, Unbounded
 from rlrs.envs._frames import Key, path, sibling, to_array, widen
 from rlrs.envs._policies import RandomActions
-from rlrs.envs.transforms._base import ArrayTransform, entry_for, unbounded_like, zeros_like
+from rlrs.envs.transforms._arrays import ArrayTransform, entry_for, unbounded_like, zeros_like
 
 __all__ = ["EndOfLifeTransform", "InitTracker", "NoopResetEnv", "RewardSum", "StepCounter"]
 

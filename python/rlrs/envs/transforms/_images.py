@@ -12,7 +12,7 @@ from torch import Tensor
 from rlrs._arguments import require_defaults
 from rlrs.data.tensor_specs import Bounded
 from rlrs.envs._frames import Key, path, widen
-from rlrs.envs.transforms._base import ValueTransform, in_torch, reset_mask, spec_between, unbounded_like
+from rlrs.envs.transforms._arrays import ValueTransform, in_torch, reset_mask, spec_between, unbounded_like
 
 __all__ = ["CatFrames", "GrayScale", "Resize", "ToTensorImage"]
 

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Bounded, Composite
 from rlrs.envs._frames import Key, as_keys, path
-from rlrs.envs.transforms._base import ArrayTransform, ValueTransform, spec_between, unbounded_like
+from rlrs.envs.transforms._arrays import ArrayTransform, ValueTransform, spec_between, unbounded_like
 
 __all__ = ["CatTensors", "ExcludeTransform", "RenameTransform"]
 

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from rlrs._arguments import require_defaults
 from rlrs.envs._frames import Key, to_array
 from rlrs.envs._shared_memory import Block, Layout
-from rlrs.envs.transforms._base import Compose, Transform, ValueTransform, reset_mask, unbounded_like
+from rlrs.envs.transforms._arrays import ValueTransform, reset_mask, unbounded_like
+from rlrs.envs.transforms._base import Transform
+from rlrs.envs.transforms._compose import Compose
 from rlrs.envs.transforms._values import affine, as_floats
 
 __all__ = ["ObservationNorm", "VecNorm"]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlrs.data.tensor_specs import Bounded, Composite
 from rlrs.envs._frames import Key, leaves
-from rlrs.envs.transforms._base import ValueTransform, spec_between
+from rlrs.envs.transforms._arrays import ValueTransform, spec_between
 
 __all__ = [
     "ClipTransform",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from tensordict.nn import CudaGraphModule
 from torch import nn
 
 from rlrs._arguments import require_defaults
+from rlrs._utils import compile_with_warmup
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds
 from rlrs.collectors._weights import SharedWeights
@@ -38,11 +38,8 @@ def _first(*devices: Any) -> torch.device | None:
     return None if device is None else torch.empty(0, device=device).device
 
 
-def _compiled(policy: Any, options: bool | dict[str, Any]) -> Policy:
-    settings = dict(options) if isinstance(options, dict) else {}
-    eager_calls, calls = settings.pop("warmup", 1), itertools.count()
-    compiled = torch.compile(policy, **settings)
-    return lambda tensordict: (policy if next(calls) < eager_calls else compiled)(tensordict)
+def _settings(option: bool | dict[str, Any]) -> dict[str, Any]:
+    return option if isinstance(option, dict) else {}
 
 
 def _takes_timeout(extend: Callable[..., Any]) -> bool:
@@ -175,10 +172,9 @@ class Collector(BaseCollector):
         act, captured = self._actor, self._actor is not None and bool(compile_policy or cudagraph_policy)
         if captured:
             act, trusted = as_tensordict_policy(act, self.env, trusted), True
-            act = _compiled(act, compile_policy) if compile_policy else act
+            act = compile_with_warmup(act, **_settings(compile_policy)) if compile_policy else act
             if cudagraph_policy:
-                settings = cudagraph_policy if isinstance(cudagraph_policy, dict) else {}
-                act = CudaGraphModule(act, **{"in_keys": [], "out_keys": [], **settings})
+                act = CudaGraphModule(act, **{"in_keys": [], "out_keys": [], **_settings(cudagraph_policy)})
         self._act = prepare(act, self.env, trusted=trusted, device=self.policy_device, copy_outputs=captured)
         self._stand_in: RandomActions | None = None
 

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
-from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential, skip_existing
-from torch import Tensor, nn
+from tensordict.nn import TensorDictModule, TensorDictModuleBase
+from torch import nn
 
 from rlrs.data.tensor_specs import Composite
-from rlrs.envs._frames import Frame, Key, entries, is_dense, leaves, path, to_array
+from rlrs.envs._frames import Frame, Key, is_dense, leaves, path, to_array
+from rlrs.modules import _direct
 
 if TYPE_CHECKING:
     from rlrs.envs.common import EnvBase
@@ -109,15 +110,9 @@ def as_tensordict_policy(policy: Any, env: EnvBase, trusted: bool | None = False
     return TensorDictModule(policy, in_keys=names if named else observations, out_keys=env.action_keys)
 
 
-def _inherits(module: Any, base: type, *names: str) -> bool:
-    return isinstance(module, base) and all(
-        getattr(type(module), name) is getattr(base, name) and name not in vars(module) for name in names
-    )
-
-
 def _updating(policy: Any) -> Policy:
     def call(tensordict: TensorDictBase) -> TensorDictBase:
-        out = policy(tensordict)
+        out = _direct.call(policy, tensordict)
         if out is tensordict:
             return out
         if not (isinstance(out, dict) or is_tensor_collection(out)):
@@ -126,75 +121,6 @@ def _updating(policy: Any) -> Policy:
                 "TensorDict, or wrap the policy in a TensorDictModule."
             )
         return tensordict.update(out)
-
-    return call
-
-
-def _direct(module: TensorDictModule) -> Policy:
-    """What ``module.forward`` does for top-level keys, without its dispatch on the kind of argument."""
-    network, in_keys, out_keys = module.module, module.in_keys, module.out_keys
-
-    def call(tensordict: TensorDictBase) -> TensorDictBase:
-        found = entries(tensordict)
-        inputs = [found.get(key) for key in in_keys]
-        for value in inputs:
-            if type(value) is not Tensor:
-                return module(tensordict)
-        outputs = network(*inputs)
-        if type(outputs) is not Tensor and not isinstance(outputs, tuple):
-            if outputs is None:
-                outputs = ()
-            elif isinstance(outputs, (dict, TensorDictBase)) and all(key in outputs for key in out_keys):
-                outputs = tuple(outputs[key] for key in out_keys)
-        if not isinstance(outputs, tuple):
-            outputs = (outputs,)
-        if len(outputs) != len(out_keys):
-            raise RuntimeError(f"{network} returned {len(outputs)} values for the out_keys {out_keys}.")
-        for key, value in zip(out_keys, outputs, strict=True):
-            if key != "_":
-                tensordict.set(key, value)
-        return tensordict
-
-    return call
-
-
-def _stages(module: Any, hooks: list[Any]) -> list[Policy]:
-    """Plain sequences and modules unrolled into calls. ``hooks`` gains those that the calls would miss."""
-    in_place = getattr(module, "inplace", None) in (None, True)
-    if (
-        _inherits(module, TensorDictSequential, "forward", "__call__", "_run_module")
-        and in_place
-        and not (module.partial_tolerant or module._select_before_return)
-    ):
-        stages = [stage for part in module._module_iter() for stage in _stages(part, hooks)]
-    elif (
-        _inherits(module, TensorDictModule, "forward", "__call__", "_call_module", "_write_to_tensordict")
-        and module.inplace is True
-        and module._kwargs is None
-        and module.method is None
-        and not module.method_kwargs
-        and module.out_keys == module.out_keys_source
-        and all(isinstance(key, str) for key in module.in_keys)
-    ):
-        stages = [_direct(module)]
-    else:
-        return [module]
-    hooks += [module._forward_hooks, module._forward_pre_hooks]
-    return stages if getattr(module, "_compiled_call_impl", None) is None else [module]
-
-
-def _unrolled(policy: Any) -> Any:
-    hooks: list[Any] = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
-    stages = _stages(policy, hooks)
-    if stages == [policy]:
-        return policy
-
-    def call(tensordict: TensorDictBase) -> TensorDictBase:
-        if any(hooks) or skip_existing():
-            return policy(tensordict)
-        for stage in stages:
-            tensordict = stage(tensordict)
-        return tensordict
 
     return call
 
@@ -245,7 +171,7 @@ def prepare(
     spec = _random_spec(policy, env)
     if spec is not None:
         return RandomActions(env.rand_action if policy.action_spec is None else policy, spec)
-    call = _updating(_unrolled(as_tensordict_policy(policy, env, trusted)))
+    call = _updating(as_tensordict_policy(policy, env, trusted))
     if copy_outputs or (device is not None and torch.device(device) != (env.device or torch.device("cpu"))):
         return _isolated(call, device, env.device)
     return call

@@ -9,7 +9,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rlrs.objectives import _direct
+from rlrs.objectives import _encoders
 
 
 def next_key(key: NestedKey) -> tuple[str, ...]:
@@ -108,9 +108,15 @@ def gather(
     return inputs, absent
 
 
-def select(keys: Iterable[NestedKey], batch: TensorDictBase, *, at_next: bool = False) -> TensorDictBase:
+def select(
+    keys: Iterable[NestedKey],
+    batch: TensorDictBase,
+    given: TensorDictBase | None = None,
+    *,
+    at_next: bool = False,
+) -> TensorDictBase:
     """``gather`` for keys that must all exist."""
-    inputs, absent = gather(keys, batch, None, at_next)
+    inputs, absent = gather(keys, batch, given, at_next)
     if absent:
         raise _missing(absent, batch)
     return inputs
@@ -138,7 +144,7 @@ def run(
     network: Any, batch: TensorDictBase, given: TensorDictBase | None = None, *, at_next: bool = False
 ) -> TensorDictBase:
     """The outputs of ``network``; see ``gather`` for where its inputs come from."""
-    return apply(_direct.call, network, batch, given, at_next)[0]
+    return apply(_encoders.call, network, batch, given, at_next)[0]
 
 
 def output(outputs: TensorDictBase, key: NestedKey) -> Tensor:

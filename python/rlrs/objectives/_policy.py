@@ -9,7 +9,7 @@ from tensordict.nn import CompositeDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
-from rlrs.objectives import _direct
+from rlrs.modules import _direct
 from rlrs.objectives._batch import apply, read
 
 

@@ -12,8 +12,9 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs.objectives import _policy
-from rlrs.objectives._batch import read, require_rows, require_same_shape, select
+from rlrs.objectives import _encoders, _policy
+from rlrs.objectives._batch import output, read, require_rows, require_same_shape, select
+from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._max_entropy import MaxEntropyLoss
 from rlrs.objectives._off_policy import TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments
@@ -122,6 +123,7 @@ class CQLLoss(MaxEntropyLoss):
         self._keys_changed()
 
     @dispatch
+    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         policy, next_policy = (
             self._distribution(self.actor_network, tensordict),
@@ -141,9 +143,10 @@ class CQLLoss(MaxEntropyLoss):
     def _bellman_loss(self, batch: TensorDictBase, next_policy: _Policy) -> tuple[Tensor, Tensor, Tensor]:
         with torch.no_grad():
             if self.max_q_backup:
-                acted, _ = self._draw_many(next_policy)
-                rows = self._repeated_states(batch, acted, at_next=True)
-                next_q = self._by_state(self._target_q(rows, acted), batch).amax(-1).amin(0)
+                actions, _ = self._draw_many(next_policy)
+                critics = self.target_qvalue_network
+                values = [self._q_of_many(c, batch, next_policy, [actions], at_next=True) for c in critics]
+                next_q = torch.stack(values).amax(-1).amin(0)
             else:
                 acted, log_prob = self._draw(next_policy)
                 next_q = self._target_q(batch, acted, at_next=True).amin(0)
@@ -156,22 +159,18 @@ class CQLLoss(MaxEntropyLoss):
     def _penalty_loss(
         self, batch: TensorDictBase, q: Tensor, policy: _Policy, next_policy: _Policy
     ) -> tuple[Tensor, Tensor]:
-        key = self._tensor_keys.action
         with torch.no_grad():
-            stored = read(batch, key)
+            stored = read(batch, self._tensor_keys.action)
             uniform = q.new_empty(*batch.shape[:-1], batch.shape[-1] * self.num_random, stored.shape[-1])
             uniform.uniform_(-1, 1)
-            acted, log_prob = self._draw_many(policy)
-            next_acted, next_log_prob = self._draw_many(next_policy)
-            rows = self._repeated_states(batch, acted)
-        proposals: list[tuple[Tensor, Tensor | float]] = [
-            (uniform, stored.shape[-1] * math.log(0.5)),
-            (next_acted.get(key), next_log_prob),
-            (acted.get(key), log_prob),
-        ]
-        scores = [self._q(rows, acted.set(key, action)) - log_density for action, log_density in proposals]
-        scores_by_state = torch.cat([self._by_state(score, batch) for score in scores], -1)
-        soft_maximum = self.temperature * (scores_by_state / self.temperature).logsumexp(-1)
+            actions, log_prob = self._draw_many(policy)
+            next_actions, next_log_prob = self._draw_many(next_policy)
+            uniform_log_prob = torch.full_like(log_prob, stored.shape[-1] * math.log(0.5))
+            log_density = torch.cat([uniform_log_prob, next_log_prob, log_prob], -1)
+        proposals = [uniform, next_actions, actions]
+        with self._borrowed_frozen("qvalue_network"):
+            values = torch.stack([self._q_of_many(c, batch, policy, proposals) for c in self.qvalue_network])
+        soft_maximum = self.temperature * ((values - log_density) / self.temperature).logsumexp(-1)
         require_same_shape(q, "The predicted value", soft_maximum, "its soft maximum")
         penalties = self.min_q_weight * (soft_maximum - q)
         loss = penalties.sum(0)
@@ -250,8 +249,8 @@ class CQLLoss(MaxEntropyLoss):
         acted = policy[1].copy()
         return acted, _policy.rsample(policy[0], acted, self._tensor_keys.action)
 
-    def _draw_many(self, policy: _Policy) -> tuple[TensorDictBase, Tensor]:
-        """``num_random`` actions for each state, from the distribution's parameters repeated."""
+    def _draw_many(self, policy: _Policy) -> tuple[Tensor, Tensor]:
+        """``num_random`` actions for each state, as repeated rows; and ``log π``, ``[*batch, draws]``."""
         actor, acted = self.actor_network, self._repeated(policy[1])
         rebuild = actor.get_dist if getattr(actor, "return_composite", True) else actor.build_dist_from_params
         log_prob = _policy.rsample(rebuild(acted), acted, self._tensor_keys.action)
@@ -260,7 +259,7 @@ class CQLLoss(MaxEntropyLoss):
                 f"The log-probability of {list(acted.shape)} actions has shape {list(log_prob.shape)}. "
                 "It must be one number for each action, as from TanhNormal or an Independent distribution."
             )
-        return acted, log_prob
+        return acted.get(self._tensor_keys.action), log_prob.reshape(*policy[1].shape, self.num_random)
 
     def _repeated(self, rows: TensorDictBase) -> TensorDictBase:
         """Each row ``num_random`` times over, along the last batch dimension."""
@@ -268,13 +267,25 @@ class CQLLoss(MaxEntropyLoss):
         entries = {key: value.repeat_interleave(times, dim) for key, value in rows.items(True, True)}
         return TensorDict(entries, batch_size=(*rows.shape[:-1], rows.shape[-1] * times))
 
-    def _repeated_states(
-        self, batch: TensorDictBase, acted: TensorDictBase, *, at_next: bool = False
-    ) -> TensorDictBase:
-        """The critics' inputs that are not among the actor's entries, repeated."""
-        keys = [key for key in self.qvalue_network.in_keys if acted.get(key, None) is None]
-        return self._repeated(select(keys, batch, at_next=at_next))
-
-    def _by_state(self, values: Tensor, batch: TensorDictBase) -> Tensor:
-        """``[critics, *batch, num_random]`` from values of repeated rows."""
-        return values.reshape(len(values), *batch.shape, self.num_random)
+    def _q_of_many(
+        self,
+        critic: Any,
+        batch: TensorDictBase,
+        policy: _Policy,
+        proposals: list[Tensor],
+        at_next: bool = False,
+    ) -> Tensor:
+        """``[*batch, draws]``: the critic's values of the actions of each of ``proposals`` in turn."""
+        keys = self._tensor_keys
+        state_keys = [key for key in critic.in_keys if key != keys.action]
+        states = select(state_keys, batch, policy[1], at_next=at_next)
+        # Features that the actor wrote are constants here.
+        states = states.apply(lambda value: value.detach() if value.requires_grad else value)
+        features, head = _encoders.encode(critic, states, keys.action)
+        rows, values = self._repeated(features), []
+        for actions in proposals:
+            outputs = rows.copy().set(keys.action, actions)
+            for stage in head:
+                outputs = _encoders.call(stage, outputs)
+            values.append(output(outputs, keys.state_action_value).reshape(*batch.shape, self.num_random))
+        return torch.cat(values, -1)

@@ -10,6 +10,7 @@ from tensordict.nn import dispatch
 from torch import Tensor, nn
 
 from rlrs.objectives._batch import assemble, evaluate, run
+from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._off_policy import OffPolicyLoss, TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments
 
@@ -71,6 +72,7 @@ class DDPGLoss(OffPolicyLoss):
         self._keys_changed()
 
     @dispatch
+    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         loss_value, critic = self.loss_value(tensordict)
         loss_actor, actor = self.loss_actor(tensordict)

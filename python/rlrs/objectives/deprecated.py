@@ -9,6 +9,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 
 from rlrs.objectives._batch import assemble
+from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._off_policy import TransitionKeys
 from rlrs.objectives.redq import REDQLoss
 
@@ -35,13 +36,14 @@ class REDQLoss_deprecated(REDQLoss):
     _extra_outputs = ()
 
     @dispatch
+    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         alpha = self.alpha
+        q = self._q(tensordict)
         loss_actor, _, log_prob = self._actor_terms(tensordict, alpha)
         with torch.no_grad():
             next_value, _ = self._next_value(tensordict, alpha, self._draw_subset())
             target = self._bootstrap(tensordict, next_value)
-        q = self._q(tensordict)
         loss_alpha = -self._bounded_log_alpha().exp() * (log_prob + self.target_entropy)
 
         outputs = {

@@ -10,8 +10,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs.modules import QValueActor, QValueModule
-from rlrs.objectives import _direct
+from rlrs.modules import QValueActor, QValueModule, _direct
 from rlrs.objectives._batch import assemble, evaluate, output, read, require_same_shape, run
 from rlrs.objectives._off_policy import OffPolicyLoss, TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rlrs._arguments import require_defaults
 from rlrs.objectives import _policy
 from rlrs.objectives._batch import assemble, evaluate, evaluate_each
+from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._max_entropy import MaxEntropyLoss
 from rlrs.objectives._off_policy import TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments
@@ -113,13 +114,14 @@ class REDQLoss(MaxEntropyLoss):
         return self._bounded_log_alpha().detach().exp()
 
     @dispatch
+    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         alpha, subset = self.alpha, self._draw_subset()
+        q = self._q(tensordict)
         loss_actor, q_actor, log_prob = self._actor_terms(tensordict, alpha)
         with torch.no_grad():
             next_value, next_log_prob = self._next_value(tensordict, alpha, subset)
             target = self._bootstrap(tensordict, next_value)
-        q = self._q(tensordict)
         loss_qvalue = self._distances(q, target)
 
         # The gradient passes through the bounds, so that α can come back from one.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rlrs.objectives import _policy
 from rlrs.objectives._batch import evaluate, next_key, per_row, read, require_rows, run, select
+from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._max_entropy import MaxEntropyLoss
 from rlrs.objectives._off_policy import TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments
@@ -108,6 +109,7 @@ class SACLoss(MaxEntropyLoss):
         self.set_keys(**_policy.actor_keys(actor_network, "log_prob"))
 
     @dispatch
+    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         losses = {}
         if self.value_network is None:

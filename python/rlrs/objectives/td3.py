@@ -12,6 +12,7 @@ from tensordict.nn import dispatch
 from torch import Tensor, nn
 
 from rlrs.objectives._batch import assemble, evaluate, output, run
+from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._off_policy import CriticEnsembleLoss, TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments
 
@@ -95,9 +96,10 @@ class TD3Loss(CriticEnsembleLoss):
         self._keys_changed()
 
     @dispatch
+    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        loss_actor, actor = self.actor_loss(tensordict)
         loss_qvalue, critics = self.value_loss(tensordict)
+        loss_actor, actor = self.actor_loss(tensordict)
         self._write_priority(tensordict, critics.pop("td_error").amax(0))
         outputs = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **actor, **critics}
         return assemble(outputs, torch.Size())

@@ -8,11 +8,10 @@ from tensordict.nn import TensorDictSequential as Sequential
 from tensordict.nn import set_skip_existing
 from torch import nn
 
-from rlrs.modules import Actor
+from rlrs.modules import Actor, _direct
 from rlrs.modules._exploration_mode import ExplorationType, set_exploration_type
-from rlrs.objectives import _direct
 
-from .algorithms import make_batch, make_loss, networks
+from ..objectives.algorithms import make_batch, make_loss, networks
 
 
 def double():
@@ -81,6 +80,7 @@ def test_skip_existing_is_obeyed():
         assert _direct.call(double(), data().set("y", torch.zeros(3)))["y"].tolist() == [0, 0, 0]
 
 
+@pytest.mark.filterwarnings("ignore:This SACLoss has target networks")
 def test_plain_networks_take_the_shortcut(monkeypatch):
     loss = make_loss("sac", trunk="shared")
     monkeypatch.setattr(Module, "_call_impl", lambda *_: pytest.fail("went through a wrapper"))

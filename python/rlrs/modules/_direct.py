@@ -1,6 +1,6 @@
 """Calling networks without the layers of wrappers that tensordict puts around each module.
 
-An update runs a score of small networks, and those wrappers make more Python calls than their layers. So a
+Around the small networks of a policy or a loss, those wrappers make more Python calls than the layers. So a
 sequence or a ``TensorDictModule`` that has no hook, override or option is opened, and what it holds is called
 directly. Anything else is called as usual, as is everything under the compiler, which removes the wrappers.
 """
@@ -21,10 +21,20 @@ from tensordict.nn import (
     skip_existing,
 )
 from torch import Tensor
+from torch.nn.modules import module as torch_hooks
 
 from rlrs.modules._exploration_mode import exploration_type
 from rlrs.modules._probabilistic import ProbabilisticSequential
 
+# Calls the module inside a ``TensorDictModule`` on its inputs.
+Invoke = Callable[[Any, list[Tensor]], Any]
+
+_GLOBAL_HOOKS = (
+    torch_hooks._global_forward_hooks,
+    torch_hooks._global_forward_pre_hooks,
+    torch_hooks._global_backward_hooks,
+    torch_hooks._global_backward_pre_hooks,
+)
 # The attributes of a module with no options. A tensordict that renames one merely loses the shortcut.
 _UNHOOKED: dict[str, Any] = {
     "_forward_hooks": {},
@@ -56,11 +66,23 @@ _is_actor_class = _keeps_methods(
 
 
 def _may_open() -> bool:
-    return not torch.compiler.is_compiling() and not skip_existing()
+    return not (torch.compiler.is_compiling() or skip_existing() or any(_GLOBAL_HOOKS))
 
 
 def _is_plain(state: dict[str, Any], expected: Any) -> bool:
     return expected <= state.items() and "forward" not in state and "_compiled_call_impl" not in state
+
+
+def is_unhooked(module: Any) -> bool:
+    """Whether calling ``module`` only runs the ``forward`` of its class."""
+    return _is_plain(module.__dict__, _UNHOOKED.items())
+
+
+def wrapped_by(stage: Any) -> Any:
+    """The module inside a ``TensorDictModule`` that adds nothing but its keys; otherwise None."""
+    if _may_open() and _is_leaf_class(type(stage)) and _is_plain(stage.__dict__, _LEAF):
+        return stage.module
+    return None
 
 
 def _children(sequence: Any) -> Any:
@@ -74,24 +96,24 @@ def members(network: Any) -> list[Any]:
     return [network]
 
 
-def call(network: Any, data: TensorDictBase) -> TensorDictBase:
-    """``network(data)``."""
-    return _call(network, data) if _may_open() else network(data)
+def call(network: Any, data: TensorDictBase, invoke: Invoke | None = None) -> TensorDictBase:
+    """``network(data)``. The modules that are opened are called through ``invoke``, if it is given."""
+    return _call(network, data, invoke) if _may_open() else network(data)
 
 
-def _call(module: Any, data: TensorDictBase) -> TensorDictBase:
-    cls, state = type(module), module.__dict__
+def _call(module: Any, data: TensorDictBase, invoke: Invoke | None = None) -> TensorDictBase:
+    cls = type(module)
     if _is_leaf_class(cls):
-        if type(data) is TensorDict and _is_plain(state, _LEAF):
-            return _call_leaf(module, data)
-    elif _is_sequence_class(cls) and _is_plain(state, _SEQUENCE):
+        if type(data) is TensorDict and not data._is_locked and _is_plain(module.__dict__, _LEAF):
+            return _call_leaf(module, data, invoke)
+    elif _is_sequence_class(cls) and _is_plain(module.__dict__, _SEQUENCE):
         for child in _children(module):
-            data = _call(child, data)
+            data = _call(child, data, invoke)
         return data
     return module(data)
 
 
-def _call_leaf(module: Any, data: TensorDictBase) -> TensorDictBase:
+def _call_leaf(module: Any, data: TensorDictBase, invoke: Invoke | None) -> TensorDictBase:
     entries, inputs = data._tensordict, []
     for key in module.in_keys:
         if key not in entries or type(entries[key]) is not Tensor:
@@ -100,7 +122,8 @@ def _call_leaf(module: Any, data: TensorDictBase) -> TensorDictBase:
     inner = module._modules.get("module")
     if inner is None:
         inner = module.module
-    results, keys = inner(*inputs), module.out_keys_source
+    results = inner(*inputs) if invoke is None else invoke(inner, inputs)
+    keys = module.out_keys_source
     if type(results) is Tensor:
         results = (results,)
     elif isinstance(results, (Mapping, TensorDictBase)) and all(key in results for key in keys):

@@ -84,16 +84,8 @@ def step_mdp(
     >>> step_mdp(step).to_dict()
     {'observation': tensor(2)}
     """
+    options = keep_other, exclude_reward, exclude_done, exclude_action, reward_keys, done_keys, action_keys
     if type(tensordict) is LazyStackedTensorDict:
-        options = (
-            keep_other,
-            exclude_reward,
-            exclude_done,
-            exclude_action,
-            reward_keys,
-            done_keys,
-            action_keys,
-        )
         parts = [step_mdp(part, None, *options) for part in tensordict.tensordicts]
         out = LazyStackedTensorDict.lazy_stack(parts, tensordict.stack_dim)
         return out if next_tensordict is None else next_tensordict.update(out)
@@ -113,15 +105,6 @@ def step_mdp(
         # Ragged entries have no common tensor, so the result is a lazy stack too.
         parts = list(tensordict.unbind(after.stack_dim))
         lazy = LazyStackedTensorDict.lazy_stack(parts, after.stack_dim)
-        options = (
-            keep_other,
-            exclude_reward,
-            exclude_done,
-            exclude_action,
-            reward_keys,
-            done_keys,
-            action_keys,
-        )
         return step_mdp(lazy, next_tensordict, *options)
 
     out = empty_like(after)

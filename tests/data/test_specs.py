@@ -75,6 +75,7 @@ def test_is_in_refuses_another_dtype_shape_or_value():
     assert spec.is_in(torch.zeros(7, 2))
     for bad in (torch.zeros(2).double(), torch.zeros(3), torch.zeros(()), torch.tensor([0, math.nan]), None):
         assert not spec.is_in(bad)
+    assert not Bounded(-1, 1, (1,)).is_in(torch.zeros(5))
     assert not Categorical(3).is_in(torch.tensor(3))
     assert not OneHot(3, dtype=torch.int64).is_in(torch.tensor([2, -1, 0]))
     assert not OneHot(3).is_in(torch.tensor([True, True, False]))
@@ -87,6 +88,25 @@ def test_integer_bounds_are_both_drawn():
     assert Bounded(-1, 1, (), dtype=torch.int8).rand((300,)).unique().tolist() == [-1, 0, 1]
     wide = Bounded(-(2**63), 2**63 - 1, (), dtype=torch.int64).rand((300,))
     assert wide.min() < -(2**61) < 2**61 < wide.max()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.int64])
+def test_an_infinite_bound_is_an_integer_types_limit(dtype):
+    limits = torch.iinfo(dtype)
+    low, high = [-math.inf, 3], [7, math.inf]
+    for spec in (Bounded(low, high, dtype=dtype), Bounded(low, high).to(dtype)):
+        assert (spec.low.tolist(), spec.high.tolist()) == ([limits.min, 3], [7, limits.max])
+        assert spec.is_in(spec.rand((20,)))
+
+
+def test_integer_bounds_keep_every_bit():
+    assert Bounded(0, 2**63 - 2, (), dtype=torch.int64).high == 2**63 - 2
+    assert Bounded(0, 2**63 - 2, (), dtype=torch.int64).clone().high == 2**63 - 2
+
+
+@pytest.mark.parametrize("spec", [Categorical(3, (3,)), specs.MultiCategorical([3, 3, 3])])
+def test_values_that_are_not_finite_project_to_choices(spec):
+    assert spec.project(torch.tensor([math.nan, math.inf, -math.inf])).tolist() == [0, 2, 0]
 
 
 def test_infinite_and_huge_bounds_give_finite_draws():
@@ -112,6 +132,13 @@ def test_encode_copies_and_takes_any_strides():
         (lambda: Bounded(1, 0, (1,)), ValueError, "low <= high"),
         (lambda: Bounded(0, 1), RuntimeError, "shape="),
         (lambda: Bounded(torch.zeros(3), 1, (2,)), RuntimeError, "broadcast"),
+        (lambda: Bounded(0, 300, (1,), dtype=torch.uint8), ValueError, "300 is outside torch.uint8"),
+        (lambda: Bounded(-1, 1, (1,)).to(torch.uint8), ValueError, "outside torch.uint8"),
+        (lambda: Bounded(0, math.nan, (1,), dtype=torch.int64), ValueError, "nan is outside"),
+        (lambda: Bounded(0, 1, (2,)).project(torch.zeros(5, 1)), ValueError, r"\[5, 1\].*\[2\]"),
+        (lambda: OneHot(3).project(torch.zeros(5)), ValueError, r"\[5\].*\[3\]"),
+        (lambda: specs.MultiCategorical([2, 3]).project(torch.zeros(1)), ValueError, r"\[1\].*\[2\]"),
+        (lambda: Categorical(3).to_one_hot(torch.tensor(7)), RuntimeError, "smaller than"),
         (lambda: Unbounded((-1, 3)), ValueError, "fixed sizes"),
         (lambda: Unbounded(3).encode([1, 2]), RuntimeError, r"\[2\].*\[3\]"),
         (lambda: Unbounded(3).expand(4), ValueError, "must end with"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -100,6 +99,15 @@ class TensorSpec(ABC):
         """Raise if the spec cannot take this shape."""
         return None
 
+    def _unbroadcast(self, val: Tensor, projected: Tensor) -> Tensor:
+        """``projected``, unless the spec's own tensors have given it another shape than ``val``."""
+        if projected.shape != val.shape:
+            raise ValueError(
+                f"Cannot project a value of shape {list(val.shape)}: it does not end with the spec's shape, "
+                f"{list(self.shape)}."
+            )
+        return projected
+
     def sample(self, shape: Shape | None = None) -> Any:
         """The same as ``rand``."""
         return self.rand(shape)
@@ -121,7 +129,10 @@ class TensorSpec(ABC):
         return self.one(shape)
 
     def is_in(self, val: Any) -> bool:
-        """Whether ``val`` has this dtype, ends with this shape and holds only allowed values."""
+        """Whether ``val`` has this dtype, ends with this shape and holds only allowed values.
+
+        Except in ``Bounded``, a size of 1 in the spec's shape stands for any size.
+        """
         if not isinstance(val, Tensor) or val.dtype != self.dtype or val.ndim < self.ndim:
             return False
         trailing = val.shape[val.ndim - self.ndim :]
@@ -191,12 +202,12 @@ class TensorSpec(ABC):
     def ndimension(self) -> int:
         return self.ndim
 
-    def numel(self) -> int:
-        return math.prod(self.shape)
+    def _shape_after(self, op: ShapeOp) -> torch.Size:
+        return op(torch.empty((), dtype=torch.bool, device="cpu").expand(self.shape)).shape
 
     def _transformed(self: S, op: ShapeOp) -> S:
         """The spec of ``op(value)``. ``op`` must leave alone any dimensions that follow ``shape``."""
-        shape = op(torch.empty((), dtype=torch.bool, device="cpu").expand(self.shape)).shape
+        shape = self._shape_after(op)
         self._check_shape(shape)
         out = copy.copy(self)
         out._map_tensors(lambda tensor: op(tensor).clone(memory_format=torch.contiguous_format))

@@ -295,8 +295,7 @@ class Composite(TensorSpec):
         return self
 
     def _transformed(self, op: ShapeOp) -> Composite:
-        shape = op(torch.empty((), dtype=torch.bool, device="cpu").expand(self.shape)).shape
-        return self._mapped(lambda spec: spec._transformed(op), shape, self.device)
+        return self._mapped(lambda spec: spec._transformed(op), self._shape_after(op), self.device)
 
     def _describe(self) -> tuple[Any, ...]:
         return Composite, self.shape, self.device, self._specs

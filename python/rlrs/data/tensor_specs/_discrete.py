@@ -34,6 +34,10 @@ def _argmax(vector: Tensor) -> Tensor:
     return (vector.view(torch.uint8) if vector.dtype == torch.bool else vector).argmax(-1)
 
 
+def _rounded(val: Tensor) -> Tensor:
+    return val.nan_to_num().round() if val.is_floating_point() else val
+
+
 def _draw_allowed(mask: Tensor, size: torch.Size) -> Tensor:
     """For each element of ``size``, the index of one true entry of ``mask``, drawn uniformly."""
     n = mask.shape[-1]
@@ -116,10 +120,10 @@ class Categorical(_Choice):
         return _draw_allowed(self.mask, size).to(self.dtype)
 
     def project(self, val: Tensor) -> Tensor:
-        index = (val.round() if val.is_floating_point() else val).clamp(0, self.n - 1).long()
+        index = _rounded(val).clamp(0, self.n - 1).long()
         if self.mask is not None:
             index = torch.where(_unmasked(index, self.mask), index, _draw_allowed(self.mask, index.shape))
-        return index.to(self.dtype)
+        return self._unbroadcast(val, index.to(self.dtype))
 
     def _allows(self, val: Tensor) -> Tensor:
         index = val.long()
@@ -130,7 +134,7 @@ class Categorical(_Choice):
         """``val`` as one-hot vectors."""
         if safe:
             self.assert_is_in(val)
-        return _one_hot(val, self.n, torch.bool)
+        return torch.nn.functional.one_hot(val.long(), self.n).bool()
 
     def to_one_hot_spec(self) -> OneHot:
         return OneHot(self.n, (*self.shape, self.n), self.device, mask=self.mask)
@@ -203,7 +207,7 @@ class OneHot(_Choice):
 
     def project(self, val: Tensor) -> Tensor:
         scores = val if self.mask is None else val.float().masked_fill(~self.mask, -math.inf)
-        return _one_hot(_argmax(scores), self.n, self.dtype)
+        return self._unbroadcast(val, _one_hot(_argmax(scores), self.n, self.dtype))
 
     def _allows(self, val: Tensor) -> bool:
         return val.shape[-1] == self.n and torch.equal(val, self.project(val))
@@ -266,8 +270,8 @@ class MultiCategorical(TensorSpec):
         return (draw % self.nvec).to(self.dtype)
 
     def project(self, val: Tensor) -> Tensor:
-        index = (val.round() if val.is_floating_point() else val).clamp(min=0)
-        return torch.minimum(index, self.nvec.to(val.device) - 1).to(self.dtype)
+        index = torch.minimum(_rounded(val).clamp(min=0), self.nvec.to(val.device) - 1)
+        return self._unbroadcast(val, index.to(self.dtype))
 
     def _allows(self, val: Tensor) -> bool:
         return torch.equal(val, self.project(val))

@@ -58,11 +58,35 @@ def _limits(dtype: torch.dtype) -> tuple[Any, Any]:
     return info.min, info.max
 
 
-class Bounded(TensorSpec):
+def _as_bound(value: Any, dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+    """``value`` in ``dtype``. Infinity becomes an integer type's limit, and nothing wraps around."""
+    bound = as_tensor(value, None, None)
+    if dtype.is_floating_point or bound.dtype == dtype or bound.is_meta:
+        return bound.to(device, dtype)
+    (least, most), wide = _limits(dtype), bound.detach().cpu().double()
+    if not (wide.isinf() | ((wide >= float(least)) & (wide <= float(most)))).all():
+        raise ValueError(f"The bound {value} is outside {dtype}, which runs from {least} to {most}.")
+    out = bound.cpu().to(dtype).numpy().copy()
+    out[(wide <= float(least)).numpy()], out[(wide >= float(most)).numpy()] = least, most
+    return torch.from_numpy(out).to(device or bound.device)
+
+
+class _Interval(TensorSpec):
+    """A spec whose domain follows its dtype."""
+
+    def to(self: S, dest: torch.dtype | Device | None) -> S:
+        out = TensorSpec.to(self, dest)
+        if out.dtype.is_floating_point != self.dtype.is_floating_point:
+            out.domain = _domain(out.dtype)
+        return out
+
+
+class Bounded(_Interval):
     """Numbers from ``low`` to ``high``, both included.
 
     Args:
-        low: A number, array or tensor; it is broadcast to ``shape``.
+        low: A number, array or tensor; it is broadcast to ``shape``. With an integer dtype, infinity
+            stands for the dtype's limit.
         high: Likewise.
         shape: By default, that of the bounds.
         device: Where values are made.
@@ -86,7 +110,7 @@ class Bounded(TensorSpec):
         if low is None or high is None:
             raise TypeError("Bounded needs both low and high. For no bounds, use Unbounded.")
         dtype, device = as_dtype(dtype), as_device(device)
-        low, high = as_tensor(low, dtype, device), as_tensor(high, dtype, device)
+        low, high = _as_bound(low, dtype, device), _as_bound(high, dtype, device)
         if shape is None and low.ndim == high.ndim == 0:
             raise RuntimeError("Bounded got two scalar bounds and no shape. Pass shape=, such as (1,) or ().")
         try:
@@ -127,26 +151,20 @@ class Bounded(TensorSpec):
         return self.project(torch.where(has_low, above, torch.where(has_high, high - normal.abs(), normal)))
 
     def project(self, val: Tensor) -> Tensor:
-        return torch.clamp(val, self.space.low.to(val.device), self.space.high.to(val.device))
+        low, high = self.space.low.to(val.device), self.space.high.to(val.device)
+        return self._unbroadcast(val, torch.clamp(val, low, high))
 
-    def _allows(self, val: Tensor) -> Tensor:
+    def _allows(self, val: Tensor) -> Tensor | bool:
+        if val.shape[val.ndim - self.ndim :] != self.shape:
+            return False
         return ((val >= self.low.to(val.device)) & (val <= self.high.to(val.device))).all()
 
     def _map_tensors(self, op: ShapeOp) -> None:
-        low, high = (op(bound.expand(self.shape)).to(self.dtype) for bound in self.space)
+        low, high = (_as_bound(op(bound.expand(self.shape)), self.dtype) for bound in self.space)
         self.space = ContinuousBox(low, high)
 
-    def to(self: S, dest: torch.dtype | Device | None) -> S:
-        return _with_domain(TensorSpec.to(self, dest), self)
 
-
-def _with_domain(new: S, old: S) -> S:
-    if new.dtype.is_floating_point != old.dtype.is_floating_point:
-        new.domain = _domain(new.dtype)
-    return new
-
-
-class Unbounded(TensorSpec):
+class Unbounded(_Interval):
     """Any value of a dtype.
 
     Args:
@@ -189,9 +207,6 @@ class Unbounded(TensorSpec):
 
     def project(self, val: Tensor) -> Tensor:
         return val
-
-    def to(self: S, dest: torch.dtype | Device | None) -> S:
-        return _with_domain(TensorSpec.to(self, dest), self)
 
     def _describe(self) -> tuple[Any, ...]:
         return type(self), self.shape, self.dtype, self.device, self.domain

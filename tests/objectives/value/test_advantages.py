@@ -131,6 +131,11 @@ def test_value_estimate_uses_the_next_value_it_is_given(name, critic):
     assert_close(got, build(name, None)(batch)["value_target"])
 
 
+@pytest.mark.parametrize(("name", "option"), [("GAE", "average_gae"), ("VTrace", "average_adv")])
+def test_a_lone_advantage_is_standardised_to_zero(name, option, critic):
+    assert build(name, critic, **{option: True})(rollout(1))["advantage"].tolist() == [[0]]
+
+
 @pytest.mark.parametrize("options", [{"auto_reset_env": True}, {"average_gae": True}, {"time_dim": 0}])
 def test_gae_with_padding_agrees_with_torchrl(theirs, critic, options):
     batch, results = rollout(4, 12), []

@@ -40,9 +40,10 @@ def promoted(*tensors: Tensor) -> list[Tensor]:
 
 
 def standardized(values: Tensor, min_std: float, valid: Tensor | None = None) -> Tensor:
-    """``values`` with mean 0 and standard deviation 1, taken over the ``valid`` ones."""
+    """``values`` with mean 0 and standard deviation 1, taken over the ``valid`` ones. One alone gives 0."""
     if valid is None:
-        return (values - values.mean()) / values.std().clamp_min(min_std)
+        centred = values - values.mean()
+        return centred / values.std().clamp_min(min_std) if values.numel() > 1 else centred
     count = valid.sum()
     centred = torch.where(valid, values - torch.where(valid, values, 0).sum() / count.clamp_min(1), 0)
     return centred / (centred.square().sum() / (count - 1).clamp_min(1)).clamp_min(min_std**2).sqrt()

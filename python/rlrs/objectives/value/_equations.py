@@ -70,6 +70,17 @@ def evaluate(kind: str, dim: int, operands: Operands, scan: Scan = log_depth_sca
 
 
 def _equations(kind: str, dim: int, operands: Operands, scan: Scan) -> list[Tensor]:
+    """With ``V'`` zero where a step terminated, and ``G = r + γ V'``:
+
+    ============  ===============  =====  ===========================================
+    kind          a                b      x
+    ============  ===============  =====  ===========================================
+    reward_to_go  r                γ      the return
+    gae           G - V            γ λ    the advantage
+    td_lambda     G - b V'         γ λ    the return; ``b`` is 0 where the trace ends
+    vtrace        ρ (G - V)        γ c    the value target less ``V``
+    ============  ===============  =====  ===========================================
+    """
     gamma, trace, rho_max, reward, done, terminated, value, next_value, log_pi, log_mu = operands
     if kind == "reward_to_go":
         ends = trace_ends(done, dim)

@@ -92,7 +92,7 @@ class TD0Estimator(_ReturnEstimator):
 
 
 class TD1Estimator(_ReturnEstimator):
-    """Monte Carlo returns, which bootstrap only where a trajectory is cut short.
+    """Monte Carlo returns, ``G[t] = r[t] + gamma * G[t+1]``, which bootstrap only where a trajectory is cut.
 
     ``time_dim`` is a batch dimension: by default the one named "time", or else the last.
     """
@@ -118,7 +118,10 @@ class TD1Estimator(_ReturnEstimator):
 
 
 class TDLambdaEstimator(_ReturnEstimator):
-    """λ-returns. ``vectorized`` has no effect: the scan always is."""
+    """λ-returns, ``G[t] = r[t] + gamma * ((1 - lmbda) * V(next) + lmbda * G[t+1])``.
+
+    ``time_dim`` is as in ``TD1Estimator``. ``vectorized`` has no effect: the scan always is.
+    """
 
     _min_reward_std = 1e-4
 
@@ -170,7 +173,9 @@ class _AdvantageEstimator(ValueEstimatorBase):
 
 
 class GAE(_AdvantageEstimator):
-    """Generalised advantage estimation.
+    """Generalised advantage estimation: ``A[t] = r[t] + gamma * V(next) - V[t] + gamma * lmbda * A[t+1]``.
+
+    The value target is ``A + V``. Rewards, flags, values and outputs are ``[*batch, time, features]``.
 
     Args:
         average_gae: standardise the advantages over the batch.

@@ -81,9 +81,8 @@ def td0_return_estimate(
         terminated = done
     elif done is None:
         done = terminated
-    return estimate(
-        "td0", 0, (gamma, 1.0, 1.0, reward, done, terminated, None, next_state_value, None, None)
-    )[0]
+    operands = (gamma, 1.0, 1.0, reward, done, terminated, None, next_state_value, None, None)
+    return estimate("td0", 0, operands)[0]
 
 
 def td0_advantage_estimate(
@@ -197,9 +196,8 @@ def vtrace_advantage_estimate(
 
 def reward2go(reward: Tensor, done: Tensor, gamma: float | Tensor, *, time_dim: int = -2) -> Tensor:
     """The episode's remaining reward: ``G[t] = r[t] + gamma * G[t+1]``, or ``r[t]`` where the trace ends."""
-    return estimate("reward_to_go", time_dim, (gamma, 1.0, 1.0, reward, done, done, None, None, None, None))[
-        0
-    ]
+    operands = (gamma, 1.0, 1.0, reward, done, done, None, None, None, None)
+    return estimate("reward_to_go", time_dim, operands)[0]
 
 
 def _given(state_value: Tensor | None) -> Tensor:

@@ -181,6 +181,7 @@ def test_equal_rewards_and_lone_responses_have_no_advantage():
         ({"kl_to_ref_coeff": 0.1}, lambda batch: batch, KeyError, "ref_log_probs"),
         ({"clip_epsilon": 1.5}, None, ValueError, "clip_epsilon"),
         ({"kl_mask_threshold": 0.1}, None, NotImplementedError, "kl_mask_threshold"),
+        ({"ref_log_prob_padding_side": "right"}, None, NotImplementedError, "ref_log_prob_padding_side"),
     ],
 )
 def test_bad_input_is_named(options, change, error, match):
@@ -197,3 +198,7 @@ def test_clip_epsilon_can_be_scheduled():
     assert loss(batch)["loss_objective"].item() == pytest.approx(-1.1, abs=1e-4)
     loss.clip_epsilon = 0.05
     assert loss(batch)["loss_objective"].item() == pytest.approx(-1.05, abs=1e-4)
+    loss.clip_epsilon = (0.3, 0.02)
+    with pytest.raises(ValueError, match="clip_epsilon"):
+        loss.clip_epsilon = -0.1
+    assert loss(batch)["loss_objective"].item() == pytest.approx(-1.02, abs=1e-4)

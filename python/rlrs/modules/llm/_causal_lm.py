@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlrs._arguments import require_defaults
-from rlrs.modules.llm._rows import Padded, is_chat, read, span
+from rlrs.modules.llm._rows import Padded, is_chat, span
+from rlrs.modules.llm._scores import Exchange, Scores, entropy_of, log_policy_of, log_prob_of
+from rlrs.modules.llm._stopping import record_stops
 
 # Whole sequences are scored a few rows at a time, so that about this many logits exist at once.
 _LOGITS_AT_ONCE = 2**25
@@ -37,67 +39,9 @@ _OUR_PADDING = {
 }
 
 
-class Scores(NamedTuple):
-    """For each response token, with zeros at padding. Those that were not asked for are None."""
-
-    log_probs: Any
-    logits: Any = None
-    entropy: Any = None
-
-
-class Exchange(NamedTuple):
-    """Prompts padded on the left and responses padded on the right.
-
-    ``layout`` marks where the response tokens lay in their TensorDict, if per-token entries follow them.
-    """
-
-    prompt: Padded
-    response: Padded
-    layout: Tensor | None = None
-
-    def per_token(self, tensordict: TensorDictBase, key: NestedKey) -> Tensor:
-        """An entry with a value for each response token, lined up with ``response``."""
-        values, present = read(tensordict, key)
-        mask = present & (present.cumsum(-1) <= self.response.lengths[:, None])
-        if self.layout is not None and self.layout.shape == present.shape:
-            mask = present & self.layout
-        if not torch.equal(mask.sum(-1), self.response.lengths):
-            raise ValueError(
-                f"{key!r} has {mask.sum(-1).tolist()} values, but the responses have "
-                f"{self.response.lengths.tolist()} tokens."
-            )
-        return Padded(values, mask).moved(self.response.mask).values
-
-
-class _StopRecorder:
-    """Stopping criteria that remember each row's length when they stopped it.
-
-    ``generate`` pads a stopped row, and padding may look just like an end token.
-    """
-
-    def __init__(self, criteria: Sequence[Any]) -> None:
-        self.criteria = criteria
-        self.stops: list[Tensor] = []
-
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        stopped = input_ids.new_zeros(len(input_ids), dtype=torch.bool)
-        for criterion in self.criteria:
-            stopped = stopped | criterion(input_ids, scores, **kwargs)
-        self.stops.append(torch.where(stopped, input_ids.shape[1], torch.iinfo(torch.int64).max))
-        return stopped
-
-
 def _through_first(ends: Tensor) -> Tensor:
+    """True up to each row's first true entry, that one included."""
     return ends.cumsum(-1) - ends.long() == 0
-
-
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    logits = logits.float()
-    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-
-
-def _pick(log_policy: Tensor, tokens: Tensor) -> Tensor:
-    return log_policy.gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
 
 
 class CausalLM(TensorDictModuleBase):
@@ -270,20 +214,6 @@ class CausalLM(TensorDictModuleBase):
     def _on_model_device(self, tokens: Padded) -> Padded:
         return tokens.to(self._device or self._core.device)
 
-    def _stop_recorder(self, options: dict[str, Any]) -> _StopRecorder | None:
-        criteria, strings = list(options.get("stopping_criteria") or ()), self._setting("stop_strings")
-        if not (criteria or strings):
-            return None
-        from transformers import StoppingCriteriaList, StopStringCriteria
-
-        if strings:
-            if self.tokenizer is None:
-                raise ValueError("stop_strings needs a tokenizer. Pass tokenizer=.")
-            criteria.append(StopStringCriteria(self.tokenizer, strings))
-        recorder = _StopRecorder(criteria)
-        options.update(stop_strings=None, stopping_criteria=StoppingCriteriaList([recorder]))
-        return recorder
-
     @torch.no_grad()
     def _respond(self, prompt: Padded, samples: int) -> tuple[Padded, Scores]:
         """``samples`` responses to each prompt, one after another."""
@@ -296,7 +226,7 @@ class CausalLM(TensorDictModuleBase):
         wants_scores = self.return_log_probs or self.return_logits
         beams = (self._setting("num_beams") or 1) > 1
         options = {**self.generate_kwargs, "pad_token_id": self._pad_token, "num_return_sequences": samples}
-        recorder = self._stop_recorder(options)
+        recorder = record_stops(options, self._setting("stop_strings"), self.tokenizer)
         if beams and recorder is not None:
             raise NotImplementedError(
                 "Beam search with stop_strings or stopping_criteria is not implemented."
@@ -321,7 +251,8 @@ class CausalLM(TensorDictModuleBase):
             return response, self._score(prompt.repeated(samples), response)
         temperature, logits = self.temperature, None
         steps = zip(out.logits, tokens.unbind(1), strict=True)
-        log_probs = torch.stack([_pick(_log_softmax(step, temperature), token) for step, token in steps], 1)
+        picked = [log_prob_of(log_policy_of(step, temperature), token) for step, token in steps]
+        log_probs = torch.stack(picked, 1)
         if self.return_logits:
             logits = torch.stack(out.logits, 1).masked_fill_(~mask[..., None], 0).to(home)
         return response, Scores(log_probs.masked_fill(~mask, 0).to(home), logits)
@@ -351,11 +282,11 @@ class CausalLM(TensorDictModuleBase):
             raise ValueError("Every response is empty, so there is nothing to score.")
         prompt, response = self._on_model_device(prompt), self._on_model_device(response)
         logits, padding = self._last_logits(prompt.followed_by(response), count), ~response.mask
-        log_policy = _log_softmax(logits, temperature or self.temperature)
+        log_policy = log_policy_of(logits, temperature or self.temperature)
         return Scores(
-            _pick(log_policy, response.values).masked_fill(padding, 0).to(home),
+            log_prob_of(log_policy, response.values).masked_fill(padding, 0).to(home),
             logits.float().masked_fill(padding[..., None], 0).to(home) if self.return_logits else None,
-            _entropy(log_policy).masked_fill(padding, 0).to(home) if entropy else None,
+            entropy_of(log_policy).masked_fill(padding, 0).to(home) if entropy else None,
         )
 
     def _score_whole(self, tokens: Padded) -> Padded:
@@ -365,8 +296,9 @@ class CausalLM(TensorDictModuleBase):
         """
 
         def score(values: Tensor, mask: Tensor) -> Tensor:
-            log_policy = _log_softmax(self._last_logits(Padded(values, mask), width - 1), self.temperature)
-            return nn.functional.pad(_pick(log_policy, values[:, 1:]).masked_fill(~mask[:, :-1], 0), (1, 0))
+            log_policy = log_policy_of(self._last_logits(Padded(values, mask), width - 1), self.temperature)
+            log_probs = log_prob_of(log_policy, values[:, 1:]).masked_fill(~mask[:, :-1], 0)
+            return nn.functional.pad(log_probs, (1, 0))
 
         self._warn_of_dropout()
         tokens = self._prompt(tokens)
@@ -382,11 +314,6 @@ class CausalLM(TensorDictModuleBase):
     def _exchange(self, tensordict: TensorDictBase) -> Exchange:
         """The prompts and responses that a TensorDict holds."""
         raise NotImplementedError
-
-
-def _entropy(log_policy: Tensor) -> Tensor:
-    # The clamp keeps a forbidden token's 0 * -inf from becoming NaN.
-    return -(log_policy.exp() * log_policy.clamp(min=torch.finfo(log_policy.dtype).min)).sum(-1)
 
 
 def _load(model: Any, tokenizer: Any) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ from tensordict import LazyStackedTensorDict, NestedKey, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
-from rlrs.modules.llm._causal_lm import CausalLM, Exchange
+from rlrs.modules.llm._causal_lm import CausalLM
 from rlrs.modules.llm._rows import (
     Padded,
     dense,
@@ -20,14 +20,11 @@ from rlrs.modules.llm._rows import (
     objects,
     read,
     read_rows,
+    with_samples,
 )
+from rlrs.modules.llm._scores import Exchange
 
 TOKENS, MASK, TEXT = "tokens_response", "attention_mask_response", "text_response"
-
-
-def with_samples(tensordict: TensorDictBase, samples: int) -> TensorDictBase:
-    """A new TensorDict with each row ``samples`` times, along a new last batch dimension."""
-    return TensorDictBase.maybe_dense_stack([tensordict.copy() for _ in range(samples)], tensordict.ndim)
 
 
 class FlatCausalLM(CausalLM):

@@ -9,8 +9,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, lazy_stack
 
 from rlrs._arguments import require_defaults
-from rlrs.modules.llm._causal_lm import CausalLM, Exchange
-from rlrs.modules.llm._flat import with_samples
+from rlrs.modules.llm._causal_lm import CausalLM
 from rlrs.modules.llm._rows import (
     Padded,
     arrange,
@@ -21,7 +20,9 @@ from rlrs.modules.llm._rows import (
     path,
     read,
     read_rows,
+    with_samples,
 )
+from rlrs.modules.llm._scores import Exchange
 
 _ALIASES = {"max_tokens": "max_new_tokens", "n": "num_return_sequences", "stop_sequences": "stop_strings"}
 
@@ -261,8 +262,13 @@ class TransformersWrapper(CausalLM):
             tensordict.set(group, arrange(rows, shape, lazy_stack))
 
     def forward(
-        self, tensordict: TensorDictBase, *, tensordict_out: TensorDictBase | None = None
+        self,
+        tensordict: TensorDictBase,
+        *,
+        tensordict_out: TensorDictBase | None = None,
+        logits_only: bool = False,
     ) -> TensorDictBase:
+        require_defaults("TransformersWrapper", logits_only=(logits_only, False))
         outputs = self._generated(tensordict) if self.generate else self._scored(tensordict)
         if tensordict_out is None:
             samples = () if self.num_samples is None else (self.num_samples,)

@@ -191,6 +191,11 @@ def dense(values: Tensor, shape: Sequence[int]) -> Tensor:
     return values.reshape((*shape, *values.shape[1:]))
 
 
+def with_samples(tensordict: TensorDictBase, samples: int) -> TensorDictBase:
+    """A new TensorDict with each row ``samples`` times, along a new last batch dimension."""
+    return TensorDictBase.maybe_dense_stack([tensordict.copy() for _ in range(samples)], tensordict.ndim)
+
+
 def forget_table_mask(tensordict: TensorDictBase, key: NestedKey) -> None:
     """Drop a replay buffer's mask of an entry that is being replaced."""
     if has(tensordict, table_mask_key(key)):

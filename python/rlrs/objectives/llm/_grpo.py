@@ -11,8 +11,9 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
 from rlrs._arguments import require_defaults
-from rlrs.modules.llm._causal_lm import CausalLM, Exchange
+from rlrs.modules.llm._causal_lm import CausalLM
 from rlrs.modules.llm._rows import dense, has
+from rlrs.modules.llm._scores import Exchange
 from rlrs.objectives._batch import next_key, read
 from rlrs.objectives.common import LossModule
 
@@ -53,7 +54,7 @@ def group_relative_advantage(reward: Tensor, group: Tensor | None = None) -> Ten
 
 
 def _kl(log_probs: Tensor, other: Tensor) -> Tensor:
-    """An estimate of KL(policy ‖ other) from the policy's tokens that is unbiased and never negative."""
+    """``q - 1 - log q`` with ``q = other / policy``: KL(policy ‖ other) on average, and never negative."""
     difference = other - log_probs
     return difference.expm1() - difference
 
@@ -64,6 +65,13 @@ def _require_language_model(name: str, network: Any) -> None:
             f"{name} must come from from_hf_transformers or TransformersWrapper, but got "
             f"{type(network).__name__}."
         )
+
+
+def _clip_sides(epsilon: Any) -> tuple[float, float]:
+    low, high = epsilon if isinstance(epsilon, (tuple, list)) else (epsilon, epsilon)
+    if not (0 <= low < 1 and high >= 0):
+        raise ValueError(f"clip_epsilon must be at least 0, and less than 1 below, but got {epsilon}.")
+    return float(low), float(high)
 
 
 class GRPOLoss(LossModule):
@@ -78,8 +86,8 @@ class GRPOLoss(LossModule):
     Args:
         actor_network: A module from ``from_hf_transformers`` or a ``TransformersWrapper``, generating or
             scoring. It sets the keys of the tokens and old log-probabilities, and the temperature.
-        clip_epsilon: ``ε``, or a pair of it for below and above. To schedule it, assign a number to
-            ``loss.clip_epsilon``, ``loss.clip_epsilon_low`` or ``loss.clip_epsilon_high``.
+        clip_epsilon: ``ε``, or a pair of it for below and above. To schedule it, assign either to
+            ``loss.clip_epsilon``. It is kept as ``loss.clip_epsilon_low`` and ``loss.clip_epsilon_high``.
         aggregation: "token_mean" weighs all tokens equally, "prompt_mean" all responses; "none" returns
             ``[*batch, tokens]``.
         entropy_bonus: Whether to add ``loss_entropy`` and ``entropy``.
@@ -118,6 +126,8 @@ class GRPOLoss(LossModule):
         kl_to_inference_coeff: float | None = None,
         device: Any = None,
         masking_strategy: str = "sft",
+        ref_log_prob_padding_side: str = "left",
+        ref_log_prob_padding_value: float = 0.0,
         reference_network: Any = None,
     ) -> None:
         super().__init__()
@@ -129,17 +139,15 @@ class GRPOLoss(LossModule):
             reduction=(None if reduction == "mean" else reduction, None),
             clip_value=(clip_value, None),
             masking_strategy=(masking_strategy, "sft"),
+            ref_log_prob_padding_side=(ref_log_prob_padding_side, "left"),
+            ref_log_prob_padding_value=(ref_log_prob_padding_value, 0.0),
         )
         _require_language_model("actor_network", actor_network)
         if reference_network is not None:
             _require_language_model("reference_network", reference_network)
             if kl_to_ref_coeff is None:
                 raise ValueError("Got a reference_network, and no kl_to_ref_coeff to weigh it by.")
-        low, high = clip_epsilon if isinstance(clip_epsilon, (tuple, list)) else (clip_epsilon, clip_epsilon)
-        if not (0 <= low < 1 and high >= 0):
-            raise ValueError(
-                f"clip_epsilon must be at least 0, and less than 1 below, but got {clip_epsilon}."
-            )
+        low, high = _clip_sides(clip_epsilon)
         self.aggregation = aggregation or "token_mean"
         if self.aggregation not in ("token_mean", "prompt_mean", "none"):
             raise ValueError(
@@ -154,8 +162,8 @@ class GRPOLoss(LossModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "clip_epsilon":
-            for side in ("low", "high"):
-                super().__setattr__(f"clip_epsilon_{side}", float(value))
+            for side, epsilon in zip(("low", "high"), _clip_sides(value), strict=True):
+                super().__setattr__(f"clip_epsilon_{side}", epsilon)
         else:
             super().__setattr__(name, value)
 
@@ -227,10 +235,8 @@ class GRPOLoss(LossModule):
             penalties.append(("inference", self.kl_to_inference_coeff, old_log_probs))
         for name, coefficient, other in penalties:
             kl = _kl(log_probs, other)
-            out[f"loss_kl_to_{name}"], out[f"kl_to_{name}"] = (
-                coefficient * aggregate(kl),
-                token_mean(kl.detach()),
-            )
+            out[f"loss_kl_to_{name}"] = coefficient * aggregate(kl)
+            out[f"kl_to_{name}"] = token_mean(kl.detach())
 
         with torch.no_grad():
             out["clip_fraction"] = token_mean((clipped != ratio).float())

@@ -230,6 +230,7 @@ def test_random_policy_fills_any_batch():
         (lambda: modules.AdditiveGaussianModule()(batch(2)), RuntimeError, "no spec"),
         (lambda: modules.TanhModule(["a"], spec=Bounded(0, 1, (1,)), low=-1), ValueError, "low=-1"),
         (lambda: modules.TanhModule(["a"], spec=data.Unbounded()), ValueError, "finite bounds"),
+        (lambda: modules.TanhModule(["a"], spec=data.Categorical(3)), TypeError, "spec with bounds"),
         (lambda: modules.RandomPolicy()(batch(2)), RuntimeError, "no spec"),
     ],
 )

@@ -117,7 +117,9 @@ class ActorValueOperator(SpecSequential):
 def _bound(name: str, given: Any, spec: TensorSpec | None, default: float) -> Tensor:
     if spec is None:
         return torch.as_tensor(default if given is None else given).clone()
-    bound = getattr(spec.space, name)
+    bound = getattr(spec.space, name, None)
+    if bound is None:
+        raise TypeError(f"TanhModule needs a spec with bounds, but got a {type(spec).__name__}.")
     if given is not None and not (torch.as_tensor(given, device=bound.device) == bound).all():
         raise ValueError(f"TanhModule got {name}={given}, but its spec has {name}={bound}. Pass one of them.")
     return bound.clone()

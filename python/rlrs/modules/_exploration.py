@@ -126,8 +126,8 @@ class AdditiveGaussianModule(_AnnealedExploration):
         sigma_init: The first ``sigma``.
         sigma_end: The last.
         annealing_num_steps: The number of steps from one to the other.
-        mean: The mean of the noise.
-        std: Its standard deviation.
+        mean: The mean of the noise: a number, or a tensor with one for each element of the action.
+        std: Its standard deviation, likewise.
         action_key: Where the action is.
         safe: Whether to project the action in the other modes too.
         device: The device of the actions.
@@ -139,8 +139,8 @@ class AdditiveGaussianModule(_AnnealedExploration):
         sigma_init: float = 1.0,
         sigma_end: float = 0.1,
         annealing_num_steps: int = 1000,
-        mean: float = 0.0,
-        std: float = 1.0,
+        mean: float | Tensor = 0.0,
+        std: float | Tensor = 1.0,
         *,
         action_key: NestedKey = "action",
         safe: bool = False,

@@ -21,7 +21,7 @@ _SPACES: dict[Any, str] = {
     Categorical: "categorical",
     OneHot: "one_hot",
     MultiOneHot: "mult_one_hot",
-    Binary: "binary",
+    Binary: "binary",  # Listed to be refused, since it is a Categorical.
 }
 
 
@@ -39,8 +39,8 @@ def _action_space(name: str | None, spec: TensorSpec | None) -> str:
     return str(found.pop())
 
 
-def _greedy_one_hot(values: Tensor) -> Tensor:
-    return torch.zeros_like(values, dtype=torch.int64).scatter(-1, values.argmax(-1, keepdim=True), 1)
+def _one_hot_at(index: Tensor, values: Tensor) -> Tensor:
+    return torch.zeros_like(values, dtype=torch.int64).scatter(-1, index, 1)
 
 
 class QValueModule(HasSpec, TensorDictModuleBase):
@@ -103,14 +103,12 @@ class QValueModule(HasSpec, TensorDictModuleBase):
             values = torch.where(mask, values, torch.finfo(values.dtype).min)
             tensordict.set(value_key, values)
         if self.action_space == "mult_one_hot":
-            action = torch.cat([_greedy_one_hot(part) for part in values.split(self.var_nums, -1)], -1)
+            parts = values.split(self.var_nums, -1)
+            action = torch.cat([_one_hot_at(part.argmax(-1, keepdim=True), part) for part in parts], -1)
             chosen = (action * values).sum(-1, keepdim=True)
         else:
             chosen, index = values.max(-1, keepdim=True)
-            if self.action_space == "categorical":
-                action = index.squeeze(-1)
-            else:
-                action = torch.zeros_like(values, dtype=torch.int64).scatter(-1, index, 1)
+            action = index.squeeze(-1) if self.action_space == "categorical" else _one_hot_at(index, values)
         if self._action_shape is not None and action.shape[values.ndim - 1 :] != self._action_shape:
             action = self._reshaped(action, (*values.shape[:-1], *self._action_shape))
         tensordict.set(action_key, action)

@@ -61,6 +61,17 @@ def test_resume_finds_the_newest_run_and_its_settings():
     assert json.loads((second / "settings.json").read_text())["hidden"] == [6, 6]
 
 
+def test_a_resumed_runs_options_are_checked_beside_its_own_settings(capsys):
+    assert main(command("ppo", folder="run", envs=1, frames_per_batch=17, frames=17)) == 0
+    file = Path("run/settings.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"device": "cuda:99"}))
+    resume = ["train", "ppo", "CartPole-v1", "--folder", "run", "--resume", "--frames", "36"]
+    assert main(resume) == 2
+    assert "Cannot use the device 'cuda:99'" in capsys.readouterr().err
+    assert main([*resume, "--device", "cpu", "--frames-per-batch", "19"]) == 0
+    assert metrics(Path("run"))[-1]["frames"] == 36
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -109,6 +120,11 @@ def test_a_runs_files_are_neither_overwritten_nor_trusted(capsys):
     assert "algorithm='dqn'" in refused([*command("ppo", folder="run"), "--resume"])
     assert "env='CartPole-v1'" in refused([*command(env="Acrobot-v1", folder="run"), "--resume"])
     assert saved == {path: path.read_bytes() for path in Path("run").glob("*.*")}
+    assert "episodes must be 1 or more" in refused(["eval", "run", "--episodes", "0"])
+    torch.save({}, "run/policy.pt")
+    assert "does not fit" in refused(["eval", "run"])
+    torch.save({}, "run/checkpoint.pt")
+    assert "does not fit" in refused([*command(folder="run"), "--resume"])
     torch.save(Path("an object"), "run/policy.pt")
     assert "more than tensors" in refused(["eval", "run"])
     Path("run/checkpoint.pt").write_bytes(saved[Path("run/checkpoint.pt")][:1000])
@@ -122,6 +138,7 @@ def test_help_lists_the_options(capsys):
         main(["train", "td3", "--help"])
     out = capsys.readouterr().out
     assert all(option in out for option in ("--actors", "--resume", "--target-noise"))
+    assert all(text in out for text in ("Train TD3", "The discount", "The critics' updates"))
 
 
 def test_looking_at_a_table_does_not_import_torch():

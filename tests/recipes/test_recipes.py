@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import gymnasium
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import rlrs
-from rlrs.recipes import SettingsError, dqn, evaluate, make_env
+from rlrs.recipes import SettingsError, dqn, evaluate, make_env, td3
 from tests.recipes.short import metrics, train
 from tests.record.stand_ins import install_wandb
 
@@ -105,6 +106,93 @@ def test_a_finished_run_goes_on_with_more_frames(algorithm, env, tmp_path):
     assert optimizer["state"][0]["step"] == second.updates > first.updates
     with pytest.raises(SettingsError, match=r"hidden=\(8,\)"):
         train(algorithm, env, tmp_path, resume=True, hidden=(9,))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "name", "value"),
+    [("ppo", "clip", 0.1), ("ppo", "entropy", 0.5), ("sac", "alpha_init", 5.0)],
+)
+def test_a_setting_that_the_checkpoint_would_overrule_cannot_change(algorithm, name, value, tmp_path):
+    train(algorithm, "Pendulum-v1", tmp_path, frames=32)
+    with pytest.raises(SettingsError, match=f"has {name}="):
+        train(algorithm, "Pendulum-v1", tmp_path, resume=True, **{name: value})
+
+
+def test_a_run_whose_table_and_policy_were_deleted_counts_on_from_its_checkpoint(tmp_path):
+    train("dqn", "CartPole-v1", tmp_path)
+    shutil.rmtree(tmp_path / "replay")
+    (tmp_path / "policy.pt").unlink()
+    assert train("dqn", "CartPole-v1", tmp_path, resume=True).frames == 256
+    assert train("dqn", "CartPole-v1", tmp_path, resume=True, frames=384).frames == 384
+    assert rlrs.open(tmp_path / "replay").write_count == 128
+    assert train("dqn", "CartPole-v1", tmp_path, resume=True, frames=448).frames == 448
+    assert rlrs.open(tmp_path / "replay").write_count == 192
+
+
+def test_a_first_return_of_nan_is_not_the_best_for_ever(tmp_path, monkeypatch):
+    scores = iter([math.nan, 1.0, 1.0])
+    monkeypatch.setattr("rlrs.recipes._run.evaluate", lambda *arguments: torch.tensor([next(scores)]))
+    train("ppo", "CartPole-v1", tmp_path)
+    assert torch.load(tmp_path / "checkpoint.pt")["best"] == 1
+
+
+def test_settings_of_kindred_types_are_saved_as_plain_ones(tmp_path):
+    options = {"hidden": [4], "frames": 32.0, "seed": np.int64(3), "lr": np.float32(0.5)}
+    train("dqn", "CartPole-v1", tmp_path, device=torch.device("cpu"), **options)
+    saved = json.loads((tmp_path / "settings.json").read_text())
+    assert repr([saved[name] for name in [*options, "device"]]) == "[[4], 32, 3, 0.5, 'cpu']"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("hidden", 4), ("batch_size", 2.5), ("frames", math.inf), ("lr", "1"), ("seed", None), ("logger", "os")],
+)
+def test_a_setting_of_another_type_is_refused_by_name(name, value):
+    with pytest.raises(SettingsError, match=f"{name} must be"):
+        dqn.Settings("CartPole-v1", **{name: value})
+
+
+class Levers(Guess):
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def step(self, action):
+        return self.sign, 0.0, True, False, {}
+
+
+for name, high in {"Unequal": [1, 100], "Stuck": [1, 0], "Endless": [1, np.inf]}.items():
+    space = gymnasium.spaces.Box(np.float32([0, 0]), np.float32(high))
+    gymnasium.register(f"{name}Levers-v0", Levers, kwargs={"action_space": space})
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_td3_smooths_each_target_action_by_its_own_range(tmp_path, monkeypatch):
+    actions, make_critic = [], td3.critic
+
+    def watched(settings, env):
+        critic = make_critic(settings, env)
+        critic.module.register_forward_pre_hook(
+            lambda _, inputs: None if torch.is_grad_enabled() else actions.append(inputs[1])
+        )
+        return critic
+
+    monkeypatch.setattr(td3, "critic", watched)
+    # With weights of zero that never learn, only the noise moves a target action.
+    monkeypatch.setattr(
+        torch.nn.Linear, "reset_parameters", lambda layer: [p.data.zero_() for p in layer.parameters()]
+    )
+    train("td3", "UnequalLevers-v0", tmp_path, lr=0, actor_every=1000)
+    spread = torch.cat(actions).std(0)
+    torch.testing.assert_close(spread, torch.tensor([0.1, 10.0]), rtol=0.15, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:gymnasium")
+@pytest.mark.parametrize(
+    ("env", "message"), [("StuckLevers-v0", "equal bounds"), ("EndlessLevers-v0", "or a bounded vector")]
+)
+def test_actions_without_a_squashed_density_are_refused(env, message, tmp_path):
+    with pytest.raises(SettingsError, match=message):
+        train("ppo", env, tmp_path)
 
 
 def test_dqn_on_pong_stores_single_frames_and_samples_stacks(tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import importlib
 import sys
@@ -17,6 +16,7 @@ import tyro
 from rlrs._core import DamagedTableError
 from rlrs.cli._main import ALGORITHMS
 from rlrs.recipes import SettingsError, _folder, evaluate, make_env
+from rlrs.recipes._evaluation import mean_and_std
 
 __all__ = ["play", "train"]
 
@@ -48,21 +48,37 @@ def _saved(folder: Path, /, **changes: Any) -> tuple[Any, Any]:
         raise SettingsError(f"The settings.json in {str(folder)!r} is damaged: {error}.") from error
 
 
+def _settings(kind: Any, arguments: list[str]) -> Any:
+    """The options that are given, over the environment's defaults or, in a resumed run, over its own."""
+
+    class Unchecked(kind):
+        """Options need only make sense together with the settings that they end up beside."""
+
+        def __post_init__(self) -> None:
+            pass
+
+    Unchecked.__doc__ = kind.__doc__
+    parse = functools.partial(tyro.cli, Unchecked, prog=f"rlrs train {kind.algorithm}", args=arguments)
+    if not arguments or arguments[0].startswith("-"):
+        if {"-h", "--help"} & set(arguments):
+            parse()
+        raise SettingsError(f"Name the environment first, as in: rlrs train {kind.algorithm} ENV [OPTIONS]")
+    given = parse(default=Unchecked.for_env(arguments[0]))
+    if given.resume:
+        folder = _folder.find(given)
+        algorithm, saved = _folder.read_settings(folder)
+        if algorithm == kind.algorithm:
+            # The saved device is checked only if no option replaces it: this machine may lack it.
+            own = vars(_saved(folder, folder=folder, device="cpu")[1])
+            given = parse(default=Unchecked(**own | {"device": str(saved.get("device", "cpu"))}))
+    return kind(**vars(given))
+
+
 @_with_short_errors
 def train(algorithm: str, arguments: list[str]) -> None:
     """Train, and print the final evaluation. ``arguments`` are the environment's name, then options."""
     recipe = importlib.import_module(f"rlrs.recipes.{algorithm}")
-    parse = functools.partial(tyro.cli, recipe.Settings, prog=f"rlrs train {algorithm}", args=arguments)
-    if not arguments or arguments[0].startswith("-"):
-        if {"-h", "--help"} & set(arguments):
-            parse()
-        raise SettingsError(f"Name the environment first, as in: rlrs train {algorithm} ENV [OPTIONS]")
-    settings = parse(default=recipe.Settings.for_env(arguments[0]))
-    if settings.resume:
-        folder = _folder.find(settings)
-        if _folder.read_settings(folder)[0] == algorithm:
-            # The options that are not given again are the run's own.
-            settings = parse(default=_saved(folder, folder=folder)[1])
+    settings = _settings(recipe.Settings, arguments)
     result = recipe.train(settings)
     verdict = ""
     if settings.target is not None:
@@ -81,19 +97,14 @@ def _summary(mean: float, std: float, episodes: int) -> str:
 def play(folder: Path, episodes: int | None, seed: int, device: str, json: bool) -> None:
     """Play the policy that a run saved, and print its return."""
     recipe, settings = _saved(folder, device=device, seed=seed)
-    if episodes is not None:
-        if episodes < 1:
-            raise SettingsError(f"episodes must be 1 or more, but got {episodes}.")
-        settings = dataclasses.replace(settings, final_episodes=episodes)
     if not (folder / "policy.pt").exists():
         raise SettingsError(f"The run in {str(folder)!r} has saved no policy yet. Continue it with --resume.")
     with contextlib.closing(make_env(settings.env)) as env:
         policy = recipe.make_policy(settings, env)
-    try:
-        policy.load_state_dict(_folder.load(folder / "policy.pt"))
-    except (RuntimeError, TypeError) as error:
-        raise SettingsError(f"The policy.pt in {str(folder)!r} does not fit the run's settings.") from error
-    returns = evaluate(policy, settings.env, settings.final_episodes, seed, settings.eval_steps)
-    mean, std = returns.mean().item(), returns.std().item() if len(returns) > 1 else 0.0
+    with _folder.loaded(folder / "policy.pt") as weights:
+        policy.load_state_dict(weights)
+    episodes = settings.final_episodes if episodes is None else episodes
+    returns = evaluate(policy, settings.env, episodes, seed, settings.eval_steps)
+    mean, std = mean_and_std(returns)
     found = {"mean_return": mean, "std_return": std, "returns": returns.tolist()}
     print(dumps(found) if json else _summary(mean, std, len(returns)))

@@ -70,6 +70,8 @@ def make_env(name: str, copies: int = 0) -> EnvBase:
     >>> make_env("FrozenLake-v1", 2).reset()["observation"].shape
     torch.Size([2, 16])
     """
+    if copies < 0:
+        raise SettingsError(f"copies must be 0 or more, but got {copies}.")
     try:
         env = _simulator(name, copies)
     except (gymnasium.error.Error, ImportError, ValueError) as error:
@@ -97,7 +99,10 @@ def _unsuited(env: EnvBase, wanted: str) -> SettingsError:
         got = "are continuous. Use sac, td3, ddpg or ppo"
     else:
         kinds = ", ".join(f"{type(spec).__name__} {list(spec.shape)}" for spec in specs)
-        got = f"are {kinds}. No recipe takes those"
+        return SettingsError(
+            f"The environment's actions are {kinds}, but the recipes need one discrete action or a bounded "
+            "vector of continuous ones."
+        )
     return SettingsError(f"This algorithm needs {wanted}, but the environment's actions {got}.")
 
 

@@ -77,7 +77,9 @@ def replay(
         postproc: What the actors apply to their rows before they write them.
     """
     settings = _replay_settings(run)
-    run.frames = table.write_count
+    # A checkpoint may know of frames that the table does not: after a power loss, or if it was deleted.
+    lost = max(run.frames - table.write_count, 0)
+    run.frames = lost + table.write_count
     if run.solved or run.frames >= settings.frames:
         return
     if anneal is not None:
@@ -89,7 +91,7 @@ def replay(
         collector.start()
     while not run.solved:
         collecting = collector.is_running() if settings.actors else run.frames < settings.frames
-        if (frames := table.write_count) > run.frames:
+        if (frames := lost + table.write_count) > run.frames:
             if anneal is not None:
                 anneal(frames - run.frames)
             collector.update_policy_weights_()

@@ -19,7 +19,7 @@ import torch
 
 from rlrs.recipes._settings import RunSettings, SettingsError
 
-__all__ = ["claim", "draw_curve", "find", "load", "read_settings", "replacing", "write_metrics"]
+__all__ = ["claim", "draw_curve", "find", "loaded", "read_settings", "replacing", "write_metrics"]
 
 _RUNS = Path("runs")
 # These say how one command was given, not what the run is.
@@ -65,7 +65,7 @@ def read_settings(folder: Path) -> tuple[str, dict[str, Any]]:
 
 def _check_resumable(folder: Path, settings: RunSettings) -> None:
     algorithm, saved = read_settings(folder)
-    for name, value in {"algorithm": algorithm, **{name: saved.get(name) for name in settings.kept}}.items():
+    for name, value in {"algorithm": algorithm, **{name: saved.get(name) for name in settings._kept}}.items():
         if value != getattr(settings, name):
             raise SettingsError(
                 f"The run in {str(folder)!r} has {name}={value!r}, and cannot go on with "
@@ -108,12 +108,17 @@ def claim(settings: RunSettings) -> Iterator[Path]:
         os.close(descriptor)
 
 
-def load(path: Path) -> Any:
-    """Tensors and plain data only: a run's files cannot run code."""
+@contextlib.contextmanager
+def loaded(path: Path) -> Iterator[Any]:
+    """A file's tensors and plain data, so that it cannot run code, for a block that puts them in place."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        state = torch.load(path, map_location="cpu", weights_only=True)
     except (EOFError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
         raise SettingsError(f"{str(path)!r} is damaged, or holds more than tensors and numbers.") from error
+    try:
+        yield state
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise SettingsError(f"{str(path)!r} does not fit the run's settings.") from error
 
 
 def write_metrics(folder: Path, rows: list[dict[str, float]]) -> None:

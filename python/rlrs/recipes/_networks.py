@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensordict.nn import TensorDictModule, TensorDictSequential
-from torch import nn
+from torch import Tensor, nn
 
 from rlrs.envs import EnvBase
 from rlrs.modules import (
@@ -18,9 +18,9 @@ from rlrs.modules import (
     ValueOperator,
 )
 from rlrs.recipes._environments import action_bounds, observation_size
-from rlrs.recipes._settings import RunSettings
+from rlrs.recipes._settings import RunSettings, SettingsError
 
-__all__ = ["critic", "deterministic_actor", "gaussian_actor", "mlp", "with_noise"]
+__all__ = ["critic", "deterministic_actor", "gaussian_actor", "half_range", "mlp", "with_noise"]
 
 
 def mlp(settings: RunSettings, inputs: int, outputs: int, activation: type[nn.Module] = nn.ReLU) -> MLP:
@@ -47,6 +47,8 @@ def deterministic_actor(settings: RunSettings, env: EnvBase) -> nn.Module:
 def gaussian_actor(settings: RunSettings, env: EnvBase, **options: Any) -> ProbabilisticActor:
     """``π(a|s)``: a normal distribution, squashed likewise. ``options`` go to ``ProbabilisticActor``."""
     spec = action_bounds(env).to(settings.device)
+    if not (spec.space.low < spec.space.high).all():
+        raise SettingsError("One of the environment's actions has equal bounds. Use td3 or ddpg.")
     network = nn.Sequential(mlp(settings, observation_size(env), 2 * spec.shape[-1]), NormalParamExtractor())
     return ProbabilisticActor(
         TensorDictModule(network, ["observation"], ["loc", "scale"]),
@@ -58,8 +60,12 @@ def gaussian_actor(settings: RunSettings, env: EnvBase, **options: Any) -> Proba
     )
 
 
+def half_range(spec: Any) -> Tensor:
+    """Half the width of each action's bounds: the unit of the recipes' noise."""
+    return (spec.space.high - spec.space.low) / 2
+
+
 def with_noise(actor: nn.Module, spec: Any, sigma: float) -> nn.Module:
     """``actor``, plus normal noise of ``sigma`` times half the action's range."""
-    half_range = (spec.space.high - spec.space.low) / 2
-    noise = AdditiveGaussianModule(spec, sigma, sigma, std=half_range, device=spec.device)
+    noise = AdditiveGaussianModule(spec, sigma, sigma, std=half_range(spec), device=spec.device)
     return TensorDictSequential(actor, noise)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from rlrs.recipes import _folder
-from rlrs.recipes._evaluation import evaluate
+from rlrs.recipes._evaluation import evaluate, mean_and_std
 from rlrs.recipes._settings import RunSettings, SettingsError
 from rlrs.record.loggers import get_logger
 
@@ -75,7 +75,8 @@ class Run:
             torch.set_num_threads(settings.threads)
             self._started = time.monotonic()
             if (self.folder / "checkpoint.pt").exists():
-                self._restore(_folder.load(self.folder / "checkpoint.pt"))
+                with _folder.loaded(self.folder / "checkpoint.pt") as checkpoint:
+                    self._restore(checkpoint)
             torch.manual_seed(self.seed_for("learning"))
             self._logger = get_logger(settings.logger, str(self.folder), self.folder.resolve().name)
             if self._logger is not None:
@@ -128,7 +129,7 @@ class Run:
     def _play(self, purpose: str, episodes: int) -> tuple[float, float]:
         settings = self.settings
         returns = evaluate(self._policy, settings.env, episodes, self.seed_for(purpose), settings.eval_steps)
-        return returns.mean().item(), returns.std().item() if episodes > 1 else 0.0
+        return mean_and_std(returns)
 
     def _evaluate(self) -> None:
         target, episodes = self.settings.target, self.settings.eval_episodes
@@ -137,8 +138,8 @@ class Run:
             episodes = self.settings.final_episodes
             mean, std = self._play("confirmation", episodes)
             self.solved = mean - _STANDARD_ERRORS * std / math.sqrt(episodes) >= target
-        if self.solved or mean >= self._best or not self._rows:
-            self._best = mean
+        if self.solved or mean >= self._best or not (self.folder / "policy.pt").exists():
+            self._best = -math.inf if math.isnan(mean) else mean
             with _folder.replacing(self.folder / "policy.pt", "wb") as file:
                 torch.save(self._policy.state_dict(), file)
         row = {"frames": self.frames, "updates": self.updates, "seconds": self._seconds()}
@@ -162,10 +163,12 @@ class Run:
     def finish(self) -> Result:
         """Stop the actors, give the policy its best weights, and evaluate it on new episodes."""
         self.workers.close()
-        if not self._rows or self._rows[-1]["updates"] < self.updates:
+        saved = self._rows and (self.folder / "policy.pt").exists()
+        if not saved or self._rows[-1]["updates"] < self.updates:
             self._evaluate()
         self._bar.close()
-        self._policy.load_state_dict(_folder.load(self.folder / "policy.pt"))
+        with _folder.loaded(self.folder / "policy.pt") as weights:
+            self._policy.load_state_dict(weights)
         episodes = self.settings.final_episodes
         mean, std = self._play("final", episodes)
         result = Result(self.folder, mean, std, episodes, self.frames, self.updates, self._seconds())

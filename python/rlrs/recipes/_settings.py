@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+import numbers
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -17,24 +18,39 @@ _TARGETS = {"CartPole-v1": 475.0, "Pendulum-v1": -200.0, "Acrobot-v1": -100.0, "
 _Self = TypeVar("_Self", bound="RunSettings")
 
 
-class SettingsError(Exception):
+class SettingsError(ValueError):
     """A run cannot start with these settings. The message is one line, for the user."""
 
 
-@dataclass(frozen=True)
+def _plain(name: str, kind: str, value: Any) -> Any:
+    """A setting as the type that its annotation ``kind`` names, so that settings.json can hold it."""
+    if value is None and kind.endswith("| None"):
+        return None
+    if kind == "tuple[int, ...]":
+        if not isinstance(value, (list, tuple)):
+            raise SettingsError(f"{name} must be a tuple of whole numbers, but got {value!r}.")
+        return tuple(_plain(name, "int", each) for each in value)
+    if kind in ("int", "float", "float | None"):
+        if not (isinstance(value, numbers.Real) and (kind != "int" or value % 1 == 0)):
+            raise SettingsError(f"{name} must be a {'whole ' * (kind == 'int')}number, but got {value!r}.")
+        return int(float(value)) if kind == "int" else float(value)
+    return str(value) if kind in ("str", "Positional[str]") else value
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunSettings:
     """What every recipe needs."""
 
     algorithm: ClassVar[str]
-    #: The settings that a resumed run must keep, because its networks or its table were made from them.
-    kept: ClassVar[tuple[str, ...]] = ("env", "seed", "hidden", "gamma", "lr")
+    #: The settings that a resumed run must keep, because its checkpoint or its table was made from them.
+    _kept: ClassVar[tuple[str, ...]] = ("env", "seed", "hidden", "gamma", "lr")
 
-    env: Positional[str]
+    env: Positional[str] = field(kw_only=False)
     """A Gymnasium name, ALE/GAME-v5, or dm_control/DOMAIN-TASK."""
     seed: int = 0
     """Seeds the networks, the environments and the sampling."""
     frames: int = 100_000
-    """The most environment steps to train on."""
+    """The environment steps to train on, rounded up to whole batches."""
     actors: int = 0
     """The number of actor processes. With 0 the learner acts too, and a run repeats exactly."""
     device: str = "cpu"
@@ -73,14 +89,14 @@ class RunSettings:
     @classmethod
     def for_env(cls: type[_Self], env: str, **options: Any) -> _Self:
         """The settings that suit ``env``, with its usual target if it has one; then ``options``."""
-        return cls(**{"env": env, "target": _TARGETS.get(env), **cls.presets(env), **options})
+        return cls(**{"env": env, "target": _TARGETS.get(env), **cls._presets(env), **options})
 
     @classmethod
-    def presets(cls, env: str) -> dict[str, Any]:
+    def _presets(cls, env: str) -> dict[str, Any]:
         """Where the settings for ``env`` differ from the defaults."""
         return {}
 
-    def require(self, low: float, high: float, *names: str) -> None:
+    def _require(self, low: float, high: float, *names: str) -> None:
         """Raise ``SettingsError`` unless each of these settings is from ``low`` to ``high``."""
         for name in names:
             value = getattr(self, name)
@@ -90,13 +106,17 @@ class RunSettings:
                     raise SettingsError(f"{name} must be {span}, but got {value}.")
 
     def __post_init__(self) -> None:
-        self.require(0, 2**32 - 1, "seed")
-        self.require(0, math.inf, "actors", "lr")
-        self.require(0, 1, "gamma")
-        self.require(1, math.inf, "frames", "threads", "hidden", "batch_size", "frames_per_batch")
-        self.require(1, math.inf, "eval_every", "eval_episodes", "final_episodes", "eval_steps")
+        for each in fields(self):
+            object.__setattr__(self, each.name, _plain(each.name, str(each.type), getattr(self, each.name)))
+        self._require(0, 2**32 - 1, "seed")
+        self._require(0, math.inf, "actors", "lr")
+        self._require(0, 1, "gamma")
+        self._require(1, math.inf, "frames", "threads", "hidden", "batch_size", "frames_per_batch")
+        self._require(1, math.inf, "eval_every", "eval_episodes", "final_episodes", "eval_steps")
         if self.target is not None and not math.isfinite(self.target):
             raise SettingsError(f"target must be a finite number or None, but got {self.target}.")
+        if self.logger not in (None, "tensorboard", "wandb"):
+            raise SettingsError(f"logger must be 'tensorboard', 'wandb' or None, but got {self.logger!r}.")
         try:
             torch.zeros(1, device=self.device).item()
         except (AssertionError, ImportError, RuntimeError) as error:
@@ -104,11 +124,11 @@ class RunSettings:
             raise SettingsError(f"Cannot use the device {self.device!r} ({reason}). Try 'cpu'.") from error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplaySettings(RunSettings):
     """What the recipes that learn from a replay table need."""
 
-    kept = (*RunSettings.kept, "capacity", "random_frames", "samples_per_frame", "n_step")
+    _kept = (*RunSettings._kept, "capacity", "random_frames", "samples_per_frame", "n_step")
 
     capacity: int = 100_000
     """The rows that the table holds."""
@@ -121,8 +141,8 @@ class ReplaySettings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(1, math.inf, "n_step")
-        self.require(1e-3, math.inf, "samples_per_frame")
+        self._require(1, math.inf, "n_step")
+        self._require(1e-3, math.inf, "samples_per_frame")
         # With fewer rows, none might have a whole n-step window, and the learner would never start.
-        self.require(self.n_step * max(self.actors, 1), math.inf, "random_frames")
-        self.require(self.random_frames + self.frames_per_batch * max(self.actors, 1), math.inf, "capacity")
+        self._require(self.n_step * max(self.actors, 1), math.inf, "random_frames")
+        self._require(self.random_frames + self.frames_per_batch * max(self.actors, 1), math.inf, "capacity")

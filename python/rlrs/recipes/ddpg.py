@@ -10,23 +10,16 @@ from torch import nn
 
 from rlrs.envs import EnvBase
 from rlrs.objectives import DDPGLoss, SoftUpdate
-from rlrs.recipes import (
-    ReplaySettings,
-    Result,
-    Run,
-    action_bounds,
-    critic,
-    deterministic_actor,
-    make_env,
-    open_table,
-    replay,
-    with_noise,
-)
+from rlrs.recipes._environments import action_bounds, make_env
+from rlrs.recipes._experience import open_table, replay
+from rlrs.recipes._networks import critic, deterministic_actor, with_noise
+from rlrs.recipes._run import Result, Run
+from rlrs.recipes._settings import ReplaySettings
 
 __all__ = ["Settings", "make_policy", "train"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(ReplaySettings):
     """Train DDPG: continuous actions."""
 
@@ -43,7 +36,7 @@ class Settings(ReplaySettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(0, 1, "tau", "noise")
+        self._require(0, 1, "tau", "noise")
 
 
 def make_policy(settings: Settings, env: EnvBase) -> nn.Module:

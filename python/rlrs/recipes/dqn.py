@@ -16,27 +16,21 @@ from rlrs.data import PrioritizedSampler
 from rlrs.envs import EnvBase
 from rlrs.modules import ConvNet, EGreedyModule, QValueActor
 from rlrs.objectives import DQNLoss, HardUpdate
-from rlrs.recipes import (
-    ReplaySettings,
-    Result,
-    Run,
-    action_count,
-    make_env,
-    mlp,
-    observation_size,
-    open_table,
-    replay,
-)
+from rlrs.recipes._environments import STACKED_FRAMES, action_count, make_env, observation_size
+from rlrs.recipes._experience import open_table, replay
+from rlrs.recipes._networks import mlp
+from rlrs.recipes._run import Result, Run
+from rlrs.recipes._settings import ReplaySettings
 
 __all__ = ["Settings", "make_policy", "train"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(ReplaySettings):
     """Train DQN: discrete actions, from vectors or pixels."""
 
     algorithm = "dqn"
-    kept = (*ReplaySettings.kept, "alpha", "beta")
+    _kept = (*ReplaySettings._kept, "alpha", "beta")
 
     frames: int = 150_000
     hidden: tuple[int, ...] = (128, 128)
@@ -55,7 +49,7 @@ class Settings(ReplaySettings):
     """How much of that bias the importance weights undo."""
 
     @classmethod
-    def presets(cls, env: str) -> dict[str, Any]:
+    def _presets(cls, env: str) -> dict[str, Any]:
         if not env.startswith("ALE/"):
             return {}
         learning = {"hidden": (512,), "lr": 1e-4, "batch_size": 32, "samples_per_frame": 8, "n_step": 3}
@@ -65,8 +59,8 @@ class Settings(ReplaySettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(0, 1, "eps_end", "alpha", "beta")
-        self.require(1, math.inf, "eps_frames", "target_every")
+        self._require(0, 1, "eps_end", "alpha", "beta")
+        self._require(1, math.inf, "eps_frames", "target_every")
 
 
 class _FromBytes(nn.Module):
@@ -80,7 +74,7 @@ def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
     if "pixels" not in env.observation_spec:
         return QValueActor(mlp(settings, observation_size(env), actions), spec=spec)
     layers: dict[str, Any] = {"num_cells": [32, 64, 64], "kernel_sizes": [8, 4, 3], "strides": [4, 2, 1]}
-    trunk = ConvNet(4, **layers, activation_class=nn.ReLU, device=settings.device)
+    trunk = ConvNet(STACKED_FRAMES, **layers, activation_class=nn.ReLU, device=settings.device)
     network = nn.Sequential(_FromBytes(), trunk, mlp(settings, 64 * 7 * 7, actions))
     return QValueActor(network, in_keys=["pixels"], spec=spec)
 
@@ -106,7 +100,7 @@ def train(settings: Settings) -> Result:
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
 
     with Run(settings, policy, loss=loss, optimizer=optimizer, updater=updater) as run:
-        frames = {"store_once": ["pixels"], "frame_stack": {"pixels": 4}} if pixels else {}
+        frames = {"store_once": ["pixels"], "frame_stack": {"pixels": STACKED_FRAMES}} if pixels else {}
         sampler = PrioritizedSampler(settings.capacity, settings.alpha, settings.beta, eps=1e-3)
         table = open_table(run, sampler=sampler, **frames)
         explorer, postproc = TensorDictSequential(policy, greedy), _newest_frames if pixels else None

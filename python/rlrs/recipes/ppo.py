@@ -15,27 +15,21 @@ from rlrs.envs import EnvBase
 from rlrs.modules import ProbabilisticActor, ValueOperator
 from rlrs.objectives import ClipPPOLoss
 from rlrs.objectives.value import GAE
-from rlrs.recipes import (
-    Result,
-    Run,
-    RunSettings,
-    SettingsError,
-    action_count,
-    gaussian_actor,
-    make_env,
-    mlp,
-    observation_size,
-    rollouts,
-)
+from rlrs.recipes._environments import action_count, make_env, observation_size
+from rlrs.recipes._experience import rollouts
+from rlrs.recipes._networks import gaussian_actor, mlp
+from rlrs.recipes._run import Result, Run
+from rlrs.recipes._settings import RunSettings, SettingsError
 
 __all__ = ["Settings", "make_policy", "train"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(RunSettings):
     """Train PPO: discrete or continuous actions."""
 
     algorithm = "ppo"
+    _kept = (*RunSettings._kept, "clip", "entropy")
 
     frames: int = 300_000
     gamma: float = 0.98
@@ -55,8 +49,8 @@ class Settings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(0, 1, "lmbda", "clip", "entropy")
-        self.require(1, math.inf, "envs", "epochs")
+        self._require(0, 1, "lmbda", "clip", "entropy")
+        self._require(1, math.inf, "envs", "epochs")
         if self.envs % max(self.actors, 1) or self.frames_per_batch % self.envs:
             raise SettingsError(
                 f"actors must divide envs, and envs frames_per_batch, but they are {self.actors}, "

@@ -11,16 +11,21 @@ from torch import nn
 
 from rlrs.envs import EnvBase
 from rlrs.objectives import SACLoss, SoftUpdate
-from rlrs.recipes import ReplaySettings, Result, Run, critic, gaussian_actor, make_env, open_table, replay
+from rlrs.recipes._environments import make_env
+from rlrs.recipes._experience import open_table, replay
+from rlrs.recipes._networks import critic, gaussian_actor
+from rlrs.recipes._run import Result, Run
+from rlrs.recipes._settings import ReplaySettings
 
 __all__ = ["Settings", "make_policy", "train"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(ReplaySettings):
     """Train SAC: continuous actions."""
 
     algorithm = "sac"
+    _kept = (*ReplaySettings._kept, "alpha_init")
 
     frames: int = 30_000
     lr: float = 2e-3
@@ -33,8 +38,8 @@ class Settings(ReplaySettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(0, 1, "tau")
-        self.require(1e-6, math.inf, "alpha_init")
+        self._require(0, 1, "tau")
+        self._require(1e-6, math.inf, "alpha_init")
 
 
 def make_policy(settings: Settings, env: EnvBase) -> nn.Module:

@@ -5,29 +5,23 @@ from __future__ import annotations
 import contextlib
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from rlrs.envs import EnvBase
 from rlrs.objectives import SoftUpdate, TD3Loss
-from rlrs.recipes import (
-    ReplaySettings,
-    Result,
-    Run,
-    action_bounds,
-    critic,
-    deterministic_actor,
-    make_env,
-    open_table,
-    replay,
-    with_noise,
-)
+from rlrs.recipes._environments import action_bounds, make_env
+from rlrs.recipes._experience import open_table, replay
+from rlrs.recipes._networks import critic, deterministic_actor, half_range, with_noise
+from rlrs.recipes._run import Result, Run
+from rlrs.recipes._settings import ReplaySettings
 
 __all__ = ["Settings", "make_policy", "train"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(ReplaySettings):
     """Train TD3: continuous actions."""
 
@@ -48,8 +42,8 @@ class Settings(ReplaySettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require(0, 1, "tau", "noise", "target_noise")
-        self.require(1, math.inf, "actor_every")
+        self._require(0, 1, "tau", "noise", "target_noise")
+        self._require(1, math.inf, "actor_every")
 
 
 def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
@@ -63,7 +57,7 @@ def train(settings: Settings) -> Result:
     with contextlib.closing(make_env(settings.env)) as env:
         policy, spec = make_policy(settings, env), action_bounds(env).to(settings.device)
         critics = [critic(settings, env), critic(settings, env)]
-    noise = settings.target_noise * (spec.space.high - spec.space.low).mean().item() / 2
+    noise: Any = settings.target_noise * half_range(spec)
     loss = TD3Loss(
         policy, critics, action_spec=spec, policy_noise=noise, noise_clip=2.5 * noise, loss_function="l2"
     )

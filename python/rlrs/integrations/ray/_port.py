@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import random
 import threading
@@ -216,17 +217,28 @@ class ShardedPort:
             rows, batch_dims = rows if flat else split_rows(rows, batch_dims)[0], 1
             if len(rows) != len(slots):
                 raise ValueError(f"Got {len(rows)} rows for {len(slots)} indices. Nothing was changed.")
-        for shard, positions in routes.items():
-            part = _take(rows, positions) if len(routes) > 1 else rows
-            try:
-                self._table.write(shard, "port", self._handle, "rewrite", slots[positions], part, batch_dims)
-            except NeedsRows:
-                part = split_rows(part, batch_dims)[0]
-                self._table.write(shard, "port", self._handle, "rewrite", slots[positions], part, 1)
+        parts = {shard: _take(rows, at) if len(routes) > 1 else rows for shard, at in routes.items()}
+        # Only a shard can tell whether it takes its part. If one does not, those before it are put back.
+        with contextlib.ExitStack() as undo:
+            for shard, at in routes.items():
+                read = ("read", self._handle, slots[at], False, self._layout, None)
+                before = None if shard == max(routes) else self._table.write(shard, *read)[0]
+                self._rewrite(shard, slots[at], parts[shard], batch_dims)
+                if before is not None:
+                    undo.callback(self._rewrite, shard, slots[at], before, 1)
+            undo.pop_all()
+
+    def _rewrite(self, shard: int, slots: np.ndarray, rows: Any, batch_dims: int) -> None:
+        try:
+            self._table.write(shard, "port", self._handle, "rewrite", slots, rows, batch_dims)
+        except NeedsRows:
+            self._table.write(
+                shard, "port", self._handle, "rewrite", slots, split_rows(rows, batch_dims)[0], 1
+            )
 
     def update_priority(self, index: Any, priority: Any, generation: Any) -> None:
         """It is checked before any shard is told. Updates for a lost shard are dropped with its rows."""
-        index, priority = _array(index).reshape(-1), _array(priority).reshape(-1)
+        index, priority = _array(index).reshape(-1), _array(priority)
         if not index.size:
             return
         if index.dtype.kind not in "iu":
@@ -238,22 +250,34 @@ class ShardedPort:
             )
         if priority.size == 1:
             priority = priority.repeat(index.size)
-        if not priority.size or priority.size % index.size:
-            raise ValueError(f"Got {priority.size} priorities for {index.size} rows. Nothing was changed.")
+        if not priority.size or (index.size > 1 and index.size not in np.cumprod(priority.shape)):
+            raise ValueError(
+                f"Got priorities of shape {list(priority.shape)} for {index.size} rows. Nothing was changed."
+            )
         routes, slots = self._route(index.astype(np.int64))
         if generation is None:
             self._require_used(routes, slots, lost_too=False)
         elif (generation := _array(generation).reshape(-1)).size != index.size:
             raise ValueError(f"There must be one generation for each of the {index.size} indices.")
-        columns = slots, priority.reshape(index.size, -1), generation
+        priority = priority.reshape(index.size, -1)
+        greatest, columns = float(self._reduce(priority).max()), (slots, priority, generation)
         self._table.ask(
             {
                 shard: (
-                    "port",
-                    self._handle,
                     "update_priority",
+                    self._handle,
+                    greatest,
                     *(c if c is None else c[at] for c in columns),
                 )
                 for shard, at in routes.items()
             }
         )
+
+    def _reduce(self, priority: np.ndarray) -> np.ndarray:
+        """Each row's one priority, from its several values."""
+        if priority.shape[1] == 1:
+            return priority
+        reduction = self._options.get("write", {}).get("reduction", "max")
+        if reduction == "median":  # The engine takes the lower of two middle values.
+            return np.quantile(priority.astype(np.float64), 0.5, axis=1, method="lower")
+        return getattr(np, reduction)(priority.astype(np.float64), axis=1)

@@ -16,7 +16,7 @@ from rlrs.data.replay_buffers._indexing import _entry
 from rlrs.data.replay_buffers._objects import CODEC
 from rlrs.integrations.ray._wire import pack, unpack
 
-__all__ = ["Handle", "Shard", "State"]
+__all__ = ["Handle", "Shard", "State", "admit"]
 
 #: A port's name, which keeps its episodes apart from other writers', and its options as JSON.
 Handle = tuple[str, str]
@@ -25,6 +25,20 @@ Handle = tuple[str, str]
 _PORTS = 1024
 # A draw is made again, up to this many times in all, if the least priority changed while it was made.
 _DRAWS = 4
+# The engine's limit on a row's mass, less what its rounding to float32 can add.
+_MAX_MASS = 1e28 * (1 - 1e-6)
+
+
+def admit(priority: float, alpha: float, eps: float) -> None:
+    """Refuses a priority that the engine would, so that the shards which do not get it can refuse too."""
+    with np.errstate(over="ignore"):
+        base = np.float32(priority) + np.float32(eps)
+        mass = np.float64(base) ** np.float64(np.float32(alpha))
+    if np.isinf(base) or mass >= _MAX_MASS:
+        raise ValueError(
+            f"The priority {priority:g} is too large: (p + eps) ** alpha must be under 1e28. "
+            "Nothing was changed."
+        )
 
 
 class State(NamedTuple):
@@ -82,6 +96,12 @@ class Shard:
 
     def port(self, handle: Handle, method: str, *arguments: Any) -> Any:
         return getattr(self._port(handle), method)(*arguments)
+
+    def update_priority(self, handle: Handle, greatest: float, *part: Any) -> None:
+        """Applies this shard's part of an update, whose ``greatest`` priority may be in another's."""
+        if (known := self._table.priorities()) is not None:
+            admit(greatest, *known[:2])
+        self._port(handle).update_priority(*part)
 
     def sample(self, handle: Handle, size: int, seed: int, beta: float, layout: Any) -> Any:
         """Rows, their info, and the mass that their weights are relative to; None with nothing to draw."""

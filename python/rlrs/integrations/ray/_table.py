@@ -17,7 +17,7 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rlrs._core import Table
-from rlrs.integrations.ray._shard import Shard, State
+from rlrs.integrations.ray._shard import Shard, State, admit
 from rlrs.integrations.ray._wire import pack, unpack
 
 __all__ = ["LostNodeWarning", "ShardedTable", "connect", "pinned_to"]
@@ -219,6 +219,8 @@ class ShardedTable:
         self.ask_all("table", "flush")
 
     def prioritize(self, alpha: float, eps: float) -> None:
+        if (known := self.priorities()) is not None and known[4] is not None:
+            admit(known[4], alpha, eps)
         self.ask_all("table", "prioritize", alpha, eps)
 
     def priorities(self) -> tuple[float, float, float, float | None, float | None] | None:

@@ -124,3 +124,19 @@ def test_rows_in_a_directory_open_in_rlrs(tmp_path):
 def test_optimize_memory_usage_is_refused_by_name():
     with pytest.raises(NotImplementedError, match="optimize_memory_usage"):
         SB3ReplayBuffer(9, BOX, BOX, optimize_memory_usage=True)
+
+
+def test_a_model_whose_rows_are_in_a_directory_loads_and_leaves_them_alone(tmp_path):
+    options = {
+        "replay_buffer_class": SB3ReplayBuffer,
+        "replay_buffer_kwargs": {"scratch_dir": tmp_path / "rows"},
+    }
+    model = DQN("MlpPolicy", "CartPole-v1", buffer_size=100, **options).learn(8)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "replay")
+    loaded = DQN.load(tmp_path / "model", gymnasium.make("CartPole-v1"))
+    with pytest.raises(FileExistsError):
+        loaded.learn(4)
+    loaded.load_replay_buffer(tmp_path / "replay")
+    assert len(loaded.learn(4).replay_buffer.rows) == 12
+    assert len(rlrs.open(tmp_path / "rows")) == 8

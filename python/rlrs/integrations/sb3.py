@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
@@ -32,9 +33,6 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         n_steps: sample n-step transitions, discounted by ``gamma``.
         store_once: keep a next observation only where it is not the following step's observation.
         scratch_dir: keep the rows in this directory, where ``rlrs.open`` finds them.
-
-    Attributes:
-        rows: the rlrs buffer.
     """
 
     pos: int
@@ -64,19 +62,24 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         self.n_steps, self.gamma = positive("n_steps", n_steps), gamma
         self._action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
         self._is_dict = isinstance(observation_space, spaces.Dict)
+        self._store_once, self._scratch_dir = store_once, scratch_dir
+        self._streams = np.arange(n_envs) if n_steps > 1 or store_once else None
+
+    @functools.cached_property
+    def rows(self) -> ReplayBuffer:
+        """The rlrs buffer. It is made on first use, as a loaded model still has its old ``scratch_dir``."""
         keys: list[Any] = (
             [("observation", key) for key in self.obs_shape] if self._is_dict else ["observation"]
         )
-        size = self.buffer_size * n_envs
-        self._streams = np.arange(n_envs) if n_steps > 1 or store_once else None
-        self.rows = ReplayBuffer(
+        size, folder, windows = self.buffer_size * self.n_envs, self._scratch_dir, self.n_steps > 1
+        return ReplayBuffer(
             storage=LazyTensorStorage(size)
-            if scratch_dir is None
-            else LazyMemmapStorage(size, scratch_dir=scratch_dir),
+            if folder is None
+            else LazyMemmapStorage(size, scratch_dir=folder),
             output="numpy",
-            n_step=n_steps if n_steps > 1 else None,
-            gamma=gamma if n_steps > 1 else None,
-            store_once=keys if store_once else None,
+            n_step=self.n_steps if windows else None,
+            gamma=self.gamma if windows else None,
+            store_once=keys if self._store_once else None,
         )
 
     def _shaped(self, observation: Any) -> Any:

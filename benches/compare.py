@@ -77,7 +77,7 @@ def select(package, paths, keywords):
     """The benchmarks' node ids, by file."""
     found = run_pytest(package, ["--collect-only", "-k", keywords, *paths])
     if found.returncode == pytest.ExitCode.NO_TESTS_COLLECTED:
-        sys.exit("No benchmark is selected. The compiled, training and language-model ones need --slow.")
+        sys.exit("No benchmark is selected. The compiled, training, Ray and language-model ones need --slow.")
     if found.returncode:
         sys.exit(found.stdout)
     files = defaultdict(list)
@@ -87,14 +87,17 @@ def select(package, paths, keywords):
     return files
 
 
-def measure(package, nodes, report):
+def measure(package, nodes, folder):
     """One process's statistics by benchmark, and its output if anything failed."""
-    report.write_text("")
-    result = run_pytest(package, [f"--benchmark-json={report}", "--benchmark-quiet", *nodes])
-    entries = json.loads(report.read_text() or "{}").get("benchmarks", [])
-    return {
-        entry["fullname"]: entry["stats"] for entry in entries
-    }, result.stdout if result.returncode else ""
+    files = {option: folder / f"{option}.json" for option in ("benchmark", "reported")}
+    for file in files.values():
+        file.write_text("")
+    options = [f"--{option}-json={file}" for option, file in files.items()]
+    result = run_pytest(package, [*nodes, *options, "--benchmark-quiet"])
+    timed, reported = (json.loads(file.read_text() or "{}") for file in files.values())
+    measured = {entry["fullname"]: entry["stats"] for entry in timed.get("benchmarks", [])}
+    measured |= {name: {"mean": seconds, "max": seconds} for name, seconds in reported.items()}
+    return measured, result.stdout if result.returncode else ""
 
 
 def turns(runs):
@@ -169,7 +172,7 @@ def parse():
     )
     parser.add_argument("-k", dest="keywords", help="select by a pytest keyword expression")
     parser.add_argument(
-        "--slow", action="store_true", help="allow the compiled, training and language-model benchmarks"
+        "--slow", action="store_true", help="allow the compiled, training, Ray and language-model benchmarks"
     )
     parser.add_argument("--runs", type=int, default=4, help="processes for each file and side (default: 4)")
     given = parser.parse_intermixed_args()
@@ -194,7 +197,7 @@ def main():
             errors = {}
             for turn, side in enumerate(turns(given.runs), 1):
                 print(f"{file}: {side}, {turn} of {2 * given.runs}", file=sys.stderr)
-                measured, error = measure(packages[side], nodes, Path(folder, "report.json"))
+                measured, error = measure(packages[side], nodes, Path(folder))
                 for name, stats in measured.items():
                     results[side][name].append(stats)
                 if error and side not in errors:

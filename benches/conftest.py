@@ -1,8 +1,10 @@
 """The ``race`` fixture: time rlrs beside its peers, interleaved, and print one table of ratios."""
 
 import gc
+import json
 import statistics
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ ROUNDS = 15
 ROUND_SECONDS = 0.02
 
 _lines = []
+# The seconds of rlrs in the lines that pytest-benchmark does not time, by name.
+_reported = {}
 
 
 def _seconds_per_call(call, calls):
@@ -39,11 +43,16 @@ def _one_thread():
 
 
 @pytest.fixture
-def report():
-    """``report(label, seconds, targets)`` adds a line measured by other means; see ``race``."""
+def report(request):
+    """``report(label, seconds, targets)`` adds a line measured by other means; see ``race``.
+
+    A label is the same in every run, but for a closing remark in brackets.
+    """
 
     def add(label, seconds, targets=None):
         _lines.append((label, seconds, targets or {}))
+        if "benchmark" not in request.fixturenames:
+            _reported[f"{request.node.nodeid}: {label.partition(' (')[0]}"] = seconds["rlrs"]
 
     return add
 
@@ -75,6 +84,12 @@ def race(benchmark, report, request):
 
 def pytest_addoption(parser):
     parser.addoption("--no-peers", action="store_true", help="time rlrs alone")
+    parser.addoption("--reported-json", type=Path, help="save the times that --benchmark-json leaves out")
+
+
+def pytest_sessionfinish(session):
+    if path := session.config.getoption("--reported-json"):
+        path.write_text(json.dumps(_reported))
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -209,6 +209,8 @@ def test_writer_and_sampler_at_once(report, states, request):
         "torchrl": (lambda: theirs.extend(rows), theirs.sample),
         "cpprb": (lambda: peer.add(**arrays), lambda: peer.sample(BATCH)),
     }
+    if request.config.getoption("--no-peers"):
+        contestants = {"rlrs": contestants["rlrs"]}
     rounds = 1 if request.config.getoption("--benchmark-disable") else 3
     rates = [{name: rows_a_second(*calls, 0.4) for name, calls in contestants.items()} for _ in range(rounds)]
     for side, name in enumerate(["writer", "sampler"]):

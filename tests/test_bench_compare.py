@@ -30,6 +30,10 @@ def test_array(benchmark):
 def test_added(benchmark, name):
     benchmark.pedantic(rlrs.added)
 
+def test_by_other_means(report):
+    seconds = {"base": 3.0, "tree": 2.0}[rlrs.SIDE]
+    report(f"a row ({1 / seconds} a second)", {"rlrs": seconds, "peer": 9.0})
+
 def test_compiled(benchmark):
     raise RuntimeError("the compiler broke")
 """
@@ -97,7 +101,9 @@ def command(tmp_path):
     files = {
         "python/rlrs/__init__.py": "SIDE = 'base'",
         "python/rlrs/_core.abi3.so": "",
-        "benches/conftest.py": "def pytest_addoption(parser): parser.addoption('--no-peers', action='count')",
+        "benches/conftest.py": SCRIPT.with_name("conftest.py").read_text(),
+        # It stands in for torch, which would take each of the many processes seconds to import.
+        "benches/torch.py": "set_num_threads = int",
         "benches/test_small.py": BENCHMARKS,
         "pytest.ini": "",
         "pyproject.toml": PYPROJECT,
@@ -123,7 +129,8 @@ def test_the_commit_and_the_working_tree_take_turns_on_the_quick_benchmarks(comm
     result = command("HEAD", "--runs", "2")
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "order").read_text().split() == ["base", "tree", "tree", "base"]
-    both, added = plain_rows(result.stdout)
+    both, added, reported = plain_rows(result.stdout)
+    assert (reported[0], reported[5]) == ("test_small.py::test_by_other_means: a row", "+50.0% improved")
     assert both[0] == "test_small.py::test_array"
     assert "%" in both[5]
     assert (added[0], added[5]) == ("test_small.py::test_added[a | b]", "does not run at base")

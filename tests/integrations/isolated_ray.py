@@ -45,7 +45,9 @@ def run_isolated(*arguments, timeout):
             for name, value in os.environ.items()
             if not name.startswith(("RAY_", "PYTEST_")) and not name.lower().endswith("_proxy")
         }
-        folders = {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home, "PYTHONPATH": str(ROOT)}
+        # bench-compare chooses the package with PYTHONPATH.
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+        folders = {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home, "PYTHONPATH": path}
         log = Path(home, "output")
         with log.open("w") as output:
             child = subprocess.Popen(

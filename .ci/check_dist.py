@@ -35,7 +35,10 @@ def faults(archive, tag):
     if not name:
         return ["is neither an sdist of rlrs nor an abi3 wheel of it for Python 3.10 and later"]
     version = name[1]
-    found, expected = contents(archive, version)
+    try:
+        found, expected = contents(archive, version)
+    except (EOFError, OSError, tarfile.TarError, zipfile.BadZipFile) as error:
+        return [f"cannot be read: {str(error).splitlines()[0]}"]
     return [
         *([f"needs the tag v{version}, but the tag is {tag}"] if tag and tag != f"v{version}" else []),
         *(f"lacks {file}" for file in sorted(expected - found)),

@@ -78,4 +78,7 @@ jobs:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
           NUMBER: ${{ github.event.pull_request.number }}
-        run: cat ./*.md | gh pr comment "$NUMBER" --edit-last --create-if-none --body-file -
+        # A failed build leaves no table, and the last commit's must not stand as this one's.
+        run: |
+          test -f cpu.md || printf '### CPU\n\nThe benchmarks did not run. See the log of the job.\n' > cpu.md
+          cat ./*.md | gh pr comment "$NUMBER" --edit-last --create-if-none --body-file -

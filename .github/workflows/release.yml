@@ -10,6 +10,9 @@ permissions:
   contents: read
 
 jobs:
+  tests:
+    uses: ./.github/workflows/tests.yml
+
   wheel:
     strategy:
       fail-fast: false
@@ -93,7 +96,7 @@ jobs:
 
   publish:
     if: github.event_name == 'push'
-    needs: check
+    needs: [tests, check]
     runs-on: ubuntu-24.04
     environment: release
     permissions:

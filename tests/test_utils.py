@@ -74,6 +74,12 @@ def test_the_logger_prints_unless_the_application_has_its_own_handlers(capsys, m
     assert err.endswith("[rlrs][WARNING] trouble\n")
 
 
+def test_a_bad_message_is_reported_and_does_not_raise(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    logger.info("reward", 1)
+    assert "not all arguments converted" in capsys.readouterr().err
+
+
 def test_the_available_device_is_torchrls():
     theirs = pytest.importorskip("torchrl._utils")
     assert get_available_device() == theirs.get_available_device()

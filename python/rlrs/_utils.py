@@ -20,8 +20,13 @@ class _Console(logging.Handler):
     """Prints a record, unless the application has set up logging, which then gets it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.root.handlers:
-            print(self.format(record), file=sys.stdout if record.levelno < logging.WARNING else sys.stderr)
+        if logging.root.handlers:
+            return
+        try:
+            stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
+            print(self.format(record), file=stream, flush=True)
+        except Exception:  # As in logging's own handlers: a bad message or a closed pipe does not end a run.
+            self.handleError(record)
 
 
 logger = logging.getLogger("rlrs")

@@ -3,6 +3,7 @@
 import re
 import sys
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
@@ -33,6 +34,14 @@ def test_csv_files_are_those_of_torchrl(tmp_path):
     assert len(found[0]) == 3
 
 
+def test_a_log_stays_in_its_folder_when_the_working_directory_changes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    logger = CSVLogger("ALE/Pong-v5")
+    monkeypatch.chdir(tmp_path / "csv_logs")
+    logger.log_scalar("loss", np.ones(1))
+    assert (tmp_path / "csv_logs/ALE/Pong-v5/scalars/loss.csv").read_text() == "0,1.0\n"
+
+
 def test_a_memmap_video_holds_the_frames(tmp_path):
     CSVLogger("run", tmp_path, video_format="memmap").log_video("play", VIDEO)
     assert (tmp_path / "run/videos/play_0.memmap").read_bytes() == VIDEO.numpy().tobytes()
@@ -61,6 +70,11 @@ def test_bad_input_is_refused_and_writes_nothing(tmp_path, monkeypatch):
     for call, error, words in [
         (lambda: logger.log_scalar("../../up", 1), ValueError, "outside"),
         (lambda: logger.log_scalar(str(tmp_path / "root"), 1), ValueError, "outside"),
+        (lambda: CSVLogger("../run", tmp_path / "logs"), ValueError, "log_dir"),
+        (lambda: CSVLogger(str(tmp_path / "run"), tmp_path / "logs"), ValueError, "log_dir"),
+        (lambda: get_logger("tensorboard", str(tmp_path / "logs"), "../run"), ValueError, "log_dir"),
+        (lambda: logger.log_metrics({"loss": torch.ones(2)}), ValueError, r"'loss' .* \[2\]"),
+        (lambda: logger.log_scalar("loss", 1, step="last"), ValueError, "last"),
         (lambda: logger.log_scalar("loss", "=1+1"), ValueError, "float"),
         (lambda: logger.log_video("play", VIDEO[0]), ValueError, r"\[3, 3, 15, 21\]"),
         (lambda: logger.log_video("play", VIDEO / 255), ValueError, "uint8"),

@@ -4,8 +4,9 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from rlrs.envs import Compose, GymEnv, StepCounter, TransformedEnv
+from rlrs.envs import Compose, GymEnv, GymWrapper, StepCounter, TransformedEnv
 from rlrs.record import VideoRecorder
+from tests.envs.toys import Counter
 
 
 class Videos(list):
@@ -49,6 +50,16 @@ def test_an_episode_is_dumped_when_it_ends_or_when_asked():
     env.rollout(2)
     env.transform.dump(step=40)
     assert [(step, video.shape[1]) for _, step, _, video in log] == [(0, 5), (40, 3)]
+
+
+def test_a_recorder_dumps_every_episode_of_an_environment_that_was_wrapped_again():
+    log = Videos()
+    recorder = VideoRecorder(log, "play", skip=1)
+    env = TransformedEnv(TransformedEnv(GymWrapper(Counter(9), from_pixels=True), recorder), StepCounter())
+    for steps in (2, 3):
+        env.rollout(steps)
+        recorder.dump()
+    assert [video.shape[1] for *_, video in log] == [3, 4]
 
 
 def test_what_is_no_image_is_refused():

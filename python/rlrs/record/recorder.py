@@ -99,7 +99,8 @@ class VideoRecorder(ObservationTransform):
         frames = image.reshape(-1, *image.shape[-3:])
         tiles = env is not None if self.make_grid is None else self.make_grid
         self.obs.extend([_grid(frames)] if tiles else frames)
-        self.obs[:] = self.obs[: self.max_frames]
+        if self.max_frames is not None:
+            del self.obs[self.max_frames :]
         return observation
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
@@ -119,4 +120,6 @@ class VideoRecorder(ObservationTransform):
             name = self.tag if suffix is None else f"{self.tag}_{suffix}"
             video, step = torch.stack(self.obs).unsqueeze(0), self.iter if step is None else step
             self.logger.log_video(name=name, video=video, step=step, **self.video_kwargs)
-        self.obs, self.count, self.iter = [], 0, self.iter + 1
+        # In place: wrapping a TransformedEnv clones its recorder, and the clone fills this same list.
+        self.obs.clear()
+        self.count, self.iter = 0, self.iter + 1

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import abc
 import importlib
+import math
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -18,6 +22,26 @@ def _require(module: str, package: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(f"{purpose} needs a package: pip install '{package}'.") from error
+
+
+def _inside(folder: str | os.PathLike[str], name: str, remedy: str) -> str:
+    """``folder/name``. A name may have subfolders, but does not lead out."""
+    if Path(name).anchor or ".." in Path(name).parts:
+        raise ValueError(f"{os.fspath(name)!r} would be outside {os.fspath(folder)!r}. {remedy}")
+    return os.path.join(folder, name)
+
+
+def _experiment_folder(log_dir: str | os.PathLike[str], exp_name: str) -> str:
+    return _inside(log_dir, exp_name, "Pass the folder as log_dir, and only a name as exp_name.")
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, (Tensor, np.ndarray, list, tuple)):
+        value = value if isinstance(value, Tensor) else np.asarray(value)
+        if math.prod(value.shape) != 1:
+            raise ValueError(f"{name!r} must be one number, but has shape {list(value.shape)}. Log its mean.")
+        value = value.item()
+    return float(value)
 
 
 def _check_video(video: Tensor) -> Tensor:

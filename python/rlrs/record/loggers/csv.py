@@ -11,7 +11,15 @@ import torch
 from tensordict import MemoryMappedTensor
 from torch import Tensor
 
-from rlrs.record.loggers.common import Logger, _check_video, _plain_settings, _require
+from rlrs.record.loggers.common import (
+    Logger,
+    _check_video,
+    _experiment_folder,
+    _inside,
+    _number,
+    _plain_settings,
+    _require,
+)
 
 __all__ = ["CSVLogger"]
 
@@ -22,20 +30,20 @@ class _Files:
     """An experiment's folder."""
 
     def __init__(self, log_dir: str) -> None:
-        self.log_dir = log_dir
+        # Files are opened at each call, and the working directory may have changed by then.
+        self.log_dir = os.path.abspath(log_dir)
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
         for kind in ("scalars", "videos", "texts"):
             Path(log_dir, kind).mkdir(parents=True, exist_ok=True)
 
     def step(self, kind: str, name: str, given: int | None) -> int:
         """``given``, or else the number of earlier entries of this name."""
+        step = self._counts[kind, name] if given is None else int(given)
         self._counts[kind, name] += 1
-        return self._counts[kind, name] - 1 if given is None else int(given)
+        return step
 
     def path(self, kind: str, name: str) -> Path:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise ValueError(f"{name!r} would be outside the log's folder. Use a name such as 'train/loss'.")
-        path = Path(self.log_dir, kind, name)
+        path = Path(_inside(Path(self.log_dir, kind), name, "Use a name such as 'train/loss'."))
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -64,7 +72,7 @@ class CSVLogger(Logger):
     Each value is in its file when the call returns. Without a step, a name's entries count from 0.
 
     Args:
-        exp_name: The experiment's name.
+        exp_name: The experiment's name. It may have subfolders, but must stay inside ``log_dir``.
         log_dir: By default, "csv_logs".
         video_format: "pt" (``torch.save``), "memmap", "mp4" (needs imageio-ffmpeg) or "gif" (needs Pillow).
         video_fps: The frames a second of the last two.
@@ -83,12 +91,13 @@ class CSVLogger(Logger):
         super().__init__(exp_name, "csv_logs" if log_dir is None else log_dir)
 
     def _create_experiment(self) -> _Files:
-        return _Files(os.path.join(self.log_dir, self.exp_name))
+        return _Files(_experiment_folder(self.log_dir, self.exp_name))
 
     def log_scalar(self, name: str, value: float, step: int | None = None) -> None:
-        number = float(value.detach() if isinstance(value, Tensor) else value)
+        number = _number(name, value)
+        row = f"{self.experiment.step('scalars', name, step)},{number}\n"
         with self.experiment.path("scalars", f"{name}.csv").open("a") as file:
-            file.write(f"{self.experiment.step('scalars', name, step)},{number}\n")
+            file.write(row)
 
     def log_video(self, name: str, video: Tensor, step: int | None = None, **kwargs: Any) -> None:
         """Write ``videos/NAME_STEP.FORMAT``. ``fps`` and the encoder's options apply to "mp4" and "gif"."""

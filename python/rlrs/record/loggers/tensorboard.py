@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rlrs.record.loggers.common import Logger, _check_video, _plain_settings, _require
+from rlrs.record.loggers.common import (
+    Logger,
+    _check_video,
+    _experiment_folder,
+    _number,
+    _plain_settings,
+    _require,
+)
 
 __all__ = ["TensorboardLogger"]
 
@@ -17,14 +24,14 @@ class TensorboardLogger(Logger):
     """Writes events under ``log_dir/exp_name``. ``experiment`` is torch's ``SummaryWriter``."""
 
     def __init__(self, exp_name: str, log_dir: str | os.PathLike[str] = "tb_logs") -> None:
-        super().__init__(exp_name, os.path.join(log_dir, exp_name))
+        super().__init__(exp_name, _experiment_folder(log_dir, exp_name))
 
     def _create_experiment(self) -> Any:
         module = _require("torch.utils.tensorboard", "rlrs[tensorboard]", "TensorboardLogger")
         return module.SummaryWriter(self.log_dir)
 
     def log_scalar(self, name: str, value: float, step: int | None = None) -> None:
-        self.experiment.add_scalar(name, value, step)
+        self.experiment.add_scalar(name, _number(name, value), step)
 
     def log_video(self, name: str, video: Tensor, step: int | None = None, **kwargs: Any) -> None:
         video = _check_video(video)

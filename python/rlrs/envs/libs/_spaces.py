@@ -24,6 +24,9 @@ __all__: list[str] = []
 
 Shape = tuple[int, ...]
 
+# torch cannot compare these types with bounds, so bounded values are stored in a signed one.
+_COMPARABLE = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
+
 
 class Codec(abc.ABC):
     @abc.abstractmethod
@@ -56,14 +59,15 @@ class _Leaf(Codec):
 
 
 class Numbers(_Leaf):
-    """An array that is stored as it is."""
+    """An array that is stored as it is, in its spec's dtype."""
 
     def __init__(self, key: Key, spec: Any, batch: Shape, dtype: Any, native_shape: Shape) -> None:
         super().__init__(key, spec, batch)
         self._dtype, self._native_shape = np.dtype(dtype), (*batch, *native_shape)
+        self._stored = torch.empty(0, dtype=spec.dtype).numpy().dtype
 
     def write(self, value: Any, frame: Frame) -> None:
-        array = np.array(value, self._dtype, order="C")
+        array = np.array(value, self._stored, order="C")
         frame[self.key] = array if array.shape == self.shape else self._shaped(array, self.shape)
 
     def read(self, frame: Frame) -> Any:
@@ -82,8 +86,12 @@ def numbers(key: Key, low: Any, high: Any, shape: Shape, dtype: Any, batch: Shap
         least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         unbounded = np.all(low <= least) and np.all(high >= most)
     size = shape or (1,)
-    spec = Unbounded(size, dtype=dtype) if unbounded else Bounded(low, high, size, dtype=dtype)
-    return Numbers(key, spec, batch, dtype, shape)
+    if unbounded:
+        return Numbers(key, Unbounded(size, dtype=dtype), batch, dtype, shape)
+    stored = _COMPARABLE.get(dtype.name)
+    if stored is not None:
+        low, high = np.asarray(low).astype(stored), np.asarray(high).astype(stored)
+    return Numbers(key, Bounded(low, high, size, dtype=stored or dtype), batch, dtype, shape)
 
 
 class _Choices(_Leaf):
@@ -200,7 +208,7 @@ def gym_codec(space: spaces.Space, key: Key, batch: Shape, indices: bool, *, roo
         keys = {name: ours if root else (*path(key), ours) for name, ours in names.items()}
         return Group({name: gym_codec(space[name], keys[name], batch, indices, root=False) for name in keys})
     if isinstance(space, spaces.Tuple):
-        first = gym_codec(space[0], key, batch, indices, root=False)
+        first = gym_codec(space[0], key, batch, indices, root=False) if len(space) else None
         if isinstance(first, _Leaf) and all(part == space[0] for part in space):
             return _Stacked(first, len(space), batch)
         parts = [

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 
 import rlrs.envs as ours
-from rlrs.data import Unbounded
+from rlrs.data import Bounded, Unbounded
 from rlrs.envs import (
     CatFrames,
     Compose,
@@ -36,6 +36,14 @@ ON_STATES = {
     "StepCounter without a limit": lambda m: [m.StepCounter(step_count_key="t")],
     "StepCounter that leaves done": lambda m: [m.StepCounter(2, update_done=False)],
     "RewardSum": lambda m: [m.RewardScaling(1.0, 0.5), m.RewardSum()],
+    "RewardSum renamed both ways": lambda m: [
+        m.RewardSum(),
+        m.RenameTransform(["episode_reward"], ["x"], ["episode_reward"], ["x"]),
+    ],
+    "CatTensors of a tuple": lambda m: [
+        m.RewardSum(),
+        m.CatTensors((*OBS, "episode_reward"), del_keys=False),
+    ],
     "InitTracker": lambda m: [m.InitTracker()],
     "CatTensors": lambda m: [m.RewardSum(), m.CatTensors(["observation", "episode_reward"], del_keys=False)],
     "CatTensors of mixed dtypes": lambda m: [
@@ -214,7 +222,10 @@ def test_noop_reset_starts_episodes_later(wrap):
 @pytest.mark.parametrize("wrap", [lambda env: env, general])
 def test_vec_norm_equals_torchrl(wrap):
     theirs = pytest.importorskip("torchrl.envs")
-    envs = [m.TransformedEnv(m.GymWrapper(Copied(), True), m.VecNorm(decay=0.9)) for m in (ours, theirs)]
+    envs = [
+        m.TransformedEnv(m.GymWrapper(Copied(), True), m.VecNorm(decay=0.9, new_api=False))
+        for m in (ours, theirs)
+    ]
     data = seeded_rollout(wrap(envs[0]), 20)
     assert_same(data, seeded_rollout(envs[1], 20, actions=data["action"]), rtol=1e-3, atol=1e-3)
 
@@ -332,6 +343,105 @@ def test_a_whole_group_can_be_excluded():
     assert "a" not in env.rollout(2)
 
 
+def grouped(*parts):
+    """Observes ``("g", "a")``, and ``("g", "b")``, which is its double."""
+    first = ObservationNorm(0, 2, OBS, [("g", "b")]), ours.RenameTransform(OBS, [("g", "a")])
+    return TransformedEnv(counter(), Compose(*first, *parts))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ours.CatTensors([("g", "a"), ("g", "b")]),
+        lambda: ours.ExcludeTransform(("g", "a"), ("g", "b")),
+        lambda: ours.RenameTransform([("g", "a"), ("g", "b")], ["a", "b"]),
+    ],
+)
+def test_a_group_goes_with_its_last_entry_in_both_loops(make):
+    for env in (grouped(make()), grouped(make(), Nothing())):
+        step = env.rollout(1)
+        assert not any("g" in part for part in (env.observation_spec, step, step["next"]))
+
+
+def test_an_entry_can_take_the_name_of_its_group():
+    env = grouped(ours.ExcludeTransform(("g", "b")), ours.RenameTransform([("g", "a")], ["g"]))
+    assert env.rollout(2)["g"].tolist() == [[1, 0], [1, 1]]
+
+
+def test_a_transform_of_a_whole_group_changes_the_spec_of_each_entry():
+    env = grouped(ours.ClipTransform(["g"], ["h"], low=0, high=1.5))
+    check_env_specs(env)
+    assert env.observation_spec["h", "b"].high.tolist() == [1.5, 1.5]
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, general])
+def test_a_stack_of_rewards_outlives_another_environments_reset(wrap):
+    base = SerialEnv(2, [lambda: counter(2), lambda: counter(9)])
+    env = wrap(TransformedEnv(base, CatFrames(2, -1, ["reward"], ["x"], "constant")))
+    data = env.rollout(4, actions=[[a, a] for a in (1, 2, 1, 2)], break_when_any_done=False)
+    assert data["next", "x"].tolist() == [[[0, 1], [1, 2], [0, 1], [1, 2]], [[0, 1], [1, 2], [2, 1], [1, 2]]]
+
+
+def test_a_stack_starts_again_only_for_the_agents_that_reset():
+    def agents(**entries):
+        return TensorDict(agents=TensorDict(entries, batch_size=2))
+
+    stack = CatFrames(2, -1, [("agents", "x")])
+    stack._reset(TensorDict(), agents(x=[[1], [1]]))
+    stack._call(agents(x=[[2], [2]]))
+    fresh = stack._reset(agents(_reset=[[True], [False]]), agents(x=[[7], [7]]))
+    assert fresh["agents", "x"].tolist() == [[7, 7], [1, 2]]
+
+
+def test_stored_steps_are_stacked_along_the_dimension_named_time():
+    data = seeded_rollout(SerialEnv(2, [lambda: counter(3), lambda: counter(5)]), 7)
+    stack = CatFrames(3, -1, OBS, ["x"])
+    assert torch.equal(stack(data.transpose(0, 1))["x"].transpose(0, 1), stack(data.copy())["x"])
+
+
+@pytest.mark.filterwarnings("ignore:Nested TransformedEnvs")
+def test_composes_are_flattened_where_torchrl_flattens_them():
+    def layouts(m):
+        def nested():
+            return m.Compose(m.Compose(m.RewardSum(), m.InitTracker()), m.DoubleToFloat())
+
+        def env():
+            return m.TransformedEnv(m.GymEnv("Pendulum-v1"), m.Compose(m.Compose(m.StepCounter())))
+
+        envs = env().append_transform(nested()), m.TransformedEnv(env(), nested())
+        return [[type(part).__name__ for part in each.transform] for each in envs]
+
+    assert layouts(ours) == layouts(pytest.importorskip("torchrl.envs"))
+
+
+@pytest.mark.parametrize("attach", [TransformedEnv, TransformedEnv.append_transform])
+def test_a_transform_is_not_taken_from_another_environment(attach):
+    for first in (counter(), TransformedEnv(counter())):
+        shared = Compose(StepCounter(2))
+        owner = TransformedEnv(first, shared)
+        with pytest.raises(AttributeError, match="clone"):
+            attach(TransformedEnv(counter()), shared)
+        assert shared[0].container is owner
+
+
+def test_specs_assigned_to_an_environment_outlast_wrapping():
+    inner = TransformedEnv(GymEnv("Pendulum-v1"), StepCounter())
+    inner.action_spec = Bounded(-0.5, 0.5, (1,))
+    assert TransformedEnv(inner, ours.InitTracker()).action_spec.high.item() == 0.5
+
+
+def test_a_part_of_a_compose_can_be_replaced():
+    env = TransformedEnv(counter(9), Compose(ours.InitTracker(), StepCounter(2)))
+    old = env.transform[-1]
+    env.transform[-1] = StepCounter(3)
+    assert (len(env.rollout(9)), len(env.transform), old.container) == (3, 2, None)
+
+
+def test_a_compose_transforms_an_action_spec_as_its_parts_do():
+    parts = Compose(ours.RenameTransform([], [], ["action"], ["push"]))
+    assert list(parts.transform_action_spec(counter().full_action_spec.clone()).keys()) == ["push"]
+
+
 def test_transforms_apply_to_stored_rows():
     rows = TensorDict(
         pixels=torch.full((5, 4, 4, 3), 255, dtype=torch.uint8), x=torch.ones(5).double(), batch_size=5
@@ -358,6 +468,16 @@ def test_transforms_apply_to_stored_rows():
             lambda: TransformedEnv(GymWrapper(Counter(), **PIXELS), ours.GrayScale()).reset(),
             ValueError,
             "ToTensorImage",
+        ),
+        (lambda: Resize(0), ValueError, "at least 1"),
+        (lambda: VecNorm(decay=2), ValueError, "decay"),
+        (lambda: grouped(VecNorm(["g"])).reset(), TypeError, "list its entries"),
+        (lambda: grouped(CatFrames(2, -1, ["g"])).reset(), TypeError, "list its entries"),
+        (lambda: CatFrames(2, -1, OBS)(counter().rollout(2).exclude("next")), KeyError, "CatFrames needs"),
+        (
+            lambda: grouped(ours.RewardSum(), ours.RenameTransform(["episode_reward"], ["x"])).rollout(2),
+            KeyError,
+            "create_copy",
         ),
         (lambda: TransformedEnv(Counter()), TypeError, "GymWrapper"),
         (lambda: Compose(StepCounter), TypeError, "Expected a Transform"),

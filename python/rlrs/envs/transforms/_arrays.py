@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Bounded, Composite, Unbounded
-from rlrs.envs._frames import Key
+from rlrs.envs._frames import Key, is_group, path, sibling
 from rlrs.envs.transforms._base import Transform
 
 __all__: list[str] = []
@@ -25,13 +26,24 @@ class ArrayTransform(Transform):
 
     def _named_keys(self) -> list[Key]:
         """The keys that it uses. A frame has no entry for a whole group, so these must be leaves."""
-        return [*self.in_keys, *self.in_keys_inv, *self.out_keys_inv]
+        return [*self.in_keys, *self.out_keys, *self.in_keys_inv, *self.out_keys_inv]
 
     def _has_inverse(self) -> bool:
         return bool(self.in_keys_inv)
 
     def _fits_arrays(self) -> bool:
         return True
+
+    def _tensor(self, key: Key, value: Any) -> Tensor:
+        """The entry ``key`` as a tensor, for a transform that cannot take a whole group."""
+        if isinstance(value, np.ndarray):
+            return torch.from_numpy(value)
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"{type(self).__name__} takes tensors, but {key!r} is a {type(value).__name__}. "
+                "For a group, list its entries in in_keys."
+            )
+        return value
 
 
 class ValueTransform(ArrayTransform):
@@ -63,8 +75,15 @@ class ValueTransform(ArrayTransform):
             return change(specs)
         for source, target in zip(ins, outs, strict=True):
             if source in specs:
-                specs[target] = change(specs[source])
+                specs[target] = self._changed_spec(specs[source], change)
         return specs
+
+    def _changed_spec(self, spec: Any, change: Callable[[Any], Any]) -> Any:
+        """A group is changed entry by entry."""
+        if not isinstance(spec, Composite):
+            return change(spec)
+        keys = list(spec.keys())
+        return self._map_specs(spec.clone(), keys, keys, change)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         return self._map_specs(observation_spec, self.in_keys, self.out_keys, self._transform_spec)
@@ -77,7 +96,7 @@ class ValueTransform(ArrayTransform):
         action_spec = self._map_specs(
             action_spec, self.in_keys_inv, self.out_keys_inv, self._transform_input_spec
         )
-        return action_spec.exclude(*[key for key in self.in_keys_inv if key not in self.out_keys_inv])
+        return without(action_spec, [key for key in self.in_keys_inv if key not in self.out_keys_inv])
 
     def transform_state_spec(self, state_spec: Composite) -> Composite:
         return self.transform_action_spec(state_spec)
@@ -120,6 +139,38 @@ def zeros_like(value: Any, dtype: str) -> Any:
 def entry_for(data: Any, value: np.ndarray) -> Any:
     """``value`` as the kind of entry that ``data`` holds."""
     return value if isinstance(data, dict) else torch.from_numpy(value)
+
+
+def without(data: Any, keys: list[Key]) -> Any:
+    """A frame, TensorDict or Composite, less ``keys``. The first two are changed in place."""
+    if isinstance(data, dict):
+        for key in keys:
+            data.pop(key, None)
+        return data
+    data = data.exclude(*keys) if isinstance(data, Composite) else data.exclude(*keys, inplace=True)
+    # A group goes with its last entry, as it does in a frame, unless it has dimensions of its own to tell.
+    for key in keys:
+        for depth in reversed(range(1, len(path(key)))):
+            if key[:depth] not in data:
+                continue
+            group = data[key[:depth]]
+            nested = isinstance(group, Composite) or is_group(group)
+            if nested and not list(group.keys()) and group.shape == data.shape:
+                del data[key[:depth]]
+    return data
+
+
+def group_reset_mask(tensordict: Any, parent: Any, key: Key, shape: torch.Size) -> Tensor | None:
+    """Which leading indices of the entry ``key`` a reset concerns, or None for all.
+
+    Without a ``"_reset"`` at the root, each group has its own, which can tell its agents apart.
+    """
+    if isinstance(tensordict, TensorDictBase) and "_reset" not in tensordict:
+        for depth in range(2, len(path(key)) + 1):
+            flags = tensordict.get(sibling(key[:depth], "_reset"), None)
+            if flags is not None and shape[: flags.ndim - 1] == flags.shape[:-1]:
+                return flags.any(-1)
+    return reset_mask(tensordict, parent)
 
 
 def reset_mask(tensordict: Any, parent: Any) -> Tensor | None:

@@ -177,13 +177,17 @@ class Transform(nn.Module):
         return self._predecessors()
 
     def set_container(self, container: Any) -> None:
-        if self._container is not None and self._container is not container:
+        if self._container is not container:
+            self._check_unattached()
+        self.__dict__["_container"] = container
+        self.empty_cache()
+
+    def _check_unattached(self) -> None:
+        if self._container is not None:
             raise AttributeError(
                 f"This {type(self).__name__} is already part of an environment or a Compose. "
                 "Use transform.clone()."
             )
-        self.__dict__["_container"] = container
-        self.empty_cache()
 
     def reset_parent(self) -> None:
         """Detach this transform from its environment."""

@@ -40,6 +40,17 @@ def as_transform(transform: Any) -> Transform:
     return _Function(transform)
 
 
+def taken_apart(transform: Transform) -> list[Transform]:
+    """The parts of a plain ``Compose`` that nothing else uses, free to join another; or ``transform``."""
+    if type(transform) is not Compose:
+        return [transform]
+    transform._check_unattached()
+    for part in transform:
+        if part._container is transform:
+            part.reset_parent()
+    return list(transform)
+
+
 class Compose(Transform):
     """Transforms applied in order, and their inverses in the opposite order. It is indexed like a list."""
 
@@ -51,7 +62,7 @@ class Compose(Transform):
             transforms = trsfs[0]
         self.transforms = nn.ModuleList()
         for transform in trsfs if transforms is None else transforms:
-            self.append(transform)
+            self.insert(len(self), transform)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -69,8 +80,12 @@ class Compose(Transform):
         return self
 
     def append(self, transform: Any) -> Compose:
-        """Add ``transform`` at the end."""
-        return self.insert(len(self), transform)
+        """Add ``transform`` at the end. A ``Compose`` is added part by part."""
+        if type(transform) is not Compose:
+            return self.insert(len(self), transform)
+        for part in taken_apart(transform):
+            self.append(part)
+        return self
 
     def pop(self, index: int | None = None) -> Transform:
         """Remove a transform, by default the last, and return it."""
@@ -80,6 +95,11 @@ class Compose(Transform):
         transform.reset_parent()
         self._specs_changed()
         return transform
+
+    def __setitem__(self, index: int, transform: Any) -> None:
+        if transform is not self.transforms[index]:
+            index %= len(self)
+            self.insert(index, transform).pop(index + 1)
 
     def __delitem__(self, index: int) -> None:
         self.pop(index)
@@ -126,6 +146,15 @@ class Compose(Transform):
 
     def transform_reward_spec(self, reward_spec: Composite) -> Composite:
         return self._through("transform_reward_spec", reward_spec)
+
+    def transform_done_spec(self, done_spec: Composite) -> Composite:
+        return self._through("transform_done_spec", done_spec)
+
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        return self._through("transform_action_spec", action_spec)
+
+    def transform_state_spec(self, state_spec: Composite) -> Composite:
+        return self._through("transform_state_spec", state_spec)
 
     def transform_output_spec(self, output_spec: Composite) -> Composite:
         return self._through("transform_output_spec", output_spec.clone())

@@ -14,16 +14,19 @@ from rlrs.envs._frames import Frame, path
 from rlrs.envs.common import EnvBase
 from rlrs.envs.transforms._arrays import ArrayTransform
 from rlrs.envs.transforms._base import Transform
-from rlrs.envs.transforms._compose import Compose, as_transform
+from rlrs.envs.transforms._compose import Compose, as_transform, taken_apart
 
 __all__ = ["TransformedEnv"]
+
+# One of these that is set on an instance is a user's, and expects tensors.
+_HOOKS = ("_step", "_call", "_reset", "_inv_call", "_apply_transform", "_inv_apply_transform")
 
 
 def _takes_arrays(transform: Transform) -> bool:
     return (
         isinstance(transform, ArrayTransform)
         and type(transform).__module__.startswith("rlrs.envs.transforms.")
-        and not any(callable(vars(transform).get(name)) for name in ("_step", "_call", "_reset", "_inv_call"))
+        and vars(transform).keys().isdisjoint(_HOOKS)
         and transform._fits_arrays()
     )
 
@@ -67,12 +70,12 @@ class TransformedEnv(ArrayEnv):
         kwargs.setdefault("allow_done_after_reset", base_env._allow_done_after_reset)
         super().__init__(batch_size=base_env.batch_size, **kwargs)
         transform = Compose() if transform is None else as_transform(transform)
-        if type(base_env) is type(self) is TransformedEnv and auto_unwrap is not False:
-            added = transform._leaf_transforms()
-            for part in added if type(transform) is Compose else ():
-                part.reset_parent()
-            transform = Compose(*[part.clone() for part in base_env.transform._leaf_transforms()], *added)
-            base_env = base_env.base_env
+        unwrap = type(base_env) is type(self) is TransformedEnv and auto_unwrap is not False
+        # Specs that were assigned to the base belong to none of its transforms, and would be lost.
+        if unwrap and not base_env._lazy_dict("_declared_specs"):
+            inner: Any = base_env
+            transform = Compose(*taken_apart(inner.transform.clone()), *taken_apart(transform))
+            base_env = inner.base_env
         self.base_env, self.cache_specs = base_env, cache_specs
         self.__dict__["_device"] = base_env.device
         self.transform = transform
@@ -207,7 +210,7 @@ class TransformedEnv(ArrayEnv):
         return self.transform
 
     def append_transform(self, transform: Any) -> TransformedEnv:
-        """Add a transform after the others, and return this environment."""
+        """Add a transform after the others, or each of a ``Compose``'s, and return this environment."""
         self._composed().append(transform)
         return self
 

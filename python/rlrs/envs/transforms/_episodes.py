@@ -196,8 +196,18 @@ class RewardSum(_EpisodeTransform):
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         for reward, total in self._pairs:
             before = tensordict.get(total, None)
+            if before is None:
+                self._check_returns(total)
             next_tensordict[total] = self._before(next_tensordict, reward) + (0 if before is None else before)
         return next_tensordict
+
+    def _check_returns(self, total: Key) -> None:
+        """A step without a reset starts from zero, but a sum that never comes back would do so always."""
+        if self.container is not None and total not in self.container.full_observation_spec:
+            raise KeyError(
+                f"RewardSum reads {total!r} back at each step, but a later transform removes it. "
+                "Keep it, with create_copy=True or del_keys=False, or choose its name with out_keys."
+            )
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The running sum over the dimension named "time"."""

@@ -12,7 +12,13 @@ from torch import Tensor
 from rlrs._arguments import require_defaults
 from rlrs.data.tensor_specs import Bounded
 from rlrs.envs._frames import Key, path, widen
-from rlrs.envs.transforms._arrays import ValueTransform, in_torch, reset_mask, spec_between, unbounded_like
+from rlrs.envs.transforms._arrays import (
+    ValueTransform,
+    group_reset_mask,
+    in_torch,
+    spec_between,
+    unbounded_like,
+)
 
 __all__ = ["CatFrames", "GrayScale", "Resize", "ToTensorImage"]
 
@@ -102,6 +108,8 @@ class Resize(ValueTransform):
     ) -> None:
         super().__init__("pixels" if in_keys is None else in_keys, out_keys)
         self.w, self.h = map(int, w if isinstance(w, (list, tuple)) else (w, w if h is None else h))
+        if min(self.w, self.h) < 1:
+            raise ValueError(f"Resize needs sizes of at least 1, but got {self.w} and {self.h}.")
         self.interpolation = getattr(interpolation, "value", interpolation)
         if self.interpolation not in _INTERPOLATIONS:
             raise ValueError(f"interpolation must be one of {_INTERPOLATIONS}, but got {interpolation!r}.")
@@ -136,7 +144,8 @@ class Resize(ValueTransform):
 class CatFrames(ValueTransform):
     """Concatenates an entry's last ``N`` values along ``dim``, oldest first.
 
-    On stored data, the last batch dimension is time, and a stack stops at ``("next", done_key)``.
+    On stored data, time is the dimension of that name or else the last, and a stack stops at
+    ``("next", done_key)``.
 
     Args:
         N: How many.
@@ -180,29 +189,42 @@ class CatFrames(ValueTransform):
         self.N, self.dim, self.padding, self.padding_value = N, dim, padding, padding_value
         self.done_key = "done" if done_key is None else done_key
         self._history: dict[Key, list[Tensor]] = {}
+        # An entry that a reset lacks, such as a reward, starts again at these environments' next step.
+        self._due: dict[Key, Tensor] = {}
 
     def clone(self) -> Any:
         twin = super().clone()
-        twin.__dict__["_history"] = {}
+        twin.__dict__.update(_history={}, _due={})
         return twin
 
-    def _push(self, data: Any, restart: bool, mask: Tensor | None = None) -> Any:
+    def _started(self, frame: Tensor) -> list[Tensor]:
+        pad = frame if self.padding == "same" else torch.full_like(frame, self.padding_value)
+        return [*[pad] * (self.N - 1), frame]
+
+    def _push(self, data: Any, restart: bool, given: Any = None) -> Any:
+        """Add a step to the stacks; or, with ``restart``, a reset whose input was ``given``."""
         for key, target in zip(self.in_keys, self.out_keys, strict=True):
             value = data.get(key, None)
-            if value is None and (restart or self.missing_tolerance):
-                self._history.pop(key, None)
-                continue
+            past = self._history.get(key)
+            mask = group_reset_mask(given, self.parent, key, past[0].shape) if restart and past else None
             if value is None:
-                raise self._missing_key_error(key, data)
-            frame, past = torch.as_tensor(value).clone(), self._history.get(key)
-            if restart or past is None:
-                pad = frame if self.padding == "same" else torch.full_like(frame, self.padding_value)
-                frames = [*[pad] * (self.N - 1), frame]
-                if mask is not None and past is not None:
-                    where = widen(mask, frame.ndim)
-                    frames = [torch.where(where, new, old) for new, old in zip(frames, past, strict=True)]
+                if not (restart or self.missing_tolerance):
+                    raise self._missing_key_error(key, data)
+                if mask is None:
+                    self._history.pop(key, None)
+                    self._due.pop(key, None)
+                else:
+                    self._due[key] = mask | self._due.get(key, False)
+                continue
+            frame = self._tensor(key, value).clone()
+            if past is None or (restart and mask is None):
+                frames = self._started(frame)
             else:
-                frames = [*past[1:], frame]
+                frames = past if restart else [*past[1:], frame]
+                mask = mask if restart else self._due.pop(key, None)
+                if mask is not None:
+                    where, pairs = widen(mask, frame.ndim), zip(self._started(frame), frames, strict=True)
+                    frames = [torch.where(where, new, old) for new, old in pairs]
             self._history[key] = frames
             joined = torch.cat(frames, self.dim)
             data[target] = joined.numpy() if type(value) is np.ndarray else joined
@@ -212,7 +234,7 @@ class CatFrames(ValueTransform):
         return self._push(next_tensordict, False)
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        return self._push(tensordict_reset, True, reset_mask(tensordict, self.parent))
+        return self._push(tensordict_reset, True, tensordict)
 
     def _apply_transform(self, obs: Any) -> Any:
         return torch.cat([obs] * self.N, self.dim)
@@ -239,6 +261,19 @@ class CatFrames(ValueTransform):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not tensordict.ndim:
             raise ValueError("CatFrames needs a time dimension in stored data, but the batch size is empty.")
+        time = tensordict.names.index("time") if "time" in tensordict.names else tensordict.ndim - 1
+        if time == tensordict.ndim - 1:
+            return tensordict.update(self._stacks(tensordict))
+        stacks = self._stacks(tensordict.transpose(time, -1))
+        return tensordict.update(
+            {key: stack.transpose(time, tensordict.ndim - 1) for key, stack in stacks.items()}
+        )
+
+    def _stacks(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
+        """The result for each of ``out_keys``, of steps whose last batch dimension is time."""
+        for key in (("next", *path(self.done_key)), *self.in_keys):
+            if key not in tensordict:
+                raise self._missing_key_error(key, tensordict)
         done = tensordict["next", self.done_key].reshape(*tensordict.batch_size, -1).any(-1)
         now = torch.arange(done.shape[-1], device=done.device)
         age = now - (now * done.roll(1, -1)).cummax(-1).values
@@ -251,4 +286,4 @@ class CatFrames(ValueTransform):
             else:
                 frames = [*self._past(earlier, age, self.N - 1), tensordict[key]]
             stacks[target] = torch.cat(frames, self.dim)
-        return tensordict.update(stacks)
+        return stacks

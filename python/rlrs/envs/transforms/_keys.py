@@ -11,17 +11,9 @@ from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Bounded, Composite
 from rlrs.envs._frames import Key, as_keys, path
-from rlrs.envs.transforms._arrays import ArrayTransform, ValueTransform, spec_between, unbounded_like
+from rlrs.envs.transforms._arrays import ArrayTransform, ValueTransform, spec_between, unbounded_like, without
 
 __all__ = ["CatTensors", "ExcludeTransform", "RenameTransform"]
-
-
-def _without(data: Any, keys: list[Key]) -> Any:
-    if not isinstance(data, dict):
-        return data.exclude(*keys, inplace=True)
-    for key in keys:
-        data.pop(key, None)
-    return data
 
 
 def _sorted(keys: list[Key]) -> list[Key]:
@@ -52,7 +44,9 @@ class CatTensors(ArrayTransform):
     ) -> None:
         if in_keys is None and dim != -1:
             raise ValueError(f"Without in_keys, CatTensors joins vectors, so dim must be -1, not {dim}.")
-        super().__init__(_sorted(as_keys(in_keys)) if sort else in_keys, [out_key])
+        # One entry is nothing to join, so here a tuple is several keys.
+        keys = as_keys(list(in_keys) if isinstance(in_keys, tuple) else in_keys)
+        super().__init__(_sorted(keys) if sort else keys, [out_key])
         self.dim, self.del_keys, self.unsqueeze_if_oor = dim, del_keys, unsqueeze_if_oor
 
     @functools.cached_property
@@ -88,7 +82,7 @@ class CatTensors(ArrayTransform):
                 raise self._missing_key_error(key, next_tensordict)
             values.append(value)
         next_tensordict[self.out_keys[0]] = self._join(values)
-        return _without(next_tensordict, self._removed)
+        return without(next_tensordict, self._removed)
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         return self._call(tensordict_reset)
@@ -108,7 +102,7 @@ class CatTensors(ArrayTransform):
             )
         else:
             joined = unbounded_like(self._join([spec.zero() for spec in specs]))
-        return observation_spec.exclude(*self._removed).set(self.out_keys[0], joined)
+        return without(observation_spec.set(self.out_keys[0], joined), self._removed)
 
 
 class ExcludeTransform(ArrayTransform):
@@ -127,7 +121,7 @@ class ExcludeTransform(ArrayTransform):
         return self.inverse
 
     def _call(self, next_tensordict: Any) -> Any:
-        return next_tensordict if self.inverse else _without(next_tensordict, self.excluded_keys)
+        return next_tensordict if self.inverse else without(next_tensordict, self.excluded_keys)
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         return self._call(tensordict_reset)
@@ -136,10 +130,10 @@ class ExcludeTransform(ArrayTransform):
         return self._call(tensordict.copy())
 
     def _inv_call(self, tensordict: Any) -> Any:
-        return _without(tensordict, self.excluded_keys) if self.inverse else tensordict
+        return without(tensordict, self.excluded_keys) if self.inverse else tensordict
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
-        return observation_spec if self.inverse else observation_spec.exclude(*self.excluded_keys)
+        return observation_spec if self.inverse else without(observation_spec, self.excluded_keys)
 
     def transform_reward_spec(self, reward_spec: Composite) -> Composite:
         return self.transform_observation_spec(reward_spec)
@@ -180,7 +174,7 @@ class RenameTransform(ValueTransform):
 
     def _call(self, next_tensordict: Any) -> Any:
         next_tensordict = super()._call(next_tensordict)
-        return next_tensordict if self.create_copy else _without(next_tensordict, self.in_keys)
+        return next_tensordict if self.create_copy else without(next_tensordict, self.in_keys)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self._call(tensordict)
@@ -188,11 +182,11 @@ class RenameTransform(ValueTransform):
     def _inv_call(self, tensordict: Any) -> Any:
         tensordict = super()._inv_call(tensordict)
         renamed = [key for key in self.out_keys_inv if key not in self.in_keys_inv]
-        return tensordict if self.create_copy else _without(tensordict, renamed)
+        return tensordict if self.create_copy else without(tensordict, renamed)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         spec = super().transform_observation_spec(observation_spec)
-        return spec if self.create_copy else spec.exclude(*self.in_keys)
+        return spec if self.create_copy else without(spec, self.in_keys)
 
     def transform_reward_spec(self, reward_spec: Composite) -> Composite:
         return self.transform_observation_spec(reward_spec)

@@ -161,7 +161,7 @@ class VecNorm(ValueTransform):
         decay: What past steps' weights are multiplied by at each step.
         eps: The least variance.
         shapes: For each key, the trailing shape that has its own statistics; by default, one environment's.
-        new_api: Not implemented.
+        new_api: True is not implemented.
     """
 
     def __init__(
@@ -175,7 +175,11 @@ class VecNorm(ValueTransform):
         shapes: list[Any] | None = None,
         new_api: bool | None = None,
     ) -> None:
-        require_defaults("VecNorm", shared_td=(shared_td, None), lock=(lock, None), new_api=(new_api, None))
+        require_defaults(
+            "VecNorm", shared_td=(shared_td, None), lock=(lock, None), new_api=(new_api or None, None)
+        )
+        if not 0 <= decay <= 1:
+            raise ValueError(f"decay must be from 0 to 1, but got {decay}.")
         super().__init__(["observation", "reward"] if in_keys is None else in_keys, out_keys)
         self.decay, self.eps, self.shapes, self.frozen = decay, eps, shapes, False
         # For each key, the decayed sums of 1, x and x ** 2, stacked, in float64.
@@ -241,7 +245,7 @@ class VecNorm(ValueTransform):
             value = data.get(key, None)
             if value is None:
                 continue
-            array = value if type(value) is np.ndarray else to_array(value)
+            array = value if type(value) is np.ndarray else to_array(self._tensor(key, value))
             sums = self._sums_of(key, array.shape[ndim:])
             rows = (
                 (array if mask is None else array[to_array(mask)]).reshape(-1, *sums.shape[1:]).astype(float)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -261,3 +262,7 @@ class UnsqueezeTransform(ValueTransform):
 
     def _transform_spec(self, spec: Any) -> Any:
         return spec.unsqueeze(self.dim)
+
+    def _changed_spec(self, spec: Any, change: Callable[[Any], Any]) -> Any:
+        # A group gains a batch dimension, as a TensorDict does.
+        return change(spec)

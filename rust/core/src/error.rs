@@ -29,6 +29,11 @@ impl Error {
     pub(crate) fn damaged(what: impl std::fmt::Display) -> Self {
         Self::Damaged(format!("The table is damaged: {what}."))
     }
+
+    /// The file passes its checksums, but has something that this release does not know.
+    pub(crate) fn newer(what: impl std::fmt::Display) -> Self {
+        Self::Damaged(format!("This table is from a newer rlrs: {what}. Upgrade rlrs."))
+    }
 }
 
 /// Names the action that an operating-system error interrupted.

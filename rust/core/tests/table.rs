@@ -9,6 +9,7 @@ use rlrs_core::row::{DType, Flat, Kind, Value};
 use rlrs_core::{
     Collation, Error, Order, Origin, Recipe, Reduction, Request, Settings, Table, WriteOptions, Writer,
 };
+use xxhash_rust::xxh3::xxh3_64;
 
 fn write(writer: &Writer, byte: u8, len: usize, priority: f64) -> u64 {
     let mut row = Flat::new(0);
@@ -100,5 +101,38 @@ fn threads_tear_no_row_and_leave_the_tree_right() {
             assert!(whole);
         });
         assert_eq!(table.verify().unwrap().faults, Vec::<String>::new());
+    }
+}
+
+/// The error for a checkpoint's bytes after `change`.
+fn refusal(change: impl FnOnce(&mut Vec<u8>)) -> String {
+    let (checkpoint, mut bytes) = (Table::in_memory(4).unwrap().checkpoint(None).unwrap(), Vec::new());
+    std::io::Read::read_to_end(&mut checkpoint.file(), &mut bytes).unwrap();
+    change(&mut bytes);
+    Table::from_bytes(&bytes).err().unwrap().to_string()
+}
+
+#[test]
+fn an_unknown_flag_is_from_a_newer_release_only_if_the_checksum_agrees() {
+    assert!(refusal(|bytes| bytes[15] = 1).contains("fails its checksum"));
+    let signed = refusal(|bytes| {
+        bytes[15] = 1;
+        let checksum = xxh3_64(&bytes[..24]);
+        bytes[24..32].copy_from_slice(&checksum.to_le_bytes());
+    });
+    assert!(signed.contains("newer rlrs: its header has the flags 0x1000001"), "{signed}");
+}
+
+#[test]
+fn an_unknown_key_in_the_description_is_from_a_newer_release() {
+    for key in ["layout", "max_bytes"] {
+        let error = refusal(|bytes| {
+            let (prefix, text) = bytes[151_552..].split_at_mut(16);
+            let text = &mut text[..u64::from_le_bytes(*prefix.first_chunk().unwrap()) as usize];
+            let at = text.windows(key.len()).position(|found| found == key.as_bytes()).unwrap();
+            text[at] = b'Z';
+            prefix[8..].copy_from_slice(&xxh3_64(text).to_le_bytes());
+        });
+        assert!(error.contains("newer rlrs") && error.contains(&format!("Z{}", &key[1..])), "{error}");
     }
 }

@@ -68,7 +68,9 @@ def open_buffer(
         lazy = notes.get("storage", {}).get("class") == "LazyStackStorage"
         ndim = positive("ndim", notes.get("storage", {}).get("ndim", 1))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise DamagedTableError(f"The table's notes do not describe a buffer: {error!r}.") from error
+        raise DamagedTableError(
+            f"The table's notes describe no buffer that this rlrs knows: {error!r}."
+        ) from error
     heterogeneous = storages.LazyStackStorage if lazy else storages.ListStorage
     storage = object.__new__(heterogeneous if settings["heterogeneous"] else storages.LazyMemmapStorage)
     storage._attach(table, device, ndim, allow_pickle)

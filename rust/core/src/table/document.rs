@@ -19,7 +19,9 @@ const UNIT: usize = 64;
 /// A description's length and checksum stand before it.
 const PREFIX: usize = 16;
 
+/// An unknown key is refused everywhere but in the notes: it may change what the bytes mean.
 #[derive(Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Document {
     pub settings: Settings,
     pub form: Option<Form>,
@@ -65,7 +67,10 @@ impl Table {
         if xxh3_64(&text) != map.word(8).load(Relaxed) {
             return Err(bad());
         }
-        serde_json::from_slice(&text).map_err(|_| bad())
+        serde_json::from_slice(&text).map_err(|error| match error.is_data() {
+            true => Error::newer(format!("its description has {}", error.to_string().escape_debug())),
+            false => bad(),
+        })
     }
 
     /// Makes `document` current unless one has been sealed, or replaced `base` as current. With a `body`

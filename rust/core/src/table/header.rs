@@ -13,6 +13,8 @@ pub const MAX_CAPACITY: u64 = 1 << 31;
 pub(crate) const MAX_TICKET: u64 = 1 << 52;
 pub const LANES: usize = 16;
 const MAGIC: [u8; 8] = *b"RLRSTABL";
+const CHECKSUMS: u32 = 1;
+const ON_DISK: u32 = 2;
 
 /// The first 32 bytes, which never change.
 #[derive(Clone, Copy)]
@@ -28,7 +30,7 @@ impl Identity {
     pub const LEN: usize = 32;
 
     pub fn encode(self) -> Vec<u8> {
-        let flags = u32::from(self.checksums) | u32::from(self.on_disk) << 1;
+        let flags = (u32::from(self.checksums) * CHECKSUMS) | (u32::from(self.on_disk) * ON_DISK);
         let mut bytes =
             [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &flags.to_le_bytes(), &self.capacity.to_le_bytes()]
                 .concat();
@@ -41,25 +43,30 @@ impl Identity {
         if !bytes.starts_with(&MAGIC[..bytes.len().min(MAGIC.len())]) {
             return Err(Error::Damaged("This file is not an rlrs table.".into()));
         }
-        let ([_, versions, capacity, _], []) = bytes.as_chunks::<8>() else {
+        let ([_, versions, capacity, checksum], []) = bytes.as_chunks::<8>() else {
             return Err(Error::damaged(format!("the file is truncated to {} bytes", bytes.len())));
         };
-        let (version, flags) = (u64::from_le_bytes(*versions) as u32, versions[4]);
+        let [versions, capacity, checksum] =
+            [versions, capacity, checksum].map(|word| u64::from_le_bytes(*word));
+        let (version, flags) = (versions as u32, (versions >> 32) as u32);
+        // Before the checksum, which a later version may compute otherwise.
         if version > FORMAT_VERSION {
-            return Err(Error::Damaged(format!(
-                "This table has format version {version}, and this rlrs reads up to version {FORMAT_VERSION}. \
-                 Upgrade rlrs."
+            return Err(Error::newer(format!(
+                "it has format version {version}, and this one reads up to version {FORMAT_VERSION}"
             )));
         }
-        let identity = Self {
-            capacity: u64::from_le_bytes(*capacity),
-            checksums: flags & 1 != 0,
-            on_disk: flags & 2 != 0,
-        };
-        if identity.encode() != bytes || !(1..=MAX_CAPACITY).contains(&identity.capacity) {
+        if xxh3_64(&bytes[..Self::LEN - 8]) != checksum {
             return Err(Error::damaged("its header fails its checksum"));
         }
-        Ok(identity)
+        if flags & !(CHECKSUMS | ON_DISK) != 0 {
+            return Err(Error::newer(format!("its header has the flags {flags:#x}")));
+        }
+        if version == 0 || !(1..=MAX_CAPACITY).contains(&capacity) {
+            return Err(Error::damaged(format!(
+                "its header gives version {version} and capacity {capacity}"
+            )));
+        }
+        Ok(Self { capacity, checksums: flags & CHECKSUMS != 0, on_disk: flags & ON_DISK != 0 })
     }
 }
 

@@ -98,6 +98,14 @@ class Row:
     def shape(self):
         return [next(self.sizes) for _ in range(self.take("B"))]
 
+    def dimensions(self):
+        """A TensorDict's batch size, and its names."""
+        shape = self.shape()
+        if self.blob[self.at] != 10:
+            return shape, None
+        self.at += 1
+        return shape, [self.text() if self.take("B") == 8 else None for _ in shape]
+
     def until_end(self, read):
         found = []
         while self.blob[self.at]:
@@ -113,7 +121,7 @@ class Row:
             return (list, tuple)[tag - 2](self.until_end(self.item))
         if tag in (4, 5):
             if tag == 5:
-                self.shape()
+                self.dimensions()
             return dict(
                 self.until_end(lambda: (self.text() if self.take("B") == 8 else self.take("q"), self.item()))
             )

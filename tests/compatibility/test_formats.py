@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tensordict import LazyStackedTensorDict
 
 import rlrs
 from tests.compatibility.numpy_reader import Reader
-from tests.compatibility.stored import CAPACITY, KINDS, WRITTEN, make, row
+from tests.compatibility.stored import CAPACITY, KINDS, WRITTEN, make, named_types, row
 
 NUMBERS = range(WRITTEN - CAPACITY, WRITTEN)
 
@@ -46,11 +47,26 @@ def test_format_1_opens_whole(kind, name, tmp_path):
     if kind == "prioritized":
         assert (rb.sampler.alpha, rb.sampler.beta) == (0.5, 0.25)
         assert rb.sampler.priorities.tolist() == [9, 10, 11, 4, 5, 6, 7, 8]
+    if kind == "heterogeneous":
+        assert rb[0]["grid"].names == ["time", None]
     if kind == "trajectory":
         batch = rb.sample(400)
         found = zip(batch["n"].tolist(), batch["next", "reward"].flatten().tolist(), strict=True)
         assert set(found) == {(4, 3.25), (5, 4), (6, 4.75), (7, 3.5), (8, 6.25), (9, 7)}
     assert rb.add(row(kind, WRITTEN)) == WRITTEN % CAPACITY
+
+
+def spelled(value):
+    """The types and values, all the way down."""
+    if isinstance(value, LazyStackedTensorDict) or getattr(value, "is_nested", False):
+        return type(value), [spelled(each) for each in value.unbind(0)]
+    return type(value), repr(value.to_dict() if hasattr(value, "to_dict") else value)
+
+
+def test_format_1_gives_back_every_named_type(tmp_path):
+    unpack("types", "table", tmp_path)
+    rb = rlrs.open(tmp_path)
+    assert [spelled(rb[slot]) for slot in range(len(rb))] == [spelled(each) for each in named_types()]
 
 
 @pytest.mark.parametrize("name", ["table", "checkpoint", "new"])

@@ -136,7 +136,7 @@ impl<'py> Builder<'_, 'py> {
             Value::Branch { container: Container::Tuple, entries, .. } => {
                 Ok(PyTuple::new(py, list(&mut entries.into_iter().map(|(_, value)| value))?)?.into_any())
             }
-            Value::Branch { container, batch_size, entries } => {
+            Value::Branch { container, batch_size, names, entries } => {
                 // A TensorDict cannot hold NumPy arrays, so it becomes a dict.
                 let tensordict = container == Container::TensorDict && !self.numpy;
                 let dict = PyDict::new(py);
@@ -150,7 +150,11 @@ impl<'py> Builder<'_, 'py> {
                 if !tensordict {
                     return Ok(dict.into_any());
                 }
-                self.codec.make_tensordict.bind(py).call1((dict, PyTuple::new(py, batch_size)?, self.device))
+                let (make, sizes) = (self.codec.make_tensordict.bind(py), PyTuple::new(py, &batch_size)?);
+                let Some(own) = names else { return make.call1((dict, sizes, self.device)) };
+                let mut names = vec![None; batch_size.len().saturating_sub(own.len())];
+                names.extend(own.iter().map(Option::as_deref));
+                make.call1((dict, sizes, self.device, names))
             }
         }
     }

@@ -189,14 +189,8 @@ impl<'py> Flattener<'py> {
         Ok(())
     }
 
-    fn mapping(
-        &mut self,
-        container: Container,
-        batch_size: &[usize],
-        dict: &Bound<'py, PyDict>,
-        drop_own_keys: bool,
-    ) -> Outcome {
-        self.flat.open(container, batch_size)?;
+    /// Fills and closes the dict or TensorDict just opened.
+    fn entries(&mut self, dict: &Bound<'py, PyDict>, drop_own_keys: bool) -> Outcome {
         for (key, value) in dict {
             if let Ok(text) = key.cast::<PyString>() {
                 let text = text.to_str()?;
@@ -217,6 +211,7 @@ impl<'py> Flattener<'py> {
     fn tensordict(
         &mut self,
         batch_size: &Bound<'py, PyAny>,
+        names: impl FnOnce() -> PyResult<Bound<'py, PyAny>>,
         entries: &Bound<'py, PyAny>,
         drop_own_keys: bool,
     ) -> Outcome {
@@ -224,7 +219,11 @@ impl<'py> Flattener<'py> {
             Ok(tuple) => tuple.iter().map(|size| size.extract()).collect::<PyResult<_>>()?,
             Err(_) => batch_size.extract()?,
         };
-        self.mapping(Container::TensorDict, &sizes, entries.cast().map_err(PyErr::from)?, drop_own_keys)
+        self.flat.open(Container::TensorDict, &sizes)?;
+        if self.flat.has_own_dims(sizes.len()) {
+            self.flat.name_dims(&names()?.extract::<Option<Vec<_>>>()?.unwrap_or_default())?;
+        }
+        self.entries(entries.cast().map_err(PyErr::from)?, drop_own_keys)
     }
 
     fn visit(&mut self, object: &Bound<'py, PyAny>, drop_own_keys: bool) -> Outcome {
@@ -236,14 +235,16 @@ impl<'py> Flattener<'py> {
         } else if self.codec.tensordict_type.as_ref().is_some_and(|known| known.as_ptr() == class) {
             let (batch_size, entries) =
                 (object.getattr(intern!(py, "_batch_size"))?, object.getattr(intern!(py, "_tensordict"))?);
-            return self.tensordict(&batch_size, &entries, drop_own_keys);
+            let names = || object.getattr(intern!(py, "_td_dim_names"));
+            return self.tensordict(&batch_size, names, &entries, drop_own_keys);
         } else if let Ok(array) = object.cast_exact::<PyUntypedArray>() {
             if self.array(array)? {
                 return Ok(());
             }
         } else if let Ok(dict) = object.cast_exact::<PyDict>() {
             if dict.iter().all(|(key, _)| is_plain_key(&key)) {
-                return self.mapping(Container::Dict, &[], dict, drop_own_keys);
+                self.flat.open(Container::Dict, &[])?;
+                return self.entries(dict, drop_own_keys);
             }
         } else if let Ok(number) = object.cast_exact::<PyFloat>() {
             return self.number(DType::F64, &number.value().to_le_bytes());
@@ -287,7 +288,7 @@ impl<'py> Flattener<'py> {
                     }
                 }
             }
-            "tensordict" => self.tensordict(&detail, &content, drop_own_keys),
+            "tensordict" => self.tensordict(&detail, || object.getattr("names"), &content, drop_own_keys),
             "class" | "object" => {
                 if form == "object" {
                     self.require_single()?;

@@ -115,10 +115,6 @@ impl Table {
         self.engine.used().map_err(exception)
     }
 
-    fn cursor(&self) -> PyResult<usize> {
-        self.engine.cursor().map_err(exception)
-    }
-
     fn written(&self) -> u64 {
         self.engine.written()
     }

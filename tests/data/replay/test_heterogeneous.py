@@ -316,3 +316,13 @@ def test_extend_takes_a_range_and_a_dict_of_lists():
     assert in_order({"t": [torch.ones(1), torch.ones(2)], "s": ["a", "b"]})["s"] == ["a", "b"]
     with pytest.raises(ValueError, match="list of rows"):
         in_order(None)
+
+
+@pytest.mark.parametrize("storage", [ListStorage, LazyStackStorage])
+def test_rows_that_name_their_dimensions_differently_keep_their_own_names(storage):
+    rb = TensorDictReplayBuffer(storage=storage(4), sampler=SamplerWithoutReplacement(shuffle=False))
+    rb.extend([TensorDict({"x": torch.ones(2)}, [2], names=[name]) for name in ("time", "agent", None)])
+    assert [rb[slot].names for slot in range(3)] == [["time"], ["agent"], [None]]
+    batch = rb.sample(3)
+    assert (batch["x"].sum(), batch["index"][:, 0].tolist()) == (6, [0, 1, 2])
+    assert rb.sample(1, layout="padded").names == [None]

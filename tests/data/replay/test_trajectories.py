@@ -415,3 +415,28 @@ def test_a_rate_limiter_lets_writers_complete_a_window():
     for t in range(3):
         rb.extend(episode(0, t, t + 1), timeout=0)
     assert rb.sample(1, timeout=0)["t"] == 0
+
+
+@pytest.mark.parametrize("end_keys", ["done", ("next", "done")])
+def test_one_key_given_as_end_keys_is_refused(end_keys):
+    with pytest.raises(TypeError, match="give end_key"):
+        SliceSampler(slice_len=2, end_keys=end_keys)
+
+
+def test_a_checkpoint_linked_by_other_keys_than_the_samplers_is_refused():
+    source = buffer(sampler=SliceSampler(slice_len=2))
+    source.extend(torch.cat([episode(0, 0, 3), episode(1, 0, 3)]))
+    target = buffer(sampler=SliceSampler(slice_len=2, traj_key="name"))
+    with pytest.raises(ValueError, match="The checkpoint already links its rows with id_keys"):
+        target.load_state_dict(source.state_dict())
+    assert len(target) == 0
+    agreeing = buffer(sampler=SliceSampler(slice_len=2, end_key=("next", "done")))
+    agreeing.load_state_dict(source.state_dict())
+    assert len(agreeing) == 6
+
+
+@pytest.mark.parametrize(("own", "kept"), [("agent", "agent"), ("time", None)])
+def test_the_time_dimension_is_named_beside_the_rows_own(own, kept):
+    rb = buffer(sampler=SliceSampler(slice_len=2, output_layout="batch_time"))
+    rb.extend(TensorDict({"x": torch.zeros(5, 3)}, [5, 3], names=[None, own]))
+    assert rb.sample(4).names == [None, "time", kept]

@@ -7,11 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tensordict import TensorDict, tensorclass
+from tensordict import TensorDict, lazy_stack, tensorclass
 
 from rlrs.data import (
     LazyMemmapStorage,
+    LazyStackStorage,
     LazyTensorStorage,
+    ListStorage,
     NothingToSampleError,
     ReplayBuffer,
     TensorDictReplayBuffer,
@@ -389,3 +391,78 @@ def test_a_storage_can_be_filled_by_index():
     assert storage["x"].tolist() == list(range(6))
     with pytest.raises(IndexError):
         LazyTensorStorage(6)[2] = numbered(0, 1)[0]
+
+
+@pytest.mark.parametrize(
+    ("blank", "words"), [(None, "None"), ({}, "an empty container"), ((), "an empty container")]
+)
+def test_a_key_that_holds_nothing_is_neither_dropped_nor_invented(blank, words):
+    without, within = {"x": 1, "next": {"y": 2}}, {"x": 1, "next": {"y": 2, "info": blank}}
+    for first, second, owner in [(without, within, "the row"), (within, without, "this storage")]:
+        rb = ReplayBuffer(storage=LazyTensorStorage(4))
+        rb.add(first)
+        with pytest.raises(ValueError, match=f'"next", "info".: {owner} has {words} there'):
+            rb.extend([first, second])
+        rb.add(dict(reversed(first.items())))
+        assert (len(rb), rb[1]["next"].keys()) == (2, first["next"].keys())
+
+
+def test_a_none_in_a_tensordict_is_a_key_and_a_priority_of_none_is_not():
+    rb = prioritized()
+    rb.extend(numbered(0, 2))
+    with pytest.raises(ValueError, match='"note": the row has None'):
+        rb.extend(numbered(2, 4).set_non_tensor("note", None))
+    rb.extend(numbered(2, 4).set_non_tensor("td_error", None))
+    assert rb["x"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_checkpoint_whose_rows_have_another_none_is_refused():
+    source, target = buffer(), buffer()
+    source.add({"x": 1, "info": None})
+    target.add({"x": 2})
+    with pytest.raises(ValueError, match='"info" None'):
+        target.load_state_dict(source.state_dict())
+
+
+@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage, LazyStackStorage])
+def test_the_names_of_a_rows_own_dimensions_are_kept(storage):
+    agents = TensorDict({"y": torch.zeros(3, 4, 2)}, [3, 4, 2], names=["env", "time", "agent"])
+    rows = TensorDict({"x": torch.zeros(3, 4), "agents": agents}, [3, 4], names=["env", "time"])
+    rb = TensorDictReplayBuffer(storage=storage(20))
+    rb.extend(rows)
+    rb.extend(lazy_stack(list(rows)))
+    rb.add(rows[0])
+    for each in (rb, copy.deepcopy(rb)):
+        batch = each.sample(30)
+        assert (batch.names, batch["agents"].names) == ([None, "time"], [None, "time", "agent"])
+        assert (each[4].names, each[:].names) == (["time"], [None, "time"])
+    rb.extend(batch[:2])
+    assert rb[-1]["agents"].names == ["time", "agent"]
+
+
+def test_a_tensorclass_gets_its_index_in_the_info():
+    rb = prioritized()
+    rows = Sample(image=torch.zeros(2, 3), label=torch.arange(2), batch_size=[2])
+    rb.extend(rows)
+    batch, info = rb.sample(1, return_info=True)
+    with pytest.raises(KeyError, match="return_info=True"):
+        rb.update_tensordict_priority(batch)
+    rb.update_priority(info["index"], 5.0, generation=info["index_generation"])
+    assert rb.sampler.priorities[batch.label].tolist() == [5]
+    for again in (batch, rows[:1], torch.stack([rows[0]]), [rows.clone()[0], rb[0]]):
+        rb.extend(again)
+    assert (len(rb), rb[6].note) == (7, None)
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda: TensorStorage(100), "LazyTensorStorage"),
+        (lambda: TensorStorage({}), "a batch of rows"),
+        (lambda: buffer(frame_stack=4), "each key's frames"),
+        (lambda: buffer(rate_limiter=8), "RateLimiter"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(build, words):
+    with pytest.raises(TypeError, match=words):
+        build()

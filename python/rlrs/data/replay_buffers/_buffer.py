@@ -141,6 +141,8 @@ class ReplayBuffer(Sampling):
         self._prefetch = positive("prefetch", prefetch) if prefetch else 0
         self._collate_fn, self._output = collate_fn, output
         self._steps = Steps.of(n_step, gamma, store_once, frame_stack)
+        if not isinstance(rate_limiter, RateLimiter | None):
+            raise TypeError(f"rate_limiter must be a RateLimiter, but got {rate_limiter!r}.")
         self._limits = None if rate_limiter is None else rate_limiter._limits()
         self._pin_memory = pin_memory and torch.cuda.is_available()
         if pin_memory and not self._pin_memory:

@@ -15,7 +15,9 @@ import torch
 
 from rlrs._core import Table
 from rlrs.data.replay_buffers import _torchrl_checkpoint
+from rlrs.data.replay_buffers._episodes import merge_links
 from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
+from rlrs.data.replay_buffers.samplers import SliceSampler
 
 if TYPE_CHECKING:
     from rlrs.data.replay_buffers._buffer import ReplayBuffer
@@ -43,6 +45,10 @@ def _set_handle_state(buffer: ReplayBuffer, state: dict[str, Any]) -> None:
 def _restore(buffer: ReplayBuffer, checkpoint: Table, state: dict[str, Any], allow_pickle: bool) -> None:
     if checkpoint.holds_pickles() and not allow_pickle:
         raise ValueError(PICKLE_REFUSAL)
+    links = json.loads(checkpoint.settings())["episodes"]
+    if links is not None and checkpoint.used() and isinstance(buffer.sampler, SliceSampler):
+        # Rows keep the links that they were written with, so those must be the ones that the sampler means.
+        merge_links(links, buffer.sampler._episodes(), True, "The checkpoint")
     buffer._discard_prefetched()
     # The handle first, since that can be undone.
     before = copy.deepcopy(_handle_state(buffer))

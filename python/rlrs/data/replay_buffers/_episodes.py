@@ -36,6 +36,10 @@ class Steps:
             raise ValueError("gamma discounts an n-step return, so it needs n_step.")
         if n_step is not None and not (0 <= gamma <= 1 if gamma is not None else n_step == 1):
             raise ValueError(f"n_step needs a gamma from 0 to 1, but got {gamma!r}.")
+        if not isinstance(frame_stack, Mapping | None):
+            raise TypeError(
+                f"frame_stack gives each key's frames, like {{'pixels': 4}}, but got {frame_stack!r}."
+            )
         once = sorted(map(as_path, [store_once] if isinstance(store_once, str) else store_once or []))
         stacks = [
             (as_path(key), positive("A frame stack's size", k)) for key, k in (frame_stack or {}).items()
@@ -61,13 +65,15 @@ class Steps:
         return links | ({"store_once": self.store_once} if self.store_once else {})
 
 
-def merge_links(current: dict[str, Any] | None, wanted: dict[str, Any], written: bool) -> dict[str, Any]:
+def merge_links(
+    current: dict[str, Any] | None, wanted: dict[str, Any], written: bool, owner: str = "This storage"
+) -> dict[str, Any]:
     """The table's links after a buffer has chosen ``wanted``. Raises where two buffers disagree."""
     if current is None and written:
         raise ValueError(
             "This storage's rows were written without links between the steps of an episode, which slices, "
-            "n_step, store_once and frame_stack need. Build this buffer before the first write, or copy the "
-            "rows into a new storage with extend."
+            "n_step, store_once and frame_stack need. Build this buffer before the first write, or build it "
+            "on a new storage and extend it with these rows, oldest first."
         )
     merged = dict(current or _DEFAULT_LINKS)
     for name, value in wanted.items():
@@ -78,8 +84,6 @@ def merge_links(current: dict[str, Any] | None, wanted: dict[str, Any], written:
             if default and name != "store_once" and written and all(path in merged[name] for path in value):
                 continue
             if written or not default:
-                raise ValueError(
-                    f"This storage already links its rows with {name}={merged[name]}, not {value}."
-                )
+                raise ValueError(f"{owner} already links its rows with {name}={merged[name]}, not {value}.")
             merged[name] = value
     return merged

@@ -40,16 +40,18 @@ Description = tuple[str, Any, Any]
 _SPLIT: Description = ("rows", None, None)
 
 
-def make_tensordict(entries: dict[str, Any], batch_size: tuple[int, ...], device: Any) -> TensorDict:
+def make_tensordict(
+    entries: dict[str, Any], batch_size: tuple[int, ...], device: Any, names: list[str | None] | None = None
+) -> TensorDict:
     """A TensorDict of entries that are known to fit it, without the constructor's checks."""
     if not _KNOWN_LAYOUT:
-        return TensorDict(entries, batch_size, device=device)
+        return TensorDict(entries, batch_size, device=device, names=names)
     made = object.__new__(TensorDict)
     made.__dict__ = {
         "_tensordict": entries,
         "_device": device,
         "_batch_size": torch.Size(batch_size),
-        "_td_dim_names": None,
+        "_td_dim_names": names,
     }
     return made
 
@@ -213,7 +215,9 @@ def rebuild(name: str, content: Any, around: list[int] | None, allow_pickle: boo
             content, layout=torch.jagged if "jagged" in detail else torch.strided
         )
     if kind not in _MAKERS:
-        raise _core.DamagedTableError(f"The table is damaged: a row holds the unknown type {name!r}.")
+        raise _core.DamagedTableError(
+            f"The table is damaged, or from a newer rlrs: a row holds the unknown type {name!r}."
+        )
     return _MAKERS[kind](content)
 
 
@@ -274,8 +278,9 @@ def _unbind(batch: Any) -> list[Any]:
     if isinstance(batch, TensorDictBase) and batch.batch_dims:
         entries = {key: _unbind(batch.get(key)) for key in batch.keys()}  # noqa: SIM118
         size, rest = batch.batch_size[0], batch.batch_size[1:]
+        names = batch.names[1:] if any(batch.names[1:]) else None
         return [
-            make_tensordict({key: rows[at] for key, rows in entries.items()}, rest, None)
+            make_tensordict({key: rows[at] for key, rows in entries.items()}, rest, None, names)
             for at in range(size)
         ]
     if (isinstance(batch, torch.Tensor) or is_tensorclass(batch)) and batch.ndim:

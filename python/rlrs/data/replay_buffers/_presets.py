@@ -57,9 +57,13 @@ class TensorDictReplayBuffer(ReplayBuffer):
         for part in self._priority_path:
             priority = None if priority is None else priority.get(part, None)
         index, generation = entries.get("index", None), entries.get("index_generation", None)
-        if index is None or priority is None:
-            missing = "index" if index is None else self._priority_key
-            raise KeyError(f"The batch has no {missing!r}, so no priority was changed.")
+        if index is None:
+            raise KeyError(
+                "The batch has no 'index', so no priority was changed. Where rows have no place for it, as a "
+                "tensorclass has not, sample with return_info=True and call update_priority."
+            )
+        if priority is None:
+            raise KeyError(f"The batch has no {self._priority_key!r}, so no priority was changed.")
         if index.ndim > 1 and isinstance(index, torch.Tensor):
             # The index of a row that has batch dimensions of its own is expanded along them.
             while index.ndim > 1 and (index == index[..., :1]).all():

@@ -292,7 +292,7 @@ class Sampling:
             info.update(sampler._slice_info(lengths, info["index"]))
         name = sampler._slicing["time_dim_name"]
         if sampler._batch_time and name is not None and type(batch) is TensorDict:
-            batch.names = [None, name, *[None] * (batch.ndim - 2)]
+            batch.names = [None, name, *(None if own == name else own for own in batch.names[2:])]
 
     @staticmethod
     def _add_keys(batch: Any, info: dict[Any, Any]) -> None:

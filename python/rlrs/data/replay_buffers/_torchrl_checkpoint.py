@@ -38,7 +38,7 @@ def is_torchrl_checkpoint(directory: Path) -> bool:
 
 
 def _json(file: Path) -> dict[str, Any]:
-    return dict(json.loads(file.read_text()))
+    return dict(json.loads(file.read_bytes()))
 
 
 def _array(file: Path, dtype_name: str, shape: list[int]) -> torch.Tensor:

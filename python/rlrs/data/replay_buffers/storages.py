@@ -17,7 +17,7 @@ from torch.utils import _pytree
 from rlrs._arguments import require_defaults
 from rlrs._core import Port, Table
 from rlrs.data.replay_buffers import _indexing
-from rlrs.data.replay_buffers._keys import Key, as_path, is_key, positive
+from rlrs.data.replay_buffers._keys import Key, is_key, positive
 from rlrs.data.replay_buffers._objects import CODEC, CPU, as_dtype
 from rlrs.data.replay_buffers._sharing import copy_table
 
@@ -132,15 +132,7 @@ class Storage:
         if self._heterogeneous or body is None:
             raise ValueError("Only a storage of fixed fields has views, and only after its first write.")
         fields, data = json.loads(body[0]), body[1]
-        path = (
-            []
-            if key is None
-            else [key]
-            if isinstance(key, int)
-            else list(key)
-            if isinstance(key, tuple)
-            else as_path(key)
-        )
+        path = [] if key is None else list(key) if isinstance(key, (tuple, list)) else [key]
         field = next((field for field in fields if field["path"] == path), None)
         if field is None or field["follows"] is not None:
             stored = [tuple(field["path"]) for field in fields if field["follows"] is None]
@@ -199,7 +191,12 @@ class TensorStorage(Storage):
     ) -> None:
         ndim = positive("ndim", ndim)
         if storage is not None:
-            first = storage if _indexing.is_batch(storage) else _pytree.tree_leaves(storage)[0]
+            first: Any = next(iter(_pytree.tree_leaves(storage, is_leaf=_indexing.is_batch)), None)
+            if not (isinstance(storage, list) or hasattr(first, "shape")):
+                raise TypeError(
+                    f"storage must be a batch of rows, but got {storage!r}. "
+                    "To start empty, use LazyTensorStorage(max_size)."
+                )
             rows = len(storage) if isinstance(storage, list) else torch.Size(first.shape[:ndim]).numel()
             if max_size is not None and max_size < rows:
                 raise ValueError(f"max_size is {max_size}, but the storage was given {rows} rows.")

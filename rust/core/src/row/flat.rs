@@ -140,6 +140,30 @@ impl<'a> Flat<'a> {
         if container == Container::TensorDict { self.shape(batch_size) } else { Ok(()) }
     }
 
+    /// Whether an item of this rank has dimensions beyond those that count rows.
+    pub fn has_own_dims(&self, rank: usize) -> bool {
+        rank > self.batch_dims
+    }
+
+    /// Names the dimensions of the TensorDict just opened. Those that count rows keep no name.
+    pub fn name_dims(&mut self, names: &[Option<String>]) -> Result<()> {
+        let own = names.get(self.batch_dims..).unwrap_or_default();
+        if own.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        if self.skeleton.last().is_none_or(|&rank| usize::from(rank) != own.len()) {
+            refuse!("its names, {names:?}, are not one for each dimension");
+        }
+        self.skeleton.push(tag::NAMES);
+        for name in own {
+            match name {
+                Some(name) => self.text_key(name)?,
+                None => self.skeleton.push(tag::NONE),
+            }
+        }
+        Ok(())
+    }
+
     pub fn close(&mut self) {
         self.depth -= 1;
         self.skeleton.push(tag::END);

@@ -29,6 +29,7 @@ pub(crate) mod tag {
     pub const OBJECT: u8 = 7;
     pub const TEXT_KEY: u8 = 8;
     pub const INTEGER_KEY: u8 = 9;
+    pub const NAMES: u8 = 10;
     pub const LEAF: u8 = 16;
 }
 
@@ -116,6 +117,16 @@ pub(crate) struct Leaf {
     pub dims: Range<usize>,
 }
 
+/// The names of a TensorDict's last dimensions, which are the row's own. None if it names none of them.
+pub type Names = Option<Arc<[Option<Arc<str>>]>>;
+
+/// A place in a row that has no leaf: None, or an empty container.
+#[derive(PartialEq)]
+pub(crate) struct Blank {
+    pub path: Path,
+    pub is_none: bool,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) enum Node {
     None,
@@ -124,6 +135,7 @@ pub(crate) enum Node {
     Branch {
         container: Container,
         dims: Range<usize>,
+        names: Names,
         entries: Vec<(Key, Node)>,
     },
     /// A named type around a container, such as a tensorclass. A batch of them is one of them.
@@ -141,20 +153,30 @@ impl Node {
         }
     }
 
-    fn collect_paths(&self, path: &mut Path, paths: &mut Vec<(Path, bool)>, in_object: bool) {
+    /// Calls `visit` with each node that has nothing under it, its path, and whether it is in an `Object`.
+    fn walk(&self, path: &mut Path, in_object: bool, visit: &mut impl FnMut(&Self, &Path, bool)) {
         match self {
-            Self::None => {}
-            Self::Leaf(leaf) => paths.push((path.clone(), leaf.kind.is_numeric() && !in_object)),
-            Self::Branch { entries, .. } => {
+            Self::Branch { entries, .. } if !entries.is_empty() => {
                 for (key, node) in entries {
                     path.0.push(key.clone());
-                    node.collect_paths(path, paths, in_object);
+                    node.walk(path, in_object, visit);
                     path.0.pop();
                 }
             }
-            Self::Class(_, inner) => inner.collect_paths(path, paths, in_object),
-            Self::Object(_, inner) => inner.collect_paths(path, paths, true),
+            Self::Class(_, inner) => inner.walk(path, in_object, visit),
+            Self::Object(_, inner) => inner.walk(path, true, visit),
+            _ => visit(self, path, in_object),
         }
+    }
+
+    pub fn blanks(&self) -> Vec<Blank> {
+        let mut blanks = Vec::new();
+        self.walk(&mut Path::default(), false, &mut |node, path, _| {
+            if !matches!(node, Self::Leaf(_)) {
+                blanks.push(Blank { path: path.clone(), is_none: matches!(node, Self::None) });
+            }
+        });
+        blanks
     }
 }
 
@@ -165,6 +187,7 @@ pub(crate) struct Skeleton {
     /// How many sizes a row with this skeleton has.
     pub dims: usize,
     paths: OnceCell<Vec<(Path, bool)>>,
+    blanks: OnceCell<Vec<Blank>>,
 }
 
 impl Skeleton {
@@ -173,7 +196,14 @@ impl Skeleton {
         match parser.node(0) {
             Some(root) if parser.rest.is_empty() => {
                 let Parser { leaves, dims, .. } = parser;
-                Ok(Self { bytes: bytes.to_vec(), root, leaves, dims, paths: OnceCell::new() })
+                Ok(Self {
+                    bytes: bytes.to_vec(),
+                    root,
+                    leaves,
+                    dims,
+                    paths: OnceCell::new(),
+                    blanks: OnceCell::new(),
+                })
             }
             _ => Err(Error::damaged("the description of a row cannot be read")),
         }
@@ -201,9 +231,17 @@ impl Skeleton {
     pub fn paths(&self) -> &[(Path, bool)] {
         self.paths.get_or_init(|| {
             let mut paths = Vec::new();
-            self.root.collect_paths(&mut Path::default(), &mut paths, false);
+            self.root.walk(&mut Path::default(), false, &mut |node, path, in_object| {
+                if let Node::Leaf(leaf) = node {
+                    paths.push((path.clone(), leaf.kind.is_numeric() && !in_object));
+                }
+            });
             paths
         })
+    }
+
+    pub fn blanks(&self) -> &[Blank] {
+        self.blanks.get_or_init(|| self.root.blanks())
     }
 
     pub fn find(&self, path: &Path) -> Option<&Leaf> {
@@ -242,8 +280,21 @@ impl Parser<'_> {
         Some(start..self.dims)
     }
 
+    fn name(&mut self) -> Option<Option<Arc<str>>> {
+        match self.byte()? {
+            tag::NONE => Some(None),
+            tag::TEXT_KEY => self.text().map(Some),
+            _ => None,
+        }
+    }
+
     fn branch(&mut self, container: Container, depth: usize) -> Option<Node> {
         let dims = if container == Container::TensorDict { self.rank()? } else { 0..0 };
+        let mut names = None;
+        if !dims.is_empty() && *self.rest.first()? == tag::NAMES {
+            self.byte()?;
+            names = Some(dims.clone().map(|_| self.name()).collect::<Option<_>>()?);
+        }
         let mut entries = Vec::new();
         while *self.rest.first()? != tag::END {
             let key = match container {
@@ -257,7 +308,7 @@ impl Parser<'_> {
             entries.push((key, self.node(depth + 1)?));
         }
         self.byte()?;
-        Some(Node::Branch { container, dims, entries })
+        Some(Node::Branch { container, dims, names, entries })
     }
 
     fn node(&mut self, depth: usize) -> Option<Node> {

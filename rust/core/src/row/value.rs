@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::skeleton::{Leaf, Node};
+use super::skeleton::{Leaf, Names, Node};
 use super::{Container, DType, Key, Kind, Number};
 use crate::buffer::Buffer;
 use crate::error::Result;
@@ -64,10 +64,11 @@ pub enum Value {
         values: Array,
         offsets: Array,
     },
-    /// Only a TensorDict has a `batch_size`.
+    /// Only a TensorDict has a `batch_size` and `names`.
     Branch {
         container: Container,
         batch_size: Vec<usize>,
+        names: Names,
         entries: Vec<(Key, Value)>,
     },
     /// A named type, and what to rebuild it from.
@@ -87,7 +88,7 @@ impl Value {
         Ok(match node {
             Node::None => Self::None,
             Node::Leaf(own) => leaf(own)?,
-            Node::Branch { container, dims: own, entries } => {
+            Node::Branch { container, dims: own, names, entries } => {
                 let mut built = Vec::with_capacity(entries.len() + 3);
                 for (key, node) in entries {
                     built.push((key.clone(), Self::build(node, dims, batch, leaf)?));
@@ -95,6 +96,7 @@ impl Value {
                 Self::Branch {
                     container: *container,
                     batch_size: shape(batch, &dims[own.clone()]),
+                    names: names.clone(),
                     entries: built,
                 }
             }
@@ -119,6 +121,7 @@ impl Value {
         let Self::Branch {
             container: container @ (Container::Dict | Container::TensorDict),
             batch_size,
+            names,
             entries,
         } = self
         else {
@@ -131,6 +134,7 @@ impl Value {
                 _ => Self::Branch {
                     container: *container,
                     batch_size: batch_size.clone(),
+                    names: names.clone(),
                     entries: Vec::new(),
                 },
             };

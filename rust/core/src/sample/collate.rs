@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::Collation;
 use super::ragged::{Ragged, Row};
 use crate::error::{Result, refuse};
-use crate::row::skeleton::{Leaf, Node};
+use crate::row::skeleton::{Leaf, Names, Node};
 use crate::row::{Array, Container, DType, Key, Kind, Number, Path, Value, shape};
 
 /// What each skeleton of the batch has at one path.
@@ -61,8 +61,12 @@ impl<'a> Collator<'a> {
             }
             return Ok((value, None));
         }
-        let mut apart =
-            Value::Branch { container: Container::Dict, batch_size: Vec::new(), entries: Vec::new() };
+        let mut apart = Value::Branch {
+            container: Container::Dict,
+            batch_size: Vec::new(),
+            names: None,
+            entries: Vec::new(),
+        };
         for (path, mask) in masks {
             match &path.0[..] {
                 [] => apart = Value::Leaf(Kind::Batch, mask),
@@ -132,13 +136,14 @@ impl<'a> Collator<'a> {
                 let stacked = matches!(self.collation, Collation::Stacked);
                 let batch_size =
                     shape(self.batch, if stacked { self.shared_batch_size(nodes).0 } else { &[] });
+                let names = shared_names(nodes).filter(|_| batch_size.len() > self.batch.len());
                 let mut entries = Vec::new();
                 for (key, nodes) in children(nodes) {
                     self.path.0.push(key.clone());
                     entries.push((key, self.merge(&nodes)?));
                     self.path.0.pop();
                 }
-                Ok(Value::Branch { container, batch_size, entries })
+                Ok(Value::Branch { container, batch_size, names, entries })
             }
             Shape::Classes => match nodes.iter().flatten().next() {
                 Some(Node::Class(name, _)) => {
@@ -289,6 +294,16 @@ impl Shape {
             _ => Self::Nones,
         }
     }
+}
+
+/// The names that all the TensorDicts at one path give their dimensions, if they agree.
+fn shared_names(nodes: &Nodes) -> Names {
+    let mut all = nodes.iter().flatten().map(|node| match node {
+        Node::Branch { names, .. } => names.as_ref(),
+        _ => None,
+    });
+    let first = all.next()??;
+    all.all(|names| names == Some(first)).then(|| first.clone())
 }
 
 fn is_non_tensor(node: &Node) -> bool {

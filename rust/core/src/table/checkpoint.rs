@@ -184,6 +184,8 @@ impl Table {
                 .iter()
                 .map(|f| format!("{} {} {:?}", f.path, f.dtype.name(), f.shape))
                 .collect();
+            let blanks = ring.body.schema.blanks.iter();
+            fields.extend(blanks.map(|b| format!("{} {}", b.path, if b.is_none { "None" } else { "empty" })));
             fields.sort();
             fields
         };
@@ -312,7 +314,8 @@ impl Table {
             refuse!("The checkpoint has {span} rows, but this storage holds only {}.", self.capacity());
         } else if own.episodes.is_some() && saved.episodes.is_none() && span > 0 {
             refuse!(
-                "This buffer samples along episodes, but the checkpoint's rows were written without links."
+                "This buffer samples along episodes, but the checkpoint's rows were written without links. \
+                 Load it into a plain buffer, and extend this one with those rows, oldest first."
             );
         } else if once(&own) != once(&saved) {
             refuse!("This buffer's store_once differs from the checkpoint's.");

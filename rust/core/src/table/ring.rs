@@ -233,11 +233,6 @@ impl Table {
         Ok(self.ring()?.map_or(0, |ring| ring.used()))
     }
 
-    /// The slot that the next row will take.
-    pub fn cursor(&self) -> Result<usize> {
-        Ok(self.ring()?.map_or(0, |ring| ring.slot_of(Ticket(ring.window().end))))
-    }
-
     /// Forgets every row, and with `counts` how many were written and sampled.
     pub fn clear(&self, counts: bool) -> Result<()> {
         let Some(ring) = self.ring()? else { return Ok(()) };

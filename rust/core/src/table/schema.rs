@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::header::Identity;
 use crate::error::{Error, Result, refuse};
 use crate::memory::LINE;
-use crate::row::skeleton::{Node, Skeleton};
+use crate::row::skeleton::{Blank, Node, Skeleton};
 use crate::row::{DType, Flat, Kind, MAX_ROW_BYTES, Path, shape};
 
 /// A field wider than this gets a column of its own. The others sit beside the slot's stamp.
@@ -16,6 +16,7 @@ pub(crate) const TREE_BLOCK: usize = 3 * LINE;
 
 /// How rows are linked into episodes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Episodes {
     /// The first of these that a row has names its stream.
     pub id_keys: Vec<Path>,
@@ -31,7 +32,7 @@ pub struct Episodes {
 
 /// What can be chosen until the first write.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// Rows may differ from each other, and live in the arena.
     pub heterogeneous: bool,
@@ -43,6 +44,7 @@ pub struct Settings {
 
 /// Element `row` of a field starts `offset + slot * stride` bytes into the body.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Field {
     pub path: Path,
     pub dtype: DType,
@@ -57,6 +59,7 @@ pub struct Field {
 
 /// Offsets of the optional words in a slot (zero where absent), and of the parts of the body.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Layout {
     pub next: usize,
     pub mark: usize,
@@ -73,6 +76,7 @@ pub struct Layout {
 
 /// The form of every row of a fixed table. A heterogeneous one has an empty form.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(crate) struct Form {
     #[serde(with = "hex::serde")]
     pub skeleton: Vec<u8>,
@@ -90,6 +94,8 @@ pub(crate) struct Schema {
     pub settings: Settings,
     pub form: Form,
     pub root: Node,
+    /// Where every row of a fixed table holds nothing.
+    pub blanks: Vec<Blank>,
     pub layout: Layout,
 }
 
@@ -117,7 +123,8 @@ impl Schema {
         let Some(layout) = lay_out(identity, &settings, fields) else {
             refuse!("{} rows of this size are more than a file can hold.", identity.capacity);
         };
-        Ok(Self { settings, form, root, layout })
+        let blanks = if settings.heterogeneous { Vec::new() } else { root.blanks() };
+        Ok(Self { settings, form, root, blanks, layout })
     }
 }
 
@@ -172,6 +179,7 @@ fn link_fields(episodes: &Episodes, fields: &mut [Field]) -> Result<()> {
     Ok(())
 }
 
+/// Part of the format: a table opens only if this gives the layout that its description has.
 fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> Option<Layout> {
     let capacity = identity.capacity as usize;
     let linked = settings.episodes.is_some();

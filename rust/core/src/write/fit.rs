@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 
 use crate::error::{Error, Result};
-use crate::row::skeleton::Skeleton;
+use crate::row::skeleton::{Blank, Skeleton};
 use crate::row::{Flat, Path, shape};
 use crate::table::Field;
-use crate::table::schema::not_fixed;
+use crate::table::schema::{Schema, not_fixed};
 
 fn misfit(path: &Path, why: String, kind: &str) -> Error {
     Error::Refused(format!(
@@ -17,13 +17,13 @@ fn misfit(path: &Path, why: String, kind: &str) -> Error {
 
 /// Each field's bytes in all the rows, converted where that loses nothing. `optional` may be absent or extra.
 pub(super) fn columns<'a>(
-    fields: &[Field],
+    schema: &Schema,
     parts: &'a [Flat],
     optional: Option<&Path>,
 ) -> Result<Vec<Cow<'a, [u8]>>> {
     let mut all: Vec<Cow<[u8]>> = Vec::new();
     for part in parts.iter().filter(|part| part.rows() > 0) {
-        let own = fit(fields, part, optional)?;
+        let own = fit(schema, part, optional)?;
         if all.is_empty() {
             all = own;
         } else {
@@ -33,8 +33,25 @@ pub(super) fn columns<'a>(
     Ok(all)
 }
 
-fn fit<'a>(fields: &[Field], part: &'a Flat, optional: Option<&Path>) -> Result<Vec<Cow<'a, [u8]>>> {
-    let skeleton = Skeleton::cached(&part.skeleton)?;
+/// None and empty containers take no bytes, so every row reads back with those of the first.
+fn match_blanks(held: &[Blank], given: &[Blank], optional: Option<&Path>) -> Result<()> {
+    if held == given {
+        return Ok(());
+    }
+    let leads_to_optional = |blank: &Blank| optional.is_some_and(|key| key.0.starts_with(&blank.path.0));
+    for (these, those, has, lacks) in
+        [(given, held, "the row", "this storage"), (held, given, "this storage", "the row")]
+    {
+        if let Some(blank) = these.iter().find(|blank| !those.contains(blank) && !leads_to_optional(blank)) {
+            let what = if blank.is_none { "None" } else { "an empty container" };
+            return Err(misfit(&blank.path, format!("{has} has {what} there, and {lacks} does not"), "keys"));
+        }
+    }
+    Ok(())
+}
+
+fn fit<'a>(schema: &Schema, part: &'a Flat, optional: Option<&Path>) -> Result<Vec<Cow<'a, [u8]>>> {
+    let (fields, skeleton) = (&schema.layout.fields, Skeleton::cached(&part.skeleton)?);
     let mut columns: Vec<Option<Cow<[u8]>>> = vec![None; fields.len()];
     let mut expected = 0;
     for (leaf, (path, numeric)) in skeleton.leaves.iter().zip(skeleton.paths()) {
@@ -78,5 +95,6 @@ fn fit<'a>(fields: &[Field], part: &'a Flat, optional: Option<&Path>) -> Result<
         None if Some(&field.path) == optional => Ok(Cow::Owned(vec![0; field.width * part.rows()])),
         None => Err(misfit(&field.path, "this storage has that field, and the row lacks it".into(), "keys")),
     };
-    columns.into_iter().zip(fields).map(complete).collect()
+    let columns = columns.into_iter().zip(fields).map(complete).collect::<Result<_>>()?;
+    match_blanks(&schema.blanks, skeleton.blanks(), optional).map(|()| columns)
 }

@@ -119,7 +119,7 @@ impl Writer {
     fn check<'a>(&self, schema: &Schema, parts: &'a [Flat]) -> Result<Staged<'a>> {
         let rows = parts.iter().map(Flat::rows).sum();
         if !schema.settings.heterogeneous {
-            let columns = fit::columns(&schema.layout.fields, parts, self.options.priority_key.as_ref())?;
+            let columns = fit::columns(schema, parts, self.options.priority_key.as_ref())?;
             return Ok(Staged { rows, columns, ..Staged::default() });
         }
         let budget = schema.settings.max_bytes.unwrap_or(u64::MAX);

@@ -82,6 +82,8 @@ class SliceSampler(EngineSampler):
             )
         if end_key is not None and end_keys is not None:
             raise ValueError("Give end_key or end_keys, not both.")
+        if end_keys is not None and (isinstance(end_keys, str) or "next" in end_keys):
+            raise TypeError(f"end_keys is a list of keys, but got {end_keys!r}. For one key, give end_key.")
         if pad_output and strict_length:
             raise ValueError("pad_output needs strict_length=False: otherwise no slice is short.")
         if output_layout not in ("flat", "batch_time"):

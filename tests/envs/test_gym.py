@@ -202,3 +202,12 @@ def test_bad_arguments_name_themselves():
         GymWrapper(Echo(spaces.Text(3)))
     with pytest.raises(KeyError, match="action"):
         counter().step(TensorDict())
+
+
+@pytest.mark.parametrize("space", ["observation_space", "action_space"])
+@pytest.mark.parametrize("name", ["reward", "done", "next"])
+def test_a_space_may_not_take_the_name_of_another_entry(space, name):
+    env = gymnasium.make("Pendulum-v1")
+    setattr(env, space, gymnasium.spaces.Dict({name: getattr(env, space)}))
+    with pytest.raises(ValueError, match=f"'{name}'.*names of other entries"):
+        GymWrapper(env)

@@ -210,8 +210,15 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
                 )
         if tensordict is None:
             return fresh
+        # Without a flag at the root, each group resets alone, and so does each of its agents.
+        nested = [] if "_reset" in tensordict else [key for key in self.reset_keys if key in tensordict]
+        groups = {key[:-1]: tensordict.get(key) for key in nested}
         tensordict.exclude(*self.reset_keys, inplace=True)
         fresh = fresh.exclude(*self.reset_keys)
+        for group, flags in groups.items():
+            if group in fresh and not flags.all():
+                old = tensordict[group]
+                fresh[group] = choose(flags.reshape(*old.batch_size, -1).any(-1), fresh[group], old)
         if mask is not None and not mask.all():
             fresh = choose(mask, fresh, tensordict)
         if type(fresh) is not type(tensordict) or fresh.batch_size != tensordict.batch_size:

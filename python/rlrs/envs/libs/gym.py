@@ -17,7 +17,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from rlrs._arguments import require_defaults
 from rlrs.data.tensor_specs import Composite, Unbounded
-from rlrs.envs._frames import Frame, set_end_flags
+from rlrs.envs._frames import Frame, path, set_end_flags
 from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Simulator, check_frame_skip
 from rlrs.envs.libs._spaces import gym_codec, numbers
 
@@ -211,10 +211,12 @@ class GymWrapper(Simulator):
         specs = {
             k: v for codec in (self._observations, self._pixels) if codec for k, v in codec.specs().items()
         }
-        clashes = specs.keys() & (_RESERVED | self._actions.specs().keys())
+        observations, actions = ({path(key)[0] for key in each} for each in (specs, self._actions.specs()))
+        clashes = (observations | actions) & _RESERVED | specs.keys() & self._actions.specs().keys()
         if clashes:
             raise ValueError(
-                f"The observations {sorted(clashes)} have the names of other entries. Rename them."
+                f"The observations or actions {sorted(clashes, key=path)} have the names of other entries. "
+                "Rename them."
             )
         self.observation_spec_unbatched = Composite(specs)
         self.action_spec_unbatched = Composite(self._actions.specs())

@@ -1,15 +1,23 @@
-"""The public names and signatures. ``python -m tests.compatibility.surface`` records them."""
+"""The public names, signatures, flags and keys. ``python -m tests.compatibility.surface`` records them."""
 
+import dataclasses
 import enum
 import importlib
+import importlib.metadata
 import inspect
 import json
 import re
 from pathlib import Path
 
 import rlrs
+from rlrs.cli._main import ALGORITHMS, _parser
+from rlrs.collectors import BaseCollector
 
 RECORD = Path(__file__).with_name("public_names.json")
+WORDS = RECORD.with_name("public_words.json")
+SPECIAL = {
+    f"__{name}__" for name in ("init", "len", "iter", "getitem", "setitem", "contains", "call", "enter")
+}
 
 
 def public_modules():
@@ -32,7 +40,10 @@ def parameters(function):
     }
 
     def default(value):
-        return "" if value is inspect.Parameter.empty else "=" + re.sub(r" at 0x\w+", "", repr(value))
+        if value is inspect.Parameter.empty:
+            return ""
+        # A class goes by its name alone, so that its private module may move.
+        return "=" + (getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value)))
 
     return [
         marks.get(p.kind, "") + p.name + default(p.default)
@@ -45,9 +56,12 @@ def members(cls):
     if issubclass(cls, enum.Enum):
         return dict.fromkeys(cls.__members__)
     own = {name for base in cls.__mro__ if base.__module__.startswith("rlrs") for name in vars(base)}
-    found = {name: getattr(cls, name, None) for name in own if not name.startswith("_") or name == "__init__"}
+    found = {name: getattr(cls, name, None) for name in own if not name.startswith("_") or name in SPECIAL}
+    if cls is BaseCollector:
+        del found["__init__"]
     return {
-        name: parameters(member) if inspect.isfunction(member) else None for name, member in found.items()
+        name: parameters(member) if inspect.isfunction(member) or inspect.ismethod(member) else None
+        for name, member in found.items()
     }
 
 
@@ -65,6 +79,22 @@ def surface():
             elif inspect.isfunction(value):
                 found[path] = parameters(value)
     return dict(sorted(found.items()))
+
+
+def words():
+    """What programs and shell scripts spell besides Python names: lists that may only grow."""
+    commands = _parser()._subparsers._group_actions[0].choices
+    found = {f"rlrs {name}": list(parser._option_string_actions) for name, parser in commands.items()}
+    found["rlrs train"] += ALGORITHMS
+    found["extras"] = importlib.metadata.metadata("rlrs").get_all("Provides-Extra")
+    for path in surface():
+        if path.endswith((".__init__", "Error")):
+            cls = resolve(owner := path.removesuffix(".__init__"))
+            if dataclasses.is_dataclass(keys := getattr(cls, "_AcceptedKeys", None)):
+                found[f"{owner} keys"] = [f"{name}={key}" for name, key in dataclasses.asdict(keys()).items()]
+            if inspect.isclass(cls) and issubclass(cls, Exception):
+                found[f"{owner} bases"] = [base.__name__ for base in cls.__mro__]
+    return {name: sorted(values) for name, values in found.items()}
 
 
 def resolve(path):
@@ -94,5 +124,6 @@ def breaks(old, new):
 
 
 if __name__ == "__main__":
-    lines = (f"{json.dumps(path)}: {json.dumps(signature)}" for path, signature in surface().items())
-    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    for file, record in ((RECORD, surface()), (WORDS, words())):
+        lines = (f"{json.dumps(path)}: {json.dumps(value)}" for path, value in record.items())
+        file.write_text("{\n" + ",\n".join(lines) + "\n}\n")

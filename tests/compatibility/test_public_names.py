@@ -4,7 +4,16 @@ import json
 
 import pytest
 
-from tests.compatibility.surface import RECORD, breaks, parameters, public_modules, resolve, surface
+from tests.compatibility.surface import (
+    RECORD,
+    WORDS,
+    breaks,
+    parameters,
+    public_modules,
+    resolve,
+    surface,
+    words,
+)
 
 RECORDED = json.loads(RECORD.read_text())
 
@@ -19,6 +28,12 @@ def test_no_name_is_lost_and_no_signature_breaks():
 
 def test_every_public_name_is_recorded():
     assert set(surface()) - set(RECORDED) == set(), "record them with: python -m tests.compatibility.surface"
+
+
+def test_no_flag_key_or_extra_is_lost():
+    found = words()
+    lost = {name: set(old) - set(found.get(name, ())) for name, old in json.loads(WORDS.read_text()).items()}
+    assert {name: values for name, values in lost.items() if values} == {}
 
 
 @pytest.mark.parametrize(

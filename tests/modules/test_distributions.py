@@ -103,3 +103,10 @@ def test_one_hot_categorical_breaks_ties_and_reads_bools():
     dist = OneHotCategorical(probs=torch.tensor([0.2, 0.4, 0.4]))
     assert dist.deterministic_sample.tolist() == [0, 1, 0]
     assert dist.log_prob(torch.tensor([True, False, False])).exp() == pytest.approx(0.2)
+
+
+def test_bounds_with_more_dimensions_than_loc_widen_the_batch():
+    dist = TanhNormal(torch.zeros(2), torch.ones(2), low=-torch.ones(3, 2), high=torch.ones(3, 2))
+    action = dist.sample()
+    assert (dist.batch_shape, action.shape, dist.log_prob(action).shape) == ((3,), (3, 2), (3,))
+    assert not torch.equal(action[0], action[1])

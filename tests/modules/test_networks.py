@@ -111,3 +111,8 @@ def test_any_sequence_gives_the_depth():
     assert ConvNet(num_cells=UserList([4, 8]), paddings="same").depth == 2
     assert ConvNet(kernel_sizes=UserList([3, 3])).depth == 2
     assert ConvNet(paddings="same").depth == 3
+
+
+def test_a_negative_depth_is_refused():
+    with pytest.raises(ValueError, match="cannot be -1"):
+        MLP(3, 2, depth=-1)

@@ -42,7 +42,10 @@ def refuse_others(owner: str, arguments: dict[str, Any]) -> None:
 
 
 class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
-    """An iterable of batches. With a replay buffer, each goes there, and None is yielded in its place."""
+    """An iterable of batches. With a replay buffer, each goes there, and None is yielded in its place.
+
+    It is public for annotations and ``isinstance``. To change a collector, subclass one of the others.
+    """
 
     frames_per_batch: int
 
@@ -185,23 +188,31 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
         worker_ids: Any = None,
         weights: Any = None,
         policy: Any = None,
+        model_id: str | None = None,
+        weights_dict: Any = None,
     ) -> None:
         """Hand the actors new parameters and buffers. Each takes them whole, before its next batch.
 
         Args:
             policy_or_weights: A module, a TensorDict or a state dict; by default, the collector's policy as
                 it is now. ``weights`` and ``policy`` are other names for it.
-            worker_ids: Not implemented.
+            worker_ids, model_id, weights_dict: Not implemented.
         """
-        require_defaults("update_policy_weights_", worker_ids=(worker_ids, None))
+        require_defaults(
+            "update_policy_weights_",
+            worker_ids=(worker_ids, None),
+            model_id=(model_id, None),
+            weights_dict=(weights_dict, None),
+        )
         given = [source for source in (policy_or_weights, weights, policy) if source is not None]
         if len(given) > 1:
             raise TypeError("Pass only one of policy_or_weights, weights and policy.")
         self._raise_failure()
         self._publish(given[0] if given else None)
 
-    def stats(self) -> dict[str, int | bool]:
+    def stats(self, workers: str = "aggregate") -> dict[str, int | bool]:
         """The ``frames`` and ``batches`` so far; given ``total_frames``, that and ``completed`` too."""
+        require_defaults("stats", workers=(workers, "aggregate"))
         found: dict[str, int | bool] = {"frames": self._frames, "batches": self._batches}
         if self.total_frames >= 0:
             found |= {"total_frames": self.total_frames, "completed": not self._wants_more(self._frames)}

@@ -273,10 +273,10 @@ class _MultiCollector(BaseCollector):
                 actor.ask("forward", "load_state_dict", state)
         self._frames, self._batches = state_dict["frames"], state_dict["iter"] + 1
 
-    def stats(self) -> dict[str, int | bool]:
+    def stats(self, workers: str = "aggregate") -> dict[str, int | bool]:
         """Also the numbers of ``workers``, and of their ``restarts``."""
         restarts = sum(actor.restarts for actor in self._actors)
-        return super().stats() | {"workers": self.num_workers, "restarts": restarts}
+        return super().stats(workers) | {"workers": self.num_workers, "restarts": restarts}
 
 
 class MultiSyncCollector(_MultiCollector):

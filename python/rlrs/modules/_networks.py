@@ -145,6 +145,8 @@ class MLP(_Stack):
             if num_cells is not None and not isinstance(num_cells, Sequence):
                 raise ValueError(f"num_cells={num_cells} needs a depth. Pass depth=, or a list of sizes.")
             depth = len(num_cells or ())
+        if depth < 0:
+            raise ValueError(f"depth counts the hidden layers, so it cannot be {depth}.")
         if in_features is None and layer_class is not nn.Linear:
             raise ValueError(f"Only nn.Linear has a lazy form. With {layer_class}, pass in_features.")
         self.in_features, self.out_features, self.depth = in_features, out_features, depth

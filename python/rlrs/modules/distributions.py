@@ -94,6 +94,8 @@ class TanhNormal(distributions.Distribution):
         if tanh_loc:
             loc = (loc / upscale).tanh() * upscale + self._centre
         scale = _number_or_tensor(scale, loc)
+        if isinstance(self._radius, Tensor) and self._radius.shape != loc.shape[-1:]:
+            loc = torch.broadcast_tensors(loc, self._radius)[0]
         self.loc, self.scale = (
             (loc, scale) if loc.shape == scale.shape else torch.broadcast_tensors(loc, scale)
         )
@@ -130,10 +132,6 @@ class TanhNormal(distributions.Distribution):
     @property
     def deterministic_sample(self) -> Tensor:
         """The action at ``x = loc``, which is the median."""
-        return self._squash(self.loc)
-
-    @property
-    def median(self) -> Tensor:
         return self._squash(self.loc)
 
     @property

@@ -35,8 +35,8 @@ class TD3Loss(CriticEnsembleLoss):
         action_spec: a bounded spec that gives ``low`` and ``high``. Give this or ``bounds``.
         bounds: ``(low, high)``.
         num_qvalue_nets: the number of critics.
-        policy_noise: the standard deviation of the noise.
-        noise_clip: the largest size of the noise.
+        policy_noise: the standard deviation of the noise: a number, or a tensor with one for each action.
+        noise_clip: the largest size of the noise, likewise.
         loss_function: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
         delay_actor, delay_qvalue: which networks have a target.
         separate_losses: parameters shared with the actor are trained by the actor's loss alone.
@@ -60,8 +60,8 @@ class TD3Loss(CriticEnsembleLoss):
         action_spec: Any = None,
         bounds: tuple[Any, Any] | None = None,
         num_qvalue_nets: int = 2,
-        policy_noise: float = 0.2,
-        noise_clip: float = 0.5,
+        policy_noise: float | Tensor = 0.2,
+        noise_clip: float | Tensor = 0.5,
         loss_function: str = "smooth_l1",
         delay_actor: bool = True,
         delay_qvalue: bool = True,

@@ -1,4 +1,4 @@
-"""Calling networks without the layers of wrappers that tensordict puts around each module.
+"""Calling networks without the wrappers that tensordict and torch put around each module.
 
 Around the small networks of a policy or a loss, those wrappers make more Python calls than the layers. So a
 sequence or a ``TensorDictModule`` that has no hook, override or option is opened, and what it holds is called
@@ -8,7 +8,7 @@ directly. Anything else is called as usual, as is everything under the compiler,
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from tensordict.nn import (
     TensorDictSequential,
     skip_existing,
 )
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_hooks
 
 from rlrs.modules._exploration_mode import exploration_type
@@ -42,10 +42,17 @@ _UNHOOKED: dict[str, Any] = {
     "_backward_hooks": {},
     "_backward_pre_hooks": {},
 }
+_LAYER = _UNHOOKED.items()
 _SEQUENCE = (_UNHOOKED | {"inplace": None, "partial_tolerant": False, "_select_before_return": False}).items()
 _LEAF: Any = (
     _UNHOOKED | {"inplace": True, "method": None, "method_kwargs": {}, "_kwargs": None, "_get_kwargs": {}}
 ).items()
+# The layers that are only a function, with the ``forward`` that makes them so, unless someone patches it.
+_FUNCTIONS: dict[type, tuple[Any, Callable[..., Tensor]]] = {
+    nn.Linear: (nn.Linear.forward, nn.functional.linear),
+    nn.Tanh: (nn.Tanh.forward, torch.tanh),
+    nn.ReLU: (nn.ReLU.forward, torch.relu),
+}
 _GET_DIST = (ProbabilisticTensorDictSequential.get_dist, ProbabilisticSequential.get_dist)
 
 
@@ -75,7 +82,7 @@ def _is_plain(state: dict[str, Any], expected: Any) -> bool:
 
 def is_unhooked(module: Any) -> bool:
     """Whether calling ``module`` only runs the ``forward`` of its class."""
-    return _is_plain(module.__dict__, _UNHOOKED.items())
+    return _is_plain(module.__dict__, _LAYER)
 
 
 def wrapped_by(stage: Any) -> Any:
@@ -130,13 +137,31 @@ def _call_leaf(module: Any, data: TensorDictBase, invoke: Invoke | None) -> Tens
         results = tuple(results[key] for key in keys)
     elif not isinstance(results, tuple):
         results = () if results is None else (results,)
-    if len(keys) == 1 == len(results):
-        (key,), (value,), size = keys, results, data._batch_size
+    if len(keys) != len(results):
+        return module._write_to_tensordict(data, results)
+    size, device = data._batch_size, data._device
+    for key, value in zip(keys, results, strict=True):
         fits = type(value) is Tensor and value.shape[: len(size)] == size
-        if fits and type(key) is str and key != "_" and data._device in (None, value.device):
-            entries[key] = value
-            return data
-    return module._write_to_tensordict(data, results)
+        if not (fits and type(key) is str and key != "_" and (device is None or device == value.device)):
+            return module._write_to_tensordict(data, results)
+        entries[key] = value
+    return data
+
+
+def call_layers(layers: Iterable[Any], x: Tensor) -> Tensor:
+    """``x`` through each of ``layers`` in turn."""
+    opens = type(x) is Tensor and not (torch.compiler.is_compiling() or any(_GLOBAL_HOOKS))
+    for layer in layers:
+        known = _FUNCTIONS.get(cls := type(layer)) if opens else None
+        if known is None or cls.forward is not known[0] or not _is_plain(layer.__dict__, _LAYER):
+            x = layer(x)
+        elif cls is not nn.Linear:
+            x = known[1](x)
+        elif "weight" in (parameters := layer._parameters) and "bias" in parameters:
+            x = known[1](x, parameters["weight"], parameters["bias"])
+        else:  # A functional call has put other tensors in their place.
+            x = layer(x)
+    return x
 
 
 def get_dist(actor: Any, data: TensorDictBase) -> Any:

@@ -70,15 +70,15 @@ class DQNLoss(OffPolicyLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys = self._tensor_keys
-        q = self._q(run(_before_choice(self.value_network), tensordict), read(tensordict, keys.action))
+        q = self._q(run(_split(self.value_network)[0], tensordict), read(tensordict, keys.action))
 
         with torch.no_grad():
             if self.double_dqn:
                 greedy = output(run(self.value_network, tensordict, at_next=True), keys.action)
-                target_values = run(_before_choice(self.target_value_network), tensordict, at_next=True)
+                target_values = run(_split(self.target_value_network)[0], tensordict, at_next=True)
                 next_q = self._q(target_values, greedy)
             else:
-                next_q = evaluate(self.target_value_network, keys.value, tensordict, at_next=True)
+                next_q = self._largest_q(self.target_value_network, tensordict)
             target = self._bootstrap(tensordict, next_q)
 
         loss = self._average(self._distance(q, target), tensordict)
@@ -100,6 +100,13 @@ class DQNLoss(OffPolicyLoss):
             )
         return values.gather(-1, index.long()).squeeze(-1)
 
+    def _largest_q(self, network: Any, batch: TensorDictBase) -> Tensor:
+        """``max_a Q(s', a)``."""
+        key, (body, choice) = self._tensor_keys.value, _split(network)
+        if choice is None or choice.action_space == "mult_one_hot" or choice.out_keys[-1] != key:
+            return evaluate(network, key, batch, at_next=True)
+        return output(run(body, batch, at_next=True), choice.action_value_key).amax(-1)
+
     def _estimated_network(self) -> Any:
         return self.value_network
 
@@ -109,12 +116,13 @@ class DQNLoss(OffPolicyLoss):
         self._prepare_value_estimator()
 
 
-def _before_choice(network: Any) -> Any:
-    """The part of ``network`` that writes the action values, where the rest only picks the greedy action."""
-    parts = _direct.members(network)
-    if len(parts) == 2 and type(parts[1]) is QValueModule and parts[1].action_mask_key is None:
-        return parts[0]
-    return network
+def _split(network: Any) -> tuple[Any, QValueModule | None]:
+    """The part of ``network`` that writes the action values, and the rest if it only picks the largest."""
+    *body, choice = _direct.members(network)
+    only_picks = type(choice) is QValueModule and choice.action_mask_key is None
+    if len(body) == 1 and only_picks and _direct.is_unhooked(choice):
+        return body[0], choice
+    return network, None
 
 
 # By a spec's class name or the name of an encoding, in lower case and without separators.

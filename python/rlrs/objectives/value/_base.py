@@ -13,6 +13,7 @@ from tensordict.utils import NestedKey, unravel_key
 from torch import Tensor
 
 from rlrs._arguments import require_defaults
+from rlrs.objectives._batch import lookup
 
 from ._networks import expand_right, held_out, network_inputs, shifted_values
 
@@ -21,7 +22,7 @@ __all__ = ["ValueEstimatorBase", "entry", "promoted", "standardized"]
 
 def entry(tensordict: TensorDictBase, key: NestedKey) -> Any:
     """``tensordict[key]``, with an error that says how to rename the key."""
-    value = tensordict.get(key, None)
+    value = lookup(tensordict, key)
     if value is None:
         raise KeyError(
             f"The value estimator needs the entry {key!r}, but the batch has only "
@@ -227,7 +228,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
 
     def _discount(self, tensordict: TensorDictBase, reward: Tensor) -> Tensor:
         gamma = self._constant("gamma", reward)
-        steps = tensordict.get(self.tensor_keys.steps_to_next_obs, None)
+        steps = lookup(tensordict, self.tensor_keys.steps_to_next_obs)
         if steps is None:
             return gamma
         if steps.numel() == reward.numel():
@@ -237,7 +238,8 @@ class ValueEstimatorBase(TensorDictModuleBase):
     def _flags(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor]:
         """``done`` and ``terminated``."""
         done = entry(tensordict, ("next", self.tensor_keys.done))
-        return done, tensordict.get(("next", self.tensor_keys.terminated), done)
+        terminated = lookup(tensordict, ("next", self.tensor_keys.terminated))
+        return done, done if terminated is None else terminated
 
     def _time_dim(self, tensordict: TensorDictBase, time_dim: int | None) -> int:
         """The call's ``time_dim``, else the module's, else the dimension named "time", else the last."""

@@ -164,7 +164,7 @@ def call_layers(layers: Iterable[Any], x: Tensor) -> Tensor:
     return x
 
 
-def get_dist(actor: Any, data: TensorDictBase) -> Any:
+def get_dist(actor: Any, data: TensorDictBase, invoke: Invoke | None = None) -> Any:
     """``actor.get_dist(data)``."""
     cls = type(actor)
     if (
@@ -178,6 +178,6 @@ def get_dist(actor: Any, data: TensorDictBase) -> Any:
         *body, head = _children(actor)
         if isinstance(head, ProbabilisticTensorDictModule):
             for module in body:
-                data = _call(module, data)
+                data = _call(module, data, invoke)
             return head.get_dist(data)
     return actor.get_dist(data)

@@ -1,4 +1,4 @@
-"""Running a critic's state encoder once, where a loss values several actions at the same states.
+"""Running a state encoder once, where several terms or several actions need it at the same states.
 
 An encoder is a stage of a ``TensorDictSequential`` that does not read the action. Only a stage built from the
 layers listed here counts, since only those are known to be a function of each row alone: dropout, batch
@@ -8,10 +8,9 @@ normalization, hooks and users' own classes run every time.
 from __future__ import annotations
 
 import functools
-import operator
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from tensordict import NestedKey, TensorDictBase
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 
 from rlrs.modules import _direct
 from rlrs.modules._networks import MLP, Conv3dNet, ConvNet, SquashDims
+from rlrs.objectives._shared_graph import SharedGraph, can_share
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -34,43 +34,56 @@ def _is_pure(module: Any, *, constant: bool = False) -> bool:
     """Whether equal rows give equal outputs and nothing else happens; if ``constant``, with no gradient."""
     if type(module) not in _PURE_LAYERS or not _direct.is_unhooked(module):
         return False
+    # A functional call may leave a layer's tensors outside its parameters, where no check would see them.
+    if "weight" in module.__dict__ or "bias" in module.__dict__ or module._buffers:
+        return False
     if constant and any(value is not None and value.requires_grad for value in module._parameters.values()):
         return False
     return all(_is_pure(layer, constant=constant) for layer in module._modules.values())
 
 
-class _Outputs:
-    """Calls modules, and keeps their outputs for calls that repeat them and need no gradient.
+class _Call(NamedTuple):
+    # Holding the module and its inputs keeps their ids from being given to others.
+    module: Any
+    inputs: list[Tensor]
+    output: Tensor
+    versions: list[int]
+    graph: SharedGraph | None
 
-    A call that needs one always runs: with a graph in common, two terms could not each have their own
-    ``backward``.
+
+def _versions(inputs: list[Tensor], output: Tensor) -> list[int]:
+    """Numbers that change when one of these tensors is changed in place."""
+    return [tensor._version for tensor in (*inputs, output)]
+
+
+class _Outputs:
+    """Calls modules, and answers a call that repeats an earlier one from that one.
+
+    Args:
+        shared: The modules that are in several networks, whose gradient more than one term may want.
     """
 
-    def __init__(self) -> None:
-        self._calls: dict[int, tuple[Any, list[Tensor], list[int]]] = {}
+    def __init__(self, shared: set[nn.Module]) -> None:
+        self._shared = shared
+        self._calls: dict[tuple[int, ...], _Call] = {}
 
     def __call__(self, module: Any, inputs: list[Tensor]) -> Any:
-        earlier = self._calls.get(id(module))
-        if earlier is not None and self._repeats(inputs, module, *earlier[1:]):
-            # A copy, because the stage that follows may work in place.
-            return earlier[1][-1].detach().clone()
-        output = module(*inputs)
-        if type(output) is Tensor:
-            tensors = [*inputs, output]
-            if not any(map(Tensor.is_inference, tensors)):
-                self._calls[id(module)] = module, tensors, [tensor._version for tensor in tensors]
-        return output
-
-    @staticmethod
-    def _repeats(inputs: list[Tensor], module: Any, tensors: list[Tensor], versions: list[int]) -> bool:
-        if len(tensors) != len(inputs) + 1 or not all(map(operator.is_, inputs, tensors)):
-            return False
-        tracked = torch.is_grad_enabled()
-        return (
-            versions == [tensor._version for tensor in tensors]
-            and not (tracked and any(tensor.requires_grad for tensor in inputs))
-            and _is_pure(module, constant=tracked)
-        )
+        key = id(module), *map(id, inputs)
+        earlier = self._calls.get(key)
+        if earlier is not None and earlier.versions == _versions(inputs, earlier.output):
+            tracked = torch.is_grad_enabled()
+            if not (tracked and any(x.requires_grad for x in inputs)) and _is_pure(module, constant=tracked):
+                # A copy, because the stage that follows may work in place.
+                return earlier.output.detach().clone()
+            if earlier.graph is not None and earlier.graph.is_current():
+                return earlier.graph.use()
+        shares = type(module) in _PURE_LAYERS and module in self._shared and can_share(inputs)
+        graph = SharedGraph(module, inputs) if shares and _is_pure(module) else None
+        output = module(*inputs) if graph is None else graph.output
+        if type(output) is not Tensor or any(map(Tensor.is_inference, (*inputs, output))):
+            return output
+        self._calls[key] = _Call(module, inputs, output, _versions(inputs, output), graph)
+        return output if graph is None else graph.use()
 
 
 class _Thread(threading.local):
@@ -83,6 +96,15 @@ _thread = _Thread()
 def call(network: Any, data: TensorDictBase) -> TensorDictBase:
     """``network(data)``, with encoders' outputs used again if ``encoding_once`` is in force."""
     return network(data) if torch.compiler.is_compiling() else _direct.call(network, data, _thread.invoke)
+
+
+def get_dist(actor: Any, data: TensorDictBase) -> Any:
+    """``actor.get_dist(data)``, likewise."""
+    return (
+        actor.get_dist(data)
+        if torch.compiler.is_compiling()
+        else _direct.get_dist(actor, data, _thread.invoke)
+    )
 
 
 def encode(critic: Any, states: TensorDictBase, action_key: NestedKey) -> tuple[TensorDictBase, list[Any]]:
@@ -100,16 +122,16 @@ def encode(critic: Any, states: TensorDictBase, action_key: NestedKey) -> tuple[
 def encoding_once(forward: _Method) -> _Method:
     """Within ``forward``, which must train its critics before it holds them frozen, encoders run once.
 
-    The compiler finds such repeats by itself.
+    Under the compiler it does nothing.
     """
 
     @functools.wraps(forward)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(loss: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return forward(*args, **kwargs)
-        outer, _thread.invoke = _thread.invoke, _Outputs()
+            return forward(loss, *args, **kwargs)
+        outer, _thread.invoke = _thread.invoke, _Outputs(loss._shared_layers)
         try:
-            return forward(*args, **kwargs)
+            return forward(loss, *args, **kwargs)
         finally:
             _thread.invoke = outer
 

@@ -27,6 +27,7 @@ class NetworkOwner(TensorDictModuleBase):
         self._slots: dict[str, list[Slot]] = {}
         # The parameters of a network that belong to another, which alone trains them.
         self._borrowed: dict[str, list[Slot]] = {}
+        self._shared_layers: set[nn.Module] = set()
         self._awaits_updater = False
         self._update_lists: tuple[list[Tensor], list[Tensor]] | None = None
         # Where the networks kept each parameter when those lists were made.
@@ -159,6 +160,7 @@ class NetworkOwner(TensorDictModuleBase):
     def _refresh(self) -> None:
         """Rebuild what refers to the networks' tensors, so that compiled code finds it ready."""
         self._update_lists = None
+        self._shared_layers = _networks.shared_layers(self._modules[name] for name in self._slots)
         self._listed, ready = [], True
         for name in self._view_names():
             for layer, key in _networks.slots(self._modules[name]):
@@ -231,7 +233,7 @@ class NetworkOwner(TensorDictModuleBase):
         state = super().__getstate__()
         for name in self._view_names():
             state.pop(f"{name}_params", None)
-        state["_update_lists"], state["_listed"] = None, []
+        state["_update_lists"], state["_listed"], state["_shared_layers"] = None, [], set()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

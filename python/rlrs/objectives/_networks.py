@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -122,6 +123,13 @@ def fill_lazy_layers(target: nn.Module, network: nn.Module) -> None:
             layer.load_state_dict(online_layer.state_dict())
 
 
+def shared_layers(networks: Iterable[nn.Module]) -> set[nn.Module]:
+    """The modules that are in more than one of ``networks``, where each member of an ensemble is one."""
+    members = [each for network in networks for each in (network if type(network) is Ensemble else [network])]
+    counts = collections.Counter(layer for member in members for layer in member.modules())
+    return {layer for layer, count in counts.items() if count > 1}
+
+
 def slots(network: nn.Module, among: Iterable[Tensor] | None = None) -> list[Slot]:
     """Where ``network`` keeps its parameters, or those of them that are ``among`` the given ones."""
     wanted = None if among is None else {id(parameter) for parameter in among}
@@ -150,7 +158,8 @@ class Frozen:
             if parameter is not None and parameter.requires_grad:
                 self.held.append((parameters, name, parameter))
                 # The compiler cannot trace a change of requires_grad, and a detach costs it nothing.
-                if tracing:
+                # Nor can that flag change on a computed tensor, which a functional call may have put here.
+                if tracing or not parameter.is_leaf:
                     parameters[name] = parameter.detach()
                 else:
                     parameter.requires_grad = False
@@ -158,7 +167,7 @@ class Frozen:
     def __exit__(self, *exception: object) -> None:
         tracing = torch.compiler.is_compiling()
         for parameters, name, parameter in self.held:
-            if tracing:
+            if tracing or not parameter.is_leaf:
                 parameters[name] = parameter
             else:
                 parameter.requires_grad = True

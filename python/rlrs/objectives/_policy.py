@@ -9,7 +9,7 @@ from tensordict.nn import CompositeDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
-from rlrs.modules import _direct
+from rlrs.objectives import _encoders
 from rlrs.objectives._batch import apply, read
 
 
@@ -33,7 +33,7 @@ def actor_keys(actor: object, log_prob_field: str) -> dict[str, Any]:
 
 def distribution(actor: Any, batch: TensorDictBase, *, at_next: bool = False) -> tuple[Any, TensorDictBase]:
     """``π(·|s)``, or ``π(·|s')`` with ``at_next``, and the entries that the actor read and wrote for it."""
-    return apply(_direct.get_dist, actor, batch, None, at_next)
+    return apply(_encoders.get_dist, actor, batch, None, at_next)
 
 
 def _draw(dist: Any, shape: tuple[int, ...], reparameterized: bool) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlrs._arguments import require_defaults
 from rlrs.objectives import _policy
+from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._on_policy import OnPolicyLoss
 from rlrs.objectives.common import _refuse_moved_arguments
 
@@ -85,6 +86,7 @@ class A2CLoss(OnPolicyLoss):
         ]
 
     @dispatch
+    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         batch, advantage = self._with_advantage(tensordict)
         dist, acted = _policy.distribution(self.actor_network, batch)

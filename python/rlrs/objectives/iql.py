@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rlrs.objectives import _policy
 from rlrs.objectives._batch import evaluate, require_same_shape
+from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._off_policy import CriticEnsembleLoss, TransitionKeys
 from rlrs.objectives.common import _refuse_moved_arguments
 
@@ -93,6 +94,7 @@ class IQLLoss(CriticEnsembleLoss):
         self._keys_changed()
 
     @dispatch
+    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         advantage = self._advantage(tensordict)
         loss_actor, log_prob = self._actor_loss(tensordict, advantage.detach())

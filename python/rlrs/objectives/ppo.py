@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rlrs._arguments import require_defaults
 from rlrs.objectives import _policy
 from rlrs.objectives._batch import per_row
+from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._on_policy import OnPolicyLoss
 from rlrs.objectives.common import _refuse_moved_arguments
 
@@ -113,6 +114,7 @@ class PPOLoss(OnPolicyLoss):
         ]
 
     @dispatch
+    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         batch, advantage = self._with_advantage(tensordict)
         if self.normalize_advantage and advantage.numel() > 1:

@@ -7,6 +7,7 @@ from tensordict.nn import dispatch
 from torch import Tensor, nn
 
 from rlrs.objectives import _policy
+from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._on_policy import OnPolicyLoss
 from rlrs.objectives.common import _refuse_moved_arguments
 
@@ -67,6 +68,7 @@ class ReinforceLoss(OnPolicyLoss):
         self.out_keys = ["loss_actor", "loss_value"]
 
     @dispatch
+    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         batch, advantage = self._with_advantage(tensordict)
         dist, acted = _policy.distribution(self.actor_network, batch)

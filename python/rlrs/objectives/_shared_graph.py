@@ -21,7 +21,7 @@ from torch import Tensor, nn
 _Place = tuple[dict[str, Any], str, Tensor]
 
 
-def _trained(module: Any) -> list[_Place]:
+def _places(module: Any) -> list[_Place]:
     layers = [module]
     for layer in layers:
         layers += [child for child in dict.fromkeys(layer._modules.values()) if child not in layers]
@@ -29,7 +29,7 @@ def _trained(module: Any) -> list[_Place]:
         (layer._parameters, name, value)
         for layer in layers
         for name, value in layer._parameters.items()
-        if value is not None and value.requires_grad
+        if value is not None
     ]
 
 
@@ -60,9 +60,11 @@ class _Trunk(torch.autograd.Function):
         handed.clear()
         if again := torch.is_grad_enabled():
             # A gradient that will itself be differentiated has to lead to the parameters.
-            stand_ins = [parameter.view_as(parameter) for _, _, parameter in places]
+            pairs = zip(places, stand_ins, strict=True)
+            stand_ins = [real.view_as(real) if each.requires_grad else each for (*_, real), each in pairs]
             output = _call_with(module, places, stand_ins, inputs)
-        return None, *torch.autograd.grad(output, stand_ins, gradient, retain_graph=True, create_graph=again)
+        trained = [each for each in stand_ins if each.requires_grad]
+        return None, *torch.autograd.grad(output, trained, gradient, retain_graph=True, create_graph=again)
 
 
 class _Use(torch.autograd.Function):
@@ -92,17 +94,20 @@ class SharedGraph:
     """``output = module(*inputs)``, for a module that is a function of its inputs and parameters alone."""
 
     def __init__(self, module: nn.Module, inputs: list[Tensor]) -> None:
-        self.module, self.inputs, self.places = module, inputs, _trained(module)
+        self.module, self.inputs, self.places = module, inputs, _places(module)
         parameters = [parameter for _, _, parameter in self.places]
-        self.stand_ins = [parameter.detach().requires_grad_() for parameter in parameters]
+        self.stand_ins = [each.detach().requires_grad_(each.requires_grad) for each in parameters]
         self.output = _call_with(module, self.places, self.stand_ins, inputs)
         # The output and the inputs, on their way from a ``_Use`` to ``_Trunk`` during a ``backward``.
         self.handed: list[Tensor] = []
-        self._joined = _Trunk.apply(self, *parameters)
+        self._joined = _Trunk.apply(self, *[each for each in parameters if each.requires_grad])
 
     def is_current(self) -> bool:
         """Whether a gradient is still wanted for the same parameters."""
-        return [id(place[2]) for place in _trained(self.module)] == [id(place[2]) for place in self.places]
+        return all(
+            kept[name] is parameter and parameter.requires_grad == stand_in.requires_grad
+            for (kept, name, parameter), stand_in in zip(self.places, self.stand_ins, strict=True)
+        )
 
     def use(self) -> Tensor:
         """The output, for one more term."""

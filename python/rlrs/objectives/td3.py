@@ -121,7 +121,8 @@ class TD3Loss(CriticEnsembleLoss):
         with torch.no_grad():
             acted = run(self.target_actor_network, tensordict, at_next=True)
             action = output(acted, key)
-            noise = (torch.randn_like(action) * self.policy_noise).clamp(-self.noise_clip, self.noise_clip)
+            limit: Any = self.noise_clip
+            noise = (torch.randn_like(action) * self.policy_noise).clamp(-limit, limit)
             acted.set(key, (action + noise).clamp(self.min_action, self.max_action))
             next_q = self._target_q(tensordict, acted, at_next=True).amin(0)
             target = self._bootstrap(tensordict, next_q)

@@ -24,7 +24,7 @@ def _seconds_per_call(call, calls):
     return (time.perf_counter() - start) / calls
 
 
-def _medians(contestants, rounds):
+def _medians(contestants, rounds, before=None):
     calls = {}
     for name, call in contestants.items():
         call()
@@ -32,6 +32,8 @@ def _medians(contestants, rounds):
     times = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, call in contestants.items():
+            if before is not None:
+                before(name)
             gc.collect(0)
             times[name].append(_seconds_per_call(call, calls[name]))
     return {name: statistics.median(values) for name, values in times.items()}
@@ -59,14 +61,14 @@ def report(request):
 
 @pytest.fixture
 def race(benchmark, report, request):
-    """``race(label, {"rlrs": call, peer: call}, targets={peer: ratio}, per=1)``.
+    """``race(label, {"rlrs": call, peer: call}, targets={peer: ratio}, per=1, before=None)``.
 
     A ratio is the peer's median time over that of rlrs. ``per`` divides the times, for a call that does
-    many steps. With ``--benchmark-disable`` every contestant runs once and nothing is timed; with
-    ``--no-peers`` only rlrs runs.
+    many steps. ``before(name)`` precedes each turn, off the clock. With ``--benchmark-disable`` every
+    contestant runs once and nothing is timed; with ``--no-peers`` only rlrs runs.
     """
 
-    def run(label, contestants, targets=None, per=1, rounds=ROUNDS):
+    def run(label, contestants, targets=None, per=1, rounds=ROUNDS, before=None):
         if request.config.getoption("--no-peers"):
             contestants = {"rlrs": contestants["rlrs"]}
         if benchmark.disabled:
@@ -74,7 +76,7 @@ def race(benchmark, report, request):
             for call in contestants.values():
                 call()
             return
-        seconds = _medians(contestants, rounds)
+        seconds = _medians(contestants, rounds, before)
         iterations = max(1, int(ROUND_SECONDS / 4 / seconds["rlrs"]))
         benchmark.pedantic(contestants["rlrs"], rounds=rounds, iterations=iterations)
         report(label, {name: value / per for name, value in seconds.items()}, targets)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import multiprocessing
+import time
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -26,18 +27,15 @@ def stack():
 
 
 def collecting(stack, package, kind, name, counted):
-    """A function that collects FRAMES more frames."""
+    """A function that collects more frames, by default FRAMES."""
     make = functools.partial(make_env, package, name, counted)
     build = getattr(importlib.import_module(f"{package}.collectors"), kind)
     collector = build(make if kind == "Collector" else [make, make], None, frames_per_batch=BATCH)
     stack.callback(collector.shutdown)
     batches = iter(collector)
 
-    def run():
-        if package == "rlrs":
-            # With an end in sight, its workers do not collect ahead, while the clock is stopped.
-            collector.total_frames = collector.stats()["frames"] + FRAMES
-        for _ in range(FRAMES // BATCH):
+    def run(frames=FRAMES):
+        for _ in range(frames // BATCH):
             next(batches)
 
     return run
@@ -64,16 +62,26 @@ def test_cartpole(race, stack):
     race("Collector, CartPole-v1, a frame", calls, targets={"TorchRL": 8}, per=FRAMES, rounds=7)
 
 
-# One peer a race: TorchRL's asynchronous workers go on collecting in the next contestant's time.
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("name", "peer", "target"), [("cheetah", "TorchRL", 4), (PONG, "TorchRL", 1.25), (PONG, "bare", 0.85)]
+    ("name", "targets"),
+    [("cheetah", {"TorchRL": 4}), (PONG, {"TorchRL": 1.25, "bare": 0.85})],
+    ids=["cheetah", "Pong"],
 )
-def test_short_episodes(race, stack, kind, name, peer, target):
+def test_short_episodes(race, stack, kind, name, targets):
     arguments = (kind, name, True)
     calls = {
         "rlrs": collecting(stack, "rlrs", *arguments),
-        peer: bare(stack, *arguments) if peer == "bare" else collecting(stack, "torchrl", *arguments),
+        "TorchRL": collecting(stack, "torchrl", *arguments),
+        "bare": bare(stack, *arguments),
     }
+
+    def steady(contestant):
+        """Asynchronous workers collect ahead: let the last contestant's stop, and use up this one's lead."""
+        if kind == "MultiAsyncCollector":
+            time.sleep(0.5)
+            if contestant != "bare":
+                calls[contestant](6 * BATCH)
+
     label = f"collect {name} with StepCounter(50), {KINDS[kind]}, a frame"
-    race(label, calls, targets={peer: target}, per=FRAMES, rounds=7)
+    race(label, calls, targets=targets, per=FRAMES, rounds=9, before=steady)

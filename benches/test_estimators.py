@@ -18,6 +18,7 @@ ESTIMATORS = {
     "TD(1)": ("td1_return_estimate", ["next_state_value", "reward"], 1),
     "TD(0)": ("td0_return_estimate", ["next_state_value", "reward"], 1),
 }
+PAGE = 4096
 WORKLOADS = [
     ("GAE", (300, 500, 1), "number", 40),
     ("TD(1)", (300, 500, 1), "number", 40),
@@ -53,7 +54,10 @@ def _contestants(estimator, shape, gamma, device, peers):
     calls = {key: functools.partial(function, **arguments) for key, function in functions.items()}
 
     moved = sum(x.nbytes for x in tensors.values()) + outputs * tensors["reward"].nbytes
-    source, destination = torch.ones(2, moved // 2, dtype=torch.uint8, device=device)
+    # Half a page apart: some processors copy ten times more slowly between nearly equal page offsets.
+    size, start = moved // 2, moved // 2 // PAGE * PAGE + PAGE * 3 // 2
+    memory = torch.ones(start + size, dtype=torch.uint8, device=device)
+    source, destination = memory[:size], memory[start:]
     if device == "cpu":
         calls["floor"] = functools.partial(destination.numpy().__setitem__, ..., source.numpy())
     else:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import CudaGraphModule
@@ -220,12 +221,17 @@ class Collector(BaseCollector):
             batch = stepper.run(policy, self._steps, allocate=allocate)
             self._stepper = stepper  # After a failure, the environment is reset before it is used again.
         if self.track_traj_ids:
-            ids = self._ids.label(to_array(self.env._episode_ends(batch.get("next"))))
-            batch.set(TRAJECTORY_KEY, ids)
+            batch.set(TRAJECTORY_KEY, self._ids.label(self._ends(batch)))
         if self.set_truncated:
             _truncate_last_step(batch, self.env.done_keys)
         batch.names = [*[None] * (batch.ndim - 1), "time"]
         return batch
+
+    def _ends(self, batch: TensorDictBase) -> np.ndarray:
+        """Whether each step ends an episode."""
+        if self.env._has_arrays():
+            return to_array(batch.get(("next", "done"))).reshape(*batch.shape, -1).any(-1)
+        return to_array(self.env._episode_ends(batch.get("next")))
 
     def rollout(self) -> TensorDictBase:
         """The next steps, neither counted, post-processed nor written to the replay buffer."""

@@ -1,7 +1,8 @@
 """Frames: one step's values as a flat dict of NumPy arrays, and their conversion to and from TensorDicts.
 
-A frame's keys are a TensorDict's nested keys. Whoever returns a frame gives up its arrays: they are new, and
-nobody changes them afterwards. All use of tensordict's private fields is in this module.
+A frame's keys are a TensorDict's nested keys. Whoever returns a frame gives up its arrays, and nobody changes
+them afterwards: they are new, or else read-only constants, which ``to_tensor`` copies. All use of
+tensordict's private fields is in this module.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ __all__: list[str] = []
 Key = Any
 Frame = dict[Key, np.ndarray]
 
-_TRUE, _FALSE = np.ones(1, bool), np.zeros(1, bool)
+# The end flags of a single environment. Over bytes, they are read-only.
+TRUE, FALSE = np.frombuffer(b"\1", bool), np.frombuffer(b"\0", bool)
 
 
 def path(key: Key) -> tuple[str, ...]:
@@ -100,8 +102,12 @@ def nest(values: Mapping[Key, Any], batch_size: torch.Size, device: Any = None) 
     return root
 
 
+def to_tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
 def to_tensordict(frame: Frame, batch_size: torch.Size, device: Any = None) -> TensorDict:
-    tensors = {key: torch.from_numpy(value) for key, value in frame.items()}
+    tensors = {key: to_tensor(value) for key, value in frame.items()}
     if device is None or device.type == "cpu":
         return nest(tensors, batch_size, device)
     return nest(tensors, batch_size).to(device)
@@ -119,9 +125,9 @@ def to_frame(tensordict: TensorDictBase, keys: Iterable[Key]) -> Frame:
 
 def set_end_flags(frame: Frame, terminated: Any, truncated: Any) -> Frame:
     """Give the frame of a single environment its three flags."""
-    frame["done"] = (_TRUE if terminated or truncated else _FALSE).copy()
-    frame["terminated"] = (_TRUE if terminated else _FALSE).copy()
-    frame["truncated"] = (_TRUE if truncated else _FALSE).copy()
+    frame["done"] = TRUE if terminated or truncated else FALSE
+    frame["terminated"] = TRUE if terminated else FALSE
+    frame["truncated"] = TRUE if truncated else FALSE
     return frame
 
 

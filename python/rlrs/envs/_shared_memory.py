@@ -69,6 +69,8 @@ class Block:
         self.size, self.descriptor = max(size, 1), descriptor
         if descriptor < 0:
             self._memory = mmap.mmap(-1, self.size, mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages.
+                self._memory.madvise(mmap.MADV_HUGEPAGE)
         else:
             weakref.finalize(self, os.close, descriptor).atexit = False
             self._memory = mmap.mmap(descriptor, self.size)

@@ -13,7 +13,19 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from rlrs.envs._frames import Frame, Key, choose, is_dense, leaves, nest, path, stack, to_array
+from rlrs.envs._frames import (
+    FALSE,
+    Frame,
+    Key,
+    choose,
+    is_dense,
+    leaves,
+    nest,
+    path,
+    stack,
+    to_array,
+    to_tensor,
+)
 from rlrs.envs._policies import Policy, RandomActions, with_initial_state
 
 if TYPE_CHECKING:
@@ -26,6 +38,8 @@ Allocator = Callable[[Key, tuple[int, ...], np.dtype], np.ndarray]
 
 # A rollout that may stop early is allocated in pieces of this many steps.
 _PIECE = 1024
+# An entry of this many bytes is quicker to copy while it is in the cache than with its whole column later.
+_COPIED_AT_ONCE = 4096
 
 
 def allocate_fresh(key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -52,12 +66,12 @@ class ArrayStepper:
 
     @property
     def current(self) -> TensorDictBase:
-        tensors = {key: torch.from_numpy(value) for key, value in self._now.items()}
+        tensors = {key: to_tensor(value) for key, value in self._now.items()}
         return nest({**self._carried, **tensors}, self._env.batch_size, self._env.device)
 
     def _act(self, policy: Policy, now: Frame) -> dict[Key, Any]:
         """Put the policy's actions in ``now``; return the step's entries that are not in frames."""
-        observed = {key: torch.from_numpy(value) for key, value in now.items()}
+        observed = {key: to_tensor(value) for key, value in now.items()}
         found = leaves(policy(nest({**self._carried, **observed}, self._env.batch_size, self._env.device)))
         others = {key: value for key, value in found.items() if value is not observed.get(key)}
         for key in self._actions:
@@ -96,6 +110,8 @@ class ArrayStepper:
                 )
             name = (*prefix, *path(key)) if prefix else key
             column = batch[name] = allocate(name, (*size, steps, *value.shape[ndim:]), value.dtype)
+            if value.dtype == bool:
+                column[...] = False  # So that FALSE need not be written.
             if ndim:
                 column = column.transpose(ndim, *range(ndim), *range(ndim + 1, column.ndim))
             views.append((key, column))
@@ -136,18 +152,21 @@ class ArrayStepper:
                     roots = self._columns(now, (), steps, allocate, batch)
                     nexts = self._columns(after, ("next",), steps, allocate, batch)
                     repeats = set() if random is None else after.keys() - used_up
+                    repeats = {key for key in repeats if after[key].nbytes < _COPIED_AT_ONCE}
                     shifted = [(key, column) for key, column in roots if key in repeats]
                     roots = [(key, column) for key, column in roots if key not in repeats]
                 if shifted and (ended or not t):
                     starts.append((t, now.copy()))
                 for key, column in roots:
-                    column[t] = now[key]
+                    if (value := now[key]) is not FALSE:
+                        column[t] = value
                 for key, column in nexts:
-                    column[t] = after[key]
+                    if (value := after[key]) is not FALSE:
+                        column[t] = value
                 now.update(after)
                 for key in used_up:
                     del now[key]
-                ended = 1 in now["done"].tobytes()
+                ended = (value := now["done"]) is not FALSE and 1 in value.tobytes()
                 if ended and stop_at_done:
                     break
         finally:

@@ -145,6 +145,9 @@ class _Choices(_Leaf):
         elif self._uneven:
             parts = np.split(array, np.cumsum(self._counts)[:-1], -1)
             array = np.stack([part.argmax(-1) for part in parts], -1)
+        elif self._first is not None and array.dtype.kind == "i":
+            entries = array.tolist()  # For one short vector, a list is quicker than argmax.
+            return entries.index(max(entries)) + self._first
         else:
             array = array.argmax(-1)
         return (array + self._start).astype(self._dtype) if self._first is None else int(array) + self._first

@@ -251,7 +251,8 @@ class GymWrapper(Simulator):
         if self._vector is None:
             observation, reward, terminated, truncated, _ = self._env.step(action)
             frame = self._observe(observation)
-            frame["reward"] = np.array(reward, np.float32).reshape(1)
+            reward = np.array((reward,), np.float32)
+            frame["reward"] = reward if reward.ndim == 1 else reward.reshape(1)
             return set_end_flags(frame, terminated, truncated)
         observation, reward, terminated, truncated = self._vector.step(action, now.get("_step"))
         frame = self._observe(observation)

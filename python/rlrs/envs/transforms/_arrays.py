@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Bounded, Composite, Unbounded
-from rlrs.envs._frames import Key, is_group, path, sibling
+from rlrs.envs._frames import Key, is_group, path, sibling, to_tensor
 from rlrs.envs.transforms._base import Transform
 
 __all__: list[str] = []
@@ -37,7 +37,7 @@ class ArrayTransform(Transform):
     def _tensor(self, key: Key, value: Any) -> Tensor:
         """The entry ``key`` as a tensor, for a transform that cannot take a whole group."""
         if isinstance(value, np.ndarray):
-            return torch.from_numpy(value)
+            return to_tensor(value)
         if not isinstance(value, Tensor):
             raise TypeError(
                 f"{type(self).__name__} takes tensors, but {key!r} is a {type(value).__name__}. "
@@ -123,7 +123,7 @@ def in_torch(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Any], An
     @functools.wraps(method)
     def either(self: Any, value: Any) -> Any:
         if type(value) is np.ndarray:
-            return method(self, torch.from_numpy(value)).numpy(force=True)
+            return method(self, to_tensor(value)).numpy(force=True)
         return method(self, value)
 
     return either
@@ -138,7 +138,7 @@ def zeros_like(value: Any, dtype: str) -> Any:
 
 def entry_for(data: Any, value: np.ndarray) -> Any:
     """``value`` as the kind of entry that ``data`` holds."""
-    return value if isinstance(data, dict) else torch.from_numpy(value)
+    return value if isinstance(data, dict) else to_tensor(value)
 
 
 def without(data: Any, keys: list[Key]) -> Any:

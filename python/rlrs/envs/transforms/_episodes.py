@@ -91,18 +91,18 @@ class StepCounter(_EpisodeTransform):
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         for key, _, truncated, flags in self._counters:
-            count = next_tensordict[key] = self._before(tensordict, key) + 1
-            if self.max_steps is None:
-                continue
+            before, limit = self._before(tensordict, key), self.max_steps
+            # Python counts, and sees that most steps are below the limit, sooner than array operations do.
+            if type(before) is np.ndarray and before.shape == (1,):
+                largest = before.item() + 1
+                count = next_tensordict[key] = np.array((largest,), np.int64)
+            else:
+                count = next_tensordict[key] = before + 1
+                largest = max(count.ravel().tolist()) if type(count) is np.ndarray else limit
             already = next_tensordict.get(truncated, None)
-            # Most steps are below the limit, which Python sees sooner than three array operations do.
-            if (
-                already is not None
-                and type(count) is np.ndarray
-                and max(count.ravel().tolist()) < self.max_steps
-            ):
+            if limit is None or (already is not None and largest < limit):
                 continue
-            over = count >= self.max_steps
+            over = count >= limit
             next_tensordict[truncated] = over if already is None else over | already
             for flag in flags:
                 value = next_tensordict[flag]

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Bounded, Composite
-from rlrs.envs._frames import Key, as_keys, path
+from rlrs.envs._frames import Key, as_keys, path, to_tensor
 from rlrs.envs.transforms._arrays import ArrayTransform, ValueTransform, spec_between, unbounded_like, without
 
 __all__ = ["CatTensors", "ExcludeTransform", "RenameTransform"]
@@ -72,7 +72,7 @@ class CatTensors(ArrayTransform):
         try:
             return np.concatenate(values, self.dim, casting="no")
         except TypeError:  # The dtypes differ, and torch promotes them in its own way.
-            return torch.cat([torch.from_numpy(value) for value in values], self.dim).numpy()
+            return torch.cat([to_tensor(value) for value in values], self.dim).numpy()
 
     def _call(self, next_tensordict: Any) -> Any:
         values = []

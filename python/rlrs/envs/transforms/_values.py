@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Bounded, Composite
-from rlrs.envs._frames import Key, leaves
+from rlrs.envs._frames import Key, leaves, to_tensor
 from rlrs.envs.transforms._arrays import ValueTransform, spec_between
 
 __all__ = [
@@ -30,7 +30,7 @@ def affine(value: Any, loc: Tensor, scale: Tensor, standardize: bool) -> Any:
     if type(value) is np.ndarray:
         if value.dtype.kind != "f" or value.itemsize < max(loc.itemsize, scale.itemsize) or not value.ndim:
             # Here NumPy and torch promote differently, and torch's way is the one to follow.
-            return affine(torch.from_numpy(value), loc, scale, standardize).numpy(force=True)
+            return affine(to_tensor(value), loc, scale, standardize).numpy(force=True)
         shift, factor = loc.numpy(force=True), scale.numpy(force=True)
         if shift.dtype != value.dtype:
             shift, factor = shift.astype(value.dtype), factor.astype(value.dtype)

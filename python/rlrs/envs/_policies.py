@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import nn
 
 from rlrs.data.tensor_specs import Composite
-from rlrs.envs._frames import Frame, Key, is_dense, leaves, path, to_array
+from rlrs.envs._frames import Key, is_dense, leaves, path, to_array
 from rlrs.modules import _direct
 
 if TYPE_CHECKING:
@@ -49,18 +51,17 @@ class RandomActions:
             tensordict.set(key, zeros)
         return tensordict
 
-    def frames(self, steps: int) -> Iterator[Frame]:
-        for start in range(0, steps, _DRAWS_AT_ONCE):
-            count = min(_DRAWS_AT_ONCE, steps - start)
-            drawn = [
-                (key, to_array(spec.rand((count,)).to(self._dtypes.get(key, spec.dtype))))
-                for key, spec in self._specs.items()
-            ]
-            for index in range(count):
-                frame = {}
-                for key, values in drawn:
-                    frame[key] = values[index, ...]
-                yield frame
+    def items(self, steps: int) -> Iterator[Iterable[tuple[Key, np.ndarray]]]:
+        """Each step's actions, as the items of a frame. No Python runs between two draws."""
+        counts = [min(_DRAWS_AT_ONCE, steps - start) for start in range(0, steps, _DRAWS_AT_ONCE)]
+        return itertools.chain.from_iterable(map(self._items, counts))
+
+    def _items(self, count: int) -> Iterator[Iterable[tuple[Key, np.ndarray]]]:
+        columns = []
+        for key, spec in self._specs.items():
+            values = to_array(spec.rand((count,)).to(self._dtypes.get(key, spec.dtype)))
+            columns.append([(key, values[index, ...]) for index in range(count)])
+        return zip(*columns, strict=True) if columns else itertools.repeat((), count)
 
 
 def _random_spec(policy: Any, env: EnvBase) -> Composite | None:

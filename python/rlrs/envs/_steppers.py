@@ -133,7 +133,7 @@ class ArrayStepper:
     def _run(self, policy: Policy, steps: int, stop_at_done: bool, allocate: Allocator) -> TensorDictBase:
         env, now = self._env, self._now
         step, used_up = env._step_arrays, [*self._actions, *self._rewards]
-        random = policy.frames(steps) if isinstance(policy, RandomActions) else None
+        random = policy.items(steps) if isinstance(policy, RandomActions) else None
         batch: Frame = {}
         others = []
         ended = 1 in now["done"].tobytes()

@@ -67,14 +67,17 @@ class Numbers(_Leaf):
         self._stored = torch.empty(0, dtype=spec.dtype).numpy().dtype
 
     def write(self, value: Any, frame: Frame) -> None:
-        array = np.array(value, self._stored, order="C")
+        if type(value) is np.ndarray and value.dtype is self._stored:
+            array = value.copy()
+        else:
+            array = np.array(value, self._stored, order="C")
         frame[self.key] = array if array.shape == self.shape else self._shaped(array, self.shape)
 
     def read(self, frame: Frame) -> Any:
         array = frame[self.key]
         if array.shape != self._native_shape:
             array = self._shaped(array, self._native_shape)
-        return array.astype(self._dtype)
+        return array.copy() if array.dtype is self._dtype else array.astype(self._dtype)
 
 
 def numbers(key: Key, low: Any, high: Any, shape: Shape, dtype: Any, batch: Shape = ()) -> Numbers:

@@ -81,12 +81,12 @@ class DMControlWrapper(Simulator):
             raise RuntimeError(
                 "No episode is running. Call reset before the first step, and after a last one."
             )
-        for _ in range(self.frame_skip - 1):
-            if kind == _LAST:
-                break
+        taken = 1
+        while taken < self.frame_skip and kind != _LAST:
             kind, more, discount, observation = self._env.step(action)
-            reward = reward + more
-        frame = {"reward": np.array(reward, self._reward_dtype, ndmin=1)}
+            reward, taken = reward + more, taken + 1
+        rewards = np.array((reward,), self._reward_dtype)
+        frame = {"reward": rewards if rewards.ndim == 1 else rewards[0]}
         self._observations.write(observation, frame)
         last = kind == _LAST
         return set_end_flags(frame, last and discount != 1, last and discount == 1)

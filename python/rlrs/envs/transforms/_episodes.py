@@ -249,8 +249,8 @@ class NoopResetEnv(_EpisodeTransform):
                 if env.any_done(now):
                     return None
             return now
-        for action in RandomActions(env.rand_action, env.full_action_spec).frames(steps):
-            now = now | env._step_arrays(now | action)
+        for action in RandomActions(env.rand_action, env.full_action_spec).items(steps):
+            now = now | env._step_arrays(now | dict(action))
             if now["done"].any():
                 return None
         return {key: value for key, value in now.items() if key not in env.reward_keys}

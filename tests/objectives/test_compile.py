@@ -58,6 +58,15 @@ def test_ten_updates_use_one_graph(name):
     assert_trains_as_in_eager(name, make_loss(name, nets={"stochastic": tanh_actor()}, **options))
 
 
+def test_a_shared_trunk_before_a_graph_break():
+    loss = make_loss("reinforce", trunk="shared")
+    loss.critic_network[1].module.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    losses = [loss, copy.deepcopy(loss)]
+    for call in (torch.compile(loss, backend="aot_eager"), losses[1]):
+        total(call(make_batch("reinforce"))).backward()
+    torch.testing.assert_close(*({key: p.grad for key, p in each.named_parameters()} for each in losses))
+
+
 def test_scheduled_coefficients_do_not_recompile():
     def anneal(loss, step):
         loss.clip_epsilon = 0.3 - 0.02 * step

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import CudaGraphModule
@@ -227,7 +226,7 @@ class Collector(BaseCollector):
         batch.names = [*[None] * (batch.ndim - 1), "time"]
         return batch
 
-    def _ends(self, batch: TensorDictBase) -> np.ndarray:
+    def _ends(self, batch: TensorDictBase) -> Any:
         """Whether each step ends an episode."""
         if self.env._has_arrays():
             return to_array(batch.get(("next", "done"))).reshape(*batch.shape, -1).any(-1)

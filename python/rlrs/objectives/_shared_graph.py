@@ -17,53 +17,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# A layer's ``_parameters``, a name in it, and the parameter that was there.
-_Place = tuple[dict[str, Any], str, Tensor]
+
+def _parameters(module: Any) -> dict[int, Tensor]:
+    found = {id(value): value for value in module._parameters.values() if value is not None}
+    for layer in module._modules.values():
+        found |= _parameters(layer)
+    return found
 
 
-def _places(module: Any) -> list[_Place]:
-    layers = [module]
-    for layer in layers:
-        layers += [child for child in dict.fromkeys(layer._modules.values()) if child not in layers]
-    return [
-        (layer._parameters, name, value)
-        for layer in layers
-        for name, value in layer._parameters.items()
-        if value is not None
-    ]
-
-
-def _call_with(
-    module: nn.Module, places: list[_Place], stand_ins: list[Tensor], inputs: list[Tensor]
-) -> Tensor:
-    """The module, run on stand-ins, so that its parameters and their hooks meet a gradient only once."""
-    before = [kept[name] for kept, name, _ in places]
-    try:
-        for (kept, name, _), stand_in in zip(places, stand_ins, strict=True):
-            kept[name] = stand_in
-        return module(*inputs)
-    finally:
-        for (kept, name, _), value in zip(places, before, strict=True):
-            kept[name] = value
+def _twin(module: Any, stand_ins: dict[int, Tensor]) -> Any:
+    """``module`` with each parameter's stand-in. The parameters and their hooks then meet a gradient once."""
+    twin = object.__new__(type(module))
+    twin.__dict__.update(
+        module.__dict__,
+        _parameters={name: stand_ins.get(id(value)) for name, value in module._parameters.items()},
+        _modules={name: _twin(layer, stand_ins) for name, layer in module._modules.items()},
+    )
+    return twin
 
 
 class _Trunk(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shared: SharedGraph, *parameters: Tensor) -> Tensor:
-        ctx.parts = shared.module, shared.places, shared.stand_ins, shared.handed
+        ctx.parts = shared.twin, parameters, shared.trained, shared.handed
         return shared.output.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        module, places, stand_ins, handed = ctx.parts
+        twin, parameters, trained, handed = ctx.parts
         output, *inputs = handed
         handed.clear()
         if again := torch.is_grad_enabled():
             # A gradient that will itself be differentiated has to lead to the parameters.
-            pairs = zip(places, stand_ins, strict=True)
-            stand_ins = [real.view_as(real) if each.requires_grad else each for (*_, real), each in pairs]
-            output = _call_with(module, places, stand_ins, inputs)
-        trained = [each for each in stand_ins if each.requires_grad]
+            views = {id(each): real.view_as(real) for each, real in zip(trained, parameters, strict=True)}
+            output, trained = _twin(twin, _parameters(twin) | views)(*inputs), list(views.values())
         return None, *torch.autograd.grad(output, trained, gradient, retain_graph=True, create_graph=again)
 
 
@@ -94,20 +81,22 @@ class SharedGraph:
     """``output = module(*inputs)``, for a module that is a function of its inputs and parameters alone."""
 
     def __init__(self, module: nn.Module, inputs: list[Tensor]) -> None:
-        self.module, self.inputs, self.places = module, inputs, _places(module)
-        parameters = [parameter for _, _, parameter in self.places]
-        self.stand_ins = [each.detach().requires_grad_(each.requires_grad) for each in parameters]
-        self.output = _call_with(module, self.places, self.stand_ins, inputs)
+        parameters = _parameters(module)
+        stand_ins = {
+            key: each.detach().requires_grad_(each.requires_grad) for key, each in parameters.items()
+        }
+        self.twin, self.inputs = _twin(module, stand_ins), inputs
+        self.output = self.twin(*inputs)
+        # The stand-ins of the parameters that take a gradient.
+        self.trained = [each for each in stand_ins.values() if each.requires_grad]
         # The output and the inputs, on their way from a ``_Use`` to ``_Trunk`` during a ``backward``.
         self.handed: list[Tensor] = []
-        self._joined = _Trunk.apply(self, *[each for each in parameters if each.requires_grad])
+        self._module, self._wanted = module, [(key, each.requires_grad) for key, each in parameters.items()]
+        self._joined = _Trunk.apply(self, *[each for each in parameters.values() if each.requires_grad])
 
     def is_current(self) -> bool:
         """Whether a gradient is still wanted for the same parameters."""
-        return all(
-            kept[name] is parameter and parameter.requires_grad == stand_in.requires_grad
-            for (kept, name, parameter), stand_in in zip(self.places, self.stand_ins, strict=True)
-        )
+        return self._wanted == [(key, each.requires_grad) for key, each in _parameters(self._module).items()]
 
     def use(self) -> Tensor:
         """The output, for one more term."""

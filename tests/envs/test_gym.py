@@ -211,3 +211,15 @@ def test_a_space_may_not_take_the_name_of_another_entry(space, name):
     setattr(env, space, gymnasium.spaces.Dict({name: getattr(env, space)}))
     with pytest.raises(ValueError, match=f"'{name}'.*names of other entries"):
         GymWrapper(env)
+
+
+def test_a_policy_may_write_a_flag_in_place():
+    def policy(td):
+        td["truncated"].fill_(True)
+        return td.set("action", torch.zeros(1))
+
+    env = GymEnv("Pendulum-v1")
+    steps = env.rollout(5, policy)
+    assert steps["truncated"].all()
+    assert not steps["next", "truncated"].any()
+    assert not env.rollout(5)["truncated"].any()

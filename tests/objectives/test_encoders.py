@@ -5,6 +5,8 @@ import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
+from rlrs.objectives import DDPGLoss
+
 from .algorithms import ACTION, HIDDEN, OBSERVATION, ROWS, Joined, loss_terms, make_batch, make_loss, total
 
 # How often each critic's encoder has to run at the current states, and how often it would without reuse.
@@ -129,3 +131,45 @@ def test_inference_mode():
     expected = loss(make_batch("ddpg")).detach()
     with torch.inference_mode():
         torch.testing.assert_close(loss(make_batch("ddpg")).to_dict(), expected.to_dict())
+
+
+class AddsInPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.action, self.last = nn.Linear(ACTION, HIDDEN), nn.Linear(HIDDEN, 1)
+
+    def forward(self, features, action):
+        features += self.action(action)
+        return self.last(features.tanh())
+
+
+def add_observation(data):
+    return data.set("features", data["features"] + data["observation"].sum(-1, keepdim=True))
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("between", [[], [add_observation]])
+def test_later_stages_may_work_in_place_or_read_undeclared_entries(name, between):
+    def loss(container):
+        torch.manual_seed(3)
+        critic = TensorDictSequential(
+            TensorDictModule(container(nn.Linear(OBSERVATION, HIDDEN)), ["observation"], ["features"]),
+            *between,
+            TensorDictModule(AddsInPlace(), ["features", "action"], ["state_action_value"]),
+        )
+        return make_loss(name, nets={"q": critic})
+
+    torch.testing.assert_close(*(results(loss(kind), make_batch(name)) for kind in (nn.Sequential, Unknown)))
+
+
+def test_a_subclass_may_change_weights_between_its_terms():
+    class Stepping(DDPGLoss):
+        def loss_actor(self, tensordict):
+            first_layer("ddpg", self).weight.data.mul_(2)
+            return super().loss_actor(tensordict)
+
+    def loss_actor(container):
+        plain = build("ddpg", container)
+        return Stepping(plain.actor_network, plain.value_network)(make_batch("ddpg"))["loss_actor"]
+
+    assert loss_actor(nn.Sequential) == loss_actor(Unknown)

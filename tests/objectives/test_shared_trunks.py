@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -117,6 +118,16 @@ def tied_layers(loss, batch):
     second_order(loss, batch)
 
 
+def unused_parameter(loss, batch):
+    trunk(loss).spare = nn.Parameter(torch.zeros(2))
+    summed(loss, batch)
+
+
+def only_an_unused_parameter(loss, batch):
+    trunk(loss).requires_grad_(False)
+    unused_parameter(loss, batch)
+
+
 def checkpointed(loss, batch):
     checkpoint(lambda: total(loss(batch.copy())), use_reentrant=False).backward()
 
@@ -131,6 +142,7 @@ USES = [
     *(summed, one_term_at_a_time, retained, some_parameters, second_order, hook_on_a_parameter),
     *(hook_added_after_the_call, partly_frozen, through_observations, swapped_weights, some_swapped_weights),
     *(weight_as_an_attribute, tied_layers, checkpointed, copied),
+    *(unused_parameter, only_an_unused_parameter),
 ]
 
 
@@ -220,3 +232,21 @@ def test_weights_changed_between_two_backward_calls_are_noticed():
     torch.optim.SGD(trunk(loss).parameters(), lr=0.1).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         outputs["loss_value"].backward()
+
+
+def test_two_threads_may_call_one_loss():
+    loss, batch = build("reinforce"), make_batch("reinforce")
+    parameters = list(loss.parameters())
+
+    def gradient(_):
+        return torch.autograd.grad(total(loss(batch.copy())), parameters)
+
+    expected = gradient(0)
+    with ThreadPoolExecutor(2) as pool:
+        torch.testing.assert_close(list(pool.map(gradient, range(100))), [expected] * 100)
+    assert list(map(id, loss.parameters())) == list(map(id, parameters))
+
+
+def test_replicated_critics_keep_a_borrowed_trunk_whole():
+    loss = make_loss("sac", trunk="shared", separate_losses=True)
+    assert all(critic[0] is loss.actor_network[0] for critic in loss.qvalue_network)

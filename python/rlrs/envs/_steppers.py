@@ -71,7 +71,11 @@ class ArrayStepper:
 
     def _act(self, policy: Policy, now: Frame) -> dict[Key, Any]:
         """Put the policy's actions in ``now``; return the step's entries that are not in frames."""
-        observed = {key: to_tensor(value) for key, value in now.items()}
+        observed = {}
+        for key, value in now.items():
+            if not value.flags.writeable:
+                value = now[key] = value.copy()  # What the policy writes in place is part of the step.
+            observed[key] = torch.from_numpy(value)
         found = leaves(policy(nest({**self._carried, **observed}, self._env.batch_size, self._env.device)))
         others = {key: value for key, value in found.items() if value is not observed.get(key)}
         for key in self._actions:

@@ -114,7 +114,7 @@ def encode(critic: Any, states: TensorDictBase, action_key: NestedKey) -> tuple[
         if action_key in (*stages[0].in_keys, *stages[0].out_keys):
             break
         states = call(stages.pop(0), states)
-        if all(hasattr(stage, "in_keys") for stage in stages):
+        if all(_direct.wrapped_by(stage) is not None for stage in stages):
             states = states.select(*[key for stage in stages for key in stage.in_keys], strict=False)
     return states, stages
 
@@ -122,12 +122,12 @@ def encode(critic: Any, states: TensorDictBase, action_key: NestedKey) -> tuple[
 def encoding_once(forward: _Method) -> _Method:
     """Within ``forward``, which must train its critics before it holds them frozen, encoders run once.
 
-    Under the compiler it does nothing.
+    It does nothing under the compiler, or in a user's subclass, which might change weights between two terms.
     """
 
     @functools.wraps(forward)
     def wrapper(loss: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not type(loss).__module__.startswith("rlrs."):
             return forward(loss, *args, **kwargs)
         outer, _thread.invoke = _thread.invoke, _Outputs(loss._shared_layers)
         try:

@@ -69,8 +69,8 @@ def make_ensemble(
     kept: dict[int, Any] = {id(parameter): parameter for parameter in shared}
     # A layer that is shared whole stays one layer, with one set of buffers and one lazy initialization.
     for layer in networks.modules():
-        own = list(layer.parameters(recurse=False))
-        if own and all(id(parameter) in kept for parameter in layer.parameters()):
+        parameters = list(layer.parameters())
+        if parameters and all(id(parameter) in kept for parameter in parameters):
             kept[id(layer)] = layer
     members = Ensemble(copy.deepcopy(networks, dict(kept)) for _ in range(size))
     with torch.no_grad():

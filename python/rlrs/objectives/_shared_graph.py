@@ -51,7 +51,12 @@ class _Trunk(torch.autograd.Function):
             # A gradient that will itself be differentiated has to lead to the parameters.
             views = {id(each): real.view_as(real) for each, real in zip(trained, parameters, strict=True)}
             output, trained = _twin(twin, _parameters(twin) | views)(*inputs), list(views.values())
-        return None, *torch.autograd.grad(output, trained, gradient, retain_graph=True, create_graph=again)
+        if not output.requires_grad:  # Its only trained parameters are ones that it does not use.
+            return None, *[None] * len(trained)
+        found = torch.autograd.grad(
+            output, trained, gradient, retain_graph=True, create_graph=again, allow_unused=True
+        )
+        return None, *found
 
 
 class _Use(torch.autograd.Function):

@@ -282,9 +282,10 @@ class CQLLoss(MaxEntropyLoss):
         # Features that the actor wrote are constants here.
         states = states.apply(lambda value: value.detach() if value.requires_grad else value)
         features, head = _encoders.encode(critic, states, keys.action)
-        rows, values = self._repeated(features), []
+        values = []
         for actions in proposals:
-            outputs = rows.copy().set(keys.action, actions)
+            # Rows of its own for each, because the head may work in place.
+            outputs = self._repeated(features).set(keys.action, actions)
             for stage in head:
                 outputs = _encoders.call(stage, outputs)
             values.append(output(outputs, keys.state_action_value).reshape(*batch.shape, self.num_random))

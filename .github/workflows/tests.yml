@@ -82,4 +82,6 @@ jobs:
           tests/objectives/value/test_functional.py
           tests/objectives/value/test_operator.py
           tests/objectives/test_values.py
-          tests/objectives/test_direct.py
+          tests/objectives/test_encoders.py
+          tests/objectives/test_shared_trunks.py
+          tests/modules/test_direct.py

@@ -1,0 +1,79 @@
+"""Prints the memory table of docs/performance.md, from the bytes that each table has allocated."""
+
+import json
+import resource
+
+import numpy as np
+import torch
+from replay_rows import by_priority, state_rows
+
+from rlrs import data, envs
+from rlrs.collectors import Collector
+
+
+def sizes(rb):
+    summary = json.loads(rb._table.summary())
+    return summary["allocated_bytes"], summary["row_bytes"]
+
+
+def epoch(count=10**7):
+    rb = data.ReplayBuffer(
+        storage=data.LazyTensorStorage(count), sampler=data.SamplerWithoutReplacement(), batch_size=256
+    )
+    for _ in range(100):
+        rb.extend(torch.zeros(count // 100))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    assert sum(map(len, rb)) == count
+    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    return (
+        "an epoch of 1e7 rows without replacement",
+        f"{grown:,} KiB more at the process's peak",
+        "nothing per row",
+    )
+
+
+def fixed(count=10**6):
+    rows, storage = state_rows(count), data.LazyTensorStorage(count)
+    rb = data.TensorDictReplayBuffer(storage=storage, sampler=by_priority(count)(data), n_step=3, gamma=0.99)
+    rb.extend(rows)
+    beyond = (sizes(rb)[0] - rows.bytes()) / count
+    return (
+        "a million state rows, with priorities and links",
+        f"{beyond:.0f} bytes a row beyond the payload",
+        "64",
+    )
+
+
+def heterogeneous():
+    rb, zeros = data.ReplayBuffer(storage=data.ListStorage(1000)), np.zeros(10**6, np.uint8)
+    for size in 10 ** np.random.default_rng(0).uniform(1, 6, 20_000):
+        rb.add(zeros[: int(size)])
+    allocated, live = sizes(rb)
+    what = "1,000 heterogeneous rows of 10 bytes to 1 MB (log-uniform), after 20 laps"
+    return what, f"{allocated / live:.2f} times the live bytes", "1.5"
+
+
+def frames(count=10_000):
+    steps = {"n_step": 3, "gamma": 0.99, "store_once": ["pixels"], "frame_stack": {"pixels": 4}}
+    rb = data.TensorDictReplayBuffer(
+        storage=data.LazyTensorStorage(count), sampler=by_priority(count)(data), **steps
+    )
+
+    def shrink(batch):
+        for key in ("pixels", ("next", "pixels")):
+            batch[key] = batch[key][:, 26:194:2, 38:122, 1]
+        return batch
+
+    env = envs.GymEnv("ALE/Pong-v5", categorical_action_encoding=True, frame_skip=4)
+    for _ in Collector(env, frames_per_batch=500, total_frames=count, postproc=shrink, replay_buffer=rb):
+        pass
+    each = sizes(rb)[0] / count
+    what = "10,000 Pong steps at 84 × 84, with `store_once`, 4-stacks, 3-step returns and priorities"
+    return what, f"{each:,.0f} bytes a step, so {each / 1000:.1f} GB a million", "7.5 GB"
+
+
+if __name__ == "__main__":
+    print("| table | takes | target |\n| --- | --- | --- |")
+    # The epoch is first, while the process's peak is still its present size.
+    for measure in (epoch, fixed, heterogeneous, frames):
+        print(f"| {' | '.join(measure())} |")

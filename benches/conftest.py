@@ -39,8 +39,9 @@ def _medians(contestants, rounds, before=None):
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture(autouse=True)
 def _one_thread():
+    # Before every benchmark, because TorchRL sets the number again when it closes its workers.
     torch.set_num_threads(1)
 
 
@@ -77,6 +78,7 @@ def race(benchmark, report, request):
                 call()
             return
         seconds = _medians(contestants, rounds, before)
+        assert torch.get_num_threads() == 1
         iterations = max(1, int(ROUND_SECONDS / 4 / seconds["rlrs"]))
         benchmark.pedantic(contestants["rlrs"], rounds=rounds, iterations=iterations)
         report(label, {name: value / per for name, value in seconds.items()}, targets)

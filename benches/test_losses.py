@@ -5,6 +5,7 @@ two; each library runs its own networks and distribution. ``-k "not compiled"`` 
 """
 
 import copy
+import functools
 import importlib
 import math
 import statistics
@@ -106,17 +107,18 @@ def update(call, parameters, backward):
     return forward_and_backward
 
 
-def contestant(name, library, backward, compile_options=None):
+def prepared(name, library, compile_options=None):
+    """A function that calls the loss, and its parameters."""
     loss, batch = make_loss(name, library), make_batch(name)
     loss(batch)
     call = loss if compile_options is None else torch.compile(loss, **compile_options)
     # A fresh TensorDict each time, as from a buffer: it holds nothing that the last call wrote.
     batch = make_batch(name)
     entries, size = dict(batch.items()), batch.batch_size
-    step = update(lambda: call(TensorDict._new_unsafe(entries, size)), list(loss.parameters()), backward)
+    found = (lambda: call(TensorDict._new_unsafe(entries, size))), list(loss.parameters())
     for _ in range(3):
-        step()
-    return step
+        update(*found, backward=True)()
+    return found
 
 
 def plain(network):
@@ -263,7 +265,7 @@ def report(report, measured):
 @pytest.mark.parametrize("passes", PASSES)
 def test_eager(race, report, request, measured, name, passes):
     backward, racers = PASSES[passes], libraries(request)
-    contestants = {label: contestant(name, library, backward) for label, library in racers.items()}
+    contestants = {label: update(*prepared(name, library), backward) for label, library in racers.items()}
     if name in PLAIN:
         contestants["plain torch"] = plain_contestant(name, backward)
     labels = {each: f"{each} loss, {passes}, eager" for each in CLASSES}
@@ -276,17 +278,24 @@ def test_eager(race, report, request, measured, name, passes):
         report(f"geometric mean of the eleven losses, {passes}, eager", means, {"TorchRL": 1.5})
 
 
+@functools.lru_cache(maxsize=1)
+def compiled(name, mode, racers):
+    """Each library's compiled loss, which serves both passes, and a remark for the label."""
+    torch.compiler.reset()
+    found, remark = {"rlrs": prepared(name, "rlrs", COMPILE_OPTIONS[mode])}, ""
+    if "TorchRL" in racers:
+        try:
+            found["TorchRL"] = prepared(name, "torchrl", COMPILE_OPTIONS[mode])
+        except torch._dynamo.exc.TorchDynamoException as error:
+            remark = f"; TorchRL does not compile ({type(error).__name__})"
+    return found, remark
+
+
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("passes", PASSES)
 @pytest.mark.parametrize("mode", COMPILE_OPTIONS)
 @pytest.mark.parametrize("name", CLASSES)
 def test_compiled(race, request, name, mode, passes):
-    torch.compiler.reset()
-    label, settings = f"{name} loss, {passes}, compiled ({mode})", (PASSES[passes], COMPILE_OPTIONS[mode])
-    contestants = {"rlrs": contestant(name, "rlrs", *settings)}
-    if "TorchRL" in libraries(request):
-        try:
-            contestants["TorchRL"] = contestant(name, "torchrl", *settings)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            label += f"; TorchRL does not compile ({type(error).__name__})"
-    race(label, contestants, {"TorchRL": 1})
+    found, remark = compiled(name, mode, tuple(libraries(request)))
+    contestants = {label: update(*each, PASSES[passes]) for label, each in found.items()}
+    race(f"{name} loss, {passes}, compiled ({mode}){remark}", contestants, {"TorchRL": 1})

@@ -54,4 +54,4 @@ def train(package):
 
 def test_dqn_on_cartpole(race):
     calls = {"rlrs": functools.partial(train, "rlrs"), "TorchRL": functools.partial(train, "torchrl")}
-    race("whole DQN run on CartPole-v1, a frame", calls, targets={"TorchRL": 2}, per=FRAMES, rounds=3)
+    race("whole DQN run on CartPole-v1, a frame", calls, targets={"TorchRL": 2}, per=FRAMES, rounds=7)

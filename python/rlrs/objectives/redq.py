@@ -161,7 +161,8 @@ class REDQLoss(MaxEntropyLoss):
             q = evaluate_each([critics[i] for i in subset.tolist()], key, batch, acted, at_next=True)
         elif self._critics_are_alike:
             # A graph cannot choose modules by a tensor's value, but it can choose their weights.
-            q = torch.stack([evaluate(c, key, batch, acted, at_next=True) for c in _chosen(critics, subset)])
+            chosen = _chosen(critics, subset.to(log_prob.device))
+            q = torch.stack([evaluate(critic, key, batch, acted, at_next=True) for critic in chosen])
         else:
             q = self._target_q(batch, acted, at_next=True)[subset]
         return self._soft_value(q.amin(0), alpha, log_prob), log_prob
@@ -178,8 +179,12 @@ class _WithWeights:
 def _chosen(critics: nn.ModuleList, subset: Tensor) -> list[Any]:
     """The first critic, run with the weights of each critic of ``subset``."""
     states = [dict([*critic.named_parameters(), *critic.named_buffers()]) for critic in critics]
-    stacked = {name: torch.stack([state[name] for state in states])[subset] for name in states[0]}
-    return [
-        _WithWeights(critics[0], {name: weights[i] for name, weights in stacked.items()})
-        for i in range(len(subset))
-    ]
+    chosen = []
+    for index in subset:
+        weights = states[0]
+        # Selections fuse into one pass that writes one critic's weights. A stack would copy them all.
+        for i, state in enumerate(states[1:], 1):
+            wanted = index == i
+            weights = {name: torch.where(wanted, state[name], held) for name, held in weights.items()}
+        chosen.append(_WithWeights(critics[0], weights))
+    return chosen

@@ -156,12 +156,13 @@ impl Mapping {
     }
 }
 
+/// On x86-64 this fills the second-level cache, which can wait on more lines at once than the first.
 #[inline(always)]
 fn prefetch(_address: *const u8) {
     // SAFETY: a prefetch is a hint, and never faults.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0)
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T1)
     }
     // SAFETY: as above.
     #[cfg(target_arch = "aarch64")]

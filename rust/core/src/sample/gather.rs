@@ -8,6 +8,9 @@ use crate::row::{Array, DType, Kind, Number, Path, Value};
 use crate::table::Field;
 use crate::table::ring::{Pick, Ring};
 
+/// The bytes of the next row's field that are fetched while a wide field is copied.
+const PREFETCHED: usize = 8192;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
     /// The sampled row.
@@ -130,7 +133,7 @@ impl<'a> Gather<'a> {
                 width => {
                     for (index, (row, into)) in rows.iter().zip(into.chunks_exact_mut(width)).enumerate() {
                         if let Some(next) = rows.get(index + 1) {
-                            ring.map.prefetch(field.at(next.slot), 256);
+                            ring.map.prefetch(field.at(next.slot), width.min(PREFETCHED));
                         }
                         ring.map.read(field.at(row.slot), into);
                     }

@@ -183,9 +183,12 @@ impl<'a> Gather<'a> {
             let (earlier, newest) = stack.split_at_mut((*frames - 1) * field.width);
             // A `next` stack ends one frame later than its row's own.
             let (row, end) = if *source == Source::Own { (rows[*own], *own) } else { (rows[last], last + 1) };
-            for (frame, into) in
-                rows[end + 1 - *frames..end].iter().zip(earlier.chunks_exact_mut(field.width))
+            let stacked = &rows[end + 1 - *frames..end];
+            for (index, (frame, into)) in
+                stacked.iter().zip(earlier.chunks_exact_mut(field.width)).enumerate()
             {
+                let next = stacked.get(index + 1).unwrap_or(&row);
+                ring.map.prefetch(history.at(next.slot), field.width.min(PREFETCHED));
                 ring.map.read(history.at(frame.slot), into);
             }
             match (field.follows, after) {

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rlrs._arguments import require_defaults
 from rlrs.objectives import _policy
-from rlrs.objectives._batch import assemble, evaluate, evaluate_each
+from rlrs.objectives._batch import assemble, evaluate_each
 from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._max_entropy import MaxEntropyLoss
 from rlrs.objectives._off_policy import TransitionKeys
@@ -162,7 +162,7 @@ class REDQLoss(MaxEntropyLoss):
         elif self._critics_are_alike:
             # A graph cannot choose modules by a tensor's value, but it can choose their weights.
             chosen = _chosen(critics, subset.to(log_prob.device))
-            q = torch.stack([evaluate(critic, key, batch, acted, at_next=True) for critic in chosen])
+            q = evaluate_each(chosen, key, batch, acted, at_next=True)
         else:
             q = self._target_q(batch, acted, at_next=True)[subset]
         return self._soft_value(q.amin(0), alpha, log_prob), log_prob

@@ -8,7 +8,7 @@ RUST := Cargo.toml $(shell find rust/core/src rust/python/src -name '*.rs') $(wi
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: build demo test lint bench bench-compare learn stress fuzz
+.PHONY: build demo test lint bench bench-compare bench-runs learn stress fuzz
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -49,6 +49,9 @@ bench: build $(VENV)/all.stamp
 
 bench-compare: build $(VENV)/all.stamp
 	@$(BIN)/python benches/compare.py "$(or $(BASE),HEAD)" $(ARGS)
+
+bench-runs: build $(VENV)/all.stamp
+	@$(BIN)/python benches/whole_runs.py $(ARGS)
 
 learn: build
 	$(BIN)/python benches/learn.py $(ARGS)

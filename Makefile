@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt
 EXTENSION := python/rlrs/_core.abi3.so
-RUST := Cargo.toml $(shell find rust/core/src rust/python/src -name '*.rs') $(wildcard rust/*/Cargo.toml)
+RUST := Cargo.toml $(shell find rust/core/src rust/python/src rust/tape/src -name '*.rs') $(wildcard rust/*/Cargo.toml)
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(abspath $(BIN)):$(PATH)
 
@@ -33,7 +33,7 @@ demo: build
 	$(BIN)/rlrs train dqn CartPole-v1 --actors 2
 
 test: build $(VENV)/all.stamp
-	cargo test --release --package rlrs-core
+	cargo test --release --package rlrs-core --package rlrs-tape
 	$(BIN)/pytest --numprocesses 2
 
 lint: $(VENV)/all.stamp

@@ -33,7 +33,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { runner: ubuntu-24.04, rust: "1.88" }
+          - { runner: ubuntu-24.04, rust: "1.89" }
           - { runner: ubuntu-24.04-arm, rust: stable }
           - { runner: macos-15, rust: stable }
           - { runner: macos-15-intel, rust: stable }
@@ -46,7 +46,7 @@ jobs:
         with:
           persist-credentials: false
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
-      - run: cargo test --release --package rlrs-core
+      - run: cargo test --release --package rlrs-core --package rlrs-tape
 
   installed:
     strategy:

@@ -70,7 +70,7 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
-    pub(crate) fn new(len: usize) -> Result<Self> {
+    pub fn new(len: usize) -> Result<Self> {
         let full = || Error::Io {
             action: format!("Cannot allocate {len} bytes for a batch"),
             source: std::io::Error::from_raw_os_error(libc::ENOMEM),

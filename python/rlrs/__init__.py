@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from rlrs._core import __version__
 
 if TYPE_CHECKING:
+    from rlrs._capture import CaptureError, CaptureWarning, capture
     from rlrs.data import ReplayBuffer
 
-__all__ = ["__version__", "open"]
+__all__ = ["CaptureError", "CaptureWarning", "__version__", "capture", "open"]
 
 _SUBPACKAGES = {"collectors", "data", "envs", "integrations", "modules", "objectives", "record"}
 
@@ -38,4 +39,6 @@ def open(
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"rlrs.{name}")
+    if name in ("CaptureError", "CaptureWarning", "capture"):
+        return getattr(importlib.import_module("rlrs._capture"), name)
     raise AttributeError(f"module 'rlrs' has no attribute {name!r}")

@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     play.add_argument("--episodes", type=int, help="how many (default: the run's final_episodes)")
     play.add_argument("--seed", type=int, default=0, help="seeds the episodes (default: 0)")
     play.add_argument("--device", default="cpu", help="where the policy runs (default: cpu)")
+    play.add_argument("--no-capture", dest="capture", action="store_false", help="run the policy in Python")
 
     inspect = command("inspect", "Print a table's fields, rows, bytes, priorities and live writers.")
     verify = command("verify", "Check every row of a table. The exit status is 1 on damage.")
@@ -58,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         if given.command == "train":
             return _runs.train(given.algorithm, given.arguments)
-        return _runs.play(given.run, given.episodes, given.seed, given.device, given.json)
+        return _runs.play(given.run, given.episodes, given.seed, given.device, given.json, given.capture)
     except KeyboardInterrupt:
         way_on = " The same command with --resume goes on." if given.command == "train" else ""
         print(f"rlrs: Interrupted.{way_on}", file=sys.stderr)

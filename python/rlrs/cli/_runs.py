@@ -94,7 +94,7 @@ def _summary(mean: float, std: float, episodes: int) -> str:
 
 
 @_with_short_errors
-def play(folder: Path, episodes: int | None, seed: int, device: str, json: bool) -> None:
+def play(folder: Path, episodes: int | None, seed: int, device: str, json: bool, capture: bool) -> None:
     """Play the policy that a run saved, and print its return."""
     recipe, settings = _saved(folder, device=device, seed=seed)
     if not (folder / "policy.pt").exists():
@@ -104,7 +104,7 @@ def play(folder: Path, episodes: int | None, seed: int, device: str, json: bool)
     with _folder.loaded(folder / "policy.pt") as weights:
         policy.load_state_dict(weights)
     episodes = settings.final_episodes if episodes is None else episodes
-    returns = evaluate(policy, settings.env, episodes, seed, settings.eval_steps)
+    returns = evaluate(policy, settings.env, episodes, seed, settings.eval_steps, capture=capture)
     mean, std = mean_and_std(returns)
     found = {"mean_return": mean, "std_return": std, "returns": returns.tolist()}
     print(dumps(found) if json else _summary(mean, std, len(returns)))

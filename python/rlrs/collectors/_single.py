@@ -85,6 +85,8 @@ class Collector(BaseCollector):
         trust_policy: Hand the policy a TensorDict, whatever its signature suggests.
         compile_policy: True, or the arguments of ``torch.compile`` and a number of eager calls, "warmup".
         cudagraph_policy: True, or the arguments of ``tensordict.nn.CudaGraphModule``.
+        capture_policy: Replay the policy's steps, as ``rlrs.capture`` does. By default only a policy on the CPU
+            that is made of known modules is.
         pre_collect_hook: Called before each batch.
         post_collect_hook: Called with each batch.
 
@@ -121,6 +123,7 @@ class Collector(BaseCollector):
         cudagraph_policy: bool | dict[str, Any] | None = None,
         pre_collect_hook: Callable[[], Any] | None = None,
         post_collect_hook: Callable[[TensorDictBase], Any] | None = None,
+        capture_policy: bool | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_others("Collector", kwargs)
@@ -133,7 +136,9 @@ class Collector(BaseCollector):
         self.reset_at_each_iter, self.set_truncated = reset_at_each_iter, set_truncated
         self.track_traj_ids, self.exploration_type = track_traj_ids, exploration_type
         self.pre_collect_hook, self.post_collect_hook = pre_collect_hook, post_collect_hook
-        self._policy_options = (trust_policy, compile_policy, cudagraph_policy)
+        if capture_policy and (compile_policy or cudagraph_policy):
+            raise ValueError("Pass capture_policy=True, or compile_policy and cudagraph_policy, not both.")
+        self._policy_options = (trust_policy, compile_policy, cudagraph_policy, capture_policy)
 
         env = make_env(create_env_fn, create_env_kwargs)
         if env_device is not None or not env._has_arrays():
@@ -164,18 +169,19 @@ class Collector(BaseCollector):
         self._write_waits = replay_buffer is not None and _takes_timeout(replay_buffer.extend)
 
     def _adopt_policy(self, own_copy: bool) -> None:
-        trusted, compile_policy, cudagraph_policy = self._policy_options
+        trusted, compile_policy, cudagraph_policy, capture = self._policy_options
         self._actor = self.policy
         if own_copy:
             self._weights = SharedWeights(self.policy)
             self._actor = copy.deepcopy(self.policy).to(self.policy_device)
-        act, captured = self._actor, self._actor is not None and bool(compile_policy or cudagraph_policy)
-        if captured:
+        act, compiled = self._actor, self._actor is not None and bool(compile_policy or cudagraph_policy)
+        if compiled:
             act, trusted = as_tensordict_policy(act, self.env, trusted), True
             act = compile_with_warmup(act, **_settings(compile_policy)) if compile_policy else act
             if cudagraph_policy:
                 act = CudaGraphModule(act, **{"in_keys": [], "out_keys": [], **_settings(cudagraph_policy)})
-        self._act = prepare(act, self.env, trusted=trusted, device=self.policy_device, copy_outputs=captured)
+        options = {"device": self.policy_device, "copy_outputs": compiled, "capture": capture}
+        self._act = prepare(act, self.env, trusted=trusted, **options)  # type: ignore[arg-type]
         self._stand_in: RandomActions | None = None
 
     def _prepare_background(self) -> None:

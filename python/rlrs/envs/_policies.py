@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import nn
 
 from rlrs.data.tensor_specs import Composite
+from rlrs.envs._captured_policy import CapturedPolicy, Policy, has_only_known_modules
 from rlrs.envs._frames import Key, is_dense, leaves, path, to_array
 from rlrs.modules import _direct
 
@@ -22,9 +24,11 @@ if TYPE_CHECKING:
 
 __all__: list[str] = []
 
-Policy = Callable[[TensorDictBase], TensorDictBase]
-
 _DRAWS_AT_ONCE = 256
+# For each environment, the last policy that was captured for it, so that short rollouts share their recordings.
+_captured: weakref.WeakKeyDictionary[Any, tuple[tuple[Any, ...], CapturedPolicy]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class RandomActions:
@@ -155,8 +159,23 @@ def _isolated(policy: Policy, device: Any, home: Any) -> Policy:
     return call
 
 
+def _shared_capture(env: EnvBase, identity: tuple[Any, ...], new: CapturedPolicy) -> CapturedPolicy:
+    """``new``, or an earlier one that has the same ``identity``. It keeps its policy, and so that one's id, alive."""
+    if not isinstance(env, Hashable):
+        return new
+    if env not in _captured or _captured[env][0] != identity:
+        _captured[env] = identity, new
+    return _captured[env][1]
+
+
 def prepare(
-    policy: Any, env: EnvBase, *, trusted: bool | None = False, device: Any = None, copy_outputs: bool = False
+    policy: Any,
+    env: EnvBase,
+    *,
+    trusted: bool | None = False,
+    device: Any = None,
+    copy_outputs: bool = False,
+    capture: bool | None = False,
 ) -> Policy:
     """The function to call at each step. It returns the TensorDict that it was given.
 
@@ -166,13 +185,22 @@ def prepare(
         trusted: The policy takes and returns a TensorDict, whatever its signature suggests.
         device: Where the policy wants its inputs.
         copy_outputs: The policy reuses the memory of its outputs, as a CUDA graph does.
+        capture: Whether to replay its steps. None does so if it is made of modules that are known to be safe.
     """
+    if not (capture is None or isinstance(capture, bool)):
+        raise TypeError(f"capture_policy must be True, False or None, but got {capture!r}.")
     if policy is None:
         return RandomActions(env.rand_action, env.full_action_spec)
     spec = _random_spec(policy, env)
     if spec is not None:
         return RandomActions(env.rand_action if policy.action_spec is None else policy, spec)
-    call = _updating(as_tensordict_policy(policy, env, trusted))
+    module = as_tensordict_policy(policy, env, trusted)
+    call = _updating(module)
+    if capture or (capture is None and has_only_known_modules(module)):
+        keys = None if module is policy else (module.in_keys, module.out_keys)
+        call = _shared_capture(
+            env, (id(policy), keys, capture), CapturedPolicy(call, None if capture else module)
+        )
     if copy_outputs or (device is not None and torch.device(device) != (env.device or torch.device("cpu"))):
         return _isolated(call, device, env.device)
     return call
@@ -181,3 +209,7 @@ def prepare(
 def device_of(policy: Any) -> torch.device | None:
     parameter = next(policy.parameters(), None) if isinstance(policy, nn.Module) else None
     return None if parameter is None else parameter.device
+
+
+def is_trained(policy: Any) -> bool:
+    return isinstance(policy, nn.Module) and any(parameter.requires_grad for parameter in policy.parameters())

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from rlrs.envs._captured_policy import CapturedPolicy, other_entries
 from rlrs.envs._frames import (
     FALSE,
     Frame,
@@ -46,6 +47,10 @@ def allocate_fresh(key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndar
     return np.empty(shape, dtype)
 
 
+def _as_tensors(entries: dict[Key, Any]) -> dict[Key, Any]:
+    return {key: to_tensor(value) if type(value) is np.ndarray else value for key, value in entries.items()}
+
+
 class ArrayStepper:
     """Steps an environment that has arrays, writing each value straight into its column of the batch."""
 
@@ -55,7 +60,7 @@ class ArrayStepper:
         known = env._leaf_specs("observation", "state", "done")
         found = leaves(start)
         self._now: Frame = {key: to_array(value) for key, value in found.items() if key in known}
-        # Whatever else the root holds, such as the policy's earlier outputs. These stay tensors.
+        # Whatever else the root holds, such as the policy's earlier outputs. A replay leaves arrays.
         self._carried = {key: value for key, value in found.items() if key not in known}
         for key in self._actions:
             self._carried.pop(key, None)
@@ -67,19 +72,18 @@ class ArrayStepper:
     @property
     def current(self) -> TensorDictBase:
         tensors = {key: to_tensor(value) for key, value in self._now.items()}
-        return nest({**self._carried, **tensors}, self._env.batch_size, self._env.device)
+        return nest({**_as_tensors(self._carried), **tensors}, self._env.batch_size, self._env.device)
 
     def _act(self, policy: Policy, now: Frame) -> dict[Key, Any]:
         """Put the policy's actions in ``now``; return the step's entries that are not in frames."""
-        observed = {}
-        for key, value in now.items():
-            if not value.flags.writeable:
-                value = now[key] = value.copy()  # What the policy writes in place is part of the step.
-            observed[key] = torch.from_numpy(value)
-        found = leaves(policy(nest({**self._carried, **observed}, self._env.batch_size, self._env.device)))
-        others = {key: value for key, value in found.items() if value is not observed.get(key)}
+        others = policy.replay(self._carried, now) if type(policy) is CapturedPolicy else None
+        if others is None:
+            others = self._call(policy, now)
         for key in self._actions:
             action = others.get(key)
+            if type(action) is np.ndarray:
+                now[key] = others.pop(key)
+                continue
             if not isinstance(action, torch.Tensor):
                 raise KeyError(f"The policy wrote no tensor at {key!r}. It wrote {list(others)}.")
             try:
@@ -90,6 +94,15 @@ class ArrayStepper:
         if others:
             self._carry(others, now)
         return others
+
+    def _call(self, policy: Policy, now: Frame) -> dict[Key, Any]:
+        observed = {}
+        for key, value in now.items():
+            if not value.flags.writeable:
+                value = now[key] = value.copy()  # What the policy writes in place is part of the step.
+            observed[key] = torch.from_numpy(value)
+        step = self._env.batch_size, self._env.device, _as_tensors(self._carried), observed
+        return policy.other_entries(*step) if type(policy) is CapturedPolicy else other_entries(policy, *step)
 
     def _carry(self, others: dict[Key, Any], now: Frame) -> None:
         carried = self._carried = {}
@@ -138,6 +151,8 @@ class ArrayStepper:
         env, now = self._env, self._now
         step, used_up = env._step_arrays, [*self._actions, *self._rewards]
         random = policy.items(steps) if isinstance(policy, RandomActions) else None
+        if type(policy) is CapturedPolicy:
+            policy.begin()
         batch: Frame = {}
         others = []
         ended = 1 in now["done"].tobytes()
@@ -194,6 +209,12 @@ class ArrayStepper:
             if key in tensors and path(key)[0] == "next":
                 continue  # What the environment returned has precedence.
             values: list[Any] = [row.get(key) for row in others]
+            if all(type(value) is np.ndarray for value in values):
+                tensors[key] = torch.from_numpy(np.stack(values, len(size)) if size else np.array(values))
+                continue
+            *values, last = (
+                to_tensor(each) if type(each) is np.ndarray else each for each in (*values, last)
+            )
             if values[0] is None:
                 blank = torch.zeros_like(last) if is_dense(last) else last
                 values = [blank if value is None else value for value in values]

@@ -12,7 +12,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 
 from rlrs._arguments import require_defaults
 from rlrs.envs._frames import Key, choose, is_dense, path, sibling
-from rlrs.envs._policies import Policy, device_of, prepare
+from rlrs.envs._policies import Policy, device_of, is_trained, prepare
 from rlrs.envs._specs import EnvSpecs
 from rlrs.envs._steppers import TensorDictStepper, make_stepper
 from rlrs.envs.utils import check_env_specs, step_mdp
@@ -300,6 +300,7 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
         trust_policy: bool = False,
         storing_device: Any = None,
         set_state: bool = False,
+        capture_policy: bool | None = None,
     ) -> TensorDictBase:
         """Run a policy, and return its steps with batch size ``[*batch_size, time]``.
 
@@ -319,6 +320,8 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
             trust_policy: Hand the policy a TensorDict, whatever its signature suggests.
             storing_device: Where the result is put.
             set_state: Passed to ``reset``.
+            capture_policy: Replay the policy's steps, as ``rlrs.capture`` does. By default only a policy made of
+                known modules is, and only where its outputs need no gradient, as under ``torch.no_grad()``.
         """
         if break_when_any_done and break_when_all_done:
             raise TypeError("Pass break_when_any_done or break_when_all_done, not both.")
@@ -332,7 +335,9 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
         if not auto_reset and tensordict is None:
             raise RuntimeError("With auto_reset=False, pass the tensordict to go on from.")
         device = device_of(policy) if auto_cast_to_device else None
-        act = prepare(policy, self, trusted=trust_policy, device=device)
+        if capture_policy is None and torch.is_grad_enabled() and is_trained(policy):
+            capture_policy = False
+        act = prepare(policy, self, trusted=trust_policy, device=device, capture=capture_policy)
         if auto_reset:
             start = self.reset(tensordict, set_state=True) if set_state else self.reset(tensordict)
         else:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rlrs._capture import call_at_each_replay
 from rlrs.objectives.common import LossModule
 
 
@@ -92,6 +93,9 @@ class HardUpdate(TargetNetUpdater):
         self.counter = 0
 
     def step(self) -> None:
+        call_at_each_replay(self._count)
+
+    def _count(self) -> None:
         self.counter += 1
         if self.counter < self.value_network_update_interval:
             return

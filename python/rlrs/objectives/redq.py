@@ -12,6 +12,7 @@ from tensordict.nn import dispatch
 from torch import Tensor, nn
 
 from rlrs._arguments import require_defaults
+from rlrs._capture import is_recording
 from rlrs.objectives import _policy
 from rlrs.objectives._batch import assemble, evaluate_each
 from rlrs.objectives._encoders import encoding_once
@@ -157,7 +158,7 @@ class REDQLoss(MaxEntropyLoss):
         """``min_{j∈M} Q_target_j(s', a') - α * log π(a'|s')``, and that log-probability."""
         acted, log_prob = self._sample(self.target_actor_network, batch, at_next=True)
         critics, key = self.target_qvalue_network, self._tensor_keys.state_action_value
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or is_recording()):
             q = evaluate_each([critics[i] for i in subset.tolist()], key, batch, acted, at_next=True)
         elif self._critics_are_alike:
             # A graph cannot choose modules by a tensor's value, but it can choose their weights.

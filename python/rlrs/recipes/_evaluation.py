@@ -5,45 +5,74 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlrs.envs import ExplorationType, set_exploration_type
+from rlrs.envs._policies import device_of, prepare
+from rlrs.envs._steppers import make_stepper
 from rlrs.recipes._environments import make_env
 from rlrs.recipes._settings import SettingsError
 
-__all__ = ["evaluate", "mean_and_std"]
+__all__ = ["Player", "evaluate", "mean_and_std"]
 
 _SIDE_BY_SIDE = 100
+# The steps between two looks at whether every episode has ended.
+_STRETCH = 16
 
 
-@torch.no_grad()
-def _play(policy: Any, name: str, episodes: int, seed: int, max_steps: int) -> Tensor:
-    device = next(policy.parameters()).device
-    returns, running = torch.zeros(episodes, dtype=torch.float64), torch.ones(episodes, dtype=torch.bool)
-    with contextlib.closing(make_env(name, episodes)) as env:
-        env.set_seed(seed)
-        now = env.reset()
-        for _ in range(max_steps):
-            now["action"] = policy(now.select(*policy.in_keys).to(device))["action"].cpu()
-            step, now = env.step_and_maybe_reset(now)
-            returns += step["next", "reward"].view(-1) * running
-            running &= ~step["next", "done"].view(-1)
-            if not running.any():
-                break
-    return returns
+class Player:
+    """Plays ``policy`` as it is at each call. With ``capture``, all calls share their recordings."""
+
+    def __init__(self, policy: nn.Module, capture: bool | None) -> None:
+        self._policy, self._capture = policy, capture
+        self._act: Any = None
+
+    @torch.no_grad()
+    def _play(self, name: str, episodes: int, seed: int, max_steps: int) -> Tensor:
+        returns, running = np.zeros(episodes), np.ones(episodes, bool)
+        with contextlib.closing(make_env(name, episodes)) as env:
+            if self._act is None:
+                device = device_of(self._policy)
+                self._act = prepare(self._policy, env, trusted=True, device=device, capture=self._capture)
+            env.set_seed(seed)
+            stepper = make_stepper(env, env.reset())
+            for start in range(0, max_steps, _STRETCH):
+                after = stepper.run(self._act, min(_STRETCH, max_steps - start))["next"]
+                rewards, ends = (after[key].reshape(episodes, -1).numpy().T for key in ("reward", "done"))
+                for reward, done in zip(rewards, ends, strict=True):
+                    returns += np.where(running, reward, 0)
+                    running &= ~done
+                if not running.any():
+                    break
+        return torch.from_numpy(returns)
+
+    def play(self, env: str, episodes: int, seed: int, max_steps: int) -> Tensor:
+        for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0), ("max_steps", max_steps, 1)):
+            if value < least:
+                raise SettingsError(f"{name} must be {least} or more, but got {value}.")
+        with set_exploration_type(ExplorationType.DETERMINISTIC):
+            starts = range(0, episodes, _SIDE_BY_SIDE)
+            return torch.cat(
+                [self._play(env, min(_SIDE_BY_SIDE, episodes - i), seed + i, max_steps) for i in starts]
+            )
 
 
-def evaluate(policy: nn.Module, env: str, episodes: int, seed: int, max_steps: int = 10_000) -> Tensor:
-    """The return of each of ``episodes`` episodes, played side by side in new environments named ``env``."""
-    for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0), ("max_steps", max_steps, 1)):
-        if value < least:
-            raise SettingsError(f"{name} must be {least} or more, but got {value}.")
-    with set_exploration_type(ExplorationType.DETERMINISTIC):
-        starts = range(0, episodes, _SIDE_BY_SIDE)
-        return torch.cat(
-            [_play(policy, env, min(_SIDE_BY_SIDE, episodes - i), seed + i, max_steps) for i in starts]
-        )
+def evaluate(
+    policy: nn.Module,
+    env: str,
+    episodes: int,
+    seed: int,
+    max_steps: int = 10_000,
+    *,
+    capture: bool | None = None,
+) -> Tensor:
+    """The return of each of ``episodes`` episodes, played side by side in new environments named ``env``.
+
+    ``capture`` is a collector's ``capture_policy``.
+    """
+    return Player(policy, capture).play(env, episodes, seed, max_steps)
 
 
 def mean_and_std(returns: Tensor) -> tuple[float, float]:

@@ -50,6 +50,7 @@ def _collector(run: Run, kind: Any, copies: int, policy: nn.Module, **options: A
     settings = run.settings
     make = functools.partial(make_env, settings.env, copies)
     options |= {"frames_per_batch": settings.frames_per_batch, "total_frames": settings.frames - run.frames}
+    options["capture_policy"] = settings.capture
     if settings.actors:
         collector = kind([make] * settings.actors, policy, restart_workers=True, **options)
     else:

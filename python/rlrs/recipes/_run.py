@@ -9,6 +9,7 @@ import json
 import math
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+import rlrs
 from rlrs.recipes import _folder
-from rlrs.recipes._evaluation import evaluate, mean_and_std
+from rlrs.recipes._evaluation import Player, mean_and_std
 from rlrs.recipes._settings import RunSettings, SettingsError
 from rlrs.record.loggers import get_logger
 
@@ -58,6 +60,7 @@ class Run:
         self.solved = False
         #: What is entered here is left before the final evaluation, or when the run fails.
         self.workers = contextlib.ExitStack()
+        self._player = Player(policy, settings.capture)
         self._best = -math.inf
         self._rows: list[dict[str, float]] = []
         self._losses: dict[str, Tensor] = {}
@@ -113,6 +116,10 @@ class Run:
         entropy = [self.settings.seed, _PURPOSES.index(purpose), self.frames]
         return int(np.random.SeedSequence(entropy).generate_state(1)[0]) // 2
 
+    def captured(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """``function`` through ``rlrs.capture``, unless the settings turn that off."""
+        return rlrs.capture(function) if self.settings.capture else function
+
     def updated(self, **losses: Tensor) -> None:
         """Count one update. The losses of the last one before an evaluation go into the metrics."""
         self.updates += 1
@@ -128,7 +135,7 @@ class Run:
 
     def _play(self, purpose: str, episodes: int) -> tuple[float, float]:
         settings = self.settings
-        returns = evaluate(self._policy, settings.env, episodes, self.seed_for(purpose), settings.eval_steps)
+        returns = self._player.play(settings.env, episodes, self.seed_for(purpose), settings.eval_steps)
         return mean_and_std(returns)
 
     def _evaluate(self) -> None:

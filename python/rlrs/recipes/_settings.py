@@ -57,6 +57,8 @@ class RunSettings:
     """Where the networks are."""
     threads: int = 1
     """The learner's number of torch threads."""
+    capture: bool = True
+    """Replay the updates and the policy's steps with rlrs.capture, rather than run them in Python."""
     folder: Path | None = None
     """The run's folder. By default a new one under runs/."""
     resume: bool = False

@@ -6,7 +6,8 @@ import contextlib
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from tensordict import TensorDictBase
+from torch import Tensor, nn
 
 from rlrs.envs import EnvBase
 from rlrs.objectives import DDPGLoss, SoftUpdate
@@ -54,12 +55,16 @@ def train(settings: Settings) -> Result:
     updater = SoftUpdate(loss, tau=settings.tau)
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
 
+    def update(batch: TensorDictBase) -> dict[str, Tensor]:
+        terms = loss(batch)
+        optimizer.zero_grad()
+        (terms["loss_value"] + terms["loss_actor"]).backward()
+        optimizer.step()
+        updater.step()
+        return {"loss": terms["loss_value"].detach(), "loss_actor": terms["loss_actor"].detach()}
+
     with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
+        step = run.captured(update)
         for batch in replay(run, with_noise(policy, spec, settings.noise), open_table(run)):
-            terms = loss(batch)
-            optimizer.zero_grad()
-            (terms["loss_value"] + terms["loss_actor"]).backward()
-            optimizer.step()
-            updater.step()
-            run.updated(loss=terms["loss_value"], loss_actor=terms["loss_actor"])
+            run.updated(**step(batch))
         return run.finish()

@@ -99,18 +99,21 @@ def train(settings: Settings) -> Result:
     updater = HardUpdate(loss, value_network_update_interval=settings.target_every)
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
 
+    def update(batch: TensorDictBase) -> Tensor:
+        value = loss(batch)["loss"]
+        optimizer.zero_grad()
+        value.backward()
+        optimizer.step()
+        batch["td_error"].sqrt_()  # The loss writes the squared error.
+        updater.step()
+        return value.detach()
+
     with Run(settings, policy, loss=loss, optimizer=optimizer, updater=updater) as run:
         frames = {"store_once": ["pixels"], "frame_stack": {"pixels": STACKED_FRAMES}} if pixels else {}
         sampler = PrioritizedSampler(settings.capacity, settings.alpha, settings.beta, eps=1e-3)
-        table = open_table(run, sampler=sampler, **frames)
+        table, step = open_table(run, sampler=sampler, **frames), run.captured(update)
         explorer, postproc = TensorDictSequential(policy, greedy), _newest_frames if pixels else None
         for batch in replay(run, explorer, table, anneal=greedy.step, postproc=postproc):
-            value = loss(batch)["loss"]
-            optimizer.zero_grad()
-            value.backward()
-            optimizer.step()
-            updater.step()
-            batch["td_error"].sqrt_()  # The loss writes the squared error.
+            run.updated(loss=step(batch))
             table.update_tensordict_priority(batch)
-            run.updated(loss=value)
         return run.finish()

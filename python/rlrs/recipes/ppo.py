@@ -7,8 +7,9 @@ import math
 from dataclasses import dataclass
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
-from torch import nn
+from torch import Tensor, nn
 
 from rlrs.data import Bounded, LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 from rlrs.envs import EnvBase
@@ -87,16 +88,20 @@ def train(settings: Settings) -> Result:
         batch_size=min(settings.batch_size, settings.frames_per_batch),
     )
 
+    def update(batch: TensorDictBase) -> dict[str, Tensor]:
+        terms = loss(batch)
+        optimizer.zero_grad()
+        (terms["loss_objective"] + terms["loss_critic"] + terms.get("loss_entropy", 0)).backward()
+        nn.utils.clip_grad_norm_(policy.parameters(), 0.5, foreach=True)
+        optimizer.step()
+        return {"loss": terms["loss_critic"].detach(), "loss_actor": terms["loss_objective"].detach()}
+
     with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
+        step = run.captured(update)
         for steps in rollouts(run, policy, settings.envs // max(settings.actors, 1)):
             with torch.no_grad():
                 table.extend(advantage(steps).reshape(-1))
             for _ in range(settings.epochs):
                 for batch in table:
-                    terms = loss(batch)
-                    optimizer.zero_grad()
-                    (terms["loss_objective"] + terms["loss_critic"] + terms.get("loss_entropy", 0)).backward()
-                    nn.utils.clip_grad_norm_(policy.parameters(), 0.5, foreach=True)
-                    optimizer.step()
-                    run.updated(loss=terms["loss_critic"], loss_actor=terms["loss_objective"])
+                    run.updated(**step(batch))
         return run.finish()

@@ -7,7 +7,8 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from tensordict import TensorDictBase
+from torch import Tensor, nn
 
 from rlrs.envs import EnvBase
 from rlrs.objectives import SACLoss, SoftUpdate
@@ -57,12 +58,17 @@ def train(settings: Settings) -> Result:
     updater = SoftUpdate(loss, tau=settings.tau)
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
 
+    def update(batch: TensorDictBase) -> dict[str, Tensor]:
+        terms = loss(batch)
+        optimizer.zero_grad()
+        (terms["loss_qvalue"] + terms["loss_actor"] + terms["loss_alpha"]).backward()
+        optimizer.step()
+        updater.step()
+        terms = terms.detach()
+        return {"loss": terms["loss_qvalue"], "loss_actor": terms["loss_actor"], "alpha": terms["alpha"]}
+
     with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
+        step = run.captured(update)
         for batch in replay(run, policy, open_table(run)):
-            terms = loss(batch)
-            optimizer.zero_grad()
-            (terms["loss_qvalue"] + terms["loss_actor"] + terms["loss_alpha"]).backward()
-            optimizer.step()
-            updater.step()
-            run.updated(loss=terms["loss_qvalue"], loss_actor=terms["loss_actor"], alpha=terms["alpha"])
+            run.updated(**step(batch))
         return run.finish()

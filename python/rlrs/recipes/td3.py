@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from tensordict import TensorDictBase
+from torch import Tensor, nn
 
 from rlrs.envs import EnvBase
 from rlrs.objectives import SoftUpdate, TD3Loss
@@ -66,14 +67,17 @@ def train(settings: Settings) -> Result:
     # Adam leaves alone the parameters that have no gradient, so one optimizer serves both schedules.
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, fused=True)
 
+    def update(batch: TensorDictBase, actors_turn: bool) -> Tensor:
+        value, _ = loss.value_loss(batch)
+        optimizer.zero_grad()
+        (value + loss.actor_loss(batch)[0] if actors_turn else value).backward()
+        optimizer.step()
+        if actors_turn:
+            updater.step()
+        return value.detach()
+
     with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
+        step = run.captured(update)
         for batch in replay(run, with_noise(policy, spec, settings.noise), open_table(run)):
-            actors_turn = run.updates % settings.actor_every == 0
-            value, _ = loss.value_loss(batch)
-            optimizer.zero_grad()
-            (value + loss.actor_loss(batch)[0] if actors_turn else value).backward()
-            optimizer.step()
-            if actors_turn:
-                updater.step()
-            run.updated(loss=value)
+            run.updated(loss=step(batch, run.updates % settings.actor_every == 0))
         return run.finish()

@@ -27,12 +27,27 @@ pub struct DataType {
 pub struct Tensor {
     pub data: *mut u8,
     pub device_type: i32,
-    device_id: i32,
+    pub device_id: i32,
     pub ndim: i32,
     pub dtype: DataType,
     pub shape: *const i64,
     pub strides: *const i64,
     pub byte_offset: u64,
+}
+
+impl Tensor {
+    /// Its shape and strides.
+    ///
+    /// # Safety
+    /// The tensor that it describes must be alive, and not resized, while they are used.
+    pub unsafe fn sizes(&self) -> [&[i64]; 2] {
+        [self.shape, self.strides].map(|numbers| match self.ndim {
+            count @ 1.. if !numbers.is_null() => unsafe {
+                std::slice::from_raw_parts(numbers, count as usize)
+            },
+            _ => &[],
+        })
+    }
 }
 
 #[repr(C)]
@@ -79,6 +94,11 @@ const TYPES: [(DType, u8); 13] = [
     (DType::U32, 1),
     (DType::U64, 1),
 ];
+
+/// None for a type that does not go this way.
+pub fn data_type_of(dtype: DType) -> Option<DataType> {
+    TYPES.into_iter().find(|&(own, _)| own == dtype).map(data_type)
+}
 
 fn data_type((dtype, code): (DType, u8)) -> DataType {
     DataType { code, bits: dtype.size() as u8 * 8, lanes: 1 }
@@ -152,7 +172,7 @@ impl Exchange {
     }
 
     pub fn makes(dtype: DType) -> bool {
-        TYPES.iter().any(|&(own, _)| own == dtype)
+        data_type_of(dtype).is_some()
     }
 
     /// A tensor that owns the array's memory. `makes` must hold for its type.
@@ -164,14 +184,26 @@ impl Exchange {
             (sizes[dim], sizes[shape.len() + dim]) = (size as i64, stride);
             stride = stride.saturating_mul(size.max(1) as i64);
         }
+        self.strided(py, data_type_of(dtype).unwrap_or(data_type((dtype, 0))), sizes, data)
+    }
+
+    /// A tensor that owns `data`. `sizes` holds its shape and then its strides, which must stay within `data`.
+    pub fn strided<'py>(
+        &self,
+        py: Python<'py>,
+        dtype: DataType,
+        sizes: Vec<i64>,
+        data: Buffer,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let ndim = sizes.len() / 2;
         let tensor = Tensor {
             data: data.as_ptr(),
             device_type: HOST[0],
             device_id: 0,
-            ndim: shape.len() as i32,
-            dtype: data_type(TYPES.into_iter().find(|&(own, _)| own == dtype).unwrap_or((dtype, 0))),
+            ndim: ndim as i32,
+            dtype,
             shape: sizes.as_ptr(),
-            strides: sizes[shape.len()..].as_ptr(),
+            strides: sizes[ndim..].as_ptr(),
             byte_offset: 0,
         };
         let managed = Managed {

@@ -1,6 +1,7 @@
 //! The private module `rlrs._core`.
 
 mod build;
+mod capture;
 mod codec;
 mod dlpack;
 mod errors;
@@ -20,9 +21,13 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DamagedTableError", py.get_type::<errors::DamagedTableError>())?;
     module.add("NothingToSampleError", py.get_type::<errors::NothingToSampleError>())?;
     module.add("NeedsRows", py.get_type::<errors::NeedsRows>())?;
+    module.add_class::<capture::Guards>()?;
+    module.add_class::<capture::Program>()?;
+    module.add_class::<capture::Tape>()?;
     module.add_class::<codec::Codec>()?;
     module.add_class::<port::Port>()?;
     module.add_class::<table::Table>()?;
+    module.add_function(wrap_pyfunction!(capture::layouts, module)?)?;
     module.add_function(wrap_pyfunction!(returns::estimate, module)?)?;
     Ok(())
 }

@@ -141,7 +141,8 @@ class Bounded(_Interval):
             draw = (torch.rand(size, dtype=torch.float64, device=self.device) * span).floor() + low64
             return self.project(draw.clamp(max=2.0**63 - 1024).long()).to(self.dtype)
         fraction, span = torch.rand(size, dtype=self.dtype, device=self.device), high - low
-        if not torch.compiler.is_compiling() and self.device.type == "cpu" and span.sum().isfinite():
+        is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+        if not is_traced and self.device.type == "cpu" and span.sum().isfinite():
             return torch.minimum(fraction * span + low, high)
         # The normal values come from the same draw, so finite bounds give the same values on both paths.
         normal = torch.special.ndtri(fraction.float().clamp(1e-7, 1 - 1e-7)).to(self.dtype)

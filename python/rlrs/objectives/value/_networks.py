@@ -11,6 +11,8 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.utils import NestedKey
 from torch import Tensor
 
+from rlrs._capture import is_recording
+
 from ._equations import trace_ends
 
 __all__ = ["expand_right", "held_out", "network_inputs", "shifted_values"]
@@ -75,7 +77,8 @@ def shifted_values(
     slot = time + extra.cumsum(dim) - extra
     shape = list(apart.shape)
     # A graph cannot take its shapes from the data, so it makes room for an extra entry after every step.
-    static = torch.compiler.is_compiling() or (apart.is_cuda and torch.cuda.is_current_stream_capturing())
+    static = torch.compiler.is_compiling() or is_recording()
+    static = static or (apart.is_cuda and torch.cuda.is_current_stream_capturing())
     shape[dim] = 2 * steps if static or apart.numel() == 0 else int(slot.max()) + 2
     # Each slot's index into `now` and `following` laid end to end. Spare slots repeat the first step.
     time = time.expand(apart.shape)

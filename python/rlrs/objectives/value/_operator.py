@@ -18,7 +18,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from rlrs import _core
+from rlrs import _capture, _core
 
 from ._checks import checked
 from ._equations import Operands, evaluate, output_count
@@ -172,6 +172,11 @@ def _with_autograd(kind: str, time_dim: int, numbers: list[float], *tensors: Ten
         return _operator(kind, time_dim, numbers, *tensors)
 
 
+def _in_replays(kind: str, time_dim: int, numbers: list[float], *tensors: Tensor | None) -> list[Tensor]:
+    operands = checked(kind, time_dim, _unpack(numbers, tensors))
+    return evaluate(kind, time_dim, operands, _capture.linear_scan)
+
+
 def _fake(kind: str, time_dim: int, numbers: list[float], *tensors: Any) -> list[Tensor]:
     return _empty_outputs(kind, tensors[3])
 
@@ -197,5 +202,6 @@ _register("CPU", _on_cpu)
 _register("CUDA", _on_cuda)
 _register("CompositeExplicitAutograd", evaluate)
 _library.impl("estimate", _with_autograd, "Autograd")
+_capture.expand_as(_operator, _in_replays)
 torch.library.register_fake("rlrs::estimate", _fake, lib=_library)
 torch.library.register_vmap("rlrs::estimate", _batched, lib=_library)

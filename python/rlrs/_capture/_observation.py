@@ -1,0 +1,249 @@
+"""One call of a function, run eagerly, with all that is needed to repeat it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlrs import _core
+from rlrs._capture import _places, _torch
+from rlrs._capture._arguments import Arguments, Edit, Template, Templates
+from rlrs._capture._optimizers import Schedule, Steps
+from rlrs._capture._recorder import Recorder, is_plain
+from rlrs._capture._state import State
+from rlrs._capture._trace import Ref, Trace, Unreplayable
+from rlrs._capture._watcher import Watcher
+
+#: Where a replay finds a tensor: ("argument", number), ("held", id), or ("grad", where its owner is).
+Origin = tuple[str, Any]
+
+
+def modes() -> tuple[Any, ...]:
+    """The state of torch that decides which operations a function runs."""
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
+
+
+def _memory(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
+
+
+class _Sighting(NamedTuple):
+    """A tensor from before the call, as it was when the call could first have touched it."""
+
+    tensor: Tensor
+    origins: list[Origin]
+    memory: tuple[Any, ...]
+    version: int
+    grad: Tensor | None
+    label: Any
+
+
+@dataclasses.dataclass
+class Behaviour:
+    """What a call did. Two calls that a replay could stand for have equal ones.
+
+    A replay has a list of *values*: the tensors of ``inputs``, and then those of ``results``.
+    """
+
+    trace: Trace
+    #: Each input's buffer and origin.
+    inputs: list[tuple[int, Origin]]
+    results: list[Ref]
+    returned: Template
+    edits: list[Edit]
+    #: For each tensor whose gradient matters: its place, and whether it had one before the call.
+    had_grads: list[tuple[int, bool]]
+    #: The places of tensors whose gradient the call replaced, and those of the new gradients.
+    grads: list[tuple[int, int | None]]
+    #: The place of an input, once for each step of its version counter.
+    changed: list[int]
+    #: Origins that gave one tensor, and so must again.
+    twins: list[list[Origin]]
+
+    def inputs_moved(self, other: Behaviour) -> bool:
+        """Whether the calls differ in what a replay checks before it starts: its inputs' layouts and sharing."""
+        ours, theirs = (
+            {origin: each.trace.buffers[n] for n, origin in each.inputs} for each in (self, other)
+        )
+        return self.twins != other.twins or any(
+            (buffer.device, buffer.input[1:]) != (theirs[origin].device, theirs[origin].input[1:])  # type: ignore[index]
+            for origin, buffer in ours.items()
+            if origin in theirs and origin[0] != "argument"
+        )
+
+    def difference(self, other: Behaviour) -> str | None:
+        for ours, theirs in itertools.zip_longest(self.trace.ops, other.trace.ops):
+            if ours != theirs:
+                return f"at {(theirs or ours).where}"
+        return None if self == other else "in what it read or returned"
+
+
+class Observation:
+    """With an ``earlier`` one, whose guards must hold, only the operations are recorded, for comparison."""
+
+    def __init__(self, arguments: Arguments, earlier: Observation | None = None) -> None:
+        self._arguments, self._earlier = arguments, earlier
+        self._sightings: dict[int, _Sighting] = {}
+        self._recorder = Recorder(lambda tensor: id(tensor) in self._sightings)
+        self._state = None if earlier else State(self._see_held)
+        self.schedules: dict[int, Schedule] = earlier.schedules if earlier else {}
+        #: The tensors and the other objects that outlive the call, by id.
+        self.held: dict[int, Tensor] = {}
+        self.known: dict[int, Any] = earlier.known if earlier else self._state.known  # type: ignore[union-attr]
+        #: The variable that the call changed, which a replay would not.
+        self.changed_state: str | None = None
+
+    def _see(self, tensor: Tensor, origin: Origin, label: Any) -> None:
+        if id(tensor) in self._sightings:
+            self._sightings[id(tensor)].origins.append(origin)
+            return
+        grad = tensor.grad if tensor.is_leaf else None
+        self._sightings[id(tensor)] = _Sighting(
+            tensor, [origin], _memory(tensor), _torch.version(tensor), grad, label
+        )
+        if grad is not None and is_plain(grad):
+            self._see(grad, ("grad", origin), "a gradient")
+
+    def _see_held(self, tensor: Tensor) -> None:
+        state = self._state
+        with self._recorder.pause():
+            if not is_plain(tensor) or tensor.is_meta:
+                return
+            self.held[id(tensor)] = tensor
+            self._see(tensor, ("held", id(tensor)), state and state.label)
+            if state is not None and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
+                state.guard("attribute", tensor, "requires_grad", tensor.requires_grad)
+            for name in _torch.TENSOR_HOOKS if tensor.requires_grad and tensor.is_leaf else ():
+                if state is not None:
+                    state.guard("attribute", tensor, name, hooks := getattr(tensor, name))
+                    state.know(hooks)
+                    state.use(hooks)
+
+    def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Calls the function. Afterwards ``conclude`` says what it did."""
+        recorder, state, arguments = self._recorder, self._state, self._arguments
+        for number, tensor in enumerate(arguments.tensors):
+            self._see(tensor, ("argument", number), "an argument")
+            recorder.add_input(tensor)
+        for tensor in self._earlier.held.values() if self._earlier else ():
+            self._see_held(tensor)
+        if state is not None:
+            state.label = "an argument"
+            try:
+                for root in (function, *arguments.objects):
+                    state.know(root)
+                    state.use(root)
+            except Unreplayable as reason:
+                recorder.refusal = str(reason)
+        self._before, self._modes = arguments.snapshot(), modes()
+        self._steps = Steps(recorder, state, self.schedules)
+        watcher = Watcher(recorder, state, self._steps)
+        # A GPU's backward would otherwise run on a thread that is not watched.
+        with torch.autograd.set_multithreading_enabled(False), recorder.recording():
+            return _places.run_watched(function, args, kwargs, state and watcher.trace, watcher.profile)
+
+    def conclude(self, result: Any) -> Behaviour | None:
+        """None if the call changed Python's state. Raises ``Unreplayable`` for any other obstacle."""
+        recorder, state = self._recorder, self._state
+        try:
+            if recorder.refusal:
+                raise Unreplayable(recorder.refusal)
+            if self._earlier is not None:
+                self.guards, self.labels = self._earlier.guards, self._earlier.labels
+            elif state is not None:
+                self.guards, self.labels = _core.Guards(state.guards), state.labels
+            self.changed_state = self._find_change()
+            return None if self.changed_state else self._behaviour(result)
+        finally:
+            #: The input buffers' memory, at this call.
+            self.addresses = {number: tensor.data_ptr() for number, tensor in recorder.inputs.items()}
+            del (
+                self._recorder,
+                self._state,
+                self._arguments,
+                self._sightings,
+                self._before,
+                self._steps,
+                self._earlier,
+            )
+
+    def _find_change(self) -> str | None:
+        if (broken := self.guards.first_broken()) is not None:
+            return str(self.labels[broken])
+        if self._steps.was_first or any(each.values() != then for each, then in self._steps.taken):
+            return "an optimizer's state or options"
+        for sighting in self._sightings.values():
+            if _memory(sighting.tensor) != sighting.memory:
+                return f"the memory, shape or requires_grad of a tensor in {sighting.label}"
+        return "torch's gradient mode or default dtype" if modes() != self._modes else None
+
+    def _behaviour(self, result: Any) -> Behaviour:
+        recorder, sightings = self._recorder, self._sightings
+        used = {ref.buffer for op in recorder.trace.ops for ref in op.inputs()}
+        for number in used & recorder.inputs.keys() if self._modes[0] else ():
+            if recorder.inputs[number].grad_fn is not None:
+                label = sightings[id(recorder.inputs[number])].label
+                raise Unreplayable(
+                    f"it uses a tensor in {label} that has a graph behind it. Detach that first"
+                )
+
+        owners = [
+            each
+            for each in sightings.values()
+            if each.tensor.is_leaf
+            and (each.tensor.requires_grad or each.grad is not None or each.tensor.grad is not None)
+        ]
+        replaced = [each.tensor for each in owners if each.tensor.grad is not each.grad]
+        # First all the inputs are found, since the results come after them.
+        finder = Templates(self._arguments, lambda tensor: recorder.ref(tensor).buffer, self._outlives)
+        finder.of(result), finder.edits(self._before)
+        for tensor in (
+            *(each.grad for each in replaced),
+            *self.held.values(),
+            *(each.tensor for each in owners),
+        ):
+            if tensor is not None:
+                recorder.ref(tensor)
+        places = {id(tensor): place for place, tensor in reversed(list(enumerate(recorder.inputs.values())))}
+        results: dict[Ref, int] = {}
+
+        def place(tensor: Tensor) -> int:
+            if id(tensor) in places:
+                return places[id(tensor)]
+            if tensor.requires_grad and not _torch.is_spent(tensor):
+                raise Unreplayable("it gives back a tensor that still needs its gradient. Detach that")
+            return results.setdefault(recorder.ref(tensor), len(recorder.inputs) + len(results))
+
+        templates, count = Templates(self._arguments, place, self._outlives), len(self._arguments.tensors)
+        inputs = [sightings[id(tensor)] for tensor in recorder.inputs.values()]
+        origins = [
+            ("argument", i) if i < count else max(each.origins, key=repr) for i, each in enumerate(inputs)
+        ]
+        return Behaviour(
+            returned=templates.of(result),
+            edits=templates.edits(self._before),
+            grads=sorted((place(each), None if each.grad is None else place(each.grad)) for each in replaced),
+            had_grads=sorted((place(each.tensor), each.grad is not None) for each in owners),
+            changed=[
+                places[id(each.tensor)]
+                for each in sorted(sightings.values(), key=lambda each: places.get(id(each.tensor), 0))
+                if id(each.tensor) in places
+                for _ in range(_torch.version(each.tensor) - each.version)
+            ],
+            twins=sorted(
+                sorted(each.origins, key=repr)
+                for each in sightings.values()
+                if len(each.origins) > 1 and any(kind != "argument" for kind, _ in each.origins)
+            ),
+            trace=recorder.trace,
+            inputs=list(zip(recorder.inputs, origins, strict=True)),
+            results=list(results),
+        )
+
+    def _outlives(self, value: Any) -> bool:
+        return id(value) in self.known

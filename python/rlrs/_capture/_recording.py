@@ -1,0 +1,124 @@
+"""A recorded call: whether it stands for a new one, and replaying it."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlrs import _core
+from rlrs._capture import _arguments, _torch
+from rlrs._capture._cuda import GraphRunner
+from rlrs._capture._native import NativeRunner
+from rlrs._capture._observation import Behaviour, Observation, Origin, modes
+from rlrs._capture._trace import Rerun, Stale, Unreplayable
+
+_increment_version = torch.autograd.graph.increment_version
+# One replay in this many is timed.
+_TIMED = 64
+
+
+class Recording:
+    def __init__(self, observation: Observation, behaviour: Behaviour) -> None:
+        self.observation, self.behaviour = observation, behaviour
+        #: The number of the function's call from which the next one is recorded again, and compared.
+        self.due = 0
+        self.replays = self.timed_replays = 0
+        self.seconds = 0.0
+        self.runner: Any = None
+        #: NumPy's arrays can stand for the tensors of the arguments and of the result.
+        self.takes_arrays = False
+        self._context = threading.get_ident(), modes()
+        devices = {buffer.device for buffer in behaviour.trace.buffers} - {torch.device("cpu")}
+        if len(devices) > 1 or any(device.type != "cuda" for device in devices):
+            raise Unreplayable(f"its tensors are on {' and '.join(sorted(map(str, devices)))}")
+        self._make_runner: Callable[..., Any] = GraphRunner if devices else NativeRunner
+
+        held, origins = observation.held, [origin for _, origin in behaviour.inputs]
+        count = sum(kind == "argument" for kind, _ in origins)
+        self._count = count
+        self._rest = [held[key] if kind == "held" else None for kind, key in origins[count:]]
+        self._rest += [None] * len(behaviour.results)
+        self._grads_read = [(place, origin) for place, origin in enumerate(origins) if origin[0] == "grad"]
+        self._argument_grads = [(place, had) for place, had in behaviour.had_grads if place < count]
+        self._first_broken = observation.guards.first_broken
+        self._first_grad_changed = _core.Guards(
+            [
+                ("present", self._rest[place - count], "grad", [])
+                if had
+                else ("attribute", self._rest[place - count], "grad", [None])
+                for place, had in behaviour.had_grads
+                if origins[place][0] == "held"
+            ]
+        ).first_broken
+
+    def _find(self, origin: Origin, tensors: list[Tensor]) -> Any:
+        kind, key = origin
+        if kind == "grad":
+            return self._find(key, tensors).grad
+        return tensors[key] if kind == "argument" else self.observation.held[key]
+
+    def obstacle(self, tensors: list[Tensor]) -> Any:
+        """What is no longer as it was when the call was recorded; None if all is."""
+        if (broken := self._first_broken()) is not None:
+            return self.observation.labels[broken]
+        if self._first_grad_changed() is not None:
+            return "which parameters have a gradient"
+        for place, had in self._argument_grads:
+            if (tensors[place].grad is not None) != had:
+                return "which arguments have a gradient"
+        for first, *others in self.behaviour.twins:
+            if any(self._find(other, tensors) is not self._find(first, tensors) for other in others):
+                return "which of its tensors are one and the same"
+        return None
+
+    def values(self, tensors: list[Any]) -> list[Any]:
+        values = tensors + self._rest
+        for place, origin in self._grads_read:
+            values[place] = self._find(origin, tensors)
+        return values
+
+    def prepare(self) -> None:
+        """Plans the replay. Raises ``Unreplayable``."""
+        behaviour = self.behaviour
+        trace = dataclasses.replace(behaviour.trace, buffers=list(behaviour.trace.buffers))
+        held = {buffer for buffer, (kind, _) in behaviour.inputs if kind == "held"}
+        inputs = {buffer: self.observation.addresses[buffer] for buffer, _ in behaviour.inputs}
+        self.runner = self._make_runner(trace, inputs, behaviour.results, held)
+        touches_arguments = self._argument_grads or any(place < self._count for place in behaviour.changed)
+        self.takes_arrays = self.runner.takes_arrays and not (
+            touches_arguments or behaviour.edits or behaviour.grads or behaviour.twins
+        )
+
+    def suits_thread(self) -> bool:
+        """Whether this is the thread that it was recorded in, in the same modes."""
+        return self._context == (threading.get_ident(), modes()) and not _torch.is_observed()
+
+    def replay(self, tensors: list[Any], containers: list[Any], arrays: bool = False) -> Any:
+        """Raises ``Stale`` or ``Rerun`` if the function has to run itself. ``arrays``: results are NumPy's."""
+        behaviour, values = self.behaviour, self.values(tensors)
+        start = None if self.replays % _TIMED != 1 else time.perf_counter()
+        try:
+            self.runner.run(values, start is not None, arrays)
+        except (Stale, Rerun):
+            raise
+        except BaseException:
+            _increment_version([values[place] for place in behaviour.changed])
+            raise
+        if behaviour.changed:
+            _increment_version([values[place] for place in behaviour.changed])
+        for owner, place in behaviour.grads:
+            values[owner].grad = None if place is None else values[place]
+        if behaviour.edits:
+            _arguments.apply(behaviour.edits, values, containers)
+        result = _arguments.build(behaviour.returned, values, containers)
+        self.replays += 1
+        if start is not None:
+            self.timed_replays += 1
+            self.seconds += time.perf_counter() - start
+        return result

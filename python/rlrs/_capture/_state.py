@@ -1,0 +1,386 @@
+"""The Python objects that outlive a call, and a guard for each part of them that the call reads.
+
+An object is *known* if it was reached from the function, a module or a class, through parts that are guarded. What
+the call makes itself is never known. A guard keeps the value from before the call first touched it, so one that
+fails right after the call shows that the call changed it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import functools
+import random
+import re
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlrs._capture import _torch
+from rlrs._capture._places import Author, author
+from rlrs._capture._trace import Unreplayable
+
+#: An attribute or item that is absent, or that only running code could tell.
+UNKNOWN: Any = object()
+#: The entries of an optimizer's group that its steps follow without a guard.
+SCHEDULED = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "alpha")
+#: The most items of containers, and the most bytes of NumPy arrays, that a function may read.
+MOST_ITEMS = 100_000
+
+_CONSTANTS = frozenset(
+    [int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size]
+)
+_CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
+_RANDOM = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+# Built-in kinds whose state is constant, or is guarded where they are used.
+_TRANSPARENT: Any = (
+    *(*_CONSTANTS, *_CODE, dict, list, tuple, set, frozenset, collections.deque, range, slice, Tensor),
+    *(
+        types.MethodType,
+        types.SimpleNamespace,
+        types.MappingProxyType,
+        types.CodeType,
+        functools.partial,
+        property,
+    ),
+    *(threading.local, type(threading.Lock()), type(threading.RLock()), contextvars.ContextVar, weakref.ref),
+    *(np.ndarray, np.generic, np.dtype, np.ufunc, re.Pattern, torch.finfo, torch.iinfo, torch.Generator),
+)
+
+
+def _slots(kind: type) -> list[str]:
+    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return [name for items in members for name, each in items if isinstance(each, types.MemberDescriptorType)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _hides_state(kind: type) -> bool:
+    """Whether instances have memory that is none of their attributes, as those of an extension's classes do."""
+    words = len(_slots(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    return kind.__basicsize__ > object.__basicsize__ + 8 * words and not issubclass(kind, _TRANSPARENT)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(kind: type) -> bool:
+    """Whether a class is one of the user's, or one that only holds what it is given."""
+    files = [
+        each.__code__.co_filename for each in vars(kind).values() if isinstance(each, types.FunctionType)
+    ]
+    return not issubclass(kind, (nn.Module, torch.optim.Optimizer)) or any(
+        author(f) is Author.USER for f in files
+    )
+
+
+def _in_class(kind: type, name: str) -> Any:
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return UNKNOWN
+
+
+def _attributes(value: Any) -> dict[str, Any] | None:
+    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
+
+
+def _is_group(value: dict[Any, Any]) -> bool:
+    return type(value) is dict and "params" in value and "lr" in value
+
+
+def _identities(items: Iterable[Any]) -> list[int]:
+    return list(map(id, items))
+
+
+def _contents(array: np.ndarray) -> tuple[Any, ...]:
+    return array.shape, array.dtype, array.tobytes()
+
+
+class State:
+    """The guards of one call. ``on_tensor`` is called with each tensor that becomes known."""
+
+    def __init__(self, on_tensor: Callable[[Tensor], None]) -> None:
+        #: As the extension takes them, and the variable and line that each stands for.
+        self.guards: list[tuple[str, Any, Any, list[Any]]] = []
+        self.labels: list[Any] = []
+        self.known: dict[int, Any] = {}
+        #: The known functions that have each code object, by its id, and whose closures are not guarded yet.
+        self.functions: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
+        #: What is being read, and by whose code.
+        self.label: Any = None
+        self.reader = Author.USER
+        self._on_tensor = on_tensor
+        # What each guarded part held at first, by its holder's id and its key; and each whole dict.
+        self._parts: dict[tuple[int, Any], Any] = {}
+        self._dicts: dict[int, dict[Any, Any]] = {}
+        self._used: set[int] = set()
+        self._items = 0
+        self._objects: list[Any] = []
+        self._groups: list[dict[str, Any]] = []
+        # Attributes, and keys of optimizers' groups, that were read from objects that the bytecode does not name.
+        self._anywhere: dict[tuple[Any, bool, bool], Any] = {}
+
+    def guard(self, kind: str, holder: Any, key: Any, *expected: Any) -> None:
+        self.guards.append((kind, holder, key, [each for each in expected if each is not UNKNOWN]))
+        self.labels.append(self.label)
+
+    def know(self, value: Any) -> None:
+        kind = type(value)
+        if kind in _CONSTANTS or id(value) in self.known or value is UNKNOWN:
+            return
+        self.known[id(value)] = value
+        if isinstance(value, Tensor):
+            self._on_tensor(value)
+        elif kind is types.FunctionType:
+            self.functions[id(value.__code__)].append(value)
+        elif isinstance(value, (staticmethod, classmethod, property)):
+            self.know(value.fget if isinstance(value, property) else value.__func__)
+        elif not isinstance(value, (*_CODE, types.MethodType)):
+            for base in kind.__mro__[:-1]:
+                self._know_methods(base)
+            if kind.__dictoffset__ or _slots(kind):
+                self._objects.append(value)
+                self._apply(self._anywhere, [value])
+
+    def _know_methods(self, kind: type) -> None:
+        """Python calls some methods without naming them, and those may have closures too."""
+        if id(kind) not in self._used:
+            self._used.add(id(kind))
+            for each in list(vars(kind).values()):
+                if isinstance(each, property) or (type(each) is types.FunctionType and each.__closure__):
+                    self.know(each)
+
+    def _part(self, kind: str, holder: Any, key: Any, value: Any) -> Any:
+        """Guards one part of a known object, and returns its value."""
+        whole = self._dicts.get(id(holder))
+        if whole is not None:
+            first = whole.get(key, UNKNOWN)
+        elif (id(holder), key) in self._parts:
+            first = self._parts[id(holder), key]
+        else:
+            first = self._parts[id(holder), key] = value
+            self.guard(kind, holder, key, value)
+        if first is value:
+            self.know(value)
+        return value
+
+    def enter(self, function: types.FunctionType, label: Callable[[str], Any]) -> None:
+        """Guards the closure of a known function that starts to run."""
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self.label, value = label(name), UNKNOWN
+            with contextlib.suppress(ValueError):  # It is not assigned yet.
+                value = cell.cell_contents
+            if self.reader is Author.USER or not isinstance(value, _CODE):
+                self._part("attribute", cell, "cell_contents", value)
+            self.know(value)
+        for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+            self.know(value)
+
+    def variable(self, namespace: dict[str, Any], name: str) -> Any:
+        """A global."""
+        value = namespace.get(name, UNKNOWN)
+        if isinstance(value, types.ModuleType) and value in (random, np.random):
+            raise Unreplayable(f"it draws from {value.__name__}, which is outside torch")
+        if self.reader is not Author.USER:
+            if value is UNKNOWN or (isinstance(value, (dict, set, list, tuple)) and "hook" not in name):
+                return UNKNOWN  # A table or a cache.
+            if callable(value) or isinstance(value, _CODE):
+                self.know(value)
+                return value
+        return self._part("item", namespace, name, value)
+
+    def item(self, holder: Any, key: Any) -> Any:
+        kind, known = type(holder), id(holder) in self.known
+        if kind in (dict, collections.OrderedDict) and type(key) in _CONSTANTS:
+            value = holder.get(key, UNKNOWN)
+            return self._part("item", holder, key, value) if known else value
+        self.use(holder, passed=True)
+        if kind in (list, tuple) and type(key) is int and -len(holder) <= key < len(holder):
+            return holder[key]
+        return UNKNOWN
+
+    def attribute(self, holder: Any, name: str) -> Any:
+        """``holder.name``, found without running any code."""
+        kind, known = type(holder), id(holder) in self.known
+        if isinstance(holder, types.ModuleType):
+            return self.variable(vars(holder), name)
+        if issubclass(kind, type):
+            return self._class_attribute(holder, name)
+        if name == "__dict__":
+            return UNKNOWN
+        shared = _in_class(kind, name)
+        if known:
+            self._require_visible(holder, name)
+            if isinstance(holder, threading.local) or (
+                type(shared) is types.MemberDescriptorType and _slots(kind)
+            ):
+                if not isinstance(shared, (types.FunctionType, property)):
+                    return self._part("attribute", holder, name, getattr(holder, name, UNKNOWN))
+        elif type(shared) is types.MemberDescriptorType:
+            return getattr(holder, name, UNKNOWN)
+        own = None if hasattr(type(shared), "__set__") else _attributes(holder)
+        if own is not None:
+            if name not in own and shared is UNKNOWN and isinstance(holder, nn.Module):
+                own = next((own[each] for each in _torch.MEMBERS if name in own.get(each, ())), own)
+            value = own.get(name, UNKNOWN)
+            is_method = value is UNKNOWN and callable(shared) and name != "forward"
+            if known and not (is_method and self.reader is not Author.USER):
+                self._part("item", own, name, value)
+            if value is not UNKNOWN:
+                return value
+        if shared is UNKNOWN:
+            self.use(holder)
+            return UNKNOWN
+        value = self._class_attribute(kind, name)
+        if hasattr(type(shared), "__get__"):
+            self.use(holder)
+            return UNKNOWN
+        return value
+
+    def _class_attribute(self, kind: type, name: str) -> Any:
+        value = _in_class(kind, name)
+        if type(value) is types.FunctionType:
+            if author(value.__code__.co_filename) is Author.USER:
+                return self._part("attribute", kind, name, value)
+        elif value is not UNKNOWN and not hasattr(type(value), "__get__") and not name.startswith("__"):
+            if self.reader is Author.USER or type(value) in (bool, int, float) or isinstance(value, Tensor):
+                return self._part("attribute", kind, name, value)
+            return value
+        self.know(value)
+        return value if type(value) is types.FunctionType else UNKNOWN
+
+    def _require_visible(self, holder: Any, name: str) -> None:
+        if isinstance(holder, _RANDOM):
+            raise Unreplayable(f"it draws from a {type(holder).__name__}, which is outside torch")
+        if self.reader is not Author.TORCH and _hides_state(type(holder)) and not callable(holder):
+            raise Unreplayable(f"it uses {type(holder).__name__}.{name}, whose state is outside torch")
+
+    def reflect(self, holder: Any, names: Iterable[Any]) -> None:
+        """Guards the attributes that code may have named at run time. A library's are among ``names``."""
+        if isinstance(holder, (list, tuple, dict)) and self.reader is Author.USER:
+            for each in holder.values() if isinstance(holder, dict) else holder:
+                self.reflect(each, ())
+        if id(holder) not in self.known or isinstance(holder, (Tensor, type, types.FunctionType)):
+            return
+        own = _attributes(holder) or {}
+        if self.reader is Author.USER:
+            names = [*own, *_slots(type(holder)), *(name for name in vars(type(holder)) if name[:2] != "__")]
+            self._whole(own)
+        elif isinstance(holder, types.ModuleType):
+            return
+        elif isinstance(holder, nn.Module):
+            flags = [name for name, value in own.items() if value is None or type(value) is bool]
+            if not _is_users(type(holder)):
+                self._whole(own)
+            names = [
+                *(each for each in names if type(each) is str and each in own),
+                *flags,
+                *_torch.HOOKS,
+                "forward",
+            ]
+        for name in names:
+            if type(name) is str and name.isidentifier():
+                self.use(self.attribute(holder, name))
+
+    def _whole(self, value: dict[Any, Any]) -> None:
+        if id(value) not in self._dicts:
+            first = self._dicts[id(value)] = dict(dict.items(value))
+            self.guard("dict", value, None, *(part for pair in first.items() for part in pair))
+
+    def use(self, value: Any, *, passed: bool = False) -> None:
+        """Guards all that built-in code could read from ``value``. ``passed``: a line hands it on by name."""
+        if id(value) not in self.known:
+            return
+        if passed and self.reader is Author.USER and isinstance(value, dict) and _is_group(value):
+            self._whole(value)
+        if id(value) in self._used:
+            return
+        self._used.add(id(value))
+        parts = list(self._contents(value))
+        self._items += len(parts)
+        if self._items > MOST_ITEMS:
+            raise Unreplayable(f"it reads containers with more than {MOST_ITEMS:,} items")
+        for part in parts:
+            if type(part) not in _CONSTANTS:
+                self.know(part)
+                self.use(part)
+
+    def _contents(self, value: Any) -> Iterable[Any]:
+        kind = type(value)
+        if isinstance(value, dict):
+            if not _is_group(value):
+                self._whole(value)
+                return [*self._dicts[id(value)], *self._dicts[id(value)].values()]
+            self._groups.append(value)
+            self._apply(self._anywhere, [])
+            return [self.item(value, key) for key in value if key not in SCHEDULED]
+        if isinstance(value, list):
+            self.guard("list", value, None, *list.__iter__(value))
+            return list.__iter__(value)
+        if isinstance(value, (tuple, frozenset)):
+            return value
+        if isinstance(
+            value, (set, collections.deque, types.MappingProxyType, type({}.values()), type({}.keys()))
+        ):
+            items = value.values() if isinstance(value, types.MappingProxyType) else value
+            self.guard("call", functools.partial(_identities, items), list(items), _identities(items))
+            return items
+        if isinstance(value, (np.ndarray, bytearray, memoryview)):
+            array = np.asarray(value)
+            if array.nbytes > MOST_ITEMS or array.dtype.hasobject:
+                raise Unreplayable("it takes data from NumPy")
+            self.guard("call", functools.partial(_contents, array), None, _contents(array))
+        elif kind is contextvars.ContextVar:
+            self.guard("call", functools.partial(value.get, None), None, value.get(None))
+            return [value.get(None)]
+        elif kind is functools.partial:
+            return value.func, value.args, value.keywords
+        elif isinstance(value, weakref.ref):
+            return [value()]
+        elif _in_class(kind, "__self__") is not UNKNOWN:
+            # The functions of some extensions are bound to records that do not have them.
+            if hasattr(type(value.__self__), name := getattr(value, "__name__", "")):
+                self._require_visible(value.__self__, name)
+            return value.__self__, getattr(value, "__func__", None)
+        elif hasattr(kind, "__next__") or hasattr(kind, "__getitem__"):
+            self._require_visible(value, "__next__" if hasattr(kind, "__next__") else "__getitem__")
+        return ()
+
+    def read_anywhere(self, key: Any, is_item: bool, is_method: bool) -> None:
+        """Guards an attribute of every known object, and of those that become known."""
+        if self.reader is Author.USER:
+            wanted = key in SCHEDULED if is_item else not key.startswith("__")
+        else:
+            wanted = not (is_item or is_method or key.startswith("__"))
+        entry = key, is_item, is_method
+        if wanted and (entry not in self._anywhere or self._anywhere[entry][0] < self.reader):
+            self._anywhere[entry] = self.reader, self.label
+            self._apply({entry: self._anywhere[entry]}, self._objects)
+
+    def _apply(self, entries: dict[tuple[Any, bool, bool], Any], objects: list[Any]) -> None:
+        outer = self.reader, self.label
+        for (key, is_item, is_method), (self.reader, self.label) in list(entries.items()):
+            for group in self._groups if is_item else ():
+                self.use(self.item(group, key))
+            for holder in () if is_item else objects[:]:
+                if self.reader is not Author.USER and not isinstance(holder, nn.Module):
+                    continue
+                own = _attributes(holder) or {}
+                places = [
+                    own,
+                    *(own.get(each, ()) for each in _torch.MEMBERS if isinstance(holder, nn.Module)),
+                ]
+                shared = _in_class(type(holder), key)
+                found = next((place[key] for place in places if key in place), shared)
+                if (
+                    found is not UNKNOWN
+                    and (callable(found) or not is_method)
+                    and not _hides_state(type(holder))
+                ):
+                    self.use(self.attribute(holder, key))
+        self.reader, self.label = outer

@@ -1,0 +1,155 @@
+"""What a recorded call consists of: operations on views of numbered buffers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rlrs._capture import _torch
+
+
+class CaptureError(RuntimeError):
+    """A function that was captured with ``strict=True`` cannot be replayed."""
+
+    __module__ = "rlrs"
+
+
+class Unreplayable(Exception):
+    """The reason why a call cannot be replayed, as a clause about the function: "it reads ..."."""
+
+
+class Stale(Exception):
+    """A tensor has another layout than when it was recorded, or overlaps another. Nothing has been changed."""
+
+
+class Rerun(Exception):
+    """A replay met an error before it changed anything. The function itself will say best what is wrong."""
+
+
+class Ref(NamedTuple):
+    """A view of a buffer. The offset and the strides count elements."""
+
+    buffer: int
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        """The elements that the buffer needs for it."""
+        if 0 in self.shape:
+            return 0
+        return (
+            self.offset
+            + 1
+            + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        )
+
+    @property
+    def is_contiguous(self) -> bool:
+        pairs = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
+        return all(size == 1 or stride == wanted for size, stride, wanted in pairs)
+
+    def within(self, base: Tensor) -> Tensor:
+        """This view, where ``base`` starts at the start of the buffer."""
+        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+@dataclasses.dataclass
+class Buffer:
+    dtype: torch.dtype
+    device: torch.device
+    #: In elements.
+    size: int = 0
+    #: The view that an *input* is: a tensor that was there before the call, whose memory this buffer is.
+    input: Ref | None = None
+
+
+class Opaque:
+    """An argument that is compared by a key: a generator, or a tensor made from Python's numbers."""
+
+    def __init__(self, value: Any, key: Any) -> None:
+        self.value, self.key = value, key
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Opaque and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+@dataclasses.dataclass(frozen=True)
+class PythonCall:
+    """In place of an operator: a function without arguments that every replay calls."""
+
+    function: Callable[[], Any]
+
+
+@dataclasses.dataclass
+class Op:
+    """A call of an operator, or of a function of tensors that stands for several. Tensors are ``Ref``s here."""
+
+    func: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    #: Flat, with None where the operator returned no tensor.
+    results: list[Ref | None]
+    written: list[Ref]
+    #: The user's line.
+    where: str = dataclasses.field(compare=False)
+
+    @property
+    def operator(self) -> _torch.Operator | None:
+        return _torch.operator(self.func) if hasattr(self.func, "overloadpacket") else None
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.func, PythonCall):
+            return self.func.function.__qualname__
+        return str(self.func.overloadpacket) if self.operator else self.func.__name__
+
+    def inputs(self) -> list[Ref]:
+        return [each for each in flat([self.args, list(self.kwargs.values())]) if type(each) is Ref]
+
+    def mapped(self, change: Callable[[Ref], Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with ``change`` of each tensor."""
+
+        def each(value: Any) -> Any:
+            if type(value) is Ref:
+                return change(value)
+            if type(value) is list:
+                return [each(item) for item in value]
+            return value.value if type(value) is Opaque else value
+
+        return [each(value) for value in self.args], {
+            name: each(value) for name, value in self.kwargs.items()
+        }
+
+
+def flat(value: Any) -> Iterator[Any]:
+    """The items of nested lists and tuples."""
+    if isinstance(value, (list, tuple)) and type(value) is not Ref:
+        for item in value:
+            yield from flat(item)
+    else:
+        yield value
+
+
+@dataclasses.dataclass
+class Trace:
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    buffers: list[Buffer] = dataclasses.field(default_factory=list)
+
+    def add_buffer(self, buffer: Buffer) -> int:
+        self.buffers.append(buffer)
+        return len(self.buffers) - 1

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.compiler import is_compiling
 
 from rlrs._capture import _torch
@@ -73,6 +74,7 @@ class Captured:
         on_refusal: "warn", "raise" or "ignore".
         admits: Asked before each recording. If it says no, the call runs eagerly.
         name: For messages; by default the function's.
+        copies: Nobody relies on results sharing memory, so each is given its own. Only then is there a shortcut.
     """
 
     def __init__(
@@ -81,10 +83,12 @@ class Captured:
         on_refusal: str,
         admits: Callable[[], bool] | None = None,
         name: str | None = None,
+        copies: bool = False,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._on_refusal, self._admits = function, on_refusal, admits
         self._name = name or getattr(function, "__qualname__", type(function).__name__)
+        self._copies = copies
         self._signatures: dict[Any, _Signature] = {}
         self._calls = self._replays = self._recorded = 0
         self._refusals: dict[str, None] = {}
@@ -101,7 +105,7 @@ class Captured:
             and self.__module__ != "__main__"
         ):
             return self._name
-        return Captured, (self._function, self._on_refusal, self._admits, self._name)
+        return Captured, (self._function, self._on_refusal, self._admits, self._name, self._copies)
 
     def report(self) -> Report:
         """The recordings, their operations, which of those run in torch, and where the time goes."""
@@ -132,7 +136,7 @@ class Captured:
                 return self._observe(signature, recording, arguments, args, kwargs)
             try:
                 if recording.runner is None:
-                    recording.prepare()
+                    recording.prepare(self._copies)
                 result = recording.replay(arguments.tensors, arguments.containers)
             except Stale:
                 obstacle = obstacle or "the layout of its tensors, or which of them share memory"
@@ -163,25 +167,10 @@ class Captured:
                 return self._observe(signature, None, arguments, args, kwargs)
         return self._function(*args, **kwargs)
 
-    def replayed_flat(self) -> Recording | None:
-        """The recording that the last call replayed, if ``replay_arrays`` can take it."""
+    def shortcut(self) -> Shortcut | None:
+        """A quicker way to make more calls like the last, if that was a replay and can be made on arrays."""
         recording = self._replayed
-        return recording if recording is not None and recording.takes_arrays else None
-
-    def replay_arrays(self, recording: Recording, arrays: list[Any]) -> Any:
-        """A call with arguments like those that ``recording`` was last replayed on, where it ``suits_thread``.
-
-        ``arrays`` are their tensors, as tensors or NumPy arrays. None if an ordinary call must be made instead.
-        """
-        if self._calls + 1 >= recording.due or recording.obstacle(arrays) is not None:
-            return None
-        try:
-            result = recording.replay(arrays, [], True)
-        except (Stale, Rerun):
-            return None
-        self._calls += 1
-        self._replays += 1
-        return result
+        return Shortcut(self, recording) if recording is not None and recording.takes_arrays else None
 
     def _signature(self, arguments: Arguments) -> _Signature:
         layout = layouts(arguments.tensors)
@@ -256,6 +245,37 @@ class Captured:
             raise CaptureError(f"{self._name} cannot be replayed: {reason}.")
         if is_new and self._on_refusal == "warn":
             warnings.warn(f"{self._name} runs eagerly: {reason}.", CaptureWarning, stacklevel=depth + 1)
+
+
+class Shortcut:
+    """Replays one recording, which returns a flat dict, on arguments that are tensors or NumPy arrays."""
+
+    def __init__(self, captured: Captured, recording: Recording) -> None:
+        self._captured, self._recording = captured, recording
+        self._rest = recording.values([]) + recording.runner.extras
+        self._run, self._draws = recording.runner.program.run, recording.runner.draws
+        self._places = list(recording.behaviour.returned.parts.items())  # type: ignore[union-attr]
+        self._threads, self._uses = 1, 0
+
+    def is_current(self) -> bool:
+        """Whether the recording still stands for a call, and is not due to be compared with one."""
+        captured, recording, uses = self._captured, self._recording, self._uses
+        captured._calls += uses
+        captured._replays += uses
+        recording.replays += uses
+        self._threads, self._uses = torch.get_num_threads(), 0
+        return captured._calls + 1 < recording.due and recording.suits_thread() and recording.obstacle([]) is None
+
+    def __call__(self, values: list[Any]) -> dict[Any, Any] | None:
+        """The result, as arrays; or None, with nothing done, if an ordinary call must be made instead."""
+        values += self._rest
+        if self._run(0, values, self._draws, self._threads, False, True) is not None:
+            return None
+        self._uses += 1
+        result = {}
+        for key, place in self._places:
+            result[key] = values[place]
+        return result
 
 
 def capture(function: Callable[..., Any] | None = None, /, *, strict: bool = False) -> Any:

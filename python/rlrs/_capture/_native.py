@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -75,8 +76,8 @@ class NativeRunner:
         # The view that each value is, and for a buffer the place of the value that owns its memory.
         self._slots: list[Any] = [trace.buffers[buffer].input for buffer in inputs] + list(results)
         self._owners = {buffer: place for place, buffer in enumerate(inputs)}
-        self._extras: list[Any] = []
-        self._draws: list[Callable[[], Any]] = []
+        self.extras: list[Any] = []
+        self.draws: list[Callable[[], Any]] = []
         roles = dict.fromkeys(inputs, "shared")
         for buffer, tensor in lowering.constants.items():
             self._own(Ref(buffer, tensor.dtype, 0, tuple(tensor.shape), tensor.stride()), tensor)
@@ -87,7 +88,7 @@ class NativeRunner:
                     draw.ref.shape, draw.ref.strides, dtype=draw.ref.dtype, device="cpu"
                 )
             self._own(draw.ref, tensor)
-            self._draws.append(_filler(draw, tensor))
+            self.draws.append(_filler(draw, tensor))
             roles[draw.ref.buffer] = "shared"
         self._place_results(results)
         roles = {ref.buffer: "result" for ref in results} | roles
@@ -106,14 +107,14 @@ class NativeRunner:
             )
             slots.append((*home, _dtype_name(ref.dtype), ref.shape, ref.strides))
         described = [(size, roles.get(buffer, "temporary")) for buffer, size in enumerate([*sizes, 0])]
-        self._program = _core.Program(tape, described, slots)
+        self.program = _core.Program(tape, described, slots)
         self._plan_steps(len(inputs) + len(results))
         del lowering.trace
 
     def _own(self, ref: Ref, value: Any = None) -> int:
         self._owners[ref.buffer] = len(self._slots)
         self._slots.append(ref)
-        self._extras.append(value)
+        self.extras.append(value)
         return len(self._slots) - 1
 
     def _covers(self, ref: Ref) -> bool:
@@ -174,14 +175,14 @@ class NativeRunner:
                 is_known, writes = True, [] if kind == "check" else [views[kind in ("map", "reduce")][0]]
             if not is_known or any(roles.get(buffer) == "shared" for buffer in writes):
                 effects.append(number)
-        return tape, min(effects, default=float("inf"))
+        return tape, min(effects, default=math.inf)
 
     def _plan_steps(self, kept: int) -> None:
         """Each step is a call or None, and the values that are no longer needed after it."""
-        homes = self._program.homes()
+        homes = self.program.homes()
         self._steps: list[tuple[Any, list[int]]] = []
         last_use = {}
-        for step, (instruction, places) in enumerate(self._program.steps()):
+        for step, (instruction, places) in enumerate(self.program.steps()):
             call = None if instruction is None else _Call(instruction, self._calls[instruction], self, homes)
             self._steps.append((call, []))
             last_use.update(dict.fromkeys([*places, *(call.places if call else ())], step))
@@ -196,28 +197,23 @@ class NativeRunner:
             if self._owners.get(self._slots[place].buffer) == place and place >= len(self._inputs)
         ]
         self._is_one_run = len(self._steps) == 1 and self._steps[0][0] is None
-        #: NumPy's arrays can stand for the arguments and the results.
-        self.takes_arrays = (
-            self._is_one_run
-            and not self._views
-            and not self._blank
-            and all(ref.is_contiguous for ref in self._slots[len(self._inputs) : kept])
-        )
+        #: One run of the program is a whole replay, which changes no input.
+        self.takes_arrays = self._is_one_run and self._first_effect == math.inf and not (self._views or self._blank)
         calls = [call.op for call, _ in self._steps if call is not None]
         self.in_python = collections.Counter(op.name for op in calls if isinstance(op.func, PythonCall))
         self.in_torch = collections.Counter(op.name for op in calls) - self.in_python
         self._seconds: collections.Counter[str] = collections.Counter()
 
-    def run(self, values: list[Any], timed: bool, arrays: bool) -> None:
-        values += self._extras
-        run, threads = self._program.run, torch.get_num_threads()
+    def run(self, values: list[Any], timed: bool) -> None:
+        values += self.extras
+        run, threads = self.program.run, torch.get_num_threads()
         if self._is_one_run:
-            if (outcome := run(0, values, self._draws, threads, timed, arrays)) is not None:
+            if (outcome := run(0, values, self.draws, threads, timed, False)) is not None:
                 self._fail(0, outcome)
         else:
             for step, (call, done) in enumerate(self._steps):
                 if call is None or not step:
-                    outcome = run(step, values, _NOTHING if step else self._draws, threads, timed, False)
+                    outcome = run(step, values, _NOTHING if step else self.draws, threads, timed, False)
                     if outcome is not None:
                         self._fail(step, outcome)
                 if call is not None:
@@ -225,7 +221,7 @@ class NativeRunner:
                 for place in done:
                     values[place] = None
         for place in self._blank:
-            values[place] = self._program.make(place)
+            values[place] = self.program.make(place)
         for place, owner, ref in self._views:
             values[place] = ref.within(values[owner].detach())
 
@@ -251,13 +247,13 @@ class NativeRunner:
         raise error(f"{message}, at {self._lowering.sources[outcome].where}.")
 
     def summary(self) -> str:
-        kernels, size = len(self._program.times()), self._program.arena_bytes()
-        return f"{kernels} kernels, {len(self._draws)} random draws, {size / 1024:,.0f} KiB of temporaries"
+        kernels, size = len(self.program.times()), self.program.arena_bytes()
+        return f"{kernels} kernels, {len(self.draws)} random draws, {size / 1024:,.0f} KiB of temporaries"
 
     def seconds(self) -> collections.Counter[str]:
         """The time of the timed replays, by kind of work."""
         seconds = self._seconds.copy()
-        for kind, _, spent in self._program.times():
+        for kind, _, spent in self.program.times():
             seconds[kind] += spent  # type: ignore[assignment]
         return seconds
 
@@ -266,7 +262,7 @@ class _Call:
     """An operation that torch or Python does, on a replay's values."""
 
     def __init__(self, instruction: int, op: Op, runner: NativeRunner, homes: list[int]) -> None:
-        self.instruction, self.op, self._make = instruction, op, runner._program.make
+        self.instruction, self.op, self._make = instruction, op, runner.program.make
         # For each view: the value that owns its memory, and whether it is that value itself.
         self._sources = {}
         for ref in op.inputs():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from rlrs._capture import _arguments, _torch
 from rlrs._capture._cuda import GraphRunner
 from rlrs._capture._native import NativeRunner
 from rlrs._capture._observation import Behaviour, Observation, Origin, modes
-from rlrs._capture._trace import Rerun, Stale, Unreplayable
+from rlrs._capture._trace import Buffer, Op, Ref, Rerun, Stale, Trace, Unreplayable, contiguous_strides
 
 _increment_version = torch.autograd.graph.increment_version
 # One replay in this many is timed.
@@ -41,7 +40,6 @@ class Recording:
 
         held, origins = observation.held, [origin for _, origin in behaviour.inputs]
         count = sum(kind == "argument" for kind, _ in origins)
-        self._count = count
         self._rest = [held[key] if kind == "held" else None for kind, key in origins[count:]]
         self._rest += [None] * len(behaviour.results)
         self._grads_read = [(place, origin) for place, origin in enumerate(origins) if origin[0] == "grad"]
@@ -83,28 +81,37 @@ class Recording:
             values[place] = self._find(origin, tensors)
         return values
 
-    def prepare(self) -> None:
-        """Plans the replay. Raises ``Unreplayable``."""
+    def prepare(self, copies: bool) -> None:
+        """Plans the replay, with contiguous ``copies`` of the results if asked. Raises ``Unreplayable``."""
         behaviour = self.behaviour
-        trace = dataclasses.replace(behaviour.trace, buffers=list(behaviour.trace.buffers))
+        trace, results = Trace(list(behaviour.trace.ops), list(behaviour.trace.buffers)), list(behaviour.results)
+        for index, ref in enumerate(results if copies else ()):
+            results[index] = copy = Ref(len(trace.buffers), ref.dtype, 0, ref.shape, contiguous_strides(ref.shape))
+            trace.add_buffer(Buffer(ref.dtype, trace.buffers[ref.buffer].device, copy.end))
+            options = {"memory_format": torch.contiguous_format}
+            trace.ops.append(Op(torch.ops.aten.clone.default, [ref], options, [copy], [], "its result"))
         held = {buffer for buffer, (kind, _) in behaviour.inputs if kind == "held"}
         inputs = {buffer: self.observation.addresses[buffer] for buffer, _ in behaviour.inputs}
-        self.runner = self._make_runner(trace, inputs, behaviour.results, held)
-        touches_arguments = self._argument_grads or any(place < self._count for place in behaviour.changed)
-        self.takes_arrays = self.runner.takes_arrays and not (
-            touches_arguments or behaviour.edits or behaviour.grads or behaviour.twins
+        self.runner = self._make_runner(trace, inputs, results, held)
+        returned = behaviour.returned
+        self.takes_arrays = (
+            copies
+            and self.runner.takes_arrays
+            and not (self._argument_grads or self._grads_read or behaviour.edits or behaviour.grads or behaviour.twins)
+            and type(returned) is _arguments.Built
+            and all(type(place) is int for place in returned.parts.values())
         )
 
     def suits_thread(self) -> bool:
         """Whether this is the thread that it was recorded in, in the same modes."""
         return self._context == (threading.get_ident(), modes()) and not _torch.is_observed()
 
-    def replay(self, tensors: list[Any], containers: list[Any], arrays: bool = False) -> Any:
-        """Raises ``Stale`` or ``Rerun`` if the function has to run itself. ``arrays``: results are NumPy's."""
+    def replay(self, tensors: list[Any], containers: list[Any]) -> Any:
+        """Raises ``Stale`` or ``Rerun`` if the function has to run itself."""
         behaviour, values = self.behaviour, self.values(tensors)
         start = None if self.replays % _TIMED != 1 else time.perf_counter()
         try:
-            self.runner.run(values, start is not None, arrays)
+            self.runner.run(values, start is not None)
         except (Stale, Rerun):
             raise
         except BaseException:

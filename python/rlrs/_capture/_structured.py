@@ -115,8 +115,6 @@ def product(left: Value, right: Value) -> Value:
     """Of two matrices, or of two batches of them."""
     if left.dtype is not FLOAT:
         raise Unsupported
-    if left.shape[-1] == 1:
-        return left * right
     out = left.builder.new((*left.shape[:-1], right.shape[-1]), FLOAT)
     left.builder.emit(
         "product", *(each if each.ndim == 3 else each.unsqueeze(0) for each in (out, left, right))

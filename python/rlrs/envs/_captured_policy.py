@@ -69,21 +69,21 @@ class CapturedPolicy:
 
     Args:
         policy: It returns the TensorDict that it is given.
-        source: The user's module, which is captured only while it is known to be safe, and without a warning where
-            it is not. None captures ``policy`` whatever it is made of.
+        module: The user's policy, which ``policy`` calls.
+        insists: Capture whatever ``module`` is made of, and warn if that fails. Otherwise it is captured only while
+            it is known to be safe, and quietly.
     """
 
     # A recording costs as much as some fifty steps, so a few steps alone are not worth one.
     _EAGER_STEPS = 8
 
-    def __init__(self, policy: Policy, source: Any) -> None:
-        self._policy, self._eager_steps = policy, 0 if source is None else self._EAGER_STEPS
-        admits = None if source is None else functools.partial(has_only_known_modules, source)
-        self.on_tensordicts, self.on_entries = (
-            Captured(each, "warn" if source is None else "ignore", admits, name="The policy")
-            for each in (policy, functools.partial(other_entries, policy))
-        )
-        self._recording: Any = None
+    def __init__(self, policy: Policy, module: Any, insists: bool) -> None:
+        self._policy, self._eager_steps = policy, 0 if insists else self._EAGER_STEPS
+        self._is_known = functools.partial(has_only_known_modules, module)
+        options: Any = ("warn", None, "The policy") if insists else ("ignore", self._is_known, "The policy")
+        self.on_tensordicts = Captured(policy, *options)
+        self.on_entries = Captured(functools.partial(other_entries, policy), *options, copies=True)
+        self._shortcut: Any = None
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         self._eager_steps -= 1
@@ -95,17 +95,21 @@ class CapturedPolicy:
         self._eager_steps -= 1
         if self._eager_steps >= 0:
             return other_entries(self._policy, batch_size, device, carried, observed)
+        self._shortcut = None
         others = self.on_entries(batch_size, device, carried, observed)
-        self._recording, self._keys = self.on_entries.replayed_flat(), [*carried, *observed]
+        self._shortcut, self._keys = self.on_entries.shortcut(), [*carried, *observed]
+        # Nothing that an environment does changes a known module, so that is looked at once a batch.
+        self._each_step = self._shortcut is not None and not self._is_known()
         return others
 
     def begin(self) -> None:
-        """Called before each stretch of steps, between two of which the thread or torch's modes may differ."""
-        if self._recording is not None and not self._recording.suits_thread():
-            self._recording = None
+        """Called before each batch of steps."""
+        if self._shortcut is not None and not self._shortcut.is_current():
+            self._shortcut = None
 
     def replay(self, carried: dict[Key, Any], frame: Frame) -> dict[Key, Any] | None:
         """``other_entries`` as arrays, with no tensor made; or None, if that method has to be called."""
-        if self._recording is None or [*carried, *frame] != self._keys:
+        shortcut = self._shortcut
+        if shortcut is None or [*carried, *frame] != self._keys or (self._each_step and not shortcut.is_current()):
             return None
-        return self.on_entries.replay_arrays(self._recording, [*carried.values(), *frame.values()])
+        return shortcut([*carried.values(), *frame.values()])

@@ -5,6 +5,7 @@
 //! instructions cannot express is a [`Instruction::Call`], which the plan's owner makes between two runs.
 
 mod access;
+mod fold;
 mod kernels;
 mod plan;
 mod schedule;
@@ -14,5 +15,5 @@ mod team;
 mod validate;
 
 pub use plan::{Failure, Plan, Step};
-pub use tape::{Buffer, DType, Instruction, MapOp, Operand, ReduceOp, Role, Tape, View};
+pub use tape::{Buffer, DType, Finish, Instruction, MapOp, Operand, ReduceOp, Role, Tape, View};
 pub use validate::Invalid;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use pulp::Arch;
 
+use crate::fold::fold;
 use crate::kernels::{Context, Kernel, Line, Memory, lines};
 use crate::schedule::schedule;
 use crate::simplify::{Numbered, simplify};
@@ -58,7 +59,7 @@ impl Plan {
     pub fn for_arch(tape: &Tape, arch: Arch) -> Result<Self, Invalid> {
         validate(tape)?;
         let (instructions, homes) = simplify(tape);
-        let groups = schedule(tape, instructions);
+        let groups = schedule(tape, fold(tape, instructions));
 
         let mut owners: Vec<bool> =
             tape.buffers.iter().map(|buffer| buffer.role != Role::Temporary).collect();

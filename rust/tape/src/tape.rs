@@ -113,6 +113,18 @@ pub enum ReduceOp {
     Argmin,
 }
 
+/// What is done to a product before it is stored, in this order. The planner fills it in from the elementwise
+/// instructions that follow.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Finish {
+    /// A contiguous row, which is added to each.
+    pub bias: Option<View>,
+    /// Negative elements become zero.
+    pub rectify: bool,
+    /// Contiguous, with as many elements as the result, which becomes zero where these are not above zero.
+    pub gate: Option<View>,
+}
+
 /// Except in `Map` and `Scatter`, `out` is contiguous, and no input is in its buffer.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Instruction {
@@ -121,7 +133,7 @@ pub enum Instruction {
     /// Reduces the dimensions of `input` that follow those of `out`.
     Reduce { op: ReduceOp, out: View, input: View },
     /// `[batch, m, n]` from `[batch, m, k]` and `[batch, k, n]`.
-    Product { out: View, left: View, right: View },
+    Product { out: View, left: View, right: View, finish: Finish },
     /// `out[i] = source[i, index[i]]`. It fails on an index that is out of range.
     Gather { out: View, source: View, index: View },
     /// `out[i, index[i]] = source[i]`, or `+=`. It fails likewise, and then writes nothing.
@@ -162,7 +174,9 @@ impl Instruction {
                 .filter_map(|input| if let Operand::View(view) = input { Some(view) } else { None })
                 .collect(),
             Self::Reduce { input, .. } | Self::Check { input } => vec![input],
-            Self::Product { left, right, .. } => vec![left, right],
+            Self::Product { left, right, finish, .. } => {
+                [left, right].into_iter().chain(&finish.bias).chain(&finish.gate).collect()
+            }
             Self::Gather { source, index, .. } | Self::Scatter { source, index, .. } => vec![source, index],
             Self::Scan { a, b, ends, .. } => vec![a, b, ends],
             Self::Call { .. } => vec![],
@@ -192,7 +206,9 @@ impl Instruction {
                 .chain([out])
                 .collect(),
             Self::Reduce { out, input, .. } => vec![input, out],
-            Self::Product { out, left, right } => vec![left, right, out],
+            Self::Product { out, left, right, finish } => {
+                [left, right, out].into_iter().chain(&mut finish.bias).chain(&mut finish.gate).collect()
+            }
             Self::Gather { out, source, index } | Self::Scatter { out, source, index, .. } => {
                 vec![source, index, out]
             }

@@ -66,13 +66,21 @@ fn check(tape: &Tape, instruction: &Instruction) -> Checked {
             let result = if matches!(op, ReduceOp::Argmax | ReduceOp::Argmin) { Int64 } else { input.dtype };
             require(out.dtype == result && (*op, result) != (ReduceOp::Sum, Bool), "wrong dtypes")
         }
-        Instruction::Product { out, left, right } => {
+        Instruction::Product { out, left, right, finish } => {
             require([out, left, right].iter().all(|view| view.dtype == Float32), "a product takes floats")?;
             let fits = matches!(
                 (&out.shape[..], &left.shape[..]),
                 (&[batch, m, n], &[same, rows, k]) if (same, rows) == (batch, m) && right.shape == [batch, k, n]
             );
-            require(fits, "the shapes do not suit a product")
+            require(fits, "the shapes do not suit a product")?;
+            let is_floats = |view: &Option<View>, count: usize| {
+                view.iter()
+                    .all(|view| view.dtype == Float32 && view.count() == count && Access::of(view).is_dense())
+            };
+            require(
+                is_floats(&finish.bias, out.shape[2]) && is_floats(&finish.gate, out.count()),
+                "a wrong finish",
+            )
         }
         Instruction::Gather { out, source, index } => indexes(index, out, source),
         Instruction::Scatter { out, source, index, .. } => indexes(index, source, out),

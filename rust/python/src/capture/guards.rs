@@ -1,9 +1,11 @@
 //! Whether the Python state that a recording read is still the same.
 
+use std::ptr::null_mut;
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use pyo3::{PyTraverseError, PyVisit};
+use pyo3::{PyTraverseError, PyVisit, ffi};
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -43,31 +45,55 @@ fn same(a: &Bound<PyAny>, b: &Bound<PyAny>) -> bool {
         && a.eq(b).unwrap_or(false)
 }
 
+/// `same`, for a borrowed pointer that may be null, without touching a reference count if it is the very object.
+///
+/// # Safety
+/// `found` is null or alive.
+#[inline(always)]
+unsafe fn matches(py: Python, found: *mut ffi::PyObject, expected: Option<&Py<PyAny>>) -> bool {
+    match expected {
+        Some(expected) if !found.is_null() => {
+            found == expected.as_ptr()
+                || same(&unsafe { Bound::from_borrowed_ptr(py, found) }, expected.bind(py))
+        }
+        _ => found.is_null() && expected.is_none(),
+    }
+}
+
 impl Guard {
+    /// There are hundreds at each call, so dicts and lists are read through the C interface.
+    #[inline(always)]
     fn holds(&self, py: Python) -> PyResult<bool> {
-        let (holder, key) = (self.holder.bind(py), self.key.bind(py));
-        let is_next = |expected: &Py<PyAny>, found: Bound<PyAny>| same(&found, expected.bind(py));
-        let is_expected = |found: Option<Bound<PyAny>>| match (found, self.expected.first()) {
-            (Some(found), Some(expected)) => is_next(expected, found),
-            (found, expected) => found.is_none() && expected.is_none(),
-        };
-        Ok(match self.kind {
-            Kind::Item => is_expected(holder.cast::<PyDict>()?.get_item(key)?),
-            Kind::Attribute => is_expected(holder.getattr(key.cast::<PyString>()?).ok()),
-            Kind::Present => !holder.getattr(key.cast::<PyString>()?)?.is_none(),
-            Kind::Dict => {
-                let dict = holder.cast::<PyDict>()?;
-                2 * dict.len() == self.expected.len()
-                    && (self.expected.chunks_exact(2).zip(dict))
-                        .all(|(pair, (key, value))| is_next(&pair[0], key) && is_next(&pair[1], value))
-            }
-            Kind::List => {
-                let list = holder.cast::<PyList>()?;
-                list.len() == self.expected.len()
-                    && self.expected.iter().zip(list).all(|(a, b)| is_next(a, b))
-            }
-            Kind::Call => holder.call0()?.eq(self.expected.first())?,
-        })
+        let (holder, key, expected) = (self.holder.as_ptr(), self.key.as_ptr(), &self.expected);
+        // SAFETY: the GIL is held, `Guards::new` checked each holder's type, and what is borrowed is used at once.
+        unsafe {
+            Ok(match self.kind {
+                Kind::Item => matches(py, ffi::PyDict_GetItem(holder, key), expected.first()),
+                Kind::Attribute | Kind::Present => {
+                    let found = Bound::from_owned_ptr_or_err(py, ffi::PyObject_GetAttr(holder, key)).ok();
+                    match self.kind {
+                        Kind::Present => found.is_some_and(|found| !found.is_none()),
+                        _ => matches(py, found.as_ref().map_or(null_mut(), Bound::as_ptr), expected.first()),
+                    }
+                }
+                Kind::Dict => {
+                    let (mut position, mut key, mut value) = (0, null_mut(), null_mut());
+                    2 * ffi::PyDict_Size(holder) as usize == expected.len()
+                        && expected.chunks_exact(2).all(|pair| {
+                            ffi::PyDict_Next(holder, &mut position, &mut key, &mut value) != 0
+                                && key == pair[0].as_ptr()
+                                && matches(py, value, Some(&pair[1]))
+                        })
+                }
+                Kind::List => {
+                    (0..).zip(expected).all(|(index, expected)| {
+                        index < ffi::PyList_Size(holder)
+                            && matches(py, ffi::PyList_GetItem(holder, index), Some(expected))
+                    }) && ffi::PyList_Size(holder) as usize == expected.len()
+                }
+                Kind::Call => self.holder.bind(py).call0()?.eq(expected.first())?,
+            })
+        }
     }
 }
 
@@ -80,16 +106,17 @@ type RawGuard = (String, Py<PyAny>, Py<PyAny>, Vec<Py<PyAny>>);
 impl Guards {
     /// Each guard is its kind, in lower case, and then the other fields of [`Guard`].
     #[new]
-    fn new(guards: Vec<RawGuard>) -> PyResult<Self> {
+    fn new(py: Python, guards: Vec<RawGuard>) -> PyResult<Self> {
         let guard = |(kind, holder, key, expected): RawGuard| {
+            let is_dict = holder.bind(py).is_instance_of::<PyDict>();
             let kind = match kind.as_str() {
-                "item" => Kind::Item,
+                "item" if is_dict => Kind::Item,
                 "attribute" => Kind::Attribute,
                 "present" => Kind::Present,
-                "dict" => Kind::Dict,
-                "list" => Kind::List,
+                "dict" if is_dict => Kind::Dict,
+                "list" if holder.bind(py).is_instance_of::<PyList>() => Kind::List,
                 "call" => Kind::Call,
-                _ => return Err(PyValueError::new_err(format!("No guard is of the kind {kind:?}."))),
+                _ => return Err(PyValueError::new_err(format!("No guard of the kind {kind:?} takes this."))),
             };
             Ok(Guard { kind, holder, key, expected })
         };

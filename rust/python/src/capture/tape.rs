@@ -52,7 +52,12 @@ impl Tape {
     }
 
     fn product(&mut self, out: RawView, left: RawView, right: RawView) -> PyResult<()> {
-        self.0.push(Instruction::Product { out: view(out)?, left: view(left)?, right: view(right)? });
+        self.0.push(Instruction::Product {
+            out: view(out)?,
+            left: view(left)?,
+            right: view(right)?,
+            finish: Default::default(),
+        });
         Ok(())
     }
 

@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::operators::{Ints, apply};
-use super::{Context, Memory};
+use super::operators::{CHUNK, Ints, apply};
+use super::{Context, Memory, prefetch};
 use crate::access::Access;
 use crate::schedule::fusible;
 use crate::simplify::Numbered;
@@ -107,6 +107,8 @@ struct Place {
     offset: usize,
     /// Zero for a register.
     step: usize,
+    /// It is a register of one chunk, which stands for all.
+    repeats: bool,
 }
 
 impl Place {
@@ -116,16 +118,34 @@ impl Place {
         (access.is_dense() && access.dtype != DType::Bool).then_some(Self {
             buffer: access.buffer,
             offset: access.offset * step,
+            repeats: false,
             step,
         })
+    }
+}
+
+/// A view that goes through a register.
+struct Route {
+    access: Access,
+    /// Each position's element, if the view is small and its runs are too short to be worth a loop each.
+    offsets: Vec<u32>,
+}
+
+impl Route {
+    fn new(access: &Access) -> Self {
+        let (run, count) = (access.inner().0, access.count());
+        let is_listed =
+            run < 24 && (run + 1..=1 << 14).contains(&count) && u32::try_from(access.bytes().end).is_ok();
+        let offsets = access.offsets().take(if is_listed { count } else { 0 }).map(|offset| offset as u32);
+        Self { access: access.clone(), offsets: offsets.collect() }
     }
 }
 
 enum Action {
     Float(f32, Place),
     Int(i64, Place),
-    Load(Access, Place),
-    Store(Place, Access),
+    Load(Route, Place),
+    Store(Place, Route),
     Apply(MapOp, Ints, [Place; 3], Place),
 }
 
@@ -134,6 +154,8 @@ pub(crate) struct Map {
     /// What is the same for every block, and so is done once.
     setup: Vec<Action>,
     body: Vec<Action>,
+    /// The contiguous arrays. Each action of a block prefetches the next block of one of them.
+    streams: Vec<Place>,
     scratch_bytes: usize,
     /// The positions do not affect each other, so threads may share them.
     independent: bool,
@@ -166,7 +188,14 @@ impl Map {
         let is_written = |load: &Access| stores.iter().any(|(store, _)| store.may_overlap(load));
 
         let independent = fusible(&group[0].1).is_some();
-        let mut map = Self { count, setup: Vec::new(), body: Vec::new(), scratch_bytes: 0, independent };
+        let mut map = Self {
+            count,
+            setup: Vec::new(),
+            body: Vec::new(),
+            streams: Vec::new(),
+            scratch_bytes: 0,
+            independent,
+        };
         let mut places = vec![Place::default(); nodes.len()];
         // Free registers of floats and of integers; and whether each node has one that is freed when it dies.
         let (mut free, mut borrows) = ([Vec::new(), Vec::new()], vec![false; nodes.len()]);
@@ -181,8 +210,7 @@ impl Map {
                 Node::Op(..) => {
                     let is_needed = |target: &Access| {
                         loads.get(&target.buffer).into_iter().flatten().any(|&load| {
-                            matches!(&nodes[load], Node::Load(access) if access.may_overlap(target))
-                                && last_use[load] >= Some(number)
+                            matches!(&nodes[load], Node::Load(access) if access.may_overlap(target) && last_use[load] >= Some(number + usize::from(access == target)))
                         })
                     };
                     let direct = targets.iter().position(|to| Place::within(to).is_some() && !is_needed(to));
@@ -195,17 +223,18 @@ impl Map {
                 Node::Op(..) => false,
                 _ => true,
             };
-            let int = graph.is_int(number);
+            let repeats = constant && !matches!(node, Node::Load(access) if !access.repeats_within(CHUNK));
+            let (int, repeats) = (graph.is_int(number), repeats && targets.is_empty());
             borrows[number] = in_memory.is_none() && !constant;
             let reused = if borrows[number] { free[usize::from(int)].pop() } else { None };
-            let place = in_memory.or(reused).unwrap_or_else(|| map.new_register(int));
+            let place = in_memory.or(reused).unwrap_or_else(|| map.new_register(int, repeats));
             places[number] = place;
             let actions = if constant { &mut map.setup } else { &mut map.body };
             match node {
                 Node::Float(bits) => actions.push(Action::Float(f32::from_bits(*bits), place)),
                 Node::Int(value) => actions.push(Action::Int(*value, place)),
                 Node::Load(access) if in_memory.is_none() => {
-                    actions.push(Action::Load(access.clone(), place))
+                    actions.push(Action::Load(Route::new(access), place))
                 }
                 Node::Load(_) => {}
                 Node::Op(op, ints, operands) => {
@@ -218,16 +247,25 @@ impl Map {
                     }
                 }
             }
-            late.extend(targets.into_iter().map(|target| Action::Store(place, target.clone())));
+            late.extend(targets.into_iter().map(|target| Action::Store(place, Route::new(target))));
         }
         map.body.extend(late);
+        if count > BLOCK {
+            let loaded = nodes
+                .iter()
+                .filter_map(|node| if let Node::Load(access) = node { Some(access) } else { None });
+            let stored = stores.iter().map(|(access, _)| access);
+            let unique = stored.filter(|&access| !graph.numbers.contains_key(&Node::Load(access.clone())));
+            map.streams = loaded.chain(unique).filter_map(Place::within).collect();
+        }
         map
     }
 
-    fn new_register(&mut self, int: bool) -> Place {
+    fn new_register(&mut self, int: bool, repeats: bool) -> Place {
         let offset = self.scratch_bytes;
-        self.scratch_bytes += (self.count.min(BLOCK) * if int { 8 } else { 4 }).next_multiple_of(64);
-        Place { buffer: 0, offset, step: 0 }
+        self.scratch_bytes += (self.count.min(if repeats { CHUNK } else { BLOCK }) * if int { 8 } else { 4 })
+            .next_multiple_of(64);
+        Place { buffer: 0, offset, step: 0, repeats }
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -240,8 +278,8 @@ impl Map {
         };
         let of = |action: &Action| match action {
             Action::Float(..) | Action::Int(..) => vec![],
-            Action::Load(access, _) => vec![access.buffer],
-            Action::Store(place, access) => [in_memory(&[*place]), vec![access.buffer]].concat(),
+            Action::Load(route, _) => vec![route.access.buffer],
+            Action::Store(place, route) => [in_memory(&[*place]), vec![route.access.buffer]].concat(),
             Action::Apply(_, _, [a, b, c], out) => in_memory(&[*a, *b, *c, *out]),
         };
         self.setup.iter().chain(&self.body).flat_map(of).collect()
@@ -295,8 +333,13 @@ impl Part<'_> {
         let (mut start, mut setup) = (self.positions.start, &self.map.setup[..]);
         while start < self.positions.end {
             let len = BLOCK.min(self.positions.end - start);
+            let mut streams = self.map.streams.iter();
             for actions in [std::mem::take(&mut setup), &self.map.body] {
                 for action in actions {
+                    if let Some(stream) = streams.next() {
+                        let next = self.at(stream, start + BLOCK);
+                        (0..BLOCK * 4).step_by(64).for_each(|line| prefetch(next.wrapping_add(line)));
+                    }
                     unsafe { self.act::<FUSED>(action, start, len) };
                 }
             }
@@ -307,23 +350,29 @@ impl Part<'_> {
     #[inline(always)]
     unsafe fn act<const FUSED: bool>(&self, action: &Action, start: usize, len: usize) {
         use std::slice::from_raw_parts_mut;
+        let len = match action {
+            Action::Float(_, to) | Action::Int(_, to) | Action::Load(_, to) if to.repeats => len.min(CHUNK),
+            _ => len,
+        };
         unsafe {
             match action {
                 Action::Apply(op, ints, [a, b, c], out) => {
-                    let operands = [self.at(a, start), self.at(b, start), self.at(c, start)];
+                    let input =
+                        |place: &Place| (self.at(place, start), if place.repeats { 0 } else { CHUNK });
+                    let operands = [input(a), input(b), input(c)];
                     apply::<FUSED>(*op, *ints, self.at(out, start), operands, len);
                 }
                 Action::Float(value, to) => from_raw_parts_mut(self.at(to, start).cast(), len).fill(*value),
                 Action::Int(value, to) => from_raw_parts_mut(self.at(to, start).cast(), len).fill(*value),
-                Action::Load(access, to) => match access.dtype {
-                    DType::Float32 => self.transfer::<f32, true>(access, to, start, len),
-                    DType::Int64 => self.transfer::<i64, true>(access, to, start, len),
-                    DType::Bool => self.transfer::<u8, true>(access, to, start, len),
+                Action::Load(route, to) => match route.access.dtype {
+                    DType::Float32 => self.transfer::<f32, true>(route, to, start, len),
+                    DType::Int64 => self.transfer::<i64, true>(route, to, start, len),
+                    DType::Bool => self.transfer::<u8, true>(route, to, start, len),
                 },
-                Action::Store(from, access) => match access.dtype {
-                    DType::Float32 => self.transfer::<f32, false>(access, from, start, len),
-                    DType::Int64 => self.transfer::<i64, false>(access, from, start, len),
-                    DType::Bool => self.transfer::<u8, false>(access, from, start, len),
+                Action::Store(from, route) => match route.access.dtype {
+                    DType::Float32 => self.transfer::<f32, false>(route, from, start, len),
+                    DType::Int64 => self.transfer::<i64, false>(route, from, start, len),
+                    DType::Bool => self.transfer::<u8, false>(route, from, start, len),
                 },
             }
         }
@@ -333,14 +382,14 @@ impl Part<'_> {
     #[inline(always)]
     unsafe fn transfer<T: Stored, const LOADS: bool>(
         &self,
-        access: &Access,
+        Route { access, offsets }: &Route,
         place: &Place,
         start: usize,
         len: usize,
     ) {
         let (array, block) =
             (self.memory.start::<T>(access.buffer), self.at(place, start).cast::<T::Value>());
-        let (size, stride) = access.inner();
+        let (_, stride) = access.inner();
         macro_rules! with_stride {
             ($stride:expr) => {
                 for run in access.runs(start, len) {
@@ -356,9 +405,19 @@ impl Part<'_> {
             };
         }
         unsafe {
+            if !offsets.is_empty() {
+                for (i, &offset) in offsets[start..start + len].iter().enumerate() {
+                    if LOADS {
+                        *block.add(i) = (*array.add(offset as usize)).value();
+                    } else {
+                        *array.add(offset as usize) = T::stored(*block.add(i));
+                    }
+                }
+                return;
+            }
             match stride {
-                0 if size >= 8 => with_stride!(0),
-                1 if size >= 8 => with_stride!(1),
+                0 => with_stride!(0),
+                1 => with_stride!(1),
                 _ => with_stride!(stride),
             }
         }

@@ -9,6 +9,7 @@ mod math;
 mod operators;
 mod product;
 mod reduce;
+mod tiles;
 
 use pulp::Arch;
 
@@ -41,6 +42,17 @@ impl Memory<'_> {
     fn start<T>(self, buffer: usize) -> *mut T {
         self.0[buffer].cast()
     }
+}
+
+/// Asks for the line that holds `address`, which need not be valid.
+#[inline(always)]
+fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
 }
 
 pub(crate) struct Context<'a> {
@@ -128,8 +140,8 @@ impl Kernel {
             Instruction::Scan { out, a, b, ends, forward } => {
                 Self::Scan(reduce::Scan::new([out, a, b, ends], *forward))
             }
-            Instruction::Product { out, left, right } => {
-                Self::Product(product::Product::new(out, left, right))
+            Instruction::Product { out, left, right, finish } => {
+                Self::Product(product::Product::new(out, left, right, finish))
             }
             Instruction::Gather { out, source, index } => {
                 Self::Index(index::Index::gather(out, source, index))

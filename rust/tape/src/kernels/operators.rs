@@ -1,7 +1,5 @@
 //! One elementwise operation on one block of values.
 
-use std::slice::{from_raw_parts, from_raw_parts_mut};
-
 use super::Element;
 use super::math::{self, SINE_RANGE};
 use crate::tape::MapOp;
@@ -19,27 +17,48 @@ fn flag(holds: bool) -> f32 {
     if holds { 1. } else { 0. }
 }
 
+/// By bits: the compiler would choose between the two addresses, one element at a time.
+#[inline(always)]
+fn select(condition: f32, a: f32, b: f32) -> f32 {
+    let mask = u32::from(condition != 0.).wrapping_neg();
+    f32::from_bits(a.to_bits() & mask | b.to_bits() & !mask)
+}
+
+/// Values are taken this many at a time.
+pub(super) const CHUNK: usize = 32;
+
+/// Where an operand's values start, and the distance from each chunk to the next: a chunk, or zero if it repeats.
+pub(super) type Input = (*mut u8, usize);
+
 macro_rules! each {
     ($out:ident: $result:ty, $len:ident, $($name:ident: $type:ty),+ => $value:expr) => {{
-        #[inline(always)]
-        fn apply<const FUSED: bool>(out: &mut [$result], $($name: &[$type]),+) {
-            for i in 0..out.len() {
-                $(let $name = $name[i];)+
-                out[i] = $value;
+        let mut out = $out.cast::<$result>();
+        $(let mut $name = ($name.0.cast::<$type>(), $name.1);)+
+        for _ in 0..$len / CHUNK {
+            let mut results = [<$result>::default(); CHUNK];
+            for (i, result) in results.iter_mut().enumerate() {
+                $(let $name = *$name.0.add(i);)+
+                *result = $value;
             }
+            out.cast::<[$result; CHUNK]>().write(results);
+            out = out.add(CHUNK);
+            $($name.0 = $name.0.add($name.1);)+
         }
-        apply::<FUSED>(from_raw_parts_mut($out.cast(), $len), $(from_raw_parts($name.cast(), $len)),+)
+        for i in 0..$len % CHUNK {
+            $(let $name = *$name.0.add(i);)+
+            *out.add(i) = $value;
+        }
     }};
 }
 
 /// # Safety
-/// `out` and the operands that `op` takes are `len` values each, and `out` overlaps none of them.
+/// `out` and the operands that `op` takes are `len` values each, and `out` is either one of them or overlaps none.
 #[inline(always)]
 pub(super) unsafe fn apply<const FUSED: bool>(
     op: MapOp,
     ints: Ints,
     out: *mut u8,
-    [a, b, c]: [*mut u8; 3],
+    [a, b, c]: [Input; 3],
     len: usize,
 ) {
     use MapOp::*;
@@ -62,12 +81,15 @@ pub(super) unsafe fn apply<const FUSED: bool>(
                 Ne => each!(out: f32, len, a: i64, b: i64 => flag(a != b)),
                 Lt => each!(out: f32, len, a: i64, b: i64 => flag(a < b)),
                 Le => each!(out: f32, len, a: i64, b: i64 => flag(a <= b)),
-                Where => each!(out: i64, len, a: f32, b: i64, c: i64 => if a != 0. { b } else { c }),
+                Where => each!(out: i64, len, a: f32, b: i64, c: i64 => c ^ (b ^ c) & -i64::from(a != 0.)),
                 // `validate` leaves only `Copy`.
                 _ => each!(out: i64, len, a: i64 => a),
             };
         }
-        let is_near = || from_raw_parts(a.cast::<f32>(), len).iter().all(|x| x.abs() <= SINE_RANGE);
+        let is_near = || {
+            (0..if a.1 == 0 { len.min(CHUNK) } else { len })
+                .fold(true, |all, i| all & ((*a.0.cast::<f32>().add(i)).abs() <= SINE_RANGE))
+        };
         match op {
             Copy if ints.result => each!(out: i64, len, a: f32 => to_integer(a)),
             Copy => each!(out: f32, len, a: f32 => a),
@@ -103,7 +125,7 @@ pub(super) unsafe fn apply<const FUSED: bool>(
             Lt => each!(out: f32, len, a: f32, b: f32 => flag(a < b)),
             Le => each!(out: f32, len, a: f32, b: f32 => flag(a <= b)),
             MulAdd => each!(out: f32, len, a: f32, b: f32, c: f32 => math::mul_add::<FUSED>(a, b, c)),
-            Where => each!(out: f32, len, a: f32, b: f32, c: f32 => if a != 0. { b } else { c }),
+            Where => each!(out: f32, len, a: f32, b: f32, c: f32 => select(a, b, c)),
         }
     }
 }

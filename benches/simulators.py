@@ -29,7 +29,13 @@ class Bare:
         else:
             options = {"frameskip": 1} if name.startswith("ALE") and importlib.import_module("ale_py") else {}
             self.env = gymnasium.make(name, **options)
-            self.actions = random.integers(self.env.action_space.n, size=1000).tolist()
+            space = self.env.action_space
+            if isinstance(space, gymnasium.spaces.Box):
+                self.actions = list(
+                    random.uniform(space.low, space.high, (1000, *space.shape)).astype(space.dtype)
+                )
+            else:
+                self.actions = random.integers(space.n, size=1000).tolist()
         self.is_gym, self.limit, self.age = name != "cheetah", EPISODE if counted else None, 0
         self.env.reset()
 

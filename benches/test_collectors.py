@@ -1,4 +1,4 @@
-"""Collectors with a random policy and 100 frames a batch, per frame."""
+"""Collectors with 100 frames a batch, per frame: with a network for a policy, and with random actions."""
 
 import contextlib
 import functools
@@ -8,7 +8,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+import torch
 from simulators import Bare, make_env, run_bare, start_bare
+from tensordict.nn import TensorDictModule, TensorDictSequential
 
 BATCH = 100
 FRAMES = 20 * BATCH
@@ -26,11 +28,14 @@ def stack():
         yield stack
 
 
-def collecting(stack, package, kind, name, counted):
+def collecting(stack, package, kind, name, counted, make_policy=None, **options):
     """A function that collects more frames, by default FRAMES."""
     make = functools.partial(make_env, package, name, counted)
     build = getattr(importlib.import_module(f"{package}.collectors"), kind)
-    collector = build(make if kind == "Collector" else [make, make], None, frames_per_batch=BATCH)
+    policy = make_policy and make_policy(importlib.import_module(f"{package}.modules"), make().action_spec)
+    collector = build(
+        make if kind == "Collector" else [make, make], policy, frames_per_batch=BATCH, **options
+    )
     stack.callback(collector.shutdown)
     batches = iter(collector)
 
@@ -52,6 +57,43 @@ def bare(stack, kind, name, counted):
     return lambda: [future.result() for future in [pool.submit(run_bare, FRAMES // 2) for pool in pools]]
 
 
+def greedy(modules, spec):
+    network = modules.MLP(4, 2, num_cells=[120, 84], activation_class=torch.nn.ReLU)
+    return TensorDictSequential(
+        modules.QValueActor(network, spec=spec), modules.EGreedyModule(spec, 0.1, 0.1)
+    )
+
+
+def gaussian(modules, spec):
+    network = torch.nn.Sequential(modules.MLP(3, 2, num_cells=[64, 64]), modules.NormalParamExtractor())
+    return modules.ProbabilisticActor(
+        TensorDictModule(network, ["observation"], ["loc", "scale"]),
+        ["loc", "scale"],
+        spec=spec,
+        distribution_class=modules.TanhNormal,
+        distribution_kwargs={"low": spec.space.low, "high": spec.space.high},
+        return_log_prob=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "policy", "label"),
+    [
+        ("CartPole-v1", greedy, "ε-greedy Q-network (120, 84)"),
+        ("Pendulum-v1", gaussian, "TanhNormal actor (64, 64) with log-probability"),
+    ],
+    ids=["CartPole", "Pendulum"],
+)
+def test_network(race, stack, name, policy, label):
+    arguments = ("Collector", name, False)
+    calls = {
+        "rlrs": collecting(stack, "rlrs", *arguments, policy),
+        "TorchRL": collecting(stack, "torchrl", *arguments, policy),
+        "bare": bare(stack, *arguments),
+    }
+    race(f"Collector, {name}, {label}, a frame", calls, targets={"TorchRL": 15}, per=FRAMES, rounds=9)
+
+
 def test_cartpole(race, stack):
     arguments = ("Collector", "CartPole-v1", False)
     calls = {
@@ -59,7 +101,9 @@ def test_cartpole(race, stack):
         "TorchRL": collecting(stack, "torchrl", *arguments),
         "bare": bare(stack, *arguments),
     }
-    race("Collector, CartPole-v1, a frame", calls, targets={"TorchRL": 8}, per=FRAMES, rounds=7)
+    race(
+        "Collector, CartPole-v1, random actions, a frame", calls, targets={"TorchRL": 8}, per=FRAMES, rounds=7
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -264,7 +264,11 @@ class Shortcut:
         captured._replays += uses
         recording.replays += uses
         self._threads, self._uses = torch.get_num_threads(), 0
-        return captured._calls + 1 < recording.due and recording.suits_thread() and recording.obstacle([]) is None
+        return (
+            captured._calls + 1 < recording.due
+            and recording.suits_thread()
+            and recording.obstacle([]) is None
+        )
 
     def __call__(self, values: list[Any]) -> dict[Any, Any] | None:
         """The result, as arrays; or None, with nothing done, if an ordinary call must be made instead."""

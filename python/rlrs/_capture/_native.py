@@ -61,10 +61,13 @@ class NativeRunner:
         trace: It gains buffers.
         inputs: Their buffers in order, with their addresses when the call was recorded.
         results: The views that outlive a replay.
-        held: The inputs that are the same tensors at every call.
+        checked: The number of inputs, at the start, whose layout the caller has checked already.
+        offered: The places of results whose tensors the caller can bring. It must bring those of ``brought``.
     """
 
-    def __init__(self, trace: Trace, inputs: dict[int, int], results: list[Ref], held: set[int]) -> None:
+    def __init__(
+        self, trace: Trace, inputs: dict[int, int], results: list[Ref], checked: int, offered: set[int]
+    ) -> None:
         self._lowering = lowering = Lowering(trace)
         self._buffers, self._inputs = trace.buffers, inputs
         self._homes = overlapping(trace, inputs, {ref.buffer for op in trace.ops for ref in op.written})
@@ -78,9 +81,13 @@ class NativeRunner:
         self._owners = {buffer: place for place, buffer in enumerate(inputs)}
         self.extras: list[Any] = []
         self.draws: list[Callable[[], Any]] = []
-        roles = dict.fromkeys(inputs, "shared")
+        used = {self._homes.get(ref.buffer, [ref.buffer])[0] for op in trace.ops for ref in op.inputs()}
+        roles = {
+            buffer: "shared" if place >= checked or self._homes[buffer][0] in used else "temporary"
+            for place, buffer in enumerate(inputs)
+        }
         for buffer, tensor in lowering.constants.items():
-            self._own(Ref(buffer, tensor.dtype, 0, tuple(tensor.shape), tensor.stride()), tensor)
+            self._own(Ref.of(buffer, tensor), tensor)
             roles[buffer] = "shared"
         for draw in lowering.draws:
             with torch.inference_mode(False):
@@ -91,7 +98,14 @@ class NativeRunner:
             self.draws.append(_filler(draw, tensor))
             roles[draw.ref.buffer] = "shared"
         self._place_results(results)
+        # Their memory may still be in use until they are written, so writing them is an effect.
+        self.brought = {
+            place
+            for place in offered
+            if self._owners[buffer := self._slots[place].buffer] == place and buffer not in self._made
+        }
         roles = {ref.buffer: "result" for ref in results} | roles
+        roles |= {self._slots[place].buffer: "shared" for place in self.brought}
 
         tape, self._first_effect = self._tape(roles)
         sizes = [buffer.size * buffer.dtype.itemsize for buffer in self._buffers]
@@ -198,7 +212,9 @@ class NativeRunner:
         ]
         self._is_one_run = len(self._steps) == 1 and self._steps[0][0] is None
         #: One run of the program is a whole replay, which changes no input.
-        self.takes_arrays = self._is_one_run and self._first_effect == math.inf and not (self._views or self._blank)
+        self.takes_arrays = (
+            self._is_one_run and self._first_effect == math.inf and not (self._views or self._blank)
+        )
         calls = [call.op for call, _ in self._steps if call is not None]
         self.in_python = collections.Counter(op.name for op in calls if isinstance(op.func, PythonCall))
         self.in_torch = collections.Counter(op.name for op in calls) - self.in_python
@@ -302,4 +318,4 @@ class _Call:
                     raise CaptureError(
                         f"{op.name} returned another shape than when it was recorded, at {op.where}."
                     )
-                values[owner] = made if made.stride() == ref.strides else self._make(owner).copy_(made)
+                values[owner] = made if Ref.of(ref.buffer, made) == ref else self._make(owner).copy_(made)

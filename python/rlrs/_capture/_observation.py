@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlrs import _core
 from rlrs._capture import _places, _torch
 from rlrs._capture._arguments import Arguments, Edit, Template, Templates
 from rlrs._capture._optimizers import Schedule, Steps
 from rlrs._capture._recorder import Recorder, is_plain
-from rlrs._capture._state import State
+from rlrs._capture._state import Guards, State
 from rlrs._capture._trace import Ref, Trace, Unreplayable
 from rlrs._capture._watcher import Watcher
 
@@ -120,9 +119,7 @@ class Observation:
                 state.guard("attribute", tensor, "requires_grad", tensor.requires_grad)
             for name in _torch.TENSOR_HOOKS if tensor.requires_grad and tensor.is_leaf else ():
                 if state is not None:
-                    state.guard("attribute", tensor, name, hooks := getattr(tensor, name))
-                    state.know(hooks)
-                    state.use(hooks)
+                    state.hooks(tensor, name)
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls the function. Afterwards ``conclude`` says what it did."""
@@ -154,9 +151,9 @@ class Observation:
             if recorder.refusal:
                 raise Unreplayable(recorder.refusal)
             if self._earlier is not None:
-                self.guards, self.labels = self._earlier.guards, self._earlier.labels
+                self.guards: Guards = self._earlier.guards
             elif state is not None:
-                self.guards, self.labels = _core.Guards(state.guards), state.labels
+                self.guards = Guards(state)
             self.changed_state = self._find_change()
             return None if self.changed_state else self._behaviour(result)
         finally:
@@ -173,8 +170,8 @@ class Observation:
             )
 
     def _find_change(self) -> str | None:
-        if (broken := self.guards.first_broken()) is not None:
-            return str(self.labels[broken])
+        if (broken := self.guards.broken()) is not None:
+            return str(broken)
         if self._steps.was_first or any(each.values() != then for each, then in self._steps.taken):
             return "an optimizer's state or options"
         for sighting in self._sightings.values():

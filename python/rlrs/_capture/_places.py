@@ -15,7 +15,7 @@ import torch
 
 
 class Author(enum.IntEnum):
-    #: This package, which is never watched.
+    #: This package and the dispatcher's own Python, which are never watched.
     CAPTURE = 0
     #: torch and tensordict, whose objects keep no state out of Python's sight but tensors and generators.
     TORCH = 1
@@ -30,7 +30,7 @@ def _folder(file: str) -> str:
 
 _OURS = _folder(__file__)
 _FOLDERS = (
-    (_OURS, Author.CAPTURE),
+    ((_OURS, _folder(torch._library.__file__)), Author.CAPTURE),
     ((_folder(torch.__file__), _folder(tensordict.__file__)), Author.TORCH),
     ((_folder(os.path.dirname(__file__)), _folder(numpy.__file__)), Author.LIBRARY),
     (sysconfig.get_path("purelib"), Author.USER),

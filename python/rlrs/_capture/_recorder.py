@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -133,7 +134,7 @@ class Recorder(_torch.TorchDispatchMode):
     def add_input(self, tensor: Tensor) -> int:
         buffer = Buffer(tensor.dtype, tensor.device)
         number = self.trace.add_buffer(buffer)
-        buffer.input = Ref(number, tensor.dtype, 0, tuple(tensor.shape), tensor.stride())
+        buffer.input = Ref.of(number, tensor)
         buffer.size, self.inputs[number] = buffer.input.end, tensor
         self._views.setdefault(id(tensor), (number, tensor))
         return number
@@ -151,19 +152,16 @@ class Recorder(_torch.TorchDispatchMode):
                     raise Unreplayable("it uses a tensor that came from outside torch's operations")
                 self.add_input(tensor)
             number = self._views[id(tensor)][0]
-            offset = offset - self.inputs[number].storage_offset() if tensor.numel() else 0
+            offset = offset - self.inputs[number].storage_offset()
         else:
             number = self.trace.add_buffer(Buffer(tensor.dtype, tensor.device))
             self._storages[key] = number, _torch.StorageWeakRef(tensor.untyped_storage())
-        ref, buffer = (
-            Ref(number, tensor.dtype, offset, tuple(tensor.shape), tensor.stride()),
-            self.trace.buffers[number],
-        )
+        ref, buffer = Ref.of(number, tensor, offset), self.trace.buffers[number]
         if ref.dtype is not buffer.dtype:
             raise Unreplayable("it views a tensor's memory as another dtype")
         if buffer.input is None:
             buffer.size = max(buffer.size, ref.end)
-        elif offset < 0 or ref.end > buffer.size:
+        elif ref.offset < 0 or ref.end > buffer.size:
             raise Unreplayable("it views memory beyond a tensor's own")
         return ref
 
@@ -206,6 +204,10 @@ class Recorder(_torch.TorchDispatchMode):
             with self:
                 return func.decompose(*args, **kwargs)
         self.paused += 1
+        # Being paused is enough, but Python would still report each call that is made here.
+        trace, profile = sys.gettrace(), sys.getprofile()
+        sys.setprofile(None)
+        sys.settrace(None)
         try:
             sizes = [each.numel() for each in args[:1]] if operator.name.startswith("resize") else []
             result = func(*args, **kwargs)
@@ -226,6 +228,8 @@ class Recorder(_torch.TorchDispatchMode):
             raise
         finally:
             self.paused -= 1
+            sys.settrace(trace)
+            sys.setprofile(profile)
 
     def _record(
         self, func: Any, operator: _torch.Operator, args: Any, kwargs: Any, result: Any, written: list[Tensor]

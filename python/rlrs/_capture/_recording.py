@@ -13,6 +13,7 @@ from torch import Tensor
 from rlrs import _core
 from rlrs._capture import _arguments, _torch
 from rlrs._capture._cuda import GraphRunner
+from rlrs._capture._gradients import Gradients
 from rlrs._capture._native import NativeRunner
 from rlrs._capture._observation import Behaviour, Observation, Origin, modes
 from rlrs._capture._trace import Buffer, Op, Ref, Rerun, Stale, Trace, Unreplayable, contiguous_strides
@@ -40,11 +41,12 @@ class Recording:
 
         held, origins = observation.held, [origin for _, origin in behaviour.inputs]
         count = sum(kind == "argument" for kind, _ in origins)
+        self._count = count
         self._rest = [held[key] if kind == "held" else None for kind, key in origins[count:]]
         self._rest += [None] * len(behaviour.results)
         self._grads_read = [(place, origin) for place, origin in enumerate(origins) if origin[0] == "grad"]
         self._argument_grads = [(place, had) for place, had in behaviour.had_grads if place < count]
-        self._first_broken = observation.guards.first_broken
+        self._broken = observation.guards.broken
         self._first_grad_changed = _core.Guards(
             [
                 ("present", self._rest[place - count], "grad", [])
@@ -63,8 +65,8 @@ class Recording:
 
     def obstacle(self, tensors: list[Tensor]) -> Any:
         """What is no longer as it was when the call was recorded; None if all is."""
-        if (broken := self._first_broken()) is not None:
-            return self.observation.labels[broken]
+        if (broken := self._broken()) is not None:
+            return broken
         if self._first_grad_changed() is not None:
             return "which parameters have a gradient"
         for place, had in self._argument_grads:
@@ -84,20 +86,40 @@ class Recording:
     def prepare(self, copies: bool) -> None:
         """Plans the replay, with contiguous ``copies`` of the results if asked. Raises ``Unreplayable``."""
         behaviour = self.behaviour
-        trace, results = Trace(list(behaviour.trace.ops), list(behaviour.trace.buffers)), list(behaviour.results)
+        trace, results = (
+            Trace(list(behaviour.trace.ops), list(behaviour.trace.buffers)),
+            list(behaviour.results),
+        )
         for index, ref in enumerate(results if copies else ()):
-            results[index] = copy = Ref(len(trace.buffers), ref.dtype, 0, ref.shape, contiguous_strides(ref.shape))
+            results[index] = copy = Ref(
+                len(trace.buffers), ref.dtype, 0, ref.shape, contiguous_strides(ref.shape)
+            )
             trace.add_buffer(Buffer(ref.dtype, trace.buffers[ref.buffer].device, copy.end))
             options = {"memory_format": torch.contiguous_format}
             trace.ops.append(Op(torch.ops.aten.clone.default, [ref], options, [copy], [], "its result"))
-        held = {buffer for buffer, (kind, _) in behaviour.inputs if kind == "held"}
+        # A gradient that a replay reads before it replaces it cannot be overwritten.
+        read = {origin for _, (_, origin) in self._grads_read}
+        offered = {
+            place: owner
+            for owner, place in behaviour.grads
+            if place is not None and place >= len(behaviour.inputs) and behaviour.inputs[owner][1] not in read
+        }
         inputs = {buffer: self.observation.addresses[buffer] for buffer, _ in behaviour.inputs}
-        self.runner = self._make_runner(trace, inputs, results, held)
+        self.runner = self._make_runner(trace, inputs, results, self._count, set(offered))
+        brought = [(offered[place], place) for place in sorted(self.runner.brought)]
+        self._gradients = Gradients(brought, self.runner.program.make) if brought else None
+        self._other_grads = [pair for pair in behaviour.grads if pair not in brought]
         returned = behaviour.returned
         self.takes_arrays = (
             copies
             and self.runner.takes_arrays
-            and not (self._argument_grads or self._grads_read or behaviour.edits or behaviour.grads or behaviour.twins)
+            and not (
+                self._argument_grads
+                or self._grads_read
+                or behaviour.edits
+                or behaviour.grads
+                or behaviour.twins
+            )
             and type(returned) is _arguments.Built
             and all(type(place) is int for place in returned.parts.values())
         )
@@ -110,6 +132,11 @@ class Recording:
         """Raises ``Stale`` or ``Rerun`` if the function has to run itself."""
         behaviour, values = self.behaviour, self.values(tensors)
         start = None if self.replays % _TIMED != 1 else time.perf_counter()
+        grads = (
+            self._other_grads
+            if self._gradients is None
+            else self._other_grads + self._gradients.provide(values)
+        )
         try:
             self.runner.run(values, start is not None)
         except (Stale, Rerun):
@@ -119,7 +146,7 @@ class Recording:
             raise
         if behaviour.changed:
             _increment_version([values[place] for place in behaviour.changed])
-        for owner, place in behaviour.grads:
+        for owner, place in grads:
             values[owner].grad = None if place is None else values[place]
         if behaviour.edits:
             _arguments.apply(behaviour.edits, values, containers)

@@ -27,7 +27,7 @@ def _counted(names: dict[str, int]) -> str:
 
 def _describe(recording: Recording) -> list[str]:
     runner, timed = recording.runner, recording.timed_replays
-    head = f"{len(recording.behaviour.trace.ops):,} operations, {len(recording.observation.labels):,} guards"
+    head = f"{len(recording.behaviour.trace.ops):,} operations, {len(recording.observation.guards):,} guards"
     if runner is None:
         return [f"{head}, not replayed yet"]
     lines = [

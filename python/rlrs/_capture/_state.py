@@ -22,7 +22,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from rlrs import _core
 from rlrs._capture import _torch
 from rlrs._capture._places import Author, author
 from rlrs._capture._trace import Unreplayable
@@ -108,6 +110,8 @@ class State:
         #: As the extension takes them, and the variable and line that each stands for.
         self.guards: list[tuple[str, Any, Any, list[Any]]] = []
         self.labels: list[Any] = []
+        #: Guards that there is no hook somewhere. They can only fail after one has been registered.
+        self.no_hooks: list[tuple[str, Any, Any, list[Any]]] = []
         self.known: dict[int, Any] = {}
         #: The known functions that have each code object, by its id, and whose closures are not guarded yet.
         self.functions: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
@@ -154,6 +158,21 @@ class State:
             for each in list(vars(kind).values()):
                 if isinstance(each, property) or (type(each) is types.FunctionType and each.__closure__):
                     self.know(each)
+
+    def hooks(self, holder: Any, name: str) -> None:
+        """Guards the hooks that a module or a tensor keeps under ``name``."""
+        hooks = getattr(holder, name)
+        if (id(holder), name) in self._parts:
+            return
+        self._parts[id(holder), name] = hooks
+        if hooks:
+            self.guard("attribute", holder, name, hooks)
+            self.know(hooks)
+            self.use(hooks)
+        else:
+            self.no_hooks.append(
+                ("attribute", holder, name, [None]) if hooks is None else ("dict", hooks, None, [])
+            )
 
     def _part(self, kind: str, holder: Any, key: Any, value: Any) -> Any:
         """Guards one part of a known object, and returns its value."""
@@ -212,6 +231,9 @@ class State:
         if issubclass(kind, type):
             return self._class_attribute(holder, name)
         if name == "__dict__":
+            return UNKNOWN
+        if known and name in _torch.HOOKS and isinstance(holder, nn.Module):
+            self.hooks(holder, name)
             return UNKNOWN
         shared = _in_class(kind, name)
         if known:
@@ -384,3 +406,25 @@ class State:
                 ):
                     self.use(self.attribute(holder, key))
         self.reader, self.label = outer
+
+
+class Guards:
+    """What a finished ``State`` has to hold."""
+
+    def __init__(self, state: State) -> None:
+        self._first_broken, self._labels = _core.Guards(state.guards).first_broken, state.labels
+        self._first_hook = _core.Guards(state.no_hooks).first_broken
+        # How many hooks had been registered anywhere when there was last none in those places.
+        self._handles = -1
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def broken(self) -> Any:
+        """The label of the first guard that does not hold; None if all do."""
+        if (handles := RemovableHandle.next_id) != self._handles:
+            if self._first_hook() is not None:
+                return "the hooks of a module or a tensor"
+            self._handles = handles
+        number = self._first_broken()
+        return None if number is None else self._labels[number]

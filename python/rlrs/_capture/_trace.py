@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -40,16 +41,16 @@ class Ref(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    @staticmethod
+    def of(buffer: int, tensor: Tensor, offset: int = 0) -> Ref:
+        """Strides that never matter, those of one element or of none, are made the same for all tensors."""
+        shape, strides = _layout(tensor.shape, tensor.stride())
+        return Ref(buffer, tensor.dtype, 0 if 0 in shape else offset, shape, strides)
+
     @property
     def end(self) -> int:
         """The elements that the buffer needs for it."""
-        if 0 in self.shape:
-            return 0
-        return (
-            self.offset
-            + 1
-            + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        )
+        return 0 if 0 in self.shape else self.offset + _span(self.shape, self.strides)
 
     @property
     def is_contiguous(self) -> bool:
@@ -59,6 +60,19 @@ class Ref(NamedTuple):
     def within(self, base: Tensor) -> Tensor:
         """This view, where ``base`` starts at the start of the buffer."""
         return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: torch.Size, strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    usual = contiguous_strides(shape)
+    return tuple(shape), tuple(
+        usual[i] if size == 1 or 0 in shape else strides[i] for i, size in enumerate(shape)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from rlrs._utils import compile_with_warmup
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds
 from rlrs.collectors._weights import SharedWeights
-from rlrs.envs._frames import path, to_array
+from rlrs.envs._frames import name_time, path, to_array
 from rlrs.envs._policies import Policy, RandomActions, as_tensordict_policy, device_of, prepare, written_by
 from rlrs.envs._steppers import Allocator, make_stepper
 from rlrs.envs.common import _truncate_last_step
@@ -229,13 +229,14 @@ class Collector(BaseCollector):
             batch.set(TRAJECTORY_KEY, self._ids.label(self._ends(batch)))
         if self.set_truncated:
             _truncate_last_step(batch, self.env.done_keys)
-        batch.names = [*[None] * (batch.ndim - 1), "time"]
+        name_time(batch)
         return batch
 
     def _ends(self, batch: TensorDictBase) -> Any:
         """Whether each step ends an episode."""
         if self.env._has_arrays():
-            return to_array(batch.get(("next", "done"))).reshape(*batch.shape, -1).any(-1)
+            done = to_array(batch.get(("next", "done"))).reshape(*batch.shape, -1)
+            return done[..., 0] if done.shape[-1] == 1 else done.any(-1)
         return to_array(self.env._episode_ends(batch.get("next")))
 
     def rollout(self) -> TensorDictBase:

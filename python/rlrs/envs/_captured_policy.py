@@ -110,6 +110,10 @@ class CapturedPolicy:
     def replay(self, carried: dict[Key, Any], frame: Frame) -> dict[Key, Any] | None:
         """``other_entries`` as arrays, with no tensor made; or None, if that method has to be called."""
         shortcut = self._shortcut
-        if shortcut is None or [*carried, *frame] != self._keys or (self._each_step and not shortcut.is_current()):
+        if (
+            shortcut is None
+            or [*carried, *frame] != self._keys
+            or (self._each_step and not shortcut.is_current())
+        ):
             return None
         return shortcut([*carried.values(), *frame.values()])

@@ -53,6 +53,18 @@ def empty_like(tensordict: TensorDictBase) -> TensorDict:
     return new_tensordict(tensordict._batch_size, tensordict._device, tensordict._td_dim_names)
 
 
+def name_time(steps: TensorDictBase) -> None:
+    """Name the last batch dimension "time", and no other."""
+    groups = [steps]
+    for group in groups:
+        if type(group) is not TensorDict or group._batch_size != steps.batch_size or group._td_dim_names:
+            steps.names = [*[None] * (steps.ndim - 1), "time"]
+            return
+        groups += [value for value in group._tensordict.values() if not isinstance(value, torch.Tensor)]
+    for group in groups:
+        group._td_dim_names = [*[None] * (len(group._batch_size) - 1), "time"]
+
+
 def entries(tensordict: TensorDictBase) -> dict[str, Any]:
     """The top-level entries. For a plain TensorDict this is its own dict, which may be written to."""
     return tensordict._tensordict if type(tensordict) is TensorDict else dict(tensordict.items())

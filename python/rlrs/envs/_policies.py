@@ -198,9 +198,7 @@ def prepare(
     call = _updating(module)
     if capture or (capture is None and has_only_known_modules(module)):
         keys = None if module is policy else (module.in_keys, module.out_keys)
-        call = _shared_capture(
-            env, (id(policy), keys, capture), CapturedPolicy(call, module, bool(capture))
-        )
+        call = _shared_capture(env, (id(policy), keys, capture), CapturedPolicy(call, module, bool(capture)))
     if copy_outputs or (device is not None and torch.device(device) != (env.device or torch.device("cpu"))):
         return _isolated(call, device, env.device)
     return call

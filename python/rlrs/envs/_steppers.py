@@ -64,6 +64,8 @@ class ArrayStepper:
         self._carried = {key: value for key, value in found.items() if key not in known}
         for key in self._actions:
             self._carried.pop(key, None)
+        # The keys of a step's other entries, if the last step's were all carried under their own keys.
+        self._carried_as_is: Any = None
 
     def is_stale(self) -> bool:
         """Whether the environment has been given other specs or transforms since the start."""
@@ -105,6 +107,9 @@ class ArrayStepper:
         return policy.other_entries(*step) if type(policy) is CapturedPolicy else other_entries(policy, *step)
 
     def _carry(self, others: dict[Key, Any], now: Frame) -> None:
+        if others.keys() == self._carried_as_is:
+            self._carried = others
+            return
         carried = self._carried = {}
         state = {}
         for key, value in others.items():
@@ -113,6 +118,7 @@ class ArrayStepper:
             elif key not in now:
                 carried[key] = value
         carried.update(state)
+        self._carried_as_is = others.keys() if not state and len(carried) == len(others) else None
 
     def _columns(
         self, frame: Frame, prefix: tuple[str, ...], steps: int, allocate: Allocator, batch: Frame
@@ -209,8 +215,9 @@ class ArrayStepper:
             if key in tensors and path(key)[0] == "next":
                 continue  # What the environment returned has precedence.
             values: list[Any] = [row.get(key) for row in others]
-            if all(type(value) is np.ndarray for value in values):
-                tensors[key] = torch.from_numpy(np.stack(values, len(size)) if size else np.array(values))
+            if set(map(type, values)) == {np.ndarray}:
+                column = np.array(values)
+                tensors[key] = torch.from_numpy(np.moveaxis(column, 0, len(size)).copy() if size else column)
                 continue
             *values, last = (
                 to_tensor(each) if type(each) is np.ndarray else each for each in (*values, last)

@@ -45,7 +45,7 @@ class _AnnealedExploration(HasSpec, TensorDictModuleBase):
     def step(self, frames: int = 1) -> None:
         """Move the schedule on by ``frames`` steps."""
         now, start, end = (getattr(self, self._amount + suffix) for suffix in ("", "_init", "_end"))
-        now.copy_(torch.maximum(end, now - (start - end) / self.annealing_num_steps * frames))
+        now.sub_(start - end, alpha=frames / self.annealing_num_steps).clamp_(min=end)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         mode = exploration_type()

@@ -26,6 +26,7 @@ from rlrs.envs import (
     ToTensorImage,
     TransformedEnv,
 )
+from rlrs.envs.libs.gym import InTurn
 from rlrs.recipes._settings import SettingsError
 
 __all__ = ["STACKED_FRAMES", "action_bounds", "action_count", "make_env", "observation_size"]
@@ -58,7 +59,7 @@ def _simulator(name: str, copies: int) -> EnvBase:
     if name.startswith("ALE/"):
         return GymEnv(name, num_envs=copies, frame_skip=4, categorical_action_encoding=True)
     make = functools.partial(_gymnasium, name)
-    return GymWrapper(gymnasium.vector.SyncVectorEnv([make] * copies) if copies else make(), True)
+    return GymWrapper(InTurn(make, copies) if copies else make(), True)
 
 
 def make_env(name: str, copies: int = 0) -> EnvBase:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from torch import nn
 
 import rlrs
 from rlrs.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
-from rlrs.data import LazyMemmapStorage, RateLimiter, TensorDictReplayBuffer
+from rlrs.data import LazyMemmapStorage, PrioritizedSampler, RateLimiter, TensorDictReplayBuffer
 from rlrs.recipes._environments import make_env
 from rlrs.recipes._run import Run
 from rlrs.recipes._settings import ReplaySettings
@@ -20,6 +21,8 @@ __all__ = ["open_table", "replay", "rollouts"]
 
 # How long the learner waits for rows before it looks whether the actors are still there.
 _WAIT_SECONDS = 0.2
+# An update pushes the sampler's code and data out of the cache, so several draws in a row cost less.
+_DRAWS_AT_ONCE = 32
 
 
 def _replay_settings(run: Run) -> ReplaySettings:
@@ -42,7 +45,10 @@ def open_table(run: Run, **options: Any) -> Any:
     if path.exists() and any(path.iterdir()):
         return rlrs.open(path, device=settings.device, **ours)
     storage = LazyMemmapStorage(settings.capacity, scratch_dir=path, device=settings.device)
-    steps: dict[str, Any] = {"n_step": settings.n_step, "gamma": settings.gamma}
+    # A single step is the row as it is stored, which is quicker to draw.
+    steps: dict[str, Any] = (
+        {"n_step": settings.n_step, "gamma": settings.gamma} if settings.n_step > 1 else {}
+    )
     return TensorDictReplayBuffer(storage=storage, **steps, **ours, **options)
 
 
@@ -58,6 +64,15 @@ def _collector(run: Run, kind: Any, copies: int, policy: nn.Module, **options: A
     run.workers.callback(collector.shutdown)
     collector.set_seed(run.seed_for("collecting"))
     return collector
+
+
+def _draw(table: Any, most: int, timeout: float) -> list[TensorDictBase]:
+    """As many batches as the table's rate limiter allows, up to ``most``."""
+    batches = []
+    with contextlib.suppress(TimeoutError):
+        for _ in range(most):
+            batches.append(table.sample(wait=True, timeout=timeout))
+    return batches
 
 
 def replay(
@@ -90,6 +105,8 @@ def replay(
     collector = _collector(run, MultiAsyncCollector, 0, explorer, **options)
     if settings.actors:
         collector.start()
+    # What an update does to priorities, or an actor to the table, must be seen by the next draw.
+    at_once = 1 if settings.actors or isinstance(table.sampler, PrioritizedSampler) else _DRAWS_AT_ONCE
     while not run.solved:
         collecting = collector.is_running() if settings.actors else run.frames < settings.frames
         if (frames := lost + table.write_count) > run.frames:
@@ -97,17 +114,13 @@ def replay(
                 anneal(frames - run.frames)
             collector.update_policy_weights_()
             run.advance(frames)
-        elif table.can_sample():
-            yield table.sample()
+            continue
+        batches = _draw(table, at_once, _WAIT_SECONDS if settings.actors and collecting else 0)
+        if batches:
+            yield from batches
         elif not collecting:
             return
-        elif settings.actors:
-            try:
-                batch = table.sample(wait=True, timeout=_WAIT_SECONDS)
-            except TimeoutError:
-                continue
-            yield batch
-        else:
+        elif not settings.actors:
             collector.next()
 
 

@@ -88,6 +88,10 @@ def train(settings: Settings) -> Result:
         batch_size=min(settings.batch_size, settings.frames_per_batch),
     )
 
+    @torch.no_grad()
+    def with_advantages(steps: TensorDictBase) -> TensorDictBase:
+        return advantage(steps).reshape(-1)
+
     def update(batch: TensorDictBase) -> dict[str, Tensor]:
         terms = loss(batch)
         optimizer.zero_grad()
@@ -97,10 +101,9 @@ def train(settings: Settings) -> Result:
         return {"loss": terms["loss_critic"].detach(), "loss_actor": terms["loss_objective"].detach()}
 
     with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
-        step = run.captured(update)
+        step, estimate = run.captured(update), run.captured(with_advantages)
         for steps in rollouts(run, policy, settings.envs // max(settings.actors, 1)):
-            with torch.no_grad():
-                table.extend(advantage(steps).reshape(-1))
+            table.extend(estimate(steps))
             for _ in range(settings.epochs):
                 for batch in table:
                     run.updated(**step(batch))

@@ -14,6 +14,7 @@ mod tape;
 mod team;
 mod validate;
 
+pub use kernels::prefetch;
 pub use plan::{Failure, Plan, Step};
 pub use tape::{Buffer, DType, Finish, Instruction, MapOp, Operand, ReduceOp, Role, Tape, View};
 pub use validate::Invalid;

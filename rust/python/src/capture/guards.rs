@@ -1,11 +1,13 @@
 //! Whether the Python state that a recording read is still the same.
 
+use std::ops::Range;
 use std::ptr::null_mut;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, ffi};
+use rlrs_tape::prefetch;
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -26,8 +28,8 @@ struct Guard {
     kind: Kind,
     holder: Py<PyAny>,
     key: Py<PyAny>,
-    /// The value, or none if it is absent; or the contents.
-    expected: Vec<Py<PyAny>>,
+    /// Where among the expected objects its value is, unless that is absent; or its contents.
+    expected: Range<usize>,
 }
 
 /// One object, or equal constants of one type.
@@ -63,8 +65,8 @@ unsafe fn matches(py: Python, found: *mut ffi::PyObject, expected: Option<&Py<Py
 impl Guard {
     /// There are hundreds at each call, so dicts and lists are read through the C interface.
     #[inline(always)]
-    fn holds(&self, py: Python) -> PyResult<bool> {
-        let (holder, key, expected) = (self.holder.as_ptr(), self.key.as_ptr(), &self.expected);
+    fn holds(&self, py: Python, expected: &[Py<PyAny>]) -> PyResult<bool> {
+        let (holder, key) = (self.holder.as_ptr(), self.key.as_ptr());
         // SAFETY: the GIL is held, `Guards::new` checked each holder's type, and what is borrowed is used at once.
         unsafe {
             Ok(match self.kind {
@@ -98,7 +100,10 @@ impl Guard {
 }
 
 #[pyclass(frozen, module = "rlrs._core")]
-pub struct Guards(Vec<Guard>);
+pub struct Guards {
+    guards: Vec<Guard>,
+    expected: Vec<Py<PyAny>>,
+}
 
 type RawGuard = (String, Py<PyAny>, Py<PyAny>, Vec<Py<PyAny>>);
 
@@ -107,6 +112,7 @@ impl Guards {
     /// Each guard is its kind, in lower case, and then the other fields of [`Guard`].
     #[new]
     fn new(py: Python, guards: Vec<RawGuard>) -> PyResult<Self> {
+        let mut all = Vec::new();
         let guard = |(kind, holder, key, expected): RawGuard| {
             let is_dict = holder.bind(py).is_instance_of::<PyDict>();
             let kind = match kind.as_str() {
@@ -118,15 +124,23 @@ impl Guards {
                 "call" => Kind::Call,
                 _ => return Err(PyValueError::new_err(format!("No guard of the kind {kind:?} takes this."))),
             };
-            Ok(Guard { kind, holder, key, expected })
+            let start = all.len();
+            all.extend(expected);
+            Ok(Guard { kind, holder, key, expected: start..all.len() })
         };
-        guards.into_iter().map(guard).collect::<PyResult<_>>().map(Self)
+        let guards = guards.into_iter().map(guard).collect::<PyResult<_>>()?;
+        Ok(Self { guards, expected: all })
     }
 
     /// The number of the first guard that does not hold. One that raises an `Exception` does not.
     fn first_broken(&self, py: Python) -> PyResult<Option<usize>> {
-        for (number, guard) in self.0.iter().enumerate() {
-            match guard.holds(py) {
+        for (number, guard) in self.guards.iter().enumerate() {
+            // A replay leaves none of these objects in cache.
+            if let Some(later) = self.guards.get(number + 8) {
+                prefetch(later.holder.as_ptr());
+                prefetch(later.holder.as_ptr().wrapping_add(2));
+            }
+            match guard.holds(py, &self.expected[guard.expected.clone()]) {
                 Ok(true) => {}
                 Err(error) if !error.is_instance_of::<pyo3::exceptions::PyException>(py) => {
                     return Err(error);
@@ -139,7 +153,7 @@ impl Guards {
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
         let mut objects =
-            self.0.iter().flat_map(|guard| [&guard.holder, &guard.key].into_iter().chain(&guard.expected));
+            self.guards.iter().flat_map(|guard| [&guard.holder, &guard.key]).chain(&self.expected);
         objects.try_for_each(|object| visit.call(object))
     }
 }

@@ -46,7 +46,7 @@ impl Memory<'_> {
 
 /// Asks for the line that holds `address`, which need not be valid.
 #[inline(always)]
-fn prefetch<T>(address: *const T) {
+pub fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults.
     unsafe {

@@ -134,9 +134,9 @@ pub enum Instruction {
     Reduce { op: ReduceOp, out: View, input: View },
     /// `[batch, m, n]` from `[batch, m, k]` and `[batch, k, n]`.
     Product { out: View, left: View, right: View, finish: Finish },
-    /// `out[i] = source[i, index[i]]`. It fails on an index that is out of range.
+    /// `out[i] = source[i, index[i]]`. It fails on an index that is out of range, with `out` partly written.
     Gather { out: View, source: View, index: View },
-    /// `out[i, index[i]] = source[i]`, or `+=`. It fails likewise, and then writes nothing.
+    /// `out[i, index[i]] = source[i]`, or `+=`. It fails likewise, but then writes nothing.
     Scatter { out: View, source: View, index: View, add: bool },
     /// `out[t] = a[t] + b[t] * out[t + 1]` along the last dimension, or `a[t]` at `ends` and at the last step.
     /// With `forward`, time runs the other way.

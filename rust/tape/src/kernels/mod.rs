@@ -106,6 +106,7 @@ macro_rules! element {
 }
 
 element!(f32, f32::NEG_INFINITY, f32::INFINITY, std::ops::Add::add, std::ops::Mul::mul);
+element!(f64, f64::NEG_INFINITY, f64::INFINITY, std::ops::Add::add, std::ops::Mul::mul);
 element!(i64, i64::MIN, i64::MAX, i64::wrapping_add, i64::wrapping_mul);
 element!(u8, 0, u8::MAX, Ord::max, Ord::min);
 

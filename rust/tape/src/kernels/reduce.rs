@@ -4,7 +4,7 @@ use pulp::{Simd, WithSimd};
 
 use super::{Context, Element, Memory, by_dtype};
 use crate::access::Access;
-use crate::tape::{ReduceOp, View};
+use crate::tape::{DType, ReduceOp, View};
 
 /// The values that are accumulated side by side.
 const WIDTH: usize = 64;
@@ -214,14 +214,20 @@ impl Scan {
     }
 
     pub unsafe fn run(&self, memory: Memory) {
-        unsafe { by_dtype!(self.operands[0].0.dtype, self.run_as(memory)) }
+        unsafe {
+            match self.operands[0].0.dtype {
+                DType::Int64 => self.run_as::<i64, i64>(memory, |value| value),
+                // In single precision, a long cumulative sum would drift by whole percents.
+                _ => self.run_as::<f32, f64>(memory, |value| value as f32),
+            }
+        }
     }
 
-    unsafe fn run_as<T: Element>(&self, memory: Memory) {
+    unsafe fn run_as<T: Copy, Wide: Element + From<T>>(&self, memory: Memory, narrow: impl Fn(Wide) -> T) {
         let [out, a, b, ends] = &self.operands;
         let starts = out.0.offsets().zip(a.0.offsets()).zip(b.0.offsets()).zip(ends.0.offsets());
         for (((out_start, a_start), b_start), ends_start) in starts {
-            let mut later = T::default();
+            let mut later = Wide::default();
             for step in 0..self.steps {
                 let t = if self.forward { step } else { self.steps - 1 - step };
                 unsafe {
@@ -230,9 +236,9 @@ impl Scan {
                     };
                     let ended =
                         step == 0 || *memory.start::<u8>(ends.0.buffer).add(ends_start + t * ends.1) != 0;
-                    let now = *at(a, a_start);
-                    later = if ended { now } else { now.plus((*at(b, b_start)).times(later)) };
-                    *at(out, out_start) = later;
+                    let now = Wide::from(*at(a, a_start));
+                    later = if ended { now } else { now.plus(Wide::from(*at(b, b_start)).times(later)) };
+                    *at(out, out_start) = narrow(later);
                 }
             }
         }

@@ -1,7 +1,7 @@
 """torch's elementwise operators, in the tape's arithmetic.
 
-Each rule has the arguments of the ATen operator of its name, and serves its in-place, ``out=`` and ``_foreach_``
-forms too. A tensor is a ``Value``.
+Each rule has the arguments of the ATen operator of its name, and serves its in-place, ``out=`` and
+``_foreach_`` forms too. A tensor is a ``Value``.
 """
 
 from __future__ import annotations
@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from rlrs._capture._values import BOOL, FLOAT, INT, Unsupported, Value, promoted
 
@@ -35,6 +37,8 @@ def _of_flags(rule: Rule) -> Rule:
 def add(x: Any, y: Any, alpha: Any = 1) -> Value:
     if alpha == 1:
         return x + y
+    if promoted([x, y]) is BOOL:
+        raise Unsupported  # torch makes ``alpha`` a boolean too.
     return y.mul_add(alpha, x) if type(y) is Value and y.dtype is FLOAT else x + y * alpha
 
 
@@ -80,8 +84,9 @@ def lerp(start: Value, end: Value, weight: Any) -> Value:
 
 
 def addcmul(x: Value, y: Value, z: Value, value: Any = 1) -> Value:
-    y = y if value == 1 else y * value
-    return y.mul_add(z, x) if promoted([x, y, z]) is FLOAT else x + y * z
+    if promoted([x, y, z]) is FLOAT:
+        return (y if value == 1 else y.to(FLOAT) * value).mul_add(z, x)
+    return x + y * z * _as(value, promoted([x, y, z]))
 
 
 def sign(x: Value) -> Value:
@@ -148,7 +153,7 @@ def _to_copy(x: Value, **options: Any) -> Value:
 
 RULES: dict[str, Rule] = {
     **{op: _primitive(op) for op in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf")},
-    **{op: _primitive(op) for op in ("neg", "abs", "mul", "eq", "ne", "lt", "le")},
+    **{op: _primitive(op) for op in ("neg", "abs", "eq", "ne", "lt", "le")},
     **{op: _rounding(op) for op in ("floor", "trunc", "round")},
     **{
         rule.__name__: rule
@@ -162,6 +167,7 @@ RULES: dict[str, Rule] = {
     "cos": lambda x: x.builder.map("cos", x.to(FLOAT)),
     "ceil": lambda x: -x.builder.map("floor", -x) if x.dtype is FLOAT else x,
     "sgn": sign,
+    "mul": lambda x, y: x * y,
     "pow": power,
     "clone": lambda x, memory_format=None: x,
     "copy": lambda x, source, non_blocking=False: source,
@@ -170,9 +176,7 @@ RULES: dict[str, Rule] = {
     "rsub": lambda x, y, alpha=1: sub(y, x, alpha),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.sqrt(),
-    "log2": lambda x: x.log() / math.log(2),
-    "log10": lambda x: x.log() / math.log(10),
-    "addcdiv": lambda x, y, z, value=1: x + y * value / z,
+    "addcdiv": lambda x, y, z, value=1: x + y.to(FLOAT) * value / z,
     "maximum": Value.maximum,
     "minimum": Value.minimum,
     "clamp_min": Value.maximum,
@@ -191,22 +195,25 @@ RULES: dict[str, Rule] = {
     "bitwise_xor": _of_flags(Value.ne),
     "where": Value.choose,
     "masked_fill": lambda x, mask, value: mask.choose(
-        value.to(x.dtype) if type(value) is Value else _as(value, x), x
+        value.to(x.dtype) if type(value) is Value else _as(value, x.dtype), x
     ),
     "relu": lambda x: x.maximum(0),
-    "threshold": lambda x, threshold, value: (x <= _as(threshold, x)).choose(_as(value, x), x),
+    "threshold": lambda x, threshold, value: (x <= _as(threshold, x.dtype)).choose(_as(value, x.dtype), x),
     "threshold_backward": lambda grad, x, threshold: (x <= threshold).choose(0, grad),
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "leaky_relu": lambda x, negative_slope=0.01: (x > 0).choose(x, x * negative_slope),
-    "hardtanh": lambda x, min_val=-1, max_val=1: clamp(x, _as(min_val, x), _as(max_val, x)),
+    "hardtanh": lambda x, min_val=-1, max_val=1: clamp(x, _as(min_val, x.dtype), _as(max_val, x.dtype)),
+    **dict.fromkeys(
+        ("hardshrink_backward", "softshrink_backward"),
+        lambda grad, x, bound: (x.abs() <= bound).choose(0, grad),
+    ),
     "silu": lambda x: x / (1 + (-x).exp()),
     "mish": lambda x: x * x.exp().log1p().tanh(),
 }
 
 
-def _as(number: Any, like: Value) -> Any:
-    """``number`` as an element of ``like``."""
-    if like.dtype is INT and not math.isfinite(number):
+def _as(number: Any, dtype: torch.dtype) -> Any:
+    if dtype is INT and not math.isfinite(number):
         raise Unsupported
-    return {FLOAT: float, INT: int, BOOL: bool}[like.dtype](number)
+    return {FLOAT: float, INT: int, BOOL: bool}[dtype](number)

@@ -18,18 +18,18 @@ aten = torch.ops.aten
 
 # torch's own decompositions of these are as exact as its kernels, and no slower once they are fused.
 _DECOMPOSED = """
-    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits celu diagonal_backward
-    elu_backward glu glu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh_backward
-    huber_loss_backward leaky_relu_backward log_sigmoid_backward log_sigmoid_forward logit logit_backward
-    mish_backward native_batch_norm native_batch_norm_backward native_dropout_backward native_group_norm
-    native_group_norm_backward native_layer_norm_backward nll_loss_backward nll_loss_forward _prelu_kernel
-    _prelu_kernel_backward select_backward silu_backward slice_backward gelu_backward softshrink hardshrink
+    binary_cross_entropy_backward binary_cross_entropy_with_logits celu elu_backward gelu_backward glu
+    glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh_backward
+    huber_loss_backward leaky_relu_backward log_sigmoid_backward log_sigmoid_forward logit mish_backward
+    native_batch_norm native_batch_norm_backward native_dropout_backward native_group_norm
+    native_group_norm_backward native_layer_norm_backward nll_loss_backward nll_loss_forward
+    nll_loss2d_backward nll_loss2d_forward _prelu_kernel _prelu_kernel_backward silu_backward softshrink
 """
 _EXPANSIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def expand_as(operator: Any, function: Callable[..., Any]) -> None:
-    """Has replays on the CPU run what ``function`` does, where they can, in place of calling ``operator``."""
+    """Has replays on the CPU do what ``function`` does, where they can, in place of ``operator``."""
     _EXPANSIONS[operator] = function
 
 
@@ -43,7 +43,7 @@ def expansion_of(op: Op) -> Callable[..., Any] | None:
 
 
 def linear_scan(a: Tensor, b: Tensor, ends: Tensor, dim: int) -> Tensor:
-    """For expansions: ``x[t] = a[t] + b[t] * x[t+1]``, or ``a[t]`` at ``ends``. Its values here are zeros."""
+    """For expansions: ``x[t] = a[t] + b[t] * x[t+1]``, or ``a[t]`` at ``ends``. Here it returns zeros."""
     recorder = _recorder.current()
     with recorder.pause():
         out = a.new_zeros(a.shape)
@@ -52,7 +52,10 @@ def linear_scan(a: Tensor, b: Tensor, ends: Tensor, dim: int) -> Tensor:
 
 
 def expand(op: Op, function: Callable[..., Any], trace: Trace) -> list[Op] | None:
-    """What ``function`` does with the arguments of ``op``, and copies into its results. ``trace`` gains buffers."""
+    """What ``function`` does with the arguments of ``op``, and then copies into the results of ``op``.
+
+    ``trace`` gains buffers.
+    """
     made = [ref for ref in op.results if ref is not None and ref not in op.written]
     stand_ins: dict[Ref, Tensor] = {}
     for ref in dict.fromkeys([*op.inputs(), *made]):

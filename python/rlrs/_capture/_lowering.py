@@ -62,6 +62,8 @@ class Lowering(Builder):
         name = "linear_scan" if op.func is linear_scan else name
         if op.kwargs.get("pin_memory") or isinstance(op.func, PythonCall):
             raise Unsupported
+        if name == "empty" and not op.written and not any(ref and ref.end for ref in op.results):
+            return None  # Of any dtype: batch normalization asks for no bytes.
         base = name.removeprefix("_foreach_").removesuffix("_")
         rule = _structured.RULES.get(name) or (
             not name.startswith("_foreach_") and _structured.RULES.get(base)
@@ -121,7 +123,7 @@ class Lowering(Builder):
                 self._assign(out, result, op, first)
 
     def _assign(self, out: Value, result: Any, op: Op, first: int | None = None) -> None:
-        """Buffers from ``first`` on are the rule's own, so one can become the result's in place of a copy."""
+        """Buffers from ``first`` on are the rule's own, so one can become the result's without a copy."""
         if type(result) is Value and first is not None and not op.written:
             ref, buffers = result.ref, self.trace.buffers
             is_free = (

@@ -1,13 +1,13 @@
 """torch's operators that reduce, multiply, index, join or draw, in the tape's instructions.
 
-Each rule takes the operation's first result, which gives the builder and the result's layout, and then the arguments
-of the ATen operator of its name.
+Each rule takes the operation's first result, which gives the builder and the result's layout, and then the
+arguments of the ATen operator of its name. It returns None for a result that needs no more writing.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from rlrs._capture._elementwise import Rule, add, clamp
 from rlrs._capture._values import BOOL, FLOAT, INT, Unsupported, Value, broadcast
 
 _OUT_OF_RANGE = "An index is out of range"
+_NOT_A_PROBABILITY = "A probability is not between 0 and 1"
 
 
 def _extreme(op: str) -> Rule:
@@ -40,7 +41,10 @@ def var_mean(
     out: Any, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[Value, Value]:
     mean = x.mean(dim, True)
+    # Taking off the mean's rounding error makes the variance of equal values zero, as it is in torch.
     centred = x - mean
+    error = centred.mean(dim, True)
+    centred, mean = centred - error, error.eq(error).choose(mean + error, mean)
     variance = (centred * centred).sum(dim, keepdim) / max(
         x.count(dim) - (1 if correction is None else correction), 0
     )
@@ -77,9 +81,10 @@ def native_layer_norm(
     out: Value, x: Value, shape: Any, weight: Any, bias: Any, eps: float
 ) -> tuple[Value, ...]:
     dims = list(range(x.ndim - len(shape), x.ndim))
-    variance, mean = var_mean(out, x, dims, 0, True)
-    scale = 1 / (variance + eps).sqrt()
-    y = (x - mean) * scale
+    mean = x.mean(dims, True)
+    centred = x - mean
+    scale = 1 / ((centred * centred).mean(dims, True) + eps).sqrt()
+    y = centred * scale
     y = y if weight is None else y * weight
     return y if bias is None else y + bias, mean, scale
 
@@ -111,6 +116,14 @@ def huber_loss(out: Value, x: Value, target: Value, reduction: int = 1, delta: f
     return _reduced((size < delta).choose(size * 0.5 * size, (size - 0.5 * delta) * delta), reduction)
 
 
+def binary_cross_entropy(out: Value, x: Value, y: Value, weight: Any = None, reduction: int = 1) -> Value:
+    if x.shape != y.shape:
+        raise Unsupported
+    ((x >= 0) & (x <= 1) & (y >= 0) & (y <= 1)).check(RuntimeError, _NOT_A_PROBABILITY)
+    losses = (y - 1) * (-x).log1p().maximum(-100) - y * x.log().maximum(-100)
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
 def product(left: Value, right: Value) -> Value:
     """Of two matrices, or of two batches of them."""
     if left.dtype is not FLOAT:
@@ -129,7 +142,7 @@ def addmm(out: Value, x: Value, left: Value, right: Value, beta: Any = 1, alpha:
 
 
 def _gather(table: Value, index: Value, error: type[Exception]) -> Value:
-    """``table`` has the dimensions of ``index``, or ones that broadcast to them, and then the one to index."""
+    """``table`` has dimensions that broadcast to those of ``index``, and then the one to index."""
     out = table.builder.new(index.shape, table.dtype)
     source = table.expand((*index.shape, table.shape[-1]))
     table.builder.emit("gather", out, source, index, failure=(error, _OUT_OF_RANGE))
@@ -154,10 +167,16 @@ def _along(x: Value, dim: int, index: Value) -> Value:
     return x.strided((*index.shape, x.shape[dim]), (*strides, stride))
 
 
-def scatter(out: Value, x: Value, dim: int, index: Value, source: Any, *, adds: bool = False) -> Value:
-    result = x.clone()
+def scatter(out: Value, x: Value, dim: int, index: Value, source: Any, *, adds: bool = False) -> Any:
     if type(source) is Value and source.ndim:
+        if source.ndim != index.ndim:
+            raise Unsupported
         source = source.strided(index.shape, source.ref.strides)
+    if out.ref == x.ref:
+        # In place, the cost must not follow the table. The operands are copied, as they may be parts of it.
+        source = source.clone() if type(source) is Value else source
+        return _scatter(_along(x, dim, index), index.clone(), source, adds, RuntimeError)
+    result = x.clone()
     _scatter(_along(result, dim, index), index, source, adds, RuntimeError)
     return result
 
@@ -180,6 +199,17 @@ def embedding(out: Value, weight: Value, indices: Value, *options: Any) -> Value
     if indices.dtype is not INT:
         raise Unsupported
     return _gather(weight.moved(0), indices.unsqueeze(-1).expand(out.shape), IndexError)
+
+
+def embedding_dense_backward(
+    out: Value, grad: Value, indices: Value, count: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Value:
+    if scale_grad_by_freq or indices.dtype is not INT:
+        raise Unsupported
+    result, indices = _filled(out, 0), indices.unsqueeze(-1).expand(grad.shape)
+    grad = grad if padding_idx < 0 else indices.eq(padding_idx).choose(0, grad)
+    _scatter(result.moved(0), indices, grad, True, IndexError)
+    return result
 
 
 def _linear_index(x: Value, indices: list[Value | None]) -> tuple[Value, Value]:
@@ -206,12 +236,39 @@ def _linear_index(x: Value, indices: list[Value | None]) -> tuple[Value, Value]:
 
 def index_put(
     out: Value, x: Value, indices: list[Any], values: Value, accumulate: bool = False, *_: Any
-) -> Value:
+) -> Any:
     if len(indices) == 1 and indices[0].dtype is BOOL and values.count() == 1 and not accumulate:
         mask = indices[0].reshape((*indices[0].shape, *[1] * (x.ndim - indices[0].ndim)))
         return mask.choose(values.reshape(()), x)
+    if out.ref == x.ref:
+        return _scatter(*_linear_index(x, indices), values.clone(), accumulate, IndexError)
     result = x.clone()
     _scatter(*_linear_index(result, indices), values, accumulate, IndexError)
+    return result
+
+
+def _filled(like: Value, number: Any) -> Value:
+    return like.builder.copy(like.builder.new(like.shape, like.dtype), number)
+
+
+def _view_backward(view: Callable[..., torch.Tensor]) -> Rule:
+    """Zeros, with the gradient where ``view`` took its elements from."""
+
+    def rule(out: Value, grad: Value, sizes: list[int], *arguments: Any) -> Value:
+        result, part = _filled(out, 0), view(torch.empty(sizes, device="meta"), *arguments)
+        if part.numel():
+            out.builder.copy(result.strided(part.shape, part.stride(), int(part.storage_offset())), grad)
+        return result
+
+    return rule
+
+
+def constant_pad_nd(out: Value, x: Value, pad: list[int], value: Any = 0) -> Value:
+    result = inner = _filled(out, value)
+    for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False):
+        size = max(x.shape[dim] + min(before, 0) + min(after, 0), 0)
+        x, inner = x.narrow(dim, max(-before, 0), size), inner.narrow(dim, max(before, 0), size)
+    out.builder.copy(inner, x)
     return result
 
 
@@ -255,12 +312,14 @@ def linear_scan(out: Value, a: Value, b: Value, ends: Value, dim: int, forward: 
 
 
 def cumsum(out: Value, x: Value, dim: int, dtype: Any = None) -> Value:
+    if out.dtype is BOOL:
+        raise Unsupported
     one, never = out.builder.full(1, out.dtype), out.builder.full(False, BOOL)
     return linear_scan(out, x.to(out.dtype), one, never, dim, True)
 
 
 def _draws(out: Value, method: str, *arguments: Any, generator: Any = None, **options: Any) -> Value:
-    """What ``method`` fills a tensor like the result with. The numbers are those that torch's operator draws."""
+    """What ``method`` fills a tensor like the result with: the numbers that torch's operator draws."""
     if any(type(each) is Value for each in arguments):
         raise Unsupported
     return out.builder.draw(out.ref, method, generator, *arguments)
@@ -275,12 +334,13 @@ def normal(out: Value, mean: Any, std: Any = 1.0, size: Any = None, **options: A
 
 
 def bernoulli(out: Value, x: Value, p: Any = None, **options: Any) -> Value:
-    if isinstance(p, float):
+    """Without ``p`` the probabilities are ``x``; but not in place, where they are a half."""
+    if isinstance(p, (int, float)):
         return _draws(out, "bernoulli_", p, **options)
     p = x if p is None else p
     if p.dtype is not FLOAT or not out.ref.is_contiguous:
         raise Unsupported
-    ((p >= 0) & (p <= 1)).check(RuntimeError, "A probability is not between 0 and 1")
+    ((p >= 0) & (p <= 1)).check(RuntimeError, _NOT_A_PROBABILITY)
     return _draws(out.builder.new(out.shape, FLOAT), "uniform_", **options) < p
 
 
@@ -290,9 +350,9 @@ def multinomial(out: Value, p: Value, count: int, replacement: bool = False, **o
     message = "A probability is infinite, NaN or negative, or all are zero"
     ((p >= 0) & (p < math.inf)).check(RuntimeError, message)
     (p.sum(-1) > 0).check(RuntimeError, message)
-    return (
-        p / _draws(p if p.ref.end == p.count() + p.ref.offset else p.clone(), "exponential_", **options)
-    ).reduce("argmax", -1, True)
+    # The noise is drawn in the order of its memory, which torch lays out like the probabilities.
+    strides = torch.empty_like(torch.empty_strided(p.shape, p.ref.strides, device="cpu")).stride()
+    return (p / _draws(p.strided(p.shape, strides), "exponential_", **options)).reduce("argmax", -1, True)
 
 
 def randint(out: Value, *arguments: Any, **options: Any) -> Value:
@@ -316,6 +376,7 @@ RULES: dict[str, Rule] = {
         for rule in (smooth_l1_loss, smooth_l1_loss_backward, huber_loss, addmm, linear_scan)
     },
     **{rule.__name__: rule for rule in (index_select, embedding, index_put, cat, roll, flip, repeat)},
+    **{rule.__name__: rule for rule in (binary_cross_entropy, embedding_dense_backward, constant_pad_nd)},
     **{rule.__name__: rule for rule in (bernoulli, multinomial, randint, normal)},
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "_efficientzerotensor"), _fills(0)),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), _fills(1)),
@@ -329,9 +390,10 @@ RULES: dict[str, Rule] = {
         name: lambda out, _, *arguments, method=name, **options: _draws(out, method, *arguments, **options)
         for name in ("normal_", "uniform_", "exponential_", "random_")
     },
+    "bernoulli_": lambda out, x, p=0.5, **options: bernoulli(out, x, p, **options),
     "randint_like": randint,
     "randperm": lambda out, count, **options: _draws(out, "randperm", count, **options),
-    "sum": lambda out, x, dim=None, keepdim=False, dtype=None: x.to(dtype).sum(dim, keepdim),
+    "sum": lambda out, x, dim=None, keepdim=False, dtype=None: x.to(out.dtype).sum(dim, keepdim),
     "mean": lambda out, x, dim=None, keepdim=False, dtype=None: x.to(dtype).mean(dim, keepdim),
     "max": _extreme("max"),
     "min": _extreme("min"),
@@ -370,6 +432,9 @@ RULES: dict[str, Rule] = {
         out, x, dim, _spread(index, dim, y.shape), y, adds=True
     ),
     "index": lambda out, x, indices: _gather(*_linear_index(x, indices), IndexError),
+    "select_backward": _view_backward(torch.select),
+    "slice_backward": _view_backward(torch.ops.aten.slice),
+    "diagonal_backward": _view_backward(torch.diagonal),
     "_index_put_impl": index_put,
     "stack": lambda out, parts, dim=0: cat(out, [part.unsqueeze(dim) for part in parts], dim),
 }

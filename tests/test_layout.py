@@ -7,10 +7,11 @@ import pytest
 
 PACKAGE = Path(__file__).parent.parent / "python" / "rlrs"
 BELOW = {
+    "_capture": set(),
     "data": set(),
-    "modules": {"data"},
-    "objectives": {"data", "modules"},
-    "envs": {"data", "modules"},
+    "modules": {"_capture", "data"},
+    "objectives": {"_capture", "data", "modules"},
+    "envs": {"_capture", "data", "modules"},
     "collectors": {"data", "modules", "envs"},
     "record": {"data", "envs"},
     "integrations": {"data", "modules", "objectives", "envs", "collectors", "record"},

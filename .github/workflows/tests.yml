@@ -85,3 +85,4 @@ jobs:
           tests/objectives/test_encoders.py
           tests/objectives/test_shared_trunks.py
           tests/modules/test_direct.py
+          tests/capture

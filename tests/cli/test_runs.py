@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import rlrs
+from rlrs._capture._observation import Observation
 from rlrs.cli import main
 from tests.envs.toys import is_gone
 from tests.recipes.short import metrics, short_options
@@ -51,6 +52,14 @@ def test_train_then_eval_inspect_and_verify(capsys):
     assert printed("inspect", f"{folder}/replay")["rows"] == 256
     assert printed("verify", f"{folder}/replay")["fault_count"] == 0
     assert main(["verify", folder]) == 1
+
+
+def test_no_capture_trains_and_plays_without_a_recording(monkeypatch):
+    monkeypatch.delattr(Observation, "run")
+    assert main([*command(), "--no-capture"]) == 0
+    assert main(["eval", "runs/dqn-CartPole-v1-seed0-1", "--no-capture"]) == 0
+    with pytest.raises(AttributeError):
+        main(["eval", "runs/dqn-CartPole-v1-seed0-1"])
 
 
 def test_resume_finds_the_newest_run_and_its_settings():

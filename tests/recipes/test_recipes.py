@@ -57,7 +57,25 @@ def test_each_recipe_learns_a_one_step_task_and_stops_at_the_target(algorithm, e
     assert json.loads((tmp_path / "result.json").read_text())["mean_return"] == result.mean_return
 
 
-@pytest.mark.parametrize(("algorithm", "env"), [("dqn", "CartPole-v1"), ("ppo", "Pendulum-v1")])
+RUNS = [("dqn", "CartPole-v1"), ("ppo", "CartPole-v1")]
+RUNS += [(algorithm, "Pendulum-v1") for algorithm in ("sac", "td3", "ddpg", "ppo")]
+
+
+@pytest.mark.filterwarnings("error::rlrs.CaptureWarning")
+@pytest.mark.parametrize(("algorithm", "env"), RUNS)
+def test_a_captured_run_is_the_eager_one_and_leaves_nothing_to_torch(algorithm, env, tmp_path, monkeypatch):
+    captured, capture = [], rlrs.capture
+    monkeypatch.setattr(rlrs, "capture", lambda each: captured.append(capture(each)) or captured[-1])
+    eager = train(algorithm, env, tmp_path / "eager", capture=False, frames=384)
+    assert not captured
+    result = train(algorithm, env, tmp_path / "captured", frames=384)
+    assert captured[0].report().replays >= result.updates // 2
+    assert [each.report().in_torch for each in captured] == [{}] * len(captured)
+    assert result.mean_return == pytest.approx(eager.mean_return, rel=1e-3)
+    torch.testing.assert_close(weights(result.folder), weights(eager.folder), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [RUNS[0], RUNS[2], RUNS[-1]])
 def test_a_run_without_actors_repeats_exactly(algorithm, env, tmp_path):
     runs = [train(algorithm, env, tmp_path / str(i), seed=seed) for i, seed in enumerate((1, 1, 2))]
     first, again, other = (weights(run.folder) for run in runs)
@@ -83,11 +101,11 @@ def test_ppo_shares_its_environments_among_actors(tmp_path):
 def test_the_best_policy_is_kept_and_judged_on_new_episodes(tmp_path, monkeypatch):
     scores, seen = iter([1.0, 9.0, 5.0, 7.0]), []
 
-    def scripted(policy, env, episodes, seed, max_steps):
-        seen.append((seed, torch.cat([value.flatten() for value in policy.state_dict().values()])))
+    def scripted(player, env, episodes, seed, max_steps):
+        seen.append((seed, torch.cat([value.flatten() for value in player.policy.state_dict().values()])))
         return torch.full((episodes,), next(scores))
 
-    monkeypatch.setattr("rlrs.recipes._run.evaluate", scripted)
+    monkeypatch.setattr("rlrs.recipes._run.Player.play", scripted)
     assert train("ppo", "CartPole-v1", tmp_path, frames=384).mean_return == 7
     seeds, played = zip(*seen, strict=True)
     assert [torch.equal(each, weights(tmp_path)) for each in played] == [False, True, False, True]
@@ -131,7 +149,7 @@ def test_a_run_whose_table_and_policy_were_deleted_counts_on_from_its_checkpoint
 
 def test_a_first_return_of_nan_is_not_the_best_for_ever(tmp_path, monkeypatch):
     scores = iter([math.nan, 1.0, 1.0])
-    monkeypatch.setattr("rlrs.recipes._run.evaluate", lambda *arguments: torch.tensor([next(scores)]))
+    monkeypatch.setattr("rlrs.recipes._run.Player.play", lambda *arguments: torch.tensor([next(scores)]))
     train("ppo", "CartPole-v1", tmp_path)
     assert torch.load(tmp_path / "checkpoint.pt")["best"] == 1
 

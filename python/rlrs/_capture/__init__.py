@@ -1,8 +1,8 @@
 """Records what a function sends to torch's dispatcher, and replays it without Python.
 
-``_captured`` chooses between replaying, recording and running eagerly. A call is recorded by ``_recorder`` (tensor
-operations) and ``_watcher`` (the Python state that it reads), which ``_recording`` joins. ``_native`` replays it on
-the CPU and ``_cuda`` on a GPU.
+``_captured`` chooses between replaying, recording and running eagerly. A call is recorded by ``_recorder``
+(tensor operations) and ``_watcher`` (the Python state that it reads), which ``_recording`` joins. ``_native``
+replays it on the CPU and ``_cuda`` on a GPU.
 """
 
 from rlrs._capture._captured import Captured, CaptureWarning, capture

@@ -45,7 +45,7 @@ def _is_call(instruction: dis.Instruction) -> bool:
 
 
 def _ends_argument(following: list[dis.Instruction]) -> bool:
-    """Whether a constant before these instructions is a whole argument: the last, or the last but a default."""
+    """Whether a constant before these is a whole argument: the last, or the last but a default."""
     return _is_call(following[0]) or (following[0].opname.startswith("LOAD_") and _is_call(following[1]))
 
 

@@ -24,11 +24,13 @@ from rlrs._capture._report import Report, report
 from rlrs._capture._trace import CaptureError, Rerun, Stale, Unreplayable
 from rlrs._core import layouts
 
-#: The kinds of arguments that one function is recorded for, and the states that each kind keeps a recording of.
+#: The kinds of arguments that one function is recorded for, and the states that each kind keeps a recording
+#: of.
 MOST_SIGNATURES = 32
 MOST_VARIANTS = 8
-# Recording is slower than running eagerly, so it has to be earned. A kind of arguments starts with this much credit.
-# A recording costs one, or more if the one before was never replayed; this many replays give one back.
+# Recording is slower than running eagerly, so it has to be earned. A kind of arguments starts with this much
+# credit. A recording costs one, or more if the one before was never replayed; this many replays give one
+# back.
 _CREDIT, _WASTED, _REPLAYS = 32, 4, 16
 # The first calls may set things up. A function that changes Python's state in this many in a row always will.
 _UNSETTLED = 4
@@ -56,11 +58,12 @@ class _Signature:
     """The calls with one kind of arguments, from one thread."""
 
     recordings: list[Recording] = dataclasses.field(default_factory=list)
+    has_run: bool = False
     credit: float = _CREDIT
     #: The last recording has not been replayed.
     is_wasting: bool = False
     #: The variables that the last calls changed.
-    changed: list[str] = dataclasses.field(default_factory=list)
+    changed: tuple[str, ...] = ()
     #: Why calls run eagerly, and the number of the call that tries again.
     refusal: str | None = None
     retry: float = 0
@@ -74,7 +77,7 @@ class Captured:
         on_refusal: "warn", "raise" or "ignore".
         admits: Asked before each recording. If it says no, the call runs eagerly.
         name: For messages; by default the function's.
-        copies: Nobody relies on results sharing memory, so each is given its own. Only then is there a shortcut.
+        copies: Give each result memory of its own, as ``shortcut`` needs.
     """
 
     def __init__(
@@ -148,7 +151,7 @@ class Captured:
                 self._give_up(signature, str(reason), retries=False)
                 break
             self._replays += 1
-            self._replayed, signature.is_wasting = recording, False
+            self._replayed, signature.is_wasting, signature.changed = recording, False, ()
             if signature.credit < _CREDIT:
                 signature.credit += 1 / _REPLAYS
             if obstacle is not None:
@@ -180,9 +183,12 @@ class Captured:
         signature = self._signatures.get(key)
         if signature is None:
             if len(self._signatures) >= MOST_SIGNATURES:
+                # Those of calls that only raised.
+                self._signatures = {key: each for key, each in list(self._signatures.items()) if each.has_run}
+            if len(self._signatures) >= MOST_SIGNATURES:
                 raise Unreplayable(
-                    f"it has been called with more than {MOST_SIGNATURES} kinds of arguments. Each shape, dtype, "
-                    "set of keys and constant is a kind of its own: pass a number that changes as a tensor"
+                    f"it has been called with more than {MOST_SIGNATURES} kinds of arguments. Each shape, "
+                    "dtype, set of keys and constant is a kind: pass a number that changes as a tensor"
                 )
             signature = self._signatures[key] = _Signature()
         return signature
@@ -195,10 +201,11 @@ class Captured:
         if not lock.acquire(blocking=False):
             return self._function(*args, **kwargs)
         try:
-            observation = Observation(arguments, earlier and earlier.observation)
+            observation = Observation(arguments, earlier.observation if earlier else None)
             result = observation.run(self._function, args, kwargs)
         finally:
             lock.release()
+        signature.has_run = True
         if earlier is not None:
             signature.recordings.remove(earlier)
         try:
@@ -209,7 +216,7 @@ class Captured:
                 signature.recordings.insert(0, Recording(observation, behaviour))
                 del signature.recordings[MOST_VARIANTS:]
                 signature.credit = max(signature.credit - (_WASTED if signature.is_wasting else 1), 0)
-                signature.is_wasting, signature.refusal, signature.changed = True, None, []
+                signature.is_wasting, signature.refusal, signature.changed = True, None, ()
                 self._recorded += 1
             elif behaviour.inputs_moved(earlier.behaviour):
                 signature.credit -= 1
@@ -226,14 +233,12 @@ class Captured:
         return result
 
     def _note_change(self, signature: _Signature, variable: str) -> None:
-        signature.changed.append(variable)
-        if (
-            signature.changed.count(variable) > 1 + ("its " in variable)
-            or len(signature.changed) >= _UNSETTLED
-        ):
+        signature.changed += (variable,)
+        if signature.changed.count(variable) > 1 or len(signature.changed) >= _UNSETTLED:
             raise Unreplayable(f"it changes {variable}, which a replay would not")
 
     def _give_up(self, signature: _Signature, reason: str, *, retries: bool = True, depth: int = 4) -> None:
+        signature.has_run = True
         signature.refusal, signature.retry = reason, 2 * self._calls + 8 if retries else math.inf
         self._refuse(reason, depth - 1)
 
@@ -242,7 +247,7 @@ class Captured:
         is_new = reason not in self._refusals
         self._refusals[reason] = None
         if self._on_refusal == "raise":
-            raise CaptureError(f"{self._name} cannot be replayed: {reason}.")
+            raise CaptureError(f"{self._name} cannot be replayed: {reason}.") from None
         if is_new and self._on_refusal == "warn":
             warnings.warn(f"{self._name} runs eagerly: {reason}.", CaptureWarning, stacklevel=depth + 1)
 
@@ -290,8 +295,8 @@ def capture(function: Callable[..., Any] | None = None, /, *, strict: bool = Fal
 
     Args:
         function: It takes tensors, TensorDicts, containers of them and constants. Without it, a decorator.
-        strict: Where the function cannot be replayed, raise ``CaptureError``. Otherwise it runs eagerly, with one
-            ``CaptureWarning``.
+        strict: Where the function cannot be replayed, raise ``CaptureError``. Otherwise it runs eagerly,
+            with one ``CaptureWarning``.
 
     Returns:
         A function with the same arguments, and a method ``report()``.

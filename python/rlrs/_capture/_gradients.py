@@ -1,7 +1,8 @@
 """Giving parameters their new gradients in the memory of their last ones, where nobody could tell.
 
-Each eager call makes new tensors, and whoever kept an old one finds it unchanged. Making and freeing them costs a
-tenth of a small update, so a replay writes into its last ones instead, if nothing else refers to them.
+Each eager call makes new tensors, and whoever kept an old one finds it unchanged. Making and freeing them
+costs a tenth of a small update, so a replay writes into its last ones instead, if nothing else refers to
+them.
 """
 
 from __future__ import annotations
@@ -18,21 +19,24 @@ from rlrs._capture._torch import storage_holders, storage_key, tensor_holders
 
 
 class _Kept:
-    __slots__ = ("key", "owner", "place", "storage", "tensor")
+    __slots__ = ("address", "key", "owner", "place", "storage", "tensor")
 
     def __init__(self, owner: int, place: int) -> None:
         self.owner, self.place = owner, place
 
     def keep(self, tensor: Tensor) -> None:
         self.tensor, self.storage, self.key = tensor, tensor.untyped_storage(), storage_key(tensor)
+        self.address = self.storage.data_ptr()
 
-    def holders(self) -> tuple[int, int, int]:
-        return sys.getrefcount(self.tensor), tensor_holders(self.tensor), storage_holders(self.key)
+    def holders(self) -> tuple[int, int, int, bool]:
+        """Other processes do not count as holders, but the memory moves when it is shared with them."""
+        counts = sys.getrefcount(self.tensor), tensor_holders(self.tensor), storage_holders(self.key)
+        return *counts, self.storage.data_ptr() == self.address
 
 
 @functools.cache
 def _usual_holders() -> tuple[Any, Any]:
-    """Those of a tensor that is only kept, and of one that is a gradient too. They vary with Python and torch."""
+    """Those of a tensor that is only kept, and of one that is a gradient too. They vary by version."""
     with torch.inference_mode(False):
         kept, owner = _Kept(0, 0), torch.zeros(1, device="cpu")
         kept.keep(torch.zeros(1, device="cpu"))
@@ -56,7 +60,7 @@ class Gradients:
             kept.keep(make(kept.place))
 
     def provide(self, values: list[Any]) -> list[tuple[int, int]]:
-        """Puts a tensor for each gradient into ``values``. Returns the places of those that are not attached yet."""
+        """Puts a tensor for each gradient into ``values``. Returns the places of those not attached yet."""
         loose = []
         for kept in self._kept:
             holders = kept.holders()

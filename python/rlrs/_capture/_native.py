@@ -27,7 +27,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 def overlapping(trace: Trace, addresses: dict[int, int], written: set[int]) -> dict[int, tuple[int, int]]:
-    """For each input: the first of those that share its memory, if any of them is written, and how far after it."""
+    """For each input: the first that shares its memory, if any of those is written, and the bytes between."""
     buffers, homes = trace.buffers, {buffer: (buffer, 0) for buffer in addresses}
     clusters: list[list[int]] = []
     end = 0
@@ -41,6 +41,8 @@ def overlapping(trace: Trace, addresses: dict[int, int], written: set[int]) -> d
             homes.update(
                 {buffer: (cluster[0], addresses[buffer] - addresses[cluster[0]]) for buffer in cluster}
             )
+    if any(start % buffers[buffer].dtype.itemsize for buffer, (_, start) in homes.items()):
+        raise Unreplayable("it writes memory that tensors of different dtypes share")
     return homes
 
 
@@ -77,7 +79,7 @@ class NativeRunner:
             if each.kind == "call"
         }
         # The view that each value is, and for a buffer the place of the value that owns its memory.
-        self._slots: list[Any] = [trace.buffers[buffer].input for buffer in inputs] + list(results)
+        self._slots: list[Any] = [*(trace.buffers[buffer].input for buffer in inputs), *results]
         self._owners = {buffer: place for place, buffer in enumerate(inputs)}
         self.extras: list[Any] = []
         self.draws: list[Callable[[], Any]] = []
@@ -112,14 +114,14 @@ class NativeRunner:
         for buffer, (home, start) in self._homes.items():
             sizes[home] = max(sizes[home], start + sizes[buffer])
         spare = len(sizes)  # The buffer of the values that are views of others.
-        slots = []
+        slots: list[Any] = []
         for place, ref in enumerate(self._slots):
-            home = (
+            owner = (
                 self._homes.get(ref.buffer, (ref.buffer, 0))
                 if self._owners.get(ref.buffer) == place
                 else (spare, 0)
             )
-            slots.append((*home, _dtype_name(ref.dtype), ref.shape, ref.strides))
+            slots.append((*owner, _dtype_name(ref.dtype), ref.shape, ref.strides))
         described = [(size, roles.get(buffer, "temporary")) for buffer, size in enumerate([*sizes, 0])]
         self.program = _core.Program(tape, described, slots)
         self._plan_steps(len(inputs) + len(results))
@@ -169,7 +171,8 @@ class NativeRunner:
 
     def _tape(self, roles: dict[int, str]) -> tuple[_core.Tape, float]:
         """The tape, and the first of its instructions whose effect outlives a replay."""
-        tape, effects, functions = _core.Tape(), [], {}
+        tape, effects = _core.Tape(), []
+        functions: dict[Any, int] = {}
         for number, (kind, arguments, _) in enumerate(self._lowering.instructions):
             if kind == "call":
                 op: Op = arguments[0]
@@ -218,7 +221,7 @@ class NativeRunner:
         calls = [call.op for call, _ in self._steps if call is not None]
         self.in_python = collections.Counter(op.name for op in calls if isinstance(op.func, PythonCall))
         self.in_torch = collections.Counter(op.name for op in calls) - self.in_python
-        self._seconds: collections.Counter[str] = collections.Counter()
+        self._seconds: Any = collections.Counter()
 
     def run(self, values: list[Any], timed: bool) -> None:
         values += self.extras
@@ -270,7 +273,7 @@ class NativeRunner:
         """The time of the timed replays, by kind of work."""
         seconds = self._seconds.copy()
         for kind, _, spent in self.program.times():
-            seconds[kind] += spent  # type: ignore[assignment]
+            seconds[kind] += spent
         return seconds
 
 

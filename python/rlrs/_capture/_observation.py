@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlrs._capture import _places, _torch
 from rlrs._capture._arguments import Arguments, Edit, Template, Templates
@@ -41,6 +41,11 @@ class _Sighting(NamedTuple):
     grad: Tensor | None
     label: Any
 
+    def may_have_grad(self) -> bool:
+        tensor = self.tensor
+        is_trained = tensor.requires_grad or isinstance(tensor, nn.Parameter)
+        return tensor.is_leaf and (is_trained or self.grad is not None or tensor.grad is not None)
+
 
 @dataclasses.dataclass
 class Behaviour:
@@ -59,18 +64,18 @@ class Behaviour:
     had_grads: list[tuple[int, bool]]
     #: The places of tensors whose gradient the call replaced, and those of the new gradients.
     grads: list[tuple[int, int | None]]
-    #: The place of an input, once for each step of its version counter.
-    changed: list[int]
+    #: The place of an input, once for each step of its version counter, which views of one tensor share.
+    changed: list[int] = dataclasses.field(compare=False)
     #: Origins that gave one tensor, and so must again.
     twins: list[list[Origin]]
 
     def inputs_moved(self, other: Behaviour) -> bool:
-        """Whether the calls differ in what a replay checks before it starts: its inputs' layouts and sharing."""
+        """Whether the calls differ in what a replay checks first: its inputs' layouts and sharing."""
         ours, theirs = (
             {origin: each.trace.buffers[n] for n, origin in each.inputs} for each in (self, other)
         )
         return self.twins != other.twins or any(
-            (buffer.device, buffer.input[1:]) != (theirs[origin].device, theirs[origin].input[1:])  # type: ignore[index]
+            (buffer.device, buffer.input[1:]) != (theirs[origin].device, theirs[origin].input[1:])
             for origin, buffer in ours.items()
             if origin in theirs and origin[0] != "argument"
         )
@@ -111,11 +116,13 @@ class Observation:
     def _see_held(self, tensor: Tensor) -> None:
         state = self._state
         with self._recorder.pause():
+            if nn.parameter.is_lazy(tensor):
+                self.changed_state = "a lazy layer"
             if not is_plain(tensor) or tensor.is_meta:
                 return
             self.held[id(tensor)] = tensor
             self._see(tensor, ("held", id(tensor)), state and state.label)
-            if state is not None and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
+            if state is not None and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
                 state.guard("attribute", tensor, "requires_grad", tensor.requires_grad)
             for name in _torch.TENSOR_HOOKS if tensor.requires_grad and tensor.is_leaf else ():
                 if state is not None:
@@ -148,6 +155,8 @@ class Observation:
         """None if the call changed Python's state. Raises ``Unreplayable`` for any other obstacle."""
         recorder, state = self._recorder, self._state
         try:
+            if self.changed_state:
+                return None
             if recorder.refusal:
                 raise Unreplayable(recorder.refusal)
             if self._earlier is not None:
@@ -189,12 +198,7 @@ class Observation:
                     f"it uses a tensor in {label} that has a graph behind it. Detach that first"
                 )
 
-        owners = [
-            each
-            for each in sightings.values()
-            if each.tensor.is_leaf
-            and (each.tensor.requires_grad or each.grad is not None or each.tensor.grad is not None)
-        ]
+        owners = [each for each in sightings.values() if each.may_have_grad()]
         replaced = [each.tensor for each in owners if each.tensor.grad is not each.grad]
         # First all the inputs are found, since the results come after them.
         finder = Templates(self._arguments, lambda tensor: recorder.ref(tensor).buffer, self._outlives)
@@ -217,6 +221,7 @@ class Observation:
             return results.setdefault(recorder.ref(tensor), len(recorder.inputs) + len(results))
 
         templates, count = Templates(self._arguments, place, self._outlives), len(self._arguments.tensors)
+        written = {ref.buffer for op in recorder.trace.ops for ref in op.written}
         inputs = [sightings[id(tensor)] for tensor in recorder.inputs.values()]
         origins = [
             ("argument", i) if i < count else max(each.origins, key=repr) for i, each in enumerate(inputs)
@@ -227,10 +232,9 @@ class Observation:
             grads=sorted((place(each), None if each.grad is None else place(each.grad)) for each in replaced),
             had_grads=sorted((place(each.tensor), each.grad is not None) for each in owners),
             changed=[
-                places[id(each.tensor)]
-                for each in sorted(sightings.values(), key=lambda each: places.get(id(each.tensor), 0))
-                if id(each.tensor) in places
-                for _ in range(_torch.version(each.tensor) - each.version)
+                place
+                for place, (buffer, each) in enumerate(zip(recorder.inputs, inputs, strict=True))
+                for _ in range(_torch.version(each.tensor) - each.version if buffer in written else 0)
             ],
             twins=sorted(
                 sorted(each.origins, key=repr)

@@ -1,7 +1,7 @@
 """The steps of Adam, AdamW, RMSprop and SGD, as equations whose hyperparameters are tensors.
 
-torch's own steps turn the step count and the learning rate into Python numbers, which a recording would freeze. So a
-recorded call runs torch's step unrecorded, and its replays run these.
+torch's own steps turn the step count and the learning rate into Python numbers, which a recording would
+freeze. So a recorded call runs torch's step unrecorded, and its replays run these.
 """
 
 from __future__ import annotations
@@ -142,7 +142,11 @@ _RULES: list[tuple[Any, Callable[..., None], Callable[[Group], Settings]]] = [
 ]
 #: By the id of the code of ``step``.
 STEPS = {id(inspect.unwrap(rule[0].step).__code__): rule for rule in _RULES}
-_SCHEDULED = {adam: ("betas", "eps"), rmsprop: ("alpha", "momentum", "eps"), sgd: ("momentum", "dampening")}
+_SCHEDULED: dict[Any, tuple[str, ...]] = {
+    adam: ("betas", "eps"),
+    rmsprop: ("alpha", "momentum", "eps"),
+    sgd: ("momentum", "dampening"),
+}
 
 
 class Schedule:
@@ -179,7 +183,7 @@ class Steps:
     Args:
         recorder: The call's.
         state: The call's, or None if it is only compared with an earlier recording.
-        schedules: By the id of their group. With ``state`` they are added; without, they are the earlier ones.
+        schedules: By the id of their group. With ``state`` they are added; without, they are given.
     """
 
     def __init__(self, recorder: Recorder, state: State | None, schedules: dict[int, Schedule]) -> None:

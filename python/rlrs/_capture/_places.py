@@ -30,7 +30,7 @@ def _folder(file: str) -> str:
 
 _OURS = _folder(__file__)
 _FOLDERS = (
-    ((_OURS, _folder(torch._library.__file__)), Author.CAPTURE),
+    ((_OURS, _folder(torch._library.__file__), torch.utils._python_dispatch.__file__), Author.CAPTURE),
     ((_folder(torch.__file__), _folder(tensordict.__file__)), Author.TORCH),
     ((_folder(os.path.dirname(__file__)), _folder(numpy.__file__)), Author.LIBRARY),
     (sysconfig.get_path("purelib"), Author.USER),

@@ -20,19 +20,8 @@ from rlrs._capture._trace import Buffer, Op, Opaque, PythonCall, Ref, Trace, Unr
 
 aten = torch.ops.aten
 
-DTYPES = frozenset(
-    [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool]
-    + [
-        torch.int64,
-        torch.int32,
-        torch.int16,
-        torch.int8,
-        torch.uint8,
-        torch.uint16,
-        torch.uint32,
-        torch.uint64,
-    ]
-)
+DTYPES = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool}
+DTYPES |= {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _PLAIN = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _FROM_NUMPY = "it takes data from NumPy"

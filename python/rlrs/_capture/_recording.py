@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,7 +36,7 @@ class Recording:
         devices = {buffer.device for buffer in behaviour.trace.buffers} - {torch.device("cpu")}
         if len(devices) > 1 or any(device.type != "cuda" for device in devices):
             raise Unreplayable(f"its tensors are on {' and '.join(sorted(map(str, devices)))}")
-        self._make_runner: Callable[..., Any] = GraphRunner if devices else NativeRunner
+        self._is_on_gpu = bool(devices)
 
         held, origins = observation.held, [origin for _, origin in behaviour.inputs]
         count = sum(kind == "argument" for kind, _ in origins)
@@ -105,7 +104,11 @@ class Recording:
             if place is not None and place >= len(behaviour.inputs) and behaviour.inputs[owner][1] not in read
         }
         inputs = {buffer: self.observation.addresses[buffer] for buffer, _ in behaviour.inputs}
-        self.runner = self._make_runner(trace, inputs, results, self._count, set(offered))
+        if self._is_on_gpu:
+            held = {place for place, (_, (kind, _)) in enumerate(behaviour.inputs) if kind == "held"}
+            self.runner = GraphRunner(trace, inputs, results, held)
+        else:
+            self.runner = NativeRunner(trace, inputs, results, self._count, set(offered))
         brought = [(offered[place], place) for place in sorted(self.runner.brought)]
         self._gradients = Gradients(brought, self.runner.program.make) if brought else None
         self._other_grads = [pair for pair in behaviour.grads if pair not in brought]
@@ -139,7 +142,7 @@ class Recording:
         )
         try:
             self.runner.run(values, start is not None)
-        except (Stale, Rerun):
+        except (Stale, Rerun, Unreplayable):
             raise
         except BaseException:
             _increment_version([values[place] for place in behaviour.changed])

@@ -47,9 +47,7 @@ def _describe(recording: Recording) -> list[str]:
 def report(
     name: str, calls: int, replays: int, made: int, recordings: Sequence[Recording], refusals: list[str]
 ) -> Report:
-    lines = [
-        f"{name}: {calls:,} calls, {replays:,} of them replays; {made} recordings made, {len(recordings)} kept"
-    ]
+    lines = [f"{name}: {calls:,} calls, {replays:,} replays; {made} recordings made, {len(recordings)} kept"]
     in_torch: collections.Counter[str] = collections.Counter()
     for number, recording in enumerate(recordings, 1):
         first, *rest = _describe(recording)

@@ -1,8 +1,8 @@
 """The Python objects that outlive a call, and a guard for each part of them that the call reads.
 
-An object is *known* if it was reached from the function, a module or a class, through parts that are guarded. What
-the call makes itself is never known. A guard keeps the value from before the call first touched it, so one that
-fails right after the call shows that the call changed it.
+An object is *known* if it was reached from the function, a module or a class, through parts that are guarded.
+What the call makes itself is never known. A guard keeps the value from before the call first touched it, so
+one that fails right after the call shows that the call changed it.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import collections
 import contextlib
 import contextvars
 import functools
+import gc
 import random
-import re
 import threading
 import types
 import weakref
@@ -20,75 +20,30 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from rlrs import _core
 from rlrs._capture import _torch
+from rlrs._capture._objects import (
+    CACHE,
+    CODE,
+    CONSTANTS,
+    RANDOM,
+    UNKNOWN,
+    hides_state,
+    in_class,
+    is_users,
+    own_attributes,
+    slot_names,
+)
 from rlrs._capture._places import Author, author
 from rlrs._capture._trace import Unreplayable
 
-#: An attribute or item that is absent, or that only running code could tell.
-UNKNOWN: Any = object()
 #: The entries of an optimizer's group that its steps follow without a guard.
 SCHEDULED = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "alpha")
 #: The most items of containers, and the most bytes of NumPy arrays, that a function may read.
 MOST_ITEMS = 100_000
-
-_CONSTANTS = frozenset(
-    [int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size]
-)
-_CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type)
-_RANDOM = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
-# Built-in kinds whose state is constant, or is guarded where they are used.
-_TRANSPARENT: Any = (
-    *(*_CONSTANTS, *_CODE, dict, list, tuple, set, frozenset, collections.deque, range, slice, Tensor),
-    *(
-        types.MethodType,
-        types.SimpleNamespace,
-        types.MappingProxyType,
-        types.CodeType,
-        functools.partial,
-        property,
-    ),
-    *(threading.local, type(threading.Lock()), type(threading.RLock()), contextvars.ContextVar, weakref.ref),
-    *(np.ndarray, np.generic, np.dtype, np.ufunc, re.Pattern, torch.finfo, torch.iinfo, torch.Generator),
-)
-
-
-def _slots(kind: type) -> list[str]:
-    members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
-    return [name for items in members for name, each in items if isinstance(each, types.MemberDescriptorType)]
-
-
-@functools.lru_cache(maxsize=4096)
-def _hides_state(kind: type) -> bool:
-    """Whether instances have memory that is none of their attributes, as those of an extension's classes do."""
-    words = len(_slots(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
-    return kind.__basicsize__ > object.__basicsize__ + 8 * words and not issubclass(kind, _TRANSPARENT)
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_users(kind: type) -> bool:
-    """Whether a class is one of the user's, or one that only holds what it is given."""
-    files = [
-        each.__code__.co_filename for each in vars(kind).values() if isinstance(each, types.FunctionType)
-    ]
-    return not issubclass(kind, (nn.Module, torch.optim.Optimizer)) or any(
-        author(f) is Author.USER for f in files
-    )
-
-
-def _in_class(kind: type, name: str) -> Any:
-    for base in kind.__mro__:
-        if name in base.__dict__:
-            return base.__dict__[name]
-    return UNKNOWN
-
-
-def _attributes(value: Any) -> dict[str, Any] | None:
-    return object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else None
 
 
 def _is_group(value: dict[Any, Any]) -> bool:
@@ -113,8 +68,11 @@ class State:
         #: Guards that there is no hook somewhere. They can only fail after one has been registered.
         self.no_hooks: list[tuple[str, Any, Any, list[Any]]] = []
         self.known: dict[int, Any] = {}
-        #: The known functions that have each code object, by its id, and whose closures are not guarded yet.
-        self.functions: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
+        # The code that has run, and that of the functions which it can make; by id.
+        self._entered: dict[int, types.CodeType] = {}
+        self._nested: set[int] = set()
+        # The known functions that have each code object, by its id, and whose closures are not guarded yet.
+        self._functions: dict[int, list[types.FunctionType]] = collections.defaultdict(list)
         #: What is being read, and by whose code.
         self.label: Any = None
         self.reader = Author.USER
@@ -126,7 +84,8 @@ class State:
         self._items = 0
         self._objects: list[Any] = []
         self._groups: list[dict[str, Any]] = []
-        # Attributes, and keys of optimizers' groups, that were read from objects that the bytecode does not name.
+        # Attributes, and keys of optimizers' groups, that were read from objects that the bytecode does not
+        # name.
         self._anywhere: dict[tuple[Any, bool, bool], Any] = {}
 
     def guard(self, kind: str, holder: Any, key: Any, *expected: Any) -> None:
@@ -135,19 +94,29 @@ class State:
 
     def know(self, value: Any) -> None:
         kind = type(value)
-        if kind in _CONSTANTS or id(value) in self.known or value is UNKNOWN:
+        if kind in CONSTANTS or id(value) in self.known or value is UNKNOWN:
             return
         self.known[id(value)] = value
         if isinstance(value, Tensor):
             self._on_tensor(value)
         elif kind is types.FunctionType:
-            self.functions[id(value.__code__)].append(value)
+            self._functions[id(value.__code__)].append(value)
         elif isinstance(value, (staticmethod, classmethod, property)):
             self.know(value.fget if isinstance(value, property) else value.__func__)
-        elif not isinstance(value, (*_CODE, types.MethodType)):
+        elif isinstance(value, type):
+            self._know_methods(value)
+            self._objects.append(value)
+            self._apply(self._anywhere, [value])
+        elif not isinstance(value, (*CODE, types.MethodType)):
             for base in kind.__mro__[:-1]:
                 self._know_methods(base)
-            if kind.__dictoffset__ or _slots(kind):
+            # Wrappers whose own code is not watched: a captured function, and a cached one with its results.
+            self.know(wrapped := (own_attributes(value) or {}).get("__wrapped__", UNKNOWN))
+            self.use(wrapped)
+            for each in gc.get_referents(value) if kind is CACHE and self.reader is Author.USER else ():
+                for result in each.values() if type(each) is dict else (each,):
+                    self.know(result)
+            if kind.__dictoffset__ or slot_names(kind):
                 self._objects.append(value)
                 self._apply(self._anywhere, [value])
 
@@ -156,6 +125,7 @@ class State:
         if id(kind) not in self._used:
             self._used.add(id(kind))
             for each in list(vars(kind).values()):
+                each = getattr(each, "__func__", each) if type(each) in (staticmethod, classmethod) else each
                 if isinstance(each, property) or (type(each) is types.FunctionType and each.__closure__):
                     self.know(each)
 
@@ -188,13 +158,25 @@ class State:
             self.know(value)
         return value
 
-    def enter(self, function: types.FunctionType, label: Callable[[str], Any]) -> None:
-        """Guards the closure of a known function that starts to run."""
+    def enter(self, code: types.CodeType, label: Callable[[str], Any]) -> None:
+        """Guards the closures of the functions that have ``code``, which starts to run."""
+        if id(code) not in self._entered:
+            self._entered[id(code)] = code
+            is_found = id(code) in self._functions or id(code) in self._nested
+            if code.co_freevars and self.reader is Author.USER and not is_found:
+                # The call cannot have made it, and has reached it through built-in code.
+                for each in gc.get_referrers(code):
+                    self.know(each if type(each) is types.FunctionType else None)
+            self._nested.update(map(id, code.co_consts))
+        for function in self._functions.pop(id(code), ()):
+            self._guard_closure(function, label)
+
+    def _guard_closure(self, function: types.FunctionType, label: Callable[[str], Any]) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self.label, value = label(name), UNKNOWN
             with contextlib.suppress(ValueError):  # It is not assigned yet.
                 value = cell.cell_contents
-            if self.reader is Author.USER or not isinstance(value, _CODE):
+            if self.reader is Author.USER or not isinstance(value, CODE):
                 self._part("attribute", cell, "cell_contents", value)
             self.know(value)
         for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
@@ -208,14 +190,14 @@ class State:
         if self.reader is not Author.USER:
             if value is UNKNOWN or (isinstance(value, (dict, set, list, tuple)) and "hook" not in name):
                 return UNKNOWN  # A table or a cache.
-            if callable(value) or isinstance(value, _CODE):
+            if callable(value) or isinstance(value, CODE):
                 self.know(value)
                 return value
         return self._part("item", namespace, name, value)
 
     def item(self, holder: Any, key: Any) -> Any:
         kind, known = type(holder), id(holder) in self.known
-        if kind in (dict, collections.OrderedDict) and type(key) in _CONSTANTS:
+        if kind in (dict, collections.OrderedDict) and type(key) in CONSTANTS:
             value = holder.get(key, UNKNOWN)
             return self._part("item", holder, key, value) if known else value
         self.use(holder, passed=True)
@@ -235,17 +217,15 @@ class State:
         if known and name in _torch.HOOKS and isinstance(holder, nn.Module):
             self.hooks(holder, name)
             return UNKNOWN
-        shared = _in_class(kind, name)
+        shared = in_class(kind, name)
         if known:
             self._require_visible(holder, name)
-            if isinstance(holder, threading.local) or (
-                type(shared) is types.MemberDescriptorType and _slots(kind)
-            ):
-                if not isinstance(shared, (types.FunctionType, property)):
-                    return self._part("attribute", holder, name, getattr(holder, name, UNKNOWN))
+            is_slot = type(shared) is types.MemberDescriptorType and slot_names(kind)
+            if is_slot or (isinstance(holder, threading.local) and not hasattr(type(shared), "__get__")):
+                return self._part("attribute", holder, name, getattr(holder, name, UNKNOWN))
         elif type(shared) is types.MemberDescriptorType:
             return getattr(holder, name, UNKNOWN)
-        own = None if hasattr(type(shared), "__set__") else _attributes(holder)
+        own = None if hasattr(type(shared), "__set__") else own_attributes(holder)
         if own is not None:
             if name not in own and shared is UNKNOWN and isinstance(holder, nn.Module):
                 own = next((own[each] for each in _torch.MEMBERS if name in own.get(each, ())), own)
@@ -265,7 +245,7 @@ class State:
         return value
 
     def _class_attribute(self, kind: type, name: str) -> Any:
-        value = _in_class(kind, name)
+        value = in_class(kind, name)
         if type(value) is types.FunctionType:
             if author(value.__code__.co_filename) is Author.USER:
                 return self._part("attribute", kind, name, value)
@@ -277,27 +257,31 @@ class State:
         return value if type(value) is types.FunctionType else UNKNOWN
 
     def _require_visible(self, holder: Any, name: str) -> None:
-        if isinstance(holder, _RANDOM):
+        if isinstance(holder, RANDOM):
             raise Unreplayable(f"it draws from a {type(holder).__name__}, which is outside torch")
-        if self.reader is not Author.TORCH and _hides_state(type(holder)) and not callable(holder):
+        if self.reader is not Author.TORCH and hides_state(type(holder)) and not callable(holder):
             raise Unreplayable(f"it uses {type(holder).__name__}.{name}, whose state is outside torch")
 
     def reflect(self, holder: Any, names: Iterable[Any]) -> None:
-        """Guards the attributes that code may have named at run time. A library's are among ``names``."""
+        """Guards the attributes that code may name at run time. A library names a module's in ``names``."""
         if isinstance(holder, (list, tuple, dict)) and self.reader is Author.USER:
             for each in holder.values() if isinstance(holder, dict) else holder:
                 self.reflect(each, ())
         if id(holder) not in self.known or isinstance(holder, (Tensor, type, types.FunctionType)):
             return
-        own = _attributes(holder) or {}
-        if self.reader is Author.USER:
-            names = [*own, *_slots(type(holder)), *(name for name in vars(type(holder)) if name[:2] != "__")]
-            self._whole(own)
-        elif isinstance(holder, types.ModuleType):
+        own = own_attributes(holder) or {}
+        if isinstance(holder, types.ModuleType) and self.reader is not Author.USER:
             return
-        elif isinstance(holder, nn.Module):
+        if self.reader is Author.USER or not isinstance(holder, nn.Module):
+            names = [
+                *own,
+                *slot_names(type(holder)),
+                *(name for name in vars(type(holder)) if name[:2] != "__"),
+            ]
+            self._whole(own)
+        else:
             flags = [name for name, value in own.items() if value is None or type(value) is bool]
-            if not _is_users(type(holder)):
+            if not is_users(type(holder)):
                 self._whole(own)
             names = [
                 *(each for each in names if type(each) is str and each in own),
@@ -328,7 +312,7 @@ class State:
         if self._items > MOST_ITEMS:
             raise Unreplayable(f"it reads containers with more than {MOST_ITEMS:,} items")
         for part in parts:
-            if type(part) not in _CONSTANTS:
+            if type(part) not in CONSTANTS:
                 self.know(part)
                 self.use(part)
 
@@ -349,7 +333,7 @@ class State:
         if isinstance(
             value, (set, collections.deque, types.MappingProxyType, type({}.values()), type({}.keys()))
         ):
-            items = value.values() if isinstance(value, types.MappingProxyType) else value
+            items: Any = value.values() if isinstance(value, types.MappingProxyType) else value
             self.guard("call", functools.partial(_identities, items), list(items), _identities(items))
             return items
         if isinstance(value, (np.ndarray, bytearray, memoryview)):
@@ -364,7 +348,7 @@ class State:
             return value.func, value.args, value.keywords
         elif isinstance(value, weakref.ref):
             return [value()]
-        elif _in_class(kind, "__self__") is not UNKNOWN:
+        elif in_class(kind, "__self__") is not UNKNOWN:
             # The functions of some extensions are bound to records that do not have them.
             if hasattr(type(value.__self__), name := getattr(value, "__name__", "")):
                 self._require_visible(value.__self__, name)
@@ -392,17 +376,21 @@ class State:
             for holder in () if is_item else objects[:]:
                 if self.reader is not Author.USER and not isinstance(holder, nn.Module):
                     continue
-                own = _attributes(holder) or {}
+                if isinstance(holder, type):
+                    if not is_method:
+                        self.use(self._class_attribute(holder, key))
+                    continue
+                own = own_attributes(holder) or {}
                 places = [
                     own,
                     *(own.get(each, ()) for each in _torch.MEMBERS if isinstance(holder, nn.Module)),
                 ]
-                shared = _in_class(type(holder), key)
+                shared = in_class(type(holder), key)
                 found = next((place[key] for place in places if key in place), shared)
                 if (
                     found is not UNKNOWN
                     and (callable(found) or not is_method)
-                    and not _hides_state(type(holder))
+                    and not hides_state(type(holder))
                 ):
                     self.use(self.attribute(holder, key))
         self.reader, self.label = outer

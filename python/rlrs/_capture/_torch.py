@@ -17,7 +17,7 @@ __all__ = ["StorageWeakRef", "TorchDispatchMode", "decomposition_table"]
 #: While it is entered, operations skip autograd and leave version counters alone.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 #: How many of torch's objects refer to a tensor, and to the storage that has a key.
-tensor_holders, storage_holders = Tensor._use_count, torch._C._storage_Use_Count
+tensor_holders, storage_holders = getattr(Tensor, "_use_count"), torch._C._storage_Use_Count  # noqa: B009
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -42,7 +42,7 @@ def is_observed() -> bool:
 
 
 def storage_key(tensor: Tensor) -> int:
-    """The same for all views of one storage, and not given to another while a ``StorageWeakRef`` to it lives."""
+    """The same for all views of one storage, and no other's while a ``StorageWeakRef`` to it lives."""
     return tensor.untyped_storage()._cdata
 
 

@@ -25,7 +25,7 @@ class Unreplayable(Exception):
 
 
 class Stale(Exception):
-    """A tensor has another layout than when it was recorded, or overlaps another. Nothing has been changed."""
+    """A tensor has another layout than was recorded, or overlaps another. Nothing has been changed."""
 
 
 class Rerun(Exception):
@@ -42,7 +42,7 @@ class Ref(NamedTuple):
     strides: tuple[int, ...]
 
     @staticmethod
-    def of(buffer: int, tensor: Tensor, offset: int = 0) -> Ref:
+    def of(buffer: int, tensor: Tensor, offset: Any = 0) -> Ref:
         """Strides that never matter, those of one element or of none, are made the same for all tensors."""
         shape, strides = _layout(tensor.shape, tensor.stride())
         return Ref(buffer, tensor.dtype, 0 if 0 in shape else offset, shape, strides)
@@ -86,7 +86,7 @@ class Buffer:
     #: In elements.
     size: int = 0
     #: The view that an *input* is: a tensor that was there before the call, whose memory this buffer is.
-    input: Ref | None = None
+    input: Any = None
 
 
 class Opaque:
@@ -111,7 +111,7 @@ class PythonCall:
 
 @dataclasses.dataclass
 class Op:
-    """A call of an operator, or of a function of tensors that stands for several. Tensors are ``Ref``s here."""
+    """A call of an operator, or of a function that stands for several, with ``Ref``s for tensors."""
 
     func: Any
     args: Sequence[Any]

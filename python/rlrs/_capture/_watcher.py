@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from rlrs._capture._bytecode import Chain, chains_by_line
+from rlrs._capture._objects import UNKNOWN
 from rlrs._capture._optimizers import STEPS, Steps
 from rlrs._capture._places import Author, author
 from rlrs._capture._recorder import Recorder
-from rlrs._capture._state import UNKNOWN, State
+from rlrs._capture._state import State
 from rlrs._capture._trace import Unreplayable
 
 _MODULE_GETATTR = nn.Module.__getattr__.__code__
@@ -69,7 +70,7 @@ class Watcher:
                 self._steps.end(frame)
 
     def _refuse(self, error: Exception) -> None:
-        """Looking at any object can raise, and an error from a trace function would land in the user's code."""
+        """Looking at any object can raise, and a trace function's error would land in the user's code."""
         is_ours = isinstance(error, Unreplayable)
         self._recorder.refuse(str(error) if is_ours else f"what it reads cannot be followed ({error!r})")
 
@@ -82,8 +83,7 @@ class Watcher:
             return None
         state.reader = reader
         try:
-            for function in state.functions.pop(id(code), ()):
-                state.enter(function, lambda name: Label(name, frame))
+            state.enter(code, lambda name: Label(name, frame))
             if code is _MODULE_GETATTR:
                 module, name = frame.f_locals["self"], frame.f_locals["name"]
                 state.label = Label(f"{type(module).__name__}.{name}", frame)

@@ -85,8 +85,8 @@ class Collector(BaseCollector):
         trust_policy: Hand the policy a TensorDict, whatever its signature suggests.
         compile_policy: True, or the arguments of ``torch.compile`` and a number of eager calls, "warmup".
         cudagraph_policy: True, or the arguments of ``tensordict.nn.CudaGraphModule``.
-        capture_policy: Replay the policy's steps, as ``rlrs.capture`` does. By default only a policy on the CPU
-            that is made of known modules is.
+        capture_policy: Replay the policy's steps, as ``rlrs.capture`` does. By default only a policy on
+            the CPU that is made of known modules is.
         pre_collect_hook: Called before each batch.
         post_collect_hook: Called with each batch.
 

@@ -47,7 +47,7 @@ def _is_known(module: Any) -> bool:
 
 
 def has_only_known_modules(policy: Any) -> bool:
-    """Whether ``policy`` is on the CPU, and is made of torch's layers, tensordict's wrappers and ours, unhooked."""
+    """Whether ``policy`` is on the CPU, and is only torch's, tensordict's and our modules, unhooked."""
     return (
         isinstance(policy, nn.Module)
         and not (nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
@@ -70,8 +70,8 @@ class CapturedPolicy:
     Args:
         policy: It returns the TensorDict that it is given.
         module: The user's policy, which ``policy`` calls.
-        insists: Capture whatever ``module`` is made of, and warn if that fails. Otherwise it is captured only while
-            it is known to be safe, and quietly.
+        insists: Capture whatever ``module`` is made of, and warn if that fails. Otherwise it is captured
+            only while it is known to be safe, and quietly.
     """
 
     # A recording costs as much as some fifty steps, so a few steps alone are not worth one.
@@ -80,9 +80,14 @@ class CapturedPolicy:
     def __init__(self, policy: Policy, module: Any, insists: bool) -> None:
         self._policy, self._eager_steps = policy, 0 if insists else self._EAGER_STEPS
         self._is_known = functools.partial(has_only_known_modules, module)
-        options: Any = ("warn", None, "The policy") if insists else ("ignore", self._is_known, "The policy")
-        self.on_tensordicts = Captured(policy, *options)
-        self.on_entries = Captured(functools.partial(other_entries, policy), *options, copies=True)
+        capture = functools.partial(
+            Captured,
+            on_refusal="warn" if insists else "ignore",
+            admits=None if insists else self._is_known,
+            name="The policy",
+        )
+        self.on_tensordicts = capture(policy)
+        self.on_entries = capture(functools.partial(other_entries, policy), copies=True)
         self._shortcut: Any = None
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:

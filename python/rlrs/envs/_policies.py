@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 __all__: list[str] = []
 
 _DRAWS_AT_ONCE = 256
-# For each environment, the last policy that was captured for it, so that short rollouts share their recordings.
+# For each environment, the last policy that was captured for it, so that short rollouts share their
+# recordings.
 _captured: weakref.WeakKeyDictionary[Any, tuple[tuple[Any, ...], CapturedPolicy]] = (
     weakref.WeakKeyDictionary()
 )
@@ -160,7 +161,7 @@ def _isolated(policy: Policy, device: Any, home: Any) -> Policy:
 
 
 def _shared_capture(env: EnvBase, identity: tuple[Any, ...], new: CapturedPolicy) -> CapturedPolicy:
-    """``new``, or an earlier one that has the same ``identity``. It keeps its policy, and so that one's id, alive."""
+    """``new``, or an earlier one of the same ``identity``, whose policy's id it has kept unique."""
     if not isinstance(env, Hashable):
         return new
     if env not in _captured or _captured[env][0] != identity:

@@ -320,8 +320,8 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
             trust_policy: Hand the policy a TensorDict, whatever its signature suggests.
             storing_device: Where the result is put.
             set_state: Passed to ``reset``.
-            capture_policy: Replay the policy's steps, as ``rlrs.capture`` does. By default only a policy made of
-                known modules is, and only where its outputs need no gradient, as under ``torch.no_grad()``.
+            capture_policy: Replay the policy's steps, as ``rlrs.capture`` does. By default only a policy
+                made of known modules is, where no gradient is wanted, as under ``torch.no_grad()``.
         """
         if break_when_any_done and break_when_all_done:
             raise TypeError("Pass break_when_any_done or break_when_all_done, not both.")

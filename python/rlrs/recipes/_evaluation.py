@@ -26,7 +26,7 @@ class Player:
     """Plays ``policy`` as it is at each call. With ``capture``, all calls share their recordings."""
 
     def __init__(self, policy: nn.Module, capture: bool | None) -> None:
-        self._policy, self._capture = policy, capture
+        self.policy, self._capture = policy, capture
         self._act: Any = None
 
     @torch.no_grad()
@@ -34,8 +34,8 @@ class Player:
         returns, running = np.zeros(episodes), np.ones(episodes, bool)
         with contextlib.closing(make_env(name, episodes)) as env:
             if self._act is None:
-                device = device_of(self._policy)
-                self._act = prepare(self._policy, env, trusted=True, device=device, capture=self._capture)
+                device = device_of(self.policy)
+                self._act = prepare(self.policy, env, trusted=True, device=device, capture=self._capture)
             env.set_seed(seed)
             stepper = make_stepper(env, env.reset())
             for start in range(0, max_steps, _STRETCH):

@@ -93,7 +93,8 @@ class InTurn(SyncVectorEnv):
         )
         self._env_obs, space = list(observations), self.single_observation_space
         if type(space) is not gymnasium.spaces.Box:
-            joined = concatenate(space, observations, create_empty_array(space, self.num_envs))
+            out: Any = create_empty_array(space, self.num_envs)
+            joined = concatenate(space, observations, out)
         else:
             joined = np.array(observations).astype(space.dtype, casting="same_kind", copy=False)
         return joined, rewards, terminated, truncated, {}

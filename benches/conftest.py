@@ -76,12 +76,13 @@ def race(benchmark, report, request):
             benchmark(contestants.pop("rlrs"))
             for call in contestants.values():
                 call()
-            return
+            return None
         seconds = _medians(contestants, rounds, before)
         assert torch.get_num_threads() == 1
         iterations = max(1, int(ROUND_SECONDS / 4 / seconds["rlrs"]))
         benchmark.pedantic(contestants["rlrs"], rounds=rounds, iterations=iterations)
         report(label, {name: value / per for name, value in seconds.items()}, targets)
+        return seconds
 
     return run
 

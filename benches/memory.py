@@ -2,11 +2,14 @@
 
 import json
 import resource
+from pathlib import Path
 
 import numpy as np
 import torch
 from replay_rows import by_priority, state_rows
+from test_capture import updating
 
+import rlrs
 from rlrs import data, envs
 from rlrs.collectors import Collector
 
@@ -72,8 +75,19 @@ def frames(count=10_000):
     return what, f"{each:,.0f} bytes a step, so {each / 1000:.1f} GB a million", "7.5 GB"
 
 
+def replays(calls=1_000_000):
+    update = updating("SAC")(rlrs.capture(strict=True))
+    resident = []
+    for count in (calls // 100, calls):
+        for _ in range(count):
+            update()
+        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize())
+    growth = f"{(resident[1] - resident[0]) / 2**20:.1f} MiB more than after the first {calls // 100:,}"
+    return f"{calls:,} captured SAC updates", growth, "flat"
+
+
 if __name__ == "__main__":
     print("| table | takes | target |\n| --- | --- | --- |")
     # The epoch is first, while the process's peak is still its present size.
-    for measure in (epoch, fixed, heterogeneous, frames):
+    for measure in (epoch, fixed, heterogeneous, frames, replays):
         print(f"| {' | '.join(measure())} |")

@@ -24,7 +24,8 @@ pub(crate) fn fold(tape: &Tape, instructions: Vec<Numbered>) -> Vec<Numbered> {
     folder.instructions.into_iter().flatten().collect()
 }
 
-/// For each buffer, the places of the instructions that read it and that write it, as they were before any folding.
+/// For each buffer, the places of the instructions that read it and that write it, as they were before any
+/// folding.
 struct Uses {
     readers: Vec<Vec<usize>>,
     writers: Vec<Vec<usize>>,

@@ -144,8 +144,8 @@ impl Plan {
     /// Runs the kernels of `step`. The results do not depend on the number of `threads`.
     ///
     /// # Safety
-    /// For each buffer of the step, `address` must give memory of the buffer's size, aligned for each of its views,
-    /// and writable if the tape writes it. What is written must overlap no other buffer.
+    /// For each buffer of the step, `address` must give memory of the buffer's size, aligned for each of its
+    /// views, and writable if the tape writes it. What is written must overlap no other buffer.
     pub unsafe fn run(
         &mut self,
         step: usize,

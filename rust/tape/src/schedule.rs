@@ -1,8 +1,9 @@
 //! Putting instructions into groups, each of which becomes one kernel.
 //!
-//! An elementwise instruction joins an earlier elementwise group of as many elements, if nothing that it depends
-//! on comes between. Within a group, two accesses that may overlap, one of them a write, are the same access. So
-//! each position is independent of the others, and the group can run a block of positions at a time.
+//! An elementwise instruction joins an earlier elementwise group of as many elements, if nothing that it
+//! depends on comes between. Within a group, two accesses that may overlap, one of them a write, are the same
+//! access. So each position is independent of the others, and the group can run a block of positions at a
+//! time.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -11,7 +12,8 @@ use crate::access::{Access, overlap};
 use crate::simplify::Numbered;
 use crate::tape::{Instruction, Role, Tape};
 
-/// A group of long arrays takes no unrelated work past this many instructions, so that its blocks stay in cache.
+/// A group of long arrays takes no unrelated work past this many instructions, so that its blocks stay in
+/// cache.
 const CROWDED: usize = 32;
 const SHORT: usize = 16;
 

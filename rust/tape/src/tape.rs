@@ -62,7 +62,8 @@ pub enum Operand {
     Int(i64),
 }
 
-/// An elementwise operation. Booleans are computed as the floats 0 and 1, and NaN passes through `Max` and `Min`.
+/// An elementwise operation. Booleans are computed as the floats 0 and 1, and NaN passes through `Max` and
+/// `Min`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumString, VariantArray)]
 #[strum(serialize_all = "snake_case")]
 pub enum MapOp {
@@ -138,8 +139,8 @@ pub enum Instruction {
     Gather { out: View, source: View, index: View },
     /// `out[i, index[i]] = source[i]`, or `+=`. It fails likewise, but then writes nothing.
     Scatter { out: View, source: View, index: View, add: bool },
-    /// `out[t] = a[t] + b[t] * out[t + 1]` along the last dimension, or `a[t]` at `ends` and at the last step.
-    /// With `forward`, time runs the other way.
+    /// `out[t] = a[t] + b[t] * out[t + 1]` along the last dimension, or `a[t]` at `ends` and at the last
+    /// step. With `forward`, time runs the other way.
     Scan { out: View, a: View, b: View, ends: View, forward: bool },
     /// Fails unless every element is true.
     Check { input: View },

@@ -1,7 +1,7 @@
 //! Threads that share one kernel's work at a time.
 //!
-//! Kernels last tens of microseconds, which is what waking a thread costs. So the helpers spin for the length of
-//! a run. Parts are claimed and not assigned: a helper that is late, or has no core, holds nobody up.
+//! Kernels last tens of microseconds, which is what waking a thread costs. So the helpers spin for the length
+//! of a run. Parts are claimed and not assigned: a helper that is late, or has no core, holds nobody up.
 
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*};
 

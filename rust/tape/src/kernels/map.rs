@@ -1,7 +1,8 @@
 //! A group of elementwise instructions, run on one block of positions at a time.
 //!
-//! Values between instructions stay in *registers*: blocks of scratch memory that fit in the first-level cache.
-//! Contiguous floats and integers are read and written where they are; other views go through a register.
+//! Values between instructions stay in *registers*: blocks of scratch memory that fit in the first-level
+//! cache. Contiguous floats and integers are read and written where they are; other views go through a
+//! register.
 
 use std::collections::HashMap;
 use std::ops::Range;

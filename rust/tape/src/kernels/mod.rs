@@ -1,7 +1,7 @@
 //! The loops. They use raw pointers, at offsets that `validate` has bounded.
 //!
-//! Whatever runs under `Arch::dispatch` is `#[inline(always)]`, so that it is compiled once for each set of vector
-//! instructions. The compiler turns its plain loops into those.
+//! Whatever runs under `Arch::dispatch` is `#[inline(always)]`, so that it is compiled once for each set of
+//! vector instructions. The compiler turns its plain loops into those.
 
 mod index;
 mod map;
@@ -132,8 +132,8 @@ pub(crate) enum Kernel {
 }
 
 impl Kernel {
-    /// The kernel of a group that is not a call, and the buffers that it touches, each once. A value need only be
-    /// stored if its buffer `outlives` the group.
+    /// The kernel of a group that is not a call, and the buffers that it touches, each once. A value need
+    /// only be stored if its buffer `outlives` the group.
     pub fn new(group: &[Numbered], outlives: impl Fn(usize) -> bool) -> (Self, Vec<usize>) {
         let first = &group[0].1;
         let kernel = match first {

@@ -27,7 +27,8 @@ fn select(condition: f32, a: f32, b: f32) -> f32 {
 /// Values are taken this many at a time.
 pub(super) const CHUNK: usize = 32;
 
-/// Where an operand's values start, and the distance from each chunk to the next: a chunk, or zero if it repeats.
+/// Where an operand's values start, and the distance from each chunk to the next: a chunk, or zero if it
+/// repeats.
 pub(super) type Input = (*mut u8, usize);
 
 macro_rules! each {
@@ -52,7 +53,8 @@ macro_rules! each {
 }
 
 /// # Safety
-/// `out` and the operands that `op` takes are `len` values each, and `out` is either one of them or overlaps none.
+/// `out` and the operands that `op` takes are `len` values each, and `out` is either one of them or overlaps
+/// none.
 #[inline(always)]
 pub(super) unsafe fn apply<const FUSED: bool>(
     op: MapOp,

@@ -1,7 +1,7 @@
 //! Matrix products.
 //!
-//! Most of those in a small network have a side of 1 to 8: its inputs, its outputs, or a batch of one. General
-//! libraries spend several microseconds on each of these, which is why the loops are our own.
+//! Most of those in a small network have a side of 1 to 8: its inputs, its outputs, or a batch of one.
+//! General libraries spend several microseconds on each of these, which is why the loops are our own.
 
 use std::ops::Range;
 

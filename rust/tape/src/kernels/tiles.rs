@@ -1,5 +1,5 @@
-//! A matrix product in tiles: `ROWS` by two vectors of the result, which stay in registers while their terms are
-//! added up.
+//! A matrix product in tiles: `ROWS` by two vectors of the result, which stay in registers while their terms
+//! are added up.
 
 use std::ops::Range;
 
@@ -10,8 +10,8 @@ use super::prefetch;
 const ROWS: usize = 6;
 /// The most floats in two vectors.
 pub(super) const WIDEST: usize = 32;
-/// Terms are taken this many at a time, so that a panel of the right matrix stays in the first-level cache; and
-/// rows this many, so that their part of the left one stays in the second.
+/// Terms are taken this many at a time, so that a panel of the right matrix stays in the first-level cache;
+/// and rows this many, so that their part of the left one stays in the second.
 const DEPTH: usize = 256;
 const HEIGHT: usize = 44 * ROWS;
 
@@ -221,8 +221,8 @@ unsafe fn transpose(to: *mut f32, to_stride: usize, from: *const f32, from_strid
     }
 }
 
-/// `count` tiles of `M` rows and `V` vectors, one below the other, from tile number `first` of a block whose right
-/// matrix has rows of whole vectors. `ADJACENT`: the left matrix has a row stride of one.
+/// `count` tiles of `M` rows and `V` vectors, one below the other, from tile number `first` of a block whose
+/// right matrix has rows of whole vectors. `ADJACENT`: the left matrix has a row stride of one.
 struct Tiles<'a, const M: usize, const V: usize, const ADJACENT: bool> {
     block: &'a Block,
     apart: usize,

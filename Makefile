@@ -60,12 +60,12 @@ stress: build $(VENV)/all.stamp
 	$(BIN)/pytest tests/stress/campaigns.py --timeout 1800 $(ARGS)
 
 $(BIN)/cargo-fuzz: | $(BIN)/uv
-	cargo install --quiet --debug --root $(VENV) cargo-fuzz
+	cargo install --quiet --debug --locked --root $(VENV) cargo-fuzz
 
 # Without a sanitizer, cargo-fuzz runs on stable Rust.
 FUZZ_SECONDS ?= 60
 fuzz: $(BIN)/cargo-fuzz
-	for target in words description row; do \
+	for target in words description row tape; do \
 		cargo fuzz run --fuzz-dir rust/fuzz --sanitizer none --debug-assertions $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -timeout=20 -malloc_limit_mb=1024 || exit 1; \
 	done

@@ -288,6 +288,10 @@ def test_a_reduction_converts_first_where_it_is_given_a_dtype():
     check(lambda x: [x.sum(dtype=I), x.sum(0, dtype=B), x.cumsum(1, dtype=I), x.long().mean(dtype=F)], X)
 
 
+def test_the_norm_of_one_element_does_not_underflow():
+    check(lambda x: (x * 1e-30).norm(dim=1), tensor(9, 1), exact=True)
+
+
 def test_equal_values_have_no_variance():
     check(lambda x: [x.expand(50, 7).var(1), x.expand(50, 999).std(1)], tensor(50, 1), exact=True)
 
@@ -712,6 +716,7 @@ def test_the_vtrace_module_leaves_nothing_to_torch():
     scaled_index_add=(lambda x: x.index_add(0, torch.arange(4), x, alpha=2), ["index_add"]),
     multiplying_scatter=(lambda x: x.scatter(0, (x > 0).long(), 2.0, reduce="multiply"), ["scatter"]),
     separate_indices=(lambda x: x.view(2, 2, 5)[torch.arange(2), :, torch.arange(2)], ["index"]),
+    no_product=(lambda x: torch.addmm(x, x[:, :4] * math.nan, x, alpha=0), ["addmm"]),
     integer_product=(lambda x: x.long() @ x.long().t(), ["mm"]),
     counted_embedding=(
         with_gradients(lambda x: N.embedding((x > 0).long(), x, scale_grad_by_freq=True)),

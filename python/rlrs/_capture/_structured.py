@@ -56,9 +56,9 @@ def norm(
 ) -> Value:
     if ord not in (1, 2, math.inf) or dtype not in (None, FLOAT):
         raise Unsupported
-    if ord == 2:
+    if ord == 2 and x.count(dim) != 1:
         return (x * x).sum(dim, keepdim).sqrt()
-    return x.abs().reduce("sum" if ord == 1 else "max", dim, keepdim)
+    return x.abs().reduce("max" if ord == math.inf else "sum", dim, keepdim)
 
 
 def logsumexp(out: Value, x: Value, dim: Any, keepdim: bool = False) -> Value:
@@ -136,6 +136,8 @@ def product(left: Value, right: Value) -> Value:
 
 
 def addmm(out: Value, x: Value, left: Value, right: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    if not alpha:
+        raise Unsupported  # Whether NaN in the factors counts is up to torch's library.
     result = product(left, right)
     result = result if alpha == 1 else result * alpha
     return add(result, x, beta) if beta else result

@@ -202,8 +202,8 @@ def main():
     parser.add_argument(
         "--cycle",
         type=int,
-        default=1,
-        help="SAC and TD3 collect this many frames, then make as many updates; not in RLtools (default: 1)",
+        default=32,
+        help="SAC and TD3 collect this many frames, then make as many updates; not in RLtools (default: 32)",
     )
     given = parser.parse_args()
     if min(given.rounds, given.length, given.cycle) <= 0:

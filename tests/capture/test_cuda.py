@@ -150,6 +150,34 @@ def test_a_failed_check_comes_before_the_step(device):
     assert "2 CUDA graphs" in replayed(program)
 
 
+def test_operations_that_would_wait_for_the_device_are_replaced(device):
+    def work(x):
+        noise = (Normal(x, x.abs() + 1, validate_args=False).sample([1000]) - x) / (x.abs() + 1)
+        x[x > 0] = 0.5
+        return x, noise.mean().round(decimals=1), noise.std().round(decimals=1)
+
+    def program(wrap):
+        step = wrap(work)
+        yield from (step(data(i).to(device)) for i in range(CALLS))
+        for signature in getattr(step, "_signatures", {}).values():
+            names = {op.name for stage in signature.recordings[0].runner._stages for op in stage.on_device}
+            assert not names & {"normal", "index_put_"}
+
+    replayed(program)
+
+
+def test_a_failed_check_comes_before_a_lookup(device):
+    def program(wrap):
+        work = wrap(lambda logits, action: torch.distributions.Categorical(logits=logits).log_prob(action))
+        for i in range(CALLS):
+            if i == 12:
+                with pytest.raises(ValueError, match="support"):
+                    work(data(i).to(device), torch.full([6], 9, device=device))
+            yield work(data(i).to(device), torch.full([6], i % 4, device=device))
+
+    replayed(program)
+
+
 def test_an_argument_that_is_a_view_of_what_is_written_is_not_copied(device):
     def program(wrap):
         held = nn.Parameter(torch.zeros(8, device=device), requires_grad=False)

@@ -34,6 +34,10 @@ class Chain:
     steps: list[Step] = dataclasses.field(default_factory=list)
     #: It is handed to ``getattr`` or the like, with a name that is not a constant.
     is_reflected: bool = False
+    #: ``variable`` names a module that the line imports, with a dot for each level if it is relative.
+    is_imported: bool = False
+    #: It is the class of a ``case``, whose ``__match_args__`` are read from the subject.
+    is_pattern: bool = False
 
     def __str__(self) -> str:
         steps = (f"[{step.key!r}]" if step.is_item else f".{step.key}" for step in self.steps)
@@ -64,7 +68,9 @@ def chains_by_line(code: CodeType, file: str) -> dict[int | None, list[Chain]]:
     instructions = [each for each in instructions if each.opname not in _PADDING or each.is_jump_target]
     chains: dict[int | None, list[Chain]] = collections.defaultdict(list)
     assigned = collections.defaultdict(set)
+    imported: dict[tuple[int | None, str | None], Chain] = {}
     chain: Chain | None = None
+    module = ""
     reflects = skip = False
     for index, instruction in enumerate(instructions):
         name, value, line = instruction.opname, instruction.argval, lines.get(instruction.offset)
@@ -72,6 +78,8 @@ def chains_by_line(code: CodeType, file: str) -> dict[int | None, list[Chain]]:
         values = list(value) if "_FAST" in name and isinstance(value, tuple) else [value]
         if name.startswith(("STORE_FAST", "STORE_DEREF")):
             assigned[line].update(values)
+            if chain is not None and chain.is_imported:
+                imported[line, values[0]] = chain
         chain = None if instruction.is_jump_target else chain
         if skip:
             skip = False
@@ -80,6 +88,17 @@ def chains_by_line(code: CodeType, file: str) -> dict[int | None, list[Chain]]:
                 chain = Chain(variable, name in _GLOBALS, is_reflected=reflects)
                 chains[line].append(chain)
                 reflects = name == "LOAD_GLOBAL" and variable in _REFLECTION
+        elif name == "IMPORT_NAME":
+            level, names = (each.argval for each in instructions[index - 2 : index])
+            module = "." * level + value
+            chain = Chain(module if names else module.partition(".")[0], is_imported=True)
+            chains[line].append(chain)
+        elif name == "IMPORT_FROM":
+            chains[line].append(chain := Chain(module, steps=[Step(value)], is_imported=True))
+        elif name == "MATCH_CLASS":
+            chains[line] += [dataclasses.replace(each, is_pattern=True) for each in chains[line][-1:]]
+            chains[line] += [Chain(None, steps=[Step(key)]) for key in instructions[index - 1].argval]
+            chain = None
         elif name in _ATTRIBUTES or (name in _CONSTANTS and _is_subscript(following[0])):
             if chain is None:
                 chains[line].append(chain := Chain(None))
@@ -96,10 +115,12 @@ def chains_by_line(code: CodeType, file: str) -> dict[int | None, list[Chain]]:
                 chain.steps[-1] = Step(value, is_item=True)
             chain = None
         elif name != "DUP_TOP" and (name, value) != ("COPY", 1):
+            if reflects and chain is not None and chain.variable == "getattr":
+                chains[line].append(Chain(None, is_reflected=True))
             chain, reflects = None, False
     for line, found in chains.items():
         # A line is looked at before it runs, when a variable that it assigns does not yet have its value.
-        found += [
-            Chain(None, steps=each.steps) for each in found if each.variable in assigned[line] and each.steps
-        ]
+        for each in [each for each in found if each.variable in assigned[line] and each.steps]:
+            source = imported.get((line, each.variable), Chain(None))
+            found.append(dataclasses.replace(source, steps=source.steps + each.steps))
     return dict(chains)

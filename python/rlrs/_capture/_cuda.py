@@ -3,7 +3,7 @@
 A graph holds only work on the device, at fixed addresses. So arguments are copied in and results out, and the
 operations on CPU tensors, such as an optimizer's bias corrections, run before the graph that reads them. One
 graph is enough, but for two things that end a *stage*: a call of Python, and a check that must pass before a
-change.
+change or a lookup.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ from rlrs._capture._trace import Buffer, Op, PythonCall, Ref, Rerun, Stale, Trac
 
 aten = torch.ops.aten
 Memory = dict[int, Tensor]
+# On bad values these assert on the device, after which the process cannot use it again.
+_ASSERTING = ("embedding", "gather", "index", "multinomial", "nll_loss", "scatter", "binary_cross_entropy")
 
 
 def _empty(buffer: Buffer) -> Tensor:
@@ -35,9 +37,36 @@ def _graph_of(work: Callable[[], None], device: torch.device, earlier: Any) -> A
     """Something whose ``replay`` does ``work``, in the memory of an ``earlier`` one. Nothing runs now."""
     graph = torch.cuda.CUDAGraph()
     pool = None if earlier is None else earlier.pool()
-    with torch.cuda.device(device), torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"):
+    # A capture that fails does not put the stream back itself.
+    with (
+        torch.cuda.device(device),
+        torch.cuda.stream(torch.cuda.current_stream()),
+        torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"),
+    ):
         work()
     return graph
+
+
+def _normal(mean: Any, std: Tensor, *, generator: Any = None) -> Tensor:
+    aten._assert_async((std >= 0).all())
+    shape = torch.broadcast_shapes(torch.as_tensor(mean).shape, std.shape)
+    return std.new_empty(shape).normal_(generator=generator) * std + mean
+
+
+def _put_where(target: Tensor, masks: list[Tensor], value: Tensor, accumulate: bool = False) -> Tensor:
+    if len(masks) > 1 or value.numel() > 1 or accumulate:
+        raise Unreplayable("its shapes depend on a mask")
+    mask = masks[0].reshape(*masks[0].shape, *[1] * (target.ndim - masks[0].ndim))
+    return target.copy_(torch.where(mask, value.reshape(()), target))
+
+
+def _without_waiting(op: Op) -> Any:
+    """What to do in place of an operation that a graph cannot hold, as the host would wait for the device."""
+    if op.func in (aten.normal.Tensor_Tensor, aten.normal.float_Tensor):
+        return _normal
+    if op.func is aten.index_put_.default and any(each and each.dtype is torch.bool for each in op.args[1]):
+        return _put_where
+    return None if op.operator or isinstance(op.func, PythonCall) else op.func
 
 
 def _execute(op: Op, memory: Memory) -> None:
@@ -79,9 +108,14 @@ class GraphRunner:
         self._stages = [_Stage()]
         self._mirrors: dict[int, int] = {}
         for op in trace.ops:
-            steps = [op] if op.operator or isinstance(op.func, PythonCall) else expand(op, op.func, trace)
+            steps = [op] if (other := _without_waiting(op)) is None else expand(op, other, trace)
             if steps is None:
-                raise Unreplayable(f"its optimizer's step has no form for a CUDA graph, at {op.where}")
+                raise Unreplayable(f"{op.name} has no form for a CUDA graph, at {op.where}")
+            for ref in filter(None, op.results) if other is _normal else ():
+                options = {"dtype": ref.dtype, "device": trace.buffers[ref.buffer].device}
+                self._add(
+                    Op(aten.empty_strided.default, [ref.shape, ref.strides], options, [ref], [], op.where)
+                )
             for step in steps:
                 self._add(step)
         self._copied: list[tuple[int, Ref]] | None = None
@@ -98,8 +132,9 @@ class GraphRunner:
 
     def _add(self, op: Op) -> None:
         is_call = isinstance(op.func, PythonCall)
+        asserts = op.operator is not None and op.operator.name.startswith(_ASSERTING)
         is_effect = is_call or any(ref.buffer in self._written for ref in op.written)
-        if self._stages[-1].call or (is_effect and self._stages[-1].checks):
+        if self._stages[-1].call or (self._stages[-1].checks and (is_effect or asserts)):
             self._stages.append(_Stage(is_harmless=self._stages[-1].is_harmless))
         stage, outs = self._stages[-1], [*op.written, *filter(None, op.results)]
         stage.is_harmless &= not is_effect

@@ -41,9 +41,9 @@ class _Sighting(NamedTuple):
     grad: Tensor | None
     label: Any
 
-    def may_have_grad(self) -> bool:
+    def may_have_grad(self, optimized: set[int]) -> bool:
         tensor = self.tensor
-        is_trained = tensor.requires_grad or isinstance(tensor, nn.Parameter)
+        is_trained = tensor.requires_grad or isinstance(tensor, nn.Parameter) or id(tensor) in optimized
         return tensor.is_leaf and (is_trained or self.grad is not None or tensor.grad is not None)
 
 
@@ -122,8 +122,6 @@ class Observation:
                 return
             self.held[id(tensor)] = tensor
             self._see(tensor, ("held", id(tensor)), state and state.label)
-            if state is not None and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
-                state.guard("attribute", tensor, "requires_grad", tensor.requires_grad)
             for name in _torch.TENSOR_HOOKS if tensor.requires_grad and tensor.is_leaf else ():
                 if state is not None:
                     state.hooks(tensor, name)
@@ -131,6 +129,7 @@ class Observation:
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Calls the function. Afterwards ``conclude`` says what it did."""
         recorder, state, arguments = self._recorder, self._state, self._arguments
+        self._steps = Steps(recorder, state, self.schedules)
         for number, tensor in enumerate(arguments.tensors):
             self._see(tensor, ("argument", number), "an argument")
             recorder.add_input(tensor)
@@ -145,7 +144,6 @@ class Observation:
             except Unreplayable as reason:
                 recorder.refusal = str(reason)
         self._before, self._modes = arguments.snapshot(), modes()
-        self._steps = Steps(recorder, state, self.schedules)
         watcher = Watcher(recorder, state, self._steps)
         # A GPU's backward would otherwise run on a thread that is not watched.
         with torch.autograd.set_multithreading_enabled(False), recorder.recording():
@@ -162,6 +160,10 @@ class Observation:
             if self._earlier is not None:
                 self.guards: Guards = self._earlier.guards
             elif state is not None:
+                for key, tensor in self.held.items():
+                    if tensor.is_floating_point() and key not in self._steps.moments:
+                        state.label = self._sightings[key].label
+                        state.guard("attribute", tensor, "requires_grad", self._sightings[key].memory[-1])
                 self.guards = Guards(state)
             self.changed_state = self._find_change()
             return None if self.changed_state else self._behaviour(result)
@@ -198,7 +200,7 @@ class Observation:
                     f"it uses a tensor in {label} that has a graph behind it. Detach that first"
                 )
 
-        owners = [each for each in sightings.values() if each.may_have_grad()]
+        owners = [each for each in sightings.values() if each.may_have_grad(self._steps.parameters)]
         replaced = [each.tensor for each in owners if each.tensor.grad is not each.grad]
         # First all the inputs are found, since the results come after them.
         finder = Templates(self._arguments, lambda tensor: recorder.ref(tensor).buffer, self._outlives)

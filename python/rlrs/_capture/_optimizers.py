@@ -194,6 +194,9 @@ class Steps:
         self.taken: list[tuple[Schedule, list[Any]]] = []
         #: An optimizer had no state for some parameter yet.
         self.was_first = False
+        #: The ids of the optimizers' parameters, trained or not, and of their state's tensors.
+        self.parameters: set[int] = set()
+        self.moments: set[int] = set()
 
     def _is_usual(self, optimizer: Any, kind: Any) -> bool:
         if self._state is None:
@@ -228,6 +231,8 @@ class Steps:
                 keys = self._schedules[id(group)].refresh()[1]
                 trained = [parameter for parameter in group["params"] if parameter.grad is not None]
                 members = [[p, p.grad, *map(optimizer.state.get(p, {}).get, keys)] for p in trained]
+                self.parameters.update(map(id, group["params"]))
+                self.moments.update(id(each) for member in members for each in member[2:])
                 self._groups.append((group, members, [_torch.version(p.grad) for p in trained]))
         self._frame = frame
         recorder.paused += 1

@@ -23,7 +23,11 @@ aten = torch.ops.aten
 DTYPES = {torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool}
 DTYPES |= {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _PLAIN = (int, float, complex, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
-_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
+_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
+# Given their sizes in a tensor, these read its memory in C++.
+_SIZED_BY_TENSOR = {"tensor_split", "_pack_padded_sequence", "_pad_packed_sequence"}
+_SIZED_BY_TENSOR |= {"lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss"}
 _FROM_NUMPY = "it takes data from NumPy"
 _READS_VALUE = "it reads a tensor's value in Python, as .item() and `if tensor:` do"
 
@@ -64,7 +68,7 @@ def is_plain(tensor: Tensor) -> bool:
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout is torch.strided
         and tensor.dtype in DTYPES
-        and not (tensor.is_nested or tensor.is_neg())
+        and not (tensor.is_nested or tensor.is_neg() or _torch.is_transformed(tensor))
     )
 
 
@@ -296,6 +300,18 @@ class _Functions(TorchFunctionMode):
                     recorder.refuse(_FROM_NUMPY)
                 elif not isinstance(data, Tensor) and any(isinstance(each, Tensor) for each in flat(data)):
                     recorder.refuse("it builds a tensor from a list of tensors, rather than with torch.stack")
+        elif func in _INDEXING:
+            lists = [
+                each
+                for each in (args[1] if type(args[1]) is tuple else args[1:2])
+                if type(each) in (list, tuple)
+            ]
+            if any(isinstance(each, Tensor) for each in flat(lists)):
+                recorder.refuse("it indexes with a list of tensors, rather than with torch.stack of them")
+        elif getattr(func, "__name__", None) in _SIZED_BY_TENSOR:
+            sizes = (*args[1:], *kwargs.values())
+            if any(isinstance(each, Tensor) and not each.is_floating_point() for each in sizes):
+                recorder.refuse(f"the shapes in {func.__name__} depend on a tensor's values")
         elif func in (Tensor.__float__, Tensor.__int__, Tensor.__index__):
             recorder.refuse(_READS_VALUE)
         elif func is nn.functional.one_hot and kwargs.get("num_classes", (*args, -1, -1)[1]) > 0:

@@ -47,7 +47,18 @@ MOST_ITEMS = 100_000
 
 
 def _is_group(value: dict[Any, Any]) -> bool:
-    return type(value) is dict and "params" in value and "lr" in value
+    members = value.get("params") if type(value) is dict and "lr" in value else None
+    return type(members) is list and all(isinstance(each, Tensor) for each in members[:1])
+
+
+def _require_torchs_randomness(value: Any) -> None:
+    if value is random or value is np.random:
+        raise Unreplayable(f"it draws from {value.__name__}, which is outside torch")
+
+
+def _shared_names(kind: type, inherited: bool = True) -> list[str]:
+    bases = [kind, *(filter(is_users, kind.__mro__[1:]) if inherited else ())]
+    return [name for base in bases for name in vars(base) if name[:2] != "__"]
 
 
 def _identities(items: Iterable[Any]) -> list[int]:
@@ -110,6 +121,8 @@ class State:
         elif not isinstance(value, (*CODE, types.MethodType)):
             for base in kind.__mro__[:-1]:
                 self._know_methods(base)
+            if type(in_class(kind, "__call__")) is types.FunctionType:
+                self._class_attribute(kind, "__call__")
             # Wrappers whose own code is not watched: a captured function, and a cached one with its results.
             self.know(wrapped := (own_attributes(value) or {}).get("__wrapped__", UNKNOWN))
             self.use(wrapped)
@@ -185,8 +198,7 @@ class State:
     def variable(self, namespace: dict[str, Any], name: str) -> Any:
         """A global."""
         value = namespace.get(name, UNKNOWN)
-        if isinstance(value, types.ModuleType) and value in (random, np.random):
-            raise Unreplayable(f"it draws from {value.__name__}, which is outside torch")
+        _require_torchs_randomness(value)
         if self.reader is not Author.USER:
             if value is UNKNOWN or (isinstance(value, (dict, set, list, tuple)) and "hook" not in name):
                 return UNKNOWN  # A table or a cache.
@@ -209,6 +221,7 @@ class State:
         """``holder.name``, found without running any code."""
         kind, known = type(holder), id(holder) in self.known
         if isinstance(holder, types.ModuleType):
+            _require_torchs_randomness(holder)
             return self.variable(vars(holder), name)
         if issubclass(kind, type):
             return self._class_attribute(holder, name)
@@ -267,7 +280,13 @@ class State:
         if isinstance(holder, (list, tuple, dict)) and self.reader is Author.USER:
             for each in holder.values() if isinstance(holder, dict) else holder:
                 self.reflect(each, ())
-        if id(holder) not in self.known or isinstance(holder, (Tensor, type, types.FunctionType)):
+            if id(holder) in self.known and isinstance(holder, dict):
+                self._whole(holder)
+        if id(holder) not in self.known or isinstance(holder, (Tensor, types.FunctionType)):
+            return
+        if isinstance(holder, type):
+            for name in _shared_names(holder) if self.reader is Author.USER else ():
+                self.use(self._class_attribute(holder, name))
             return
         own = own_attributes(holder) or {}
         if isinstance(holder, types.ModuleType) and self.reader is not Author.USER:
@@ -276,7 +295,7 @@ class State:
             names = [
                 *own,
                 *slot_names(type(holder)),
-                *(name for name in vars(type(holder)) if name[:2] != "__"),
+                *_shared_names(type(holder), self.reader is Author.USER),
             ]
             self._whole(own)
         else:

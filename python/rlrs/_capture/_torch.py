@@ -18,6 +18,8 @@ __all__ = ["StorageWeakRef", "TorchDispatchMode", "decomposition_table"]
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 #: How many of torch's objects refer to a tensor, and to the storage that has a key.
 tensor_holders, storage_holders = getattr(Tensor, "_use_count"), torch._C._storage_Use_Count  # noqa: B009
+#: Whether a tensor is one of ``torch.func``'s wrappers.
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
+import operator
+import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -27,6 +30,7 @@ _LEAKS = {
     "_to_dlpack": "it hands a tensor's memory to other code",
     "_to_dlpack_versioned": "it hands a tensor's memory to other code",
 }
+_GETTERS = (operator.attrgetter, operator.itemgetter)
 _SEEDING = {"manual_seed", "seed", "set_state", "get_state", "set_offset"}
 _ENTROPY = {"urandom", "getrandom"}
 
@@ -48,6 +52,8 @@ class Watcher:
 
     def __init__(self, recorder: Recorder, state: State | None, steps: Steps) -> None:
         self._recorder, self._state, self._steps = recorder, state, steps
+        # The frame whose line reads attributes by name from objects that the bytecode does not show.
+        self._reflecting: FrameType | None = None
 
     def profile(self, frame: FrameType, event: str, called: Any) -> None:
         recorder = self._recorder
@@ -94,13 +100,19 @@ class Watcher:
         chains = chains_by_line(code, code.co_filename)
 
         def on_line(frame: FrameType, event: str, _: Any) -> Any:
+            if frame is self._reflecting:
+                self._reflecting = None
             found = chains.get(frame.f_lineno) if event == "line" else None
             if found and not (self._recorder.paused or self._recorder.refusal):
                 state.reader, variables = reader, frame.f_locals
                 self._recorder.paused += 1
                 try:
-                    for chain in found:
-                        _follow(state, chain, frame, variables)
+                    values = [_follow(state, chain, frame, variables) for chain in found]
+                    if reader is Author.USER:
+                        if self._reflecting is None and any(map(_hides_holder, found, values)):
+                            self._reflecting = frame
+                        for value in values if self._reflecting is not None else ():
+                            state.reflect(value, ())
                 except Exception as error:
                     self._refuse(error)
                 finally:
@@ -110,13 +122,27 @@ class Watcher:
         return on_line
 
 
-def _follow(state: State, chain: Chain, frame: FrameType, variables: Any) -> None:
+def _hides_holder(chain: Chain, value: Any) -> bool:
+    """Whether attributes are read by name from what a call returns, or by one of ``operator``'s getters."""
+    if any(value is getter or type(value) is getter for getter in _GETTERS):
+        return True
+    return chain.is_reflected and (value is UNKNOWN or type(value) in (FunctionType, MethodType))
+
+
+def _follow(state: State, chain: Chain, frame: FrameType, variables: Any) -> Any:
+    """Guards what ``chain`` reads, and returns its value."""
     value, name = UNKNOWN, chain.variable
-    if name is not None and not chain.is_global:
+    if name is not None and not (chain.is_global or chain.is_imported):
         value = variables.get(name, UNKNOWN)
         if type(value) is Tensor and id(value) not in state.known:
-            return
+            return value
     state.label = Label(chain, frame)
+    if name is not None and chain.is_imported:
+        if state.reader is not Author.USER:
+            return UNKNOWN
+        value = state.variable(
+            sys.modules, importlib.util.resolve_name(name, frame.f_globals.get("__package__"))
+        )
     if name is not None and chain.is_global:
         if name == "globals":
             for constant in frame.f_code.co_consts:
@@ -137,3 +163,6 @@ def _follow(state: State, chain: Chain, frame: FrameType, variables: Any) -> Non
     state.use(value, passed=True)
     if reflected:
         state.reflect(value, (*frame.f_code.co_consts, *variables.values()))
+    for key in getattr(value, "__match_args__", ()) if chain.is_pattern else ():
+        state.read_anywhere(key, False, False)
+    return value

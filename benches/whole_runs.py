@@ -197,7 +197,7 @@ def main():
         default=NAMES,
         help="the contestants; eager is rlrs with capture=False, and threads is rlrs on two cores",
     )
-    parser.add_argument("--rounds", type=int, default=5, help="the turns of each contestant (default: 5)")
+    parser.add_argument("--rounds", type=int, default=9, help="the turns of each contestant (default: 9)")
     parser.add_argument("--length", type=float, default=1, help="multiplies a round's frames (default: 1)")
     parser.add_argument(
         "--cycle",

@@ -54,4 +54,10 @@ def train(package):
 
 def test_dqn_on_cartpole(race):
     calls = {"rlrs": functools.partial(train, "rlrs"), "TorchRL": functools.partial(train, "torchrl")}
-    race("whole DQN run on CartPole-v1, a frame", calls, targets={"TorchRL": 2}, per=FRAMES, rounds=7)
+    race(
+        "a DQN script on CartPole-v1 with only its import changed, a frame",
+        calls,
+        targets={"TorchRL": 2},
+        per=FRAMES,
+        rounds=7,
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import secrets
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from rlrs._utils import compile_with_warmup
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds
 from rlrs.collectors._weights import SharedWeights
+from rlrs.data.replay_buffers._episodes import writing_as
 from rlrs.envs._frames import name_time, path, to_array
 from rlrs.envs._policies import Policy, RandomActions, as_tensordict_policy, device_of, prepare, written_by
 from rlrs.envs._steppers import Allocator, make_stepper
@@ -165,6 +167,8 @@ class Collector(BaseCollector):
         self._stepper: Any = None
         # A batch that a rate limiter held back, and its number of frames. It is written before any other.
         self._unwritten: tuple[TensorDictBase, int] | None = None
+        # It keeps this collector's episodes apart from those of others that write to the same buffer.
+        self._source, self._has_restarted = secrets.randbits(63) + 1, False
         self._gives_up: Callable[[], Any] = self._stopping.is_set
         self._write_waits = replay_buffer is not None and _takes_timeout(replay_buffer.extend)
 
@@ -221,6 +225,7 @@ class Collector(BaseCollector):
         with set_exploration_type(self.exploration_type, thread_local=True):
             if self._stepper is None or self.reset_at_each_iter or self._stepper.is_stale():
                 self._ids.restart()
+                self._has_restarted = True
                 self._stepper = make_stepper(self.env, self.env.reset())
             stepper, policy, self._stepper = self._stepper, self._policy_for(frames), None
             batch = stepper.run(policy, self._steps, allocate=allocate)
@@ -262,7 +267,13 @@ class Collector(BaseCollector):
         self._unwritten = None
         while True:
             try:
-                self.replay_buffer.extend(batch, **({"timeout": _WRITE_SECONDS} if self._write_waits else {}))
+                with writing_as(self._source):
+                    if self._has_restarted and hasattr(self.replay_buffer, "end_episode"):
+                        self.replay_buffer.end_episode()
+                    self._has_restarted = False
+                    self.replay_buffer.extend(
+                        batch, **({"timeout": _WRITE_SECONDS} if self._write_waits else {})
+                    )
             except TimeoutError:
                 if not self._write_waits:
                     raise

@@ -1,6 +1,6 @@
-//! The memory of output arrays.
+//! The memory of output arrays, and asking for memory without aborting.
 
-use std::alloc::{Layout, alloc, dealloc};
+use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ptr::NonNull;
 use std::sync::Mutex;
 
@@ -15,6 +15,25 @@ const SPARE_BYTES: usize = 1 << 27;
 
 /// Only ever tried, never waited for, so a fork cannot catch anybody behind it.
 static SPARE: Mutex<Vec<Block>> = Mutex::new(Vec::new());
+
+fn no_memory(bytes: usize) -> Error {
+    Error::Io {
+        action: format!("Cannot allocate {bytes} bytes for a batch"),
+        source: std::io::Error::from_raw_os_error(libc::ENOMEM),
+    }
+}
+
+/// Fails unless `count * each` bytes could be allocated now. Rust aborts when a collection cannot grow, so
+/// call this before work whose many allocations follow a size that the caller gave.
+#[inline]
+pub fn afford(count: usize, each: usize) -> Result<()> {
+    let (bytes, mut trial) = (count.saturating_mul(each), Vec::<u8>::new());
+    if bytes >= 1 << 22 {
+        trial.try_reserve_exact(bytes).map_err(|_| no_memory(bytes))?;
+        std::hint::black_box(&trial);
+    }
+    Ok(())
+}
 
 struct Block(NonNull<u8>, Layout);
 
@@ -32,7 +51,7 @@ impl Block {
         }
         let layout = Layout::from_size_align(len, 1).ok()?;
         // SAFETY: the callers' size is not zero.
-        NonNull::new(unsafe { alloc(layout) }).map(|base| Self(base, layout))
+        NonNull::new(unsafe { alloc_zeroed(layout) }).map(|base| Self(base, layout))
     }
 
     fn recycle(self) {
@@ -58,7 +77,8 @@ impl Drop for Block {
 
 /// The memory of one output array: ours, to be handed to torch or NumPy, or lent by the caller.
 ///
-/// New memory is not cleared. Whoever makes an array writes every byte that its shape covers.
+/// Its bytes are initialized, but may be an earlier batch's. Whoever makes an array writes every byte that
+/// its shape covers.
 pub struct Buffer {
     data: NonNull<u8>,
     len: usize,
@@ -71,19 +91,15 @@ unsafe impl Sync for Buffer {}
 
 impl Buffer {
     pub fn new(len: usize) -> Result<Self> {
-        let full = || Error::Io {
-            action: format!("Cannot allocate {len} bytes for a batch"),
-            source: std::io::Error::from_raw_os_error(libc::ENOMEM),
-        };
         // Aligning by hand is several times cheaper than an aligned allocation.
-        let block = Block::new(len.saturating_add(LINE)).ok_or_else(full)?;
+        let block = Block::new(len.saturating_add(LINE)).ok_or_else(|| no_memory(len))?;
         // SAFETY: fewer than `LINE` bytes are skipped.
         let data = unsafe { block.0.add(block.0.addr().get().wrapping_neg() % LINE) };
         Ok(Self { data, len, allocation: Some(block) })
     }
 
     /// # Safety
-    /// `data` must be writable for `len` bytes, and used by nobody else, while the buffer lives.
+    /// `data` must be initialized and writable for `len` bytes, and used by nobody else, while the buffer lives.
     pub unsafe fn lent(data: *mut u8, len: usize) -> Self {
         Self { data: NonNull::new(data).unwrap_or(NonNull::dangling()), len, allocation: None }
     }

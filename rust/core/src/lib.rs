@@ -17,10 +17,10 @@ mod sync {
     pub use std::sync::atomic::{AtomicU64, Ordering, fence};
 }
 
-pub use buffer::Buffer;
+pub use buffer::{Buffer, afford};
 pub use error::{Error, Result};
 pub use limiter::RateLimiter;
-pub use sample::{Batch, Collation, Destination, Order, Progress, Recipe, Request, Slicing, Steps};
+pub use sample::{Batch, Collation, Destination, Lease, Order, Progress, Recipe, Request, Slicing, Steps};
 pub use table::{
     Episodes, FILE_NAME, FORMAT_VERSION, Field, LANES, MAX_CAPACITY, Priorities, Reduction, SEATS, Settings,
     Summary, Table, Verdict,

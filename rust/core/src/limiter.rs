@@ -19,7 +19,8 @@ impl RateLimiter {
     }
 
     pub fn may_write(&self, table: &Table) -> Result<bool> {
-        Ok(self.lead(table) <= self.slack || table.len()? < self.min_size.max(1))
+        let starved = table.header().starved.load(Relaxed) == table.written().wrapping_add(1);
+        Ok(self.lead(table) <= self.slack || starved || table.len()? < self.min_size.max(1))
     }
 
     pub fn may_sample(&self, table: &Table) -> Result<bool> {
@@ -28,6 +29,12 @@ impl RateLimiter {
 }
 
 impl Table {
+    /// Says that a sampler cannot catch up until more rows come, which lets writers past the limiter. It holds
+    /// only until the next write, so a sampler that dies leaves nothing to undo.
+    pub fn starve(&self) -> Result<()> {
+        self.require_writable().map(|()| self.header().starved.store(self.written().wrapping_add(1), Relaxed))
+    }
+
     /// Counts `rows` as sampled, unless that makes more than `samples_per_insert` for each row written.
     pub fn reserve_samples(&self, rows: u64, samples_per_insert: f64) -> Result<bool> {
         self.require_writable()?;

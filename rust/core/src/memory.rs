@@ -118,7 +118,7 @@ impl Mapping {
     #[inline(always)]
     pub fn write(&self, offset: usize, from: &[u8]) {
         let to = self.pointer(offset, from.len());
-        // SAFETY: both ranges are in bounds. `copy` allows them to overlap, as they can for a view.
+        // SAFETY: both ranges are in bounds.
         unsafe { copy(from.as_ptr(), to, from.len()) }
     }
 

@@ -1,16 +1,20 @@
 //! From Python objects to the engine's rows, without copying their arrays.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
+use std::ops::Range;
 
 use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use rlrs_core::afford;
 use rlrs_core::row::{Container, DType, Flat, Key, Kind, Path};
 
 use crate::codec::Codec;
-use crate::errors::NeedsRows;
+use crate::errors::{NeedsRows, exception};
+use crate::views::is_in_a_table;
 
 /// The keys that a TensorDict buffer adds to its batches, and does not store.
 const OWN_KEYS: [&str; 3] = ["index", "index_generation", "priority_weight"];
@@ -44,19 +48,50 @@ impl Failure {
 
 type Outcome = Result<(), Failure>;
 
-/// Keeps alive the objects that its `Flat`s point into: they must not outlive it.
-pub struct Flattener<'py> {
-    codec: &'py Codec,
-    owners: Vec<Bound<'py, PyAny>>,
-    flat: Flat<'static>,
-    batched: bool,
-    /// Leaves must be the objects' own writable memory, whose addresses are collected here.
-    pub addresses: Option<Vec<usize>>,
+/// Keeps alive the objects that `Flat`s point into. None is let go while it is borrowed.
+pub struct Owners<'py>(RefCell<Vec<Bound<'py, PyAny>>>);
+
+impl Owners<'_> {
+    pub fn new() -> Self {
+        Self(RefCell::new(Vec::with_capacity(16)))
+    }
 }
 
-impl<'py> Flattener<'py> {
-    pub fn new(codec: &'py Codec) -> Self {
-        Self { codec, owners: Vec::with_capacity(16), flat: Flat::default(), batched: false, addresses: None }
+pub struct Flattener<'a, 'py> {
+    codec: &'a Codec,
+    owners: &'a Owners<'py>,
+    flat: Flat<'a>,
+    batched: bool,
+    /// A list in a batch has one item for each row, if it can. Python decides.
+    pub lists_are_rows: bool,
+    /// Leaves must be the objects' own writable memory, whose addresses are collected here.
+    addresses: Option<Vec<Range<usize>>>,
+}
+
+impl<'a, 'py> Flattener<'a, 'py> {
+    pub fn new(codec: &'a Codec, owners: &'a Owners<'py>) -> Self {
+        Self { codec, owners, flat: Flat::default(), batched: false, lists_are_rows: false, addresses: None }
+    }
+
+    /// The description of `out`, and the addresses of its leaves: writable, apart from each other, and alive
+    /// as long as the owners.
+    pub fn destination(
+        mut self,
+        out: &Bound<'py, PyAny>,
+        drop_own_keys: bool,
+    ) -> PyResult<(Flat<'a>, Vec<usize>)> {
+        self.addresses = Some(Vec::new());
+        let flat = self.flatten(out, 0, drop_own_keys)?.without_data();
+        let mut leaves = self.addresses.unwrap_or_default();
+        let starts = leaves.iter().map(|leaf| leaf.start).collect();
+        leaves.retain(|leaf| !leaf.is_empty());
+        leaves.sort_unstable_by_key(|leaf| leaf.start);
+        if leaves.windows(2).any(|pair| pair[0].end > pair[1].start) {
+            return Err(PyValueError::new_err(
+                "Cannot sample into out: two of its entries share memory. Pass an earlier batch, or a clone.",
+            ));
+        }
+        Ok((flat, starts))
     }
 
     /// `object` as rows along its first `batch_dims` dimensions, or as one row.
@@ -65,7 +100,7 @@ impl<'py> Flattener<'py> {
         object: &Bound<'py, PyAny>,
         batch_dims: usize,
         drop_own_keys: bool,
-    ) -> PyResult<Flat<'static>> {
+    ) -> PyResult<Flat<'a>> {
         (self.flat, self.batched) = (Flat::new(batch_dims), batch_dims > 0);
         match self.visit(object, drop_own_keys) {
             Ok(()) if self.batched && self.flat.batch().is_empty() => Err(NeedsRows::new_err("")),
@@ -124,9 +159,19 @@ impl<'py> Flattener<'py> {
         shape: &[usize],
         (data, len): (*const u8, usize),
     ) -> Outcome {
-        self.owners.push(owner.clone());
-        self.addresses.iter_mut().for_each(|addresses| addresses.push(data as usize));
-        // SAFETY: `owner` has these bytes, and is kept for as long as the result may be used.
+        self.owners.0.borrow_mut().push(owner.clone());
+        self.addresses.iter_mut().for_each(|addresses| addresses.push(data.addr()..data.addr() + len));
+        if len > 0 && is_in_a_table(data) {
+            if self.addresses.is_some() {
+                return Err(Failure::Refused("it is a view of a table".into(), Vec::new()));
+            }
+            afford(len, 1).map_err(exception)?;
+            let mut copy = vec![0; len];
+            // SAFETY: `owner` has these bytes. Like the engine's own copies, this may race with a writer.
+            unsafe { data.copy_to_nonoverlapping(copy.as_mut_ptr(), len) };
+            return Ok(self.flat.leaf(kind, dtype, shape, Cow::Owned(copy))?);
+        }
+        // SAFETY: `owner` has these bytes, and the owners keep it for `'a`.
         let bytes = if len == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(data, len) } };
         Ok(self.flat.leaf(kind, dtype, shape, Cow::Borrowed(bytes))?)
     }
@@ -257,6 +302,9 @@ impl<'py> Flattener<'py> {
         } else if let Ok(tuple) = object.cast_exact::<PyTuple>() {
             return self.sequence(Container::Tuple, tuple.iter());
         } else if let Ok(list) = object.cast_exact::<PyList>() {
+            if self.batched && self.lists_are_rows {
+                return Err(NeedsRows::new_err("").into());
+            }
             return self.sequence(Container::List, list.iter());
         } else if let Ok(text) = object.cast_exact::<PyString>() {
             if let Ok(text) = text.to_str() {
@@ -309,9 +357,13 @@ impl<'py> Flattener<'py> {
 }
 
 /// All the elements of a tensor, array or number, and their type.
-fn numbers(flat: Flat<'static>, name: &str) -> PyResult<(DType, Cow<'static, [u8]>)> {
-    flat.into_array()
-        .ok_or_else(|| PyTypeError::new_err(format!("{name} must be a tensor, an array or a number.")))
+fn numbers<'a>(flat: Flat<'a>, name: &str) -> PyResult<(DType, Cow<'a, [u8]>)> {
+    let (dtype, bytes) = flat
+        .into_array()
+        .ok_or_else(|| PyTypeError::new_err(format!("{name} must be a tensor, an array or a number.")))?;
+    // They are about to be widened.
+    afford(bytes.len() / dtype.size(), 16).map_err(exception)?;
+    Ok((dtype, bytes))
 }
 
 fn is_plain_key(key: &Bound<PyAny>) -> bool {

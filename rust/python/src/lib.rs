@@ -9,6 +9,7 @@ mod flatten;
 mod port;
 mod returns;
 mod table;
+mod views;
 
 use pyo3::prelude::*;
 
@@ -17,7 +18,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let py = module.py();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("FILE_NAME", rlrs_core::FILE_NAME)?;
-    module.add("LANES", rlrs_core::LANES)?;
+    module.add("MAX_BATCH", rlrs_core::row::MAX_BATCH)?;
     module.add("DamagedTableError", py.get_type::<errors::DamagedTableError>())?;
     module.add("NothingToSampleError", py.get_type::<errors::NothingToSampleError>())?;
     module.add("NeedsRows", py.get_type::<errors::NeedsRows>())?;
@@ -26,8 +27,10 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<capture::Tape>()?;
     module.add_class::<codec::Codec>()?;
     module.add_class::<port::Port>()?;
+    module.add_class::<table::Lease>()?;
     module.add_class::<table::Table>()?;
     module.add_function(wrap_pyfunction!(capture::layouts, module)?)?;
+    module.add_function(wrap_pyfunction!(port::require_rows, module)?)?;
     module.add_function(wrap_pyfunction!(returns::estimate, module)?)?;
     Ok(())
 }

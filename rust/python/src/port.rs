@@ -1,15 +1,18 @@
 //! One handle's way to a table's rows. Each call crosses into the engine once, without the GIL.
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use pyo3::{IntoPyObjectExt, intern};
-use rlrs_core::row::{Array, Flat, Number, Path};
-use rlrs_core::{Batch, Collation, Destination, Origin, Recipe, Request, WriteOptions, Writer};
+use rlrs_core::row::{Array, Flat, MAX_BATCH, Number, Path};
+use rlrs_core::{
+    Batch, Collation, Destination, Order, Origin, Recipe, Request, WriteOptions, Writer, afford,
+};
 
 use crate::build::Builder;
 use crate::codec::Codec;
 use crate::errors::{detached, exception, from_json};
-use crate::flatten::Flattener;
+use crate::flatten::{Flattener, Owners};
 use crate::table::Table;
 
 #[derive(Default, serde::Deserialize)]
@@ -27,6 +30,7 @@ struct Options {
 pub struct Port {
     writer: Writer,
     options: Options,
+    heterogeneous: bool,
     codec: Py<Codec>,
     device: Py<PyAny>,
 }
@@ -36,6 +40,17 @@ type Layout<'py> = (String, Bound<'py, PyAny>, bool);
 
 /// The rows, their info, and the slices' lengths.
 type Drawn<'py> = (Bound<'py, PyAny>, Bound<'py, PyDict>, Option<Vec<usize>>);
+
+/// Raises unless a write of so many separate rows is within the limit and the memory.
+#[pyfunction]
+pub fn require_rows(count: u128) -> PyResult<()> {
+    if count > MAX_BATCH as u128 {
+        let message =
+            format!("A batch of {count} rows is over the limit of {MAX_BATCH}. Nothing was written.");
+        return Err(PyValueError::new_err(message));
+    }
+    afford(count as usize, 1024).map_err(exception)
+}
 
 fn collation(layout: Option<Layout>) -> PyResult<Collation> {
     let Some((name, value, left)) = layout else { return Ok(Collation::Stacked) };
@@ -59,14 +74,16 @@ impl Port {
     }
 
     /// A list is rows. Anything else is a batch along its first `batch_dims` dimensions.
-    fn parts<'py>(
+    fn parts<'a, 'py>(
         &self,
-        flattener: &mut Flattener<'py>,
+        flattener: &mut Flattener<'a, 'py>,
         rows: &Bound<'py, PyAny>,
         batch_dims: usize,
-    ) -> PyResult<Vec<Flat<'static>>> {
+    ) -> PyResult<Vec<Flat<'a>>> {
+        flattener.lists_are_rows = self.heterogeneous;
         match rows.cast::<PyList>() {
             Ok(list) if batch_dims > 0 => {
+                require_rows(list.len() as u128)?;
                 list.iter().map(|row| flattener.flatten(&row, 0, self.options.own_keys)).collect()
             }
             _ => Ok(vec![flattener.flatten(rows, batch_dims, self.options.own_keys)?]),
@@ -81,8 +98,10 @@ impl Port {
     ) -> PyResult<Drawn<'py>> {
         let (builder, info) = (self.builder(py), PyDict::new(py));
         info.set_item(intern!(py, "index"), builder.batch(batch.index)?)?;
-        if let Some((generation, weight)) = batch.generation.zip(batch.weight) {
+        if let Some(generation) = batch.generation {
             info.set_item(intern!(py, "index_generation"), builder.batch(generation)?)?;
+        }
+        if let Some(weight) = batch.weight {
             info.set_item(intern!(py, "priority_weight"), builder.batch(weight)?)?;
         }
         let value = match (value, batch.masks) {
@@ -106,11 +125,10 @@ impl Port {
         let batch = match out {
             None => detached(py, || action(request))?,
             Some(out) => {
-                let mut flattener = Flattener::new(self.codec.get());
-                flattener.addresses = Some(Vec::new());
-                let flat = flattener.flatten(out, 0, self.options.own_keys)?.without_data();
-                let addresses = flattener.addresses.take().unwrap_or_default();
-                // SAFETY: with `addresses` the flattener accepts only writable memory, and keeps it alive.
+                let owners = Owners::new();
+                let (flat, addresses) =
+                    Flattener::new(self.codec.get(), &owners).destination(out, self.options.own_keys)?;
+                // SAFETY: as `destination` promises.
                 let into = Some(unsafe { Destination::new(&flat, &addresses) });
                 detached(py, || action(Request { into, ..request }))?
             }
@@ -121,14 +139,28 @@ impl Port {
 
 #[pymethods]
 impl Port {
+    /// It goes on with the episodes of the port `after`.
     #[new]
-    fn new(table: &Table, codec: Py<Codec>, options: &str, device: Py<PyAny>) -> PyResult<Self> {
+    #[pyo3(signature = (table, codec, options, device, after=None))]
+    fn new(
+        table: &Table,
+        codec: Py<Codec>,
+        options: &str,
+        device: Py<PyAny>,
+        after: Option<&Self>,
+    ) -> PyResult<Self> {
         let options: Options = from_json(options)?;
-        Ok(Self { writer: Writer::new(table.engine.clone(), options.write.clone()), options, codec, device })
+        let write = WriteOptions { recipe: options.recipe.clone(), ..options.write.clone() };
+        let writer = match after {
+            Some(port) => port.writer.with(write),
+            None => Writer::new(table.engine.clone(), write),
+        };
+        let heterogeneous = table.engine.settings().map_err(exception)?.heterogeneous;
+        Ok(Self { writer, options, heterogeneous, codec, device })
     }
 
     /// Returns the slots: one number if `batch_dims` is zero.
-    #[pyo3(signature = (rows, batch_dims, priority=None, stream=None, steps=None))]
+    #[pyo3(signature = (rows, batch_dims, priority=None, stream=None, steps=None, source=0))]
     fn write<'py>(
         &self,
         rows: &Bound<'py, PyAny>,
@@ -136,15 +168,17 @@ impl Port {
         priority: Option<&Bound<'py, PyAny>>,
         stream: Option<&Bound<'py, PyAny>>,
         steps: Option<usize>,
+        source: u64,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, mut flattener) = (rows.py(), Flattener::new(self.codec.get()));
+        let (py, owners) = (rows.py(), Owners::new());
+        let mut flattener = Flattener::new(self.codec.get(), &owners);
         let parts = self.parts(&mut flattener, rows, batch_dims)?;
         let count = parts.iter().map(Flat::rows).sum();
         let priorities = priority.map(|priority| flattener.priorities(priority, count)).transpose()?;
         let streams = stream.map(|stream| flattener.integers(stream, "stream")).transpose()?;
         let steps = steps.or_else(|| parts.first().filter(|_| batch_dims > 1)?.batch().last().copied());
         let slots = detached(py, || {
-            self.writer.write(&parts, priorities, Origin { streams: streams.as_deref(), steps })
+            self.writer.write(&parts, priorities, Origin { streams: streams.as_deref(), steps, source })
         })?;
         match slots[..] {
             [slot] if batch_dims == 0 => slot.into_bound_py_any(py),
@@ -160,18 +194,20 @@ impl Port {
         rows: &Bound<'py, PyAny>,
         batch_dims: usize,
     ) -> PyResult<()> {
-        let mut flattener = Flattener::new(self.codec.get());
+        let owners = Owners::new();
+        let mut flattener = Flattener::new(self.codec.get(), &owners);
         let (slots, parts) =
             (flattener.integers(index, "index")?, self.parts(&mut flattener, rows, batch_dims)?);
         detached(rows.py(), || self.writer.rewrite(&slots, &parts))
     }
 
-    fn end_episodes(&self, py: Python, streams: Option<Vec<i64>>) -> PyResult<()> {
-        detached(py, || self.writer.end_episodes(streams.as_deref()))
+    #[pyo3(signature = (streams, source=0))]
+    fn end_episodes(&self, py: Python, streams: Option<Vec<i64>>, source: u64) -> PyResult<()> {
+        detached(py, || self.writer.end_episodes(streams.as_deref(), source))
     }
 
-    fn forget_episodes(&self, py: Python) {
-        py.detach(|| self.writer.forget_episodes());
+    fn default_priority(&self, py: Python) -> PyResult<f32> {
+        detached(py, || self.writer.default_priority())
     }
 
     fn update_priority<'py>(
@@ -180,7 +216,8 @@ impl Port {
         priority: &Bound<'py, PyAny>,
         generation: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<()> {
-        let mut flattener = Flattener::new(self.codec.get());
+        let owners = Owners::new();
+        let mut flattener = Flattener::new(self.codec.get(), &owners);
         let slots = flattener.integers(index, "index")?;
         let values = flattener.priorities(priority, slots.len())?;
         let generations =
@@ -189,6 +226,11 @@ impl Port {
         detached(index.py(), || {
             self.writer.table().update_priorities(&slots, generations.as_deref(), values, reduction)
         })
+    }
+
+    /// Raises unless a batch could be gathered into `out`.
+    fn check_destination(&self, out: &Bound<PyAny>) -> PyResult<()> {
+        Flattener::new(self.codec.get(), &Owners::new()).destination(out, self.options.own_keys).map(drop)
     }
 
     fn can_sample(&self, py: Python, size: usize) -> PyResult<bool> {
@@ -230,10 +272,12 @@ impl Port {
         out: Option<&Bound<'py, PyAny>>,
         only: Option<&str>,
     ) -> PyResult<Option<Drawn<'py>>> {
-        let slots = Flattener::new(self.codec.get()).integers(index, "index")?;
+        let slots = Flattener::new(self.codec.get(), &Owners::new()).integers(index, "index")?;
         let only: Option<Path> = only.map(from_json).transpose()?;
         let steps = if transitions { self.options.recipe.steps.clone() } else { Default::default() };
-        let request = Request { collation: collation(layout)?, only: only.as_ref(), ..Request::default() };
+        let generations = transitions && matches!(self.options.recipe.order, Order::Prioritized);
+        let request =
+            Request { collation: collation(layout)?, only: only.as_ref(), generations, ..Request::default() };
         let recipe = Recipe { steps, ..Recipe::default() };
         self.gather(index.py(), request, out, |request| {
             self.writer.table().read(&slots, skip, &recipe, request).map(Some)

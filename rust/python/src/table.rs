@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyCapsule};
 use rlrs_core::{RateLimiter, Table as Engine};
 
 use crate::errors::{detached, exception, from_json, to_json};
+use crate::views::View;
 
 #[pyclass(frozen, weakref, module = "rlrs._core")]
 pub struct Table {
@@ -24,6 +25,40 @@ fn unnamed(engine: Arc<Engine>) -> Table {
 
 fn limiter((samples_per_insert, min_size, slack): (f64, u64, f64)) -> RateLimiter {
     RateLimiter { samples_per_insert, min_size, slack }
+}
+
+/// A sampler's hold on one of a table's epochs.
+#[pyclass(frozen, module = "rlrs._core")]
+pub struct Lease(rlrs_core::Lease);
+
+#[pymethods]
+impl Lease {
+    /// Of `lane`, or else of one that nobody has.
+    #[new]
+    fn new(table: &Table, lane: Option<usize>) -> PyResult<Self> {
+        let lease = match lane {
+            Some(lane) => rlrs_core::Lease::join(&table.engine, lane),
+            None => rlrs_core::Lease::take(&table.engine),
+        };
+        lease.map(Self).map_err(exception)
+    }
+
+    #[getter]
+    fn lane(&self) -> usize {
+        self.0.lane
+    }
+
+    fn reset(&self) -> PyResult<()> {
+        self.0.reset().map_err(exception)
+    }
+}
+
+impl Table {
+    /// Runs a query that takes nanoseconds, unless it has to repair after a kill. Only then is it worth giving
+    /// up the GIL, which may take milliseconds to get back.
+    fn query<T: Send>(&self, py: Python, query: impl FnOnce() -> rlrs_core::Result<T> + Send) -> PyResult<T> {
+        if self.engine.is_settled() { query().map_err(exception) } else { detached(py, query) }
+    }
 }
 
 #[pymethods]
@@ -81,8 +116,9 @@ impl Table {
         detached(py, || self.engine.imitate(&source.engine))
     }
 
-    fn restore(&self, py: Python, checkpoint: &Self) -> PyResult<()> {
-        detached(py, || self.engine.restore(&checkpoint.engine))
+    #[pyo3(signature = (checkpoint, lanes=[0, 0]))]
+    fn restore(&self, py: Python, checkpoint: &Self, lanes: [usize; 2]) -> PyResult<()> {
+        detached(py, || self.engine.restore(&checkpoint.engine, lanes))
     }
 
     fn flush(&self, py: Python) -> PyResult<()> {
@@ -107,8 +143,17 @@ impl Table {
         self.engine.is_on_disk()
     }
 
-    fn len(&self) -> PyResult<u64> {
-        self.engine.len().map_err(exception)
+    fn len(&self, py: Python) -> PyResult<u64> {
+        self.query(py, || self.engine.len())
+    }
+
+    fn origin(&self) -> u64 {
+        self.engine.origin()
+    }
+
+    /// Whether the first write has fixed the rows' form.
+    fn is_sealed(&self) -> PyResult<bool> {
+        Ok(self.engine.fields().map_err(exception)?.is_some())
     }
 
     fn used(&self) -> PyResult<usize> {
@@ -149,16 +194,10 @@ impl Table {
 
     /// Alpha, eps, the total mass, and the least and greatest priority.
     #[expect(clippy::type_complexity)]
-    fn priorities(&self) -> PyResult<Option<(f64, f64, f64, Option<f64>, Option<f64>)>> {
+    fn priorities(&self, py: Python) -> PyResult<Option<(f64, f64, f64, Option<f64>, Option<f64>)>> {
         Ok(self
-            .engine
-            .priorities()
-            .map_err(exception)?
+            .query(py, || self.engine.priorities())?
             .map(|all| (all.alpha, all.eps, all.mass, all.min, all.max)))
-    }
-
-    fn default_priority(&self, ever: bool) -> PyResult<f32> {
-        self.engine.default_priority(ever).map_err(exception)
     }
 
     fn all_priorities<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, numpy::PyArray1<f32>>> {
@@ -175,16 +214,24 @@ impl Table {
         self.engine.join_epoch(lane, key, needed, worker).map_err(exception)
     }
 
-    fn abandon_epoch(&self, lane: usize) -> PyResult<()> {
-        self.engine.abandon_epoch(lane).map_err(exception)
+    fn bookmark(&self, lane: usize) -> (u32, usize, usize) {
+        self.engine.bookmark(lane)
     }
 
-    fn may_write(&self, limits: (f64, u64, f64)) -> PyResult<bool> {
-        limiter(limits).may_write(&self.engine).map_err(exception)
+    fn rewind(&self, lane: usize, bookmark: (u32, usize, usize)) -> PyResult<()> {
+        self.engine.rewind(lane, bookmark).map_err(exception)
     }
 
-    fn may_sample(&self, limits: (f64, u64, f64)) -> PyResult<bool> {
-        limiter(limits).may_sample(&self.engine).map_err(exception)
+    fn may_write(&self, py: Python, limits: (f64, u64, f64)) -> PyResult<bool> {
+        self.query(py, || limiter(limits).may_write(&self.engine))
+    }
+
+    fn may_sample(&self, py: Python, limits: (f64, u64, f64)) -> PyResult<bool> {
+        self.query(py, || limiter(limits).may_sample(&self.engine))
+    }
+
+    fn starve(&self) -> PyResult<()> {
+        self.engine.starve().map_err(exception)
     }
 
     fn reserve_samples(&self, rows: u64, samples_per_insert: f64) -> PyResult<bool> {
@@ -196,14 +243,14 @@ impl Table {
     }
 
     /// The fields as JSON, and the bytes in which their offsets count. None before the first write.
-    fn body<'py>(this: &Bound<'py, Self>) -> PyResult<Option<(String, Bound<'py, PyAny>)>> {
-        let Some((fields, address, len)) = this.get().engine.fields().map_err(exception)? else {
+    fn body<'py>(&self, py: Python<'py>) -> PyResult<Option<(String, Bound<'py, PyAny>)>> {
+        let Some((fields, address, len)) = self.engine.fields().map_err(exception)? else {
             return Ok(None);
         };
-        // SAFETY: the mapping lives as long as the table.
-        let bytes = unsafe {
-            crate::build::ndarray(numpy::dtype::<u8>(this.py()), &[len], address, this.clone().into_any())?
-        };
+        let view = View::new(self.engine.clone(), address.addr()..address.addr() + len);
+        let base = PyCapsule::new_with_value(py, view, c"rlrs.view")?.into_any();
+        // SAFETY: the mapping lives as long as the view.
+        let bytes = unsafe { crate::build::ndarray(numpy::dtype::<u8>(py), &[len], address, base)? };
         Ok(Some((to_json(&fields)?, bytes)))
     }
 }

@@ -12,10 +12,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from rlrs._arguments import require_defaults
-from rlrs._core import NeedsRows
+from rlrs._core import MAX_BATCH, NeedsRows
 from rlrs.data.replay_buffers import _checkpoint, _indexing
-from rlrs.data.replay_buffers._episodes import Steps, merge_links
-from rlrs.data.replay_buffers._keys import Key, as_path, is_key, positive
+from rlrs.data.replay_buffers._episodes import DISCOUNTS, SOURCE, Steps, merge_links
+from rlrs.data.replay_buffers._keys import Key, as_numbers, as_path, is_key, positive
 from rlrs.data.replay_buffers._limits import RateLimiter, wait_until
 from rlrs.data.replay_buffers._objects import split_rows
 from rlrs.data.replay_buffers._prefetch import Prefetcher
@@ -28,11 +28,14 @@ from rlrs.data.replay_buffers.samplers import (
     Sampler,
     SamplerWithoutReplacement,
 )
-from rlrs.data.replay_buffers.samplers._rows import EngineSampler
+from rlrs.data.replay_buffers.samplers._rows import EngineSampler, updating
 from rlrs.data.replay_buffers.storages import ListStorage, Storage
 from rlrs.data.replay_buffers.writers import RoundRobinWriter, TensorDictRoundRobinWriter
 
 __all__ = ["ReplayBuffer", "build_part"]
+
+# Each has a thread.
+_MOST_PREFETCHED = 1024
 
 
 def build_part(name: str, given: Any, base: type, default: Callable[[], Any]) -> Any:
@@ -50,19 +53,6 @@ def build_part(name: str, given: Any, base: type, default: Callable[[], Any]) ->
 def _own_class(instance: Any) -> str:
     """The name of the nearest class of ours."""
     return next(cls for cls in type(instance).__mro__ if cls.__module__.startswith("rlrs.data.")).__name__
-
-
-def _numbers(values: Any) -> Any:
-    if not isinstance(values, (list, tuple, range)):
-        return values
-    single = len(values) == 1 and isinstance(values[0], torch.Tensor)
-    return (
-        values[0]
-        if single
-        else torch.as_tensor(
-            values, dtype=torch.float64 if any(isinstance(v, float) for v in values) else None
-        )
-    )
 
 
 class ReplayBuffer(Sampling):
@@ -137,8 +127,8 @@ class ReplayBuffer(Sampling):
         )
         default_writer = TensorDictRoundRobinWriter if self._adds_keys else RoundRobinWriter
         self._writer = build_part("writer", writer, RoundRobinWriter, default_writer)
-        self._batch_size = None if batch_size is None else positive("batch_size", batch_size)
-        self._prefetch = positive("prefetch", prefetch) if prefetch else 0
+        self._batch_size = None if batch_size is None else positive("batch_size", batch_size, MAX_BATCH)
+        self._prefetch = positive("prefetch", prefetch, _MOST_PREFETCHED) if prefetch else 0
         self._collate_fn, self._output = collate_fn, output
         self._steps = Steps.of(n_step, gamma, store_once, frame_stack)
         if not isinstance(rate_limiter, RateLimiter | None):
@@ -184,9 +174,11 @@ class ReplayBuffer(Sampling):
         if engine is not None:
             engine._check(storage)
             engine._batch_units = 1 if self._batch_size is None else engine._units(self._batch_size)
-        written = self._table.body() is not None
+        written = self._table.is_sealed()
         if links is not None:
             settings["episodes"] = merge_links(settings["episodes"], links, written)
+        if engine is not None:
+            engine._reserve(storage)
         self._sampler = sampler
         self._native = type(sampler).sample is EngineSampler.sample
         self._prioritized = isinstance(sampler, PrioritizedSampler)
@@ -203,20 +195,24 @@ class ReplayBuffer(Sampling):
         ahead = self._prefetch and not isinstance(sampler, SamplerWithoutReplacement)
         self._prefetcher = Prefetcher(self._prefetch, ordered=not self._native) if ahead else None
         storage._output = self._output
-        self._connect()
+        self._connect(vars(self).get("_port"))
         if storage._initial is not None:
             self._write(storage._initial, storage.ndim, None, None)
             storage._initial = None
 
-    def _connect(self) -> None:
+    def _connect(self, after: Any = None) -> None:
+        """Opens the handle's port, which goes on with the episodes of the port ``after``."""
         engine = self._sampler if isinstance(self._sampler, EngineSampler) else RandomSampler()
         key = None if self._priority_key is None else as_path(self._priority_key)
+        engine._drawing = {
+            "write": engine._write_options() | {"priority_key": key, "batch_size": self._batch_size},
+            "recipe": engine._recipe(self._adds_keys) | {"steps": self._steps.recipe()},
+        }
         self._port = self._storage._port(
-            write=engine._write_options() | {"priority_key": key},
-            recipe=engine._recipe(self._adds_keys) | {"steps": self._steps.recipe()},
-            numpy=self._output == "numpy",
-            own_keys=self._adds_keys,
+            after, **engine._drawing, numpy=self._output == "numpy", own_keys=self._adds_keys
         )
+        if self._steps.n_step is not None and self._steps.n_step[0] > 1:
+            DISCOUNTS[self] = self._steps.n_step[1]
 
     def _arguments(self) -> dict[str, Any]:
         """The constructor's arguments that are plain data."""
@@ -240,6 +236,7 @@ class ReplayBuffer(Sampling):
         }
 
     def __getstate__(self) -> dict[str, Any]:
+        self._discard_prefetched(redraw=True)
         # The storage first: a deep copy of it makes the table that the other parts then share.
         return {"_storage": self._storage} | {
             name: value for name, value in vars(self).items() if name != "_port"
@@ -288,12 +285,10 @@ class ReplayBuffer(Sampling):
         self._seeds = Seeds(generator)
 
     def set_sampler(self, sampler: Sampler) -> Sampler:
-        """Replaces this handle's sampler, and returns the old one. This handle's open episodes end."""
+        """Replaces this handle's sampler, and returns the old one."""
         previous = self._sampler
         self._discard_prefetched()
-        port = self._port
         self._use_sampler(build_part("sampler", sampler, Sampler, RandomSampler))
-        port.end_episodes(None)
         return previous
 
     def append_transform(self, transform: Transform, *, invert: bool = False) -> ReplayBuffer:
@@ -307,31 +302,22 @@ class ReplayBuffer(Sampling):
 
     def _write(self, rows: Any, batch_dims: int, priority: Any, stream: Any) -> Any:
         if priority is not None or stream is not None:
-            priority, stream = _numbers(priority), _numbers(stream)
+            priority, stream = as_numbers(priority), as_numbers(stream)
         if self._storage._follows_rows:
             self._storage.device, self._storage._follows_rows = getattr(rows, "device", None), False
             if not isinstance(self._storage.device, torch.device):
                 self._storage.device = None
         try:
-            return self._port.write(rows, batch_dims, priority, stream)
+            return self._port.write(rows, batch_dims, priority, stream, None, SOURCE.get())
         except NeedsRows:
             rows, steps = split_rows(rows, batch_dims)
-        except ValueError:
-            # Heterogeneous rows may also come as a dict of lists, one for each key.
-            columns = (
-                rows.values() if self._storage._heterogeneous and batch_dims and type(rows) is dict else []
-            )
-            if not any(type(column) is list for column in columns):
-                raise
-            rows, steps = split_rows(rows, batch_dims)
-        return self._port.write(rows, 1, priority, stream, steps if batch_dims > 1 else None)
+        return self._port.write(rows, 1, priority, stream, steps if batch_dims > 1 else None, SOURCE.get())
 
     def _may_write(self) -> bool:
         if self._limits is None or self._table.may_write(self._limits):
             return True
         # Samplers that have no complete window to draw cannot catch up.
-        unit = getattr(self._sampler, "slice_len", None) or getattr(self._sampler, "num_slices", None) or 1
-        return not self._has_batch(self._batch_size or unit)
+        return not self._has_batch(self._any_size())
 
     def _before_write(self, rows: Any, timeout: float | None) -> Any:
         if not wait_until(self._may_write, timeout):
@@ -394,7 +380,7 @@ class ReplayBuffer(Sampling):
         if self._limits is not None or self._transforms.on_write:
             data = self._before_write(data, timeout)
         if update_priority is False and priority is None and self._prioritized:
-            priority = self._sampler.default_priority
+            priority = self._sampler.default_priority if self._notifies else self._port.default_priority()
         batch_dims = self._storage.ndim
         if batch_dims > 1 and stream is not None and _indexing.is_batch(data):
             batch_dims = max(1, min(batch_dims, data.ndim))
@@ -405,17 +391,19 @@ class ReplayBuffer(Sampling):
 
     def end_episode(self, stream: Any = None) -> None:
         """Ends this handle's open episodes as if truncated: all, or those of these streams or ids."""
-        self._port.end_episodes(None if stream is None else torch.as_tensor(stream).reshape(-1).tolist())
+        streams = None if stream is None else torch.as_tensor(stream).reshape(-1).tolist()
+        self._port.end_episodes(streams, SOURCE.get())
 
     def update_priority(self, index: Any, priority: Any, *, generation: Any = None) -> None:
         """Sets the priorities in these slots. With ``generation``, rows that have gone are passed over."""
         if is_dynamo_compiling():
             return eagerly(self.update_priority, index, priority, generation=generation)
         if self._notifies and type(self._sampler).update_priority is not PrioritizedSampler.update_priority:
-            return self._sampler.update_priority(index, priority, storage=self._storage)
+            with updating(index, generation):
+                return self._sampler.update_priority(index, priority, storage=self._storage)
         if not self._prioritized and self._table.priorities() is None:
             return warnings.warn("update_priority has no effect without a prioritized sampler.", stacklevel=2)
-        return self._port.update_priority(_numbers(index), _numbers(priority), _numbers(generation))
+        return self._port.update_priority(as_numbers(index), as_numbers(priority), as_numbers(generation))
 
     def __getitem__(self, index: Any) -> Any:
         """Copies of the stored rows at ``index``, or of one entry of every row if it is a key."""
@@ -446,7 +434,6 @@ class ReplayBuffer(Sampling):
         """Forgets every row, for every process. The fields stay as the first write fixed them."""
         self._discard_prefetched()
         self._table.clear(empty_write_count)
-        self._port.forget_episodes()
         self._sampler._empty()
 
     def flush(self) -> None:

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 from rlrs.data.replay_buffers._keys import Key, as_path, positive
 
-__all__ = ["Steps", "merge_links"]
+__all__ = ["DISCOUNTS", "SOURCE", "Steps", "merge_links", "writing_as"]
+
+#: The ``gamma`` of each of this process's buffers that sums rewards, for a loss to compare with its own.
+DISCOUNTS: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
+SOURCE = ContextVar("source", default=0)
+_MOST_FRAMES = 2**16
 
 _DEFAULT_LINKS: dict[str, Any] = {
     "id_keys": [["collector", "traj_ids"], ["episode"]],
@@ -17,6 +25,16 @@ _DEFAULT_LINKS: dict[str, Any] = {
     "required": [],
     "store_once": [],
 }
+
+
+@contextlib.contextmanager
+def writing_as(source: int) -> Iterator[None]:
+    """Rows written in this block continue only the episodes of ``source``, a number from 1 to 2**64 - 1."""
+    token = SOURCE.set(source)
+    try:
+        yield
+    finally:
+        SOURCE.reset(token)
 
 
 @dataclass(frozen=True)
@@ -42,7 +60,8 @@ class Steps:
             )
         once = sorted(map(as_path, [store_once] if isinstance(store_once, str) else store_once or []))
         stacks = [
-            (as_path(key), positive("A frame stack's size", k)) for key, k in (frame_stack or {}).items()
+            (as_path(key), positive("A frame stack's size", k, _MOST_FRAMES))
+            for key, k in (frame_stack or {}).items()
         ]
         for path in [*once, *(path for path, _ in stacks)]:
             if path[0] == "next" or path == ["reward"]:

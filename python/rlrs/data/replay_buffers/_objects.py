@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from tensordict import (
     LazyStackedTensorDict,
+    MetaData,
     NonTensorData,
     NonTensorStack,
     TensorDict,
     TensorDictBase,
+    UnbatchedTensor,
     is_tensorclass,
 )
 
@@ -112,6 +114,12 @@ def _describe_array(array: np.ndarray, form: str, in_place: bool) -> Description
 def describe(value: Any, batched: bool, in_place: bool) -> Description:
     """What ``value`` is made of, as (form, detail, content)."""
     cls = type(value)
+    if isinstance(value, UnbatchedTensor):
+        return (
+            "refused",
+            "an UnbatchedTensor belongs to no row. Expand it to the batch, or leave it out",
+            None,
+        )
     if isinstance(value, torch.Tensor):
         return _describe_tensor(value, batched, in_place)
     if isinstance(value, (np.ndarray, np.generic)) and not isinstance(value, np.ma.MaskedArray):
@@ -121,7 +129,7 @@ def describe(value: Any, batched: bool, in_place: bool) -> Description:
         if value.dtype.kind in "SUmM" and not batched:
             text = np.ascontiguousarray(value).tobytes()
             return "object", "raw_array", (value.dtype.str, value.shape, text, isinstance(value, np.generic))
-    if isinstance(value, NonTensorData):
+    if isinstance(value, (NonTensorData, MetaData)):
         return "object", "non_tensor", value.data
     if isinstance(value, NonTensorStack):
         return _SPLIT if batched else ("object", "non_tensor_stack", _listed(value))
@@ -265,18 +273,35 @@ def split_rows(batch: Any, batch_dims: int) -> tuple[list[Any], int]:
     """The rows along the first ``batch_dims`` dimensions, and the size of the last of those."""
     rows = [batch]
     for _ in range(batch_dims):
-        groups = [_unbind(row) for row in rows]
+        groups = [_rows_of(row, len(rows)) for row in rows]
         rows = [row for group in groups for row in group]
     return rows, len(groups[0]) if groups else 0
 
 
-def _unbind(batch: Any) -> list[Any]:
-    if isinstance(batch, LazyStackedTensorDict) and batch.stack_dim == 0:
-        return list(batch.tensordicts)
-    if isinstance(batch, NonTensorData):
-        return [batch[index] for index in range(len(batch))]
+def _rows_of(batch: Any, batches: int) -> list[Any]:
+    """A list in ``batch`` has an item for each row, unless the other entries show that it cannot."""
+    try:
+        return _unbind(batch, batches, True)
+    except ValueError as error:
+        try:
+            return _unbind(batch, batches, False)
+        except ValueError:
+            raise error from None
+
+
+def _unbind(batch: Any, batches: int, lists_are_rows: bool) -> list[Any]:
+    """The rows along the first dimension. There are so many ``batches`` like it."""
+    if isinstance(batch, UnbatchedTensor):
+        raise ValueError(f"Cannot store the batch: {describe(batch, True, False)[1]}. Nothing was written.")
+    if isinstance(batch, (torch.Tensor, np.ndarray, TensorDictBase, range)) or is_tensorclass(batch):
+        _core.require_rows(batches * (len(batch) if getattr(batch, "ndim", 1) else 0))
+    if isinstance(batch, LazyStackedTensorDict):
+        # Its entries may differ from part to part, or be no entries at all, as those of strings are not.
+        return list(batch.tensordicts if batch.stack_dim == 0 else batch.unbind(0))
+    if isinstance(batch, (NonTensorData, MetaData)):
+        return [NonTensorData(batch.data, batch_size=batch.batch_size[1:])] * len(batch)
     if isinstance(batch, TensorDictBase) and batch.batch_dims:
-        entries = {key: _unbind(batch.get(key)) for key in batch.keys()}  # noqa: SIM118
+        entries = {key: _unbind(batch.get(key), batches, True) for key in batch.keys()}  # noqa: SIM118
         size, rest = batch.batch_size[0], batch.batch_size[1:]
         names = batch.names[1:] if any(batch.names[1:]) else None
         return [
@@ -285,13 +310,16 @@ def _unbind(batch: Any) -> list[Any]:
         ]
     if (isinstance(batch, torch.Tensor) or is_tensorclass(batch)) and batch.ndim:
         return list(batch.unbind(0))
-    if isinstance(batch, (list, range)) or (isinstance(batch, np.ndarray) and batch.ndim):
+    is_list = isinstance(batch, list) and lists_are_rows
+    if is_list or isinstance(batch, range) or (isinstance(batch, np.ndarray) and batch.ndim):
         return list(batch)
-    if isinstance(batch, (dict, tuple)) and batch:
-        columns = [_unbind(each) for each in (batch.values() if isinstance(batch, dict) else batch)]
+    if isinstance(batch, (dict, tuple, list)) and batch:
+        parts = batch.values() if isinstance(batch, dict) else batch
+        columns = [_unbind(each, batches, lists_are_rows) for each in parts if each is not None]
         if len({len(rows) for rows in columns}) == 1:
-            make = (lambda row: dict(zip(batch, row, strict=True))) if isinstance(batch, dict) else tuple
-            return [make(row) for row in zip(*columns, strict=True)]
+            for at in (at for at, each in enumerate(parts) if each is None):
+                columns.insert(at, [None] * len(columns[0]))
+            return [_like(batch, row) for row in zip(*columns, strict=True)]
         raise ValueError(
             f"The batch's entries have {[len(rows) for rows in columns]} rows. Nothing was written."
         )
@@ -299,6 +327,14 @@ def _unbind(batch: Any) -> list[Any]:
         f"Cannot split this {type(batch).__name__} into rows: extend takes a list of rows, or a batch whose "
         "entries all have the batch's leading dimension. For a single row, use add. Nothing was written."
     )
+
+
+def _like(container: Any, values: tuple[Any, ...]) -> Any:
+    if isinstance(container, dict):
+        return (OrderedDict if type(container) is OrderedDict else dict)(zip(container, values, strict=True))
+    if isinstance(container, list):
+        return list(values)
+    return container._make(values) if hasattr(container, "_make") else values
 
 
 CODEC = _core.Codec(sys.modules[__name__], getattr(torch.Tensor, "__dlpack_c_exchange_api__", None))

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from rlrs._core import DamagedTableError, Table
+from rlrs._core import DamagedTableError, Lease, Table
 from rlrs.data.replay_buffers import _presets, samplers, storages
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
 from rlrs.data.replay_buffers._keys import as_key, positive
@@ -44,7 +44,11 @@ def _saved_sampler(notes: dict[str, Any], table: Table) -> samplers.Sampler:
     priorities = table.priorities()
     if priorities is not None and "alpha" in arguments:
         arguments = arguments | {"alpha": priorities[0], "eps": priorities[1]}
-    return cls(**arguments)
+    sampler = cls(**arguments)
+    if isinstance(sampler, samplers.SamplerWithoutReplacement):
+        # It is the first buffer's sampler again, so it shares that one's epoch.
+        sampler._lease = Lease(table, 0)
+    return sampler
 
 
 def open_buffer(

@@ -155,19 +155,16 @@ class RateLimitedReplayBuffer(ReplayBuffer):
             size
         )
 
-    def _admit(self, size: int, wait: bool, timeout: float | None, cancel_event: Any) -> None:
-        def reserve() -> bool:
-            return (not wait or self._has_batch(size)) and self._table.reserve_samples(
-                size, self.samples_per_insert
-            )
-
-        if wait:
-            self._wait(reserve, timeout, cancel_event)
-        elif not reserve():
+    def _admits(self, size: int, waits: bool) -> bool:
+        reserved = (not waits or self._has_batch(size)) and self._table.reserve_samples(
+            size, self.samples_per_insert
+        )
+        if not (reserved or waits):
             raise NothingToSampleError(
                 f"Sampling {size} more rows would pass {self.samples_per_insert} for each of the "
                 f"{self.write_count} written. Write more, or pass wait=True."
             )
+        return reserved
 
     def _draw(
         self, size: int, seed: int, epoch: int | None = None, layout: Layout = None, out: Any = None

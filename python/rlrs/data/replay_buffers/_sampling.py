@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import IterableDataset, get_worker_info
 
-from rlrs._core import NothingToSampleError, Port, Table
+from rlrs._core import MAX_BATCH, NothingToSampleError, Port, Table
 from rlrs.data.replay_buffers._indexing import ROWS, is_batch, map_tensors, stack_lazily
 from rlrs.data.replay_buffers._keys import positive
 from rlrs.data.replay_buffers._limits import wait_until
@@ -81,6 +81,8 @@ class Sampling:
     _pin_memory: bool
     _prefetch: int
     _prefetcher: Prefetcher | None = None
+    #: That of the newest iterator over an epoch.
+    _ahead: Prefetcher | None = None
     _limits: tuple[float, int, float] | None
     #: The engine runs the sampler, rather than its Python ``sample``.
     _native: bool
@@ -91,7 +93,7 @@ class Sampling:
 
     def _size(self, batch_size: int | None) -> int:
         if batch_size is not None:
-            return positive("batch_size", batch_size)
+            return positive("batch_size", batch_size, MAX_BATCH)
         if self._batch_size is None:
             raise RuntimeError(
                 "batch_size is not given. Pass it to this call, or to the buffer's constructor."
@@ -103,35 +105,72 @@ class Sampling:
             return self._port.can_sample(size)
         return self._table.len() > 0 and self._sampler.can_sample(self._storage, size)
 
+    def _ask_for_rows(self) -> bool:
+        """Tells writers that a rate limiter must not hold them back, as there is no batch. Returns False."""
+        if self._limits is not None:
+            self._table.starve()
+        return False
+
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Whether ``sample`` would return a batch now, without waiting."""
         size = self._size(batch_size)
-        return (self._limits is None or self._table.may_sample(self._limits)) and self._has_batch(size)
+        if self._limits is not None and not self._table.may_sample(self._limits):
+            return False
+        return self._has_batch(size) or self._ask_for_rows()
 
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
         """Waits until ``min_items`` rows are stored, by default a batch. False on a timeout or cancel."""
-        count = self._size(min_items)
-        ready = lambda: self._table.len() >= count and self._has_batch(self._batch_size or count)  # noqa: E731
-        return wait_until(ready, timeout, cancel_event)
-
-    def _admit(self, size: int, wait: bool, timeout: float | None, cancel_event: Any) -> None:
-        """Waits for the rate limiter, and for something to draw."""
-        limits = self._limits
+        count, capacity = self._size(min_items), self._table.capacity
+        if min_items is None:
+            count = min(count, capacity)
+        elif count > capacity and timeout is None and cancel_event is None:
+            raise ValueError(f"min_items is {count}, but this buffer never holds more than {capacity} rows.")
 
         def ready() -> bool:
-            if limits is not None and not self._table.may_sample(limits):
+            return (self._table.len() >= count and self._has_batch(self._any_size())) or self._ask_for_rows()
+
+        return wait_until(ready, timeout, cancel_event)
+
+    def _any_size(self) -> int:
+        """The buffer's batch size, or else the least that its sampler can draw."""
+        sampler = self._sampler
+        return (
+            self._batch_size
+            or getattr(sampler, "slice_len", None)
+            or getattr(sampler, "num_slices", None)
+            or 1
+        )
+
+    def _admits(self, size: int, waits: bool) -> bool:
+        """Whether the rate limit allows a draw now. If the caller ``waits``, there must be a batch too."""
+        return self.can_sample(size)
+
+    def _limited(
+        self, size: int, draw: Callable[[], Any], wait: bool, timeout: float | None, cancel_event: Any
+    ) -> Any:
+        """The result of ``draw``, once the rate limit allows it and there is something to draw."""
+        if not wait and self._limits is None:
+            if self._reserves:
+                self._admits(size, False)
+            return draw()
+        drawn: list[Any] = []
+
+        def attempt() -> bool:
+            if not self._admits(size, True):
                 return False
-            return self._has_batch(size)
+            try:
+                drawn.append(draw())
+            except NothingToSampleError:  # The rows have gone since.
+                return self._ask_for_rows()
+            return True
 
-        self._wait(ready, timeout, cancel_event)
-
-    def _wait(self, ready: Callable[[], bool], timeout: float | None, cancel_event: Any) -> None:
-        if not wait_until(ready, timeout, cancel_event):
-            if cancel_event is not None and cancel_event.is_set():
-                raise RuntimeError("The wait for a batch was cancelled.")
-            raise TimeoutError(f"No batch could be sampled within {timeout} s.")
+        if wait_until(attempt, timeout, cancel_event):
+            return drawn[0]
+        if cancel_event is not None and cancel_event.is_set():
+            raise RuntimeError("The wait for a batch was cancelled.")
+        raise TimeoutError(f"No batch could be sampled within {timeout} s.")
 
     def sample(
         self,
@@ -173,14 +212,19 @@ class Sampling:
         plain = layout is None and padding_value == 0 and padding_side == "right"
         shape = None if plain else self._layout(layout, padding_value, padding_side)
         if wait or self._limits is not None or self._reserves:
-            self._admit(size, wait, timeout, cancel_event)
+            drawn = self._limited(
+                size, functools.partial(self._fetch, size, shape, out), wait, timeout, cancel_event
+            )
         elif timeout is not None or cancel_event is not None:
             raise ValueError("timeout and cancel_event apply to a wait. Pass wait=True.")
-        if self._prefetcher is not None and size == self._batch_size and plain and out is None:
-            drawn = self._prefetcher.take(lambda: functools.partial(self._draw, size, self._seeds.next()))
         else:
-            drawn = self._draw(size, self._seeds.next(), None, shape, out)
+            drawn = self._fetch(size, shape, out)
         return drawn if return_info else drawn[0]
+
+    def _fetch(self, size: int, layout: Layout, out: Any) -> Any:
+        if self._prefetcher is not None and size == self._batch_size and layout is None and out is None:
+            return self._prefetcher.take(functools.partial(self._draw, size), self._seeds)
+        return self._draw(size, self._seeds.next(), None, layout, out)
 
     def next(self) -> Any:
         """The next batch, or None once at the end of an epoch."""
@@ -223,9 +267,16 @@ class Sampling:
                 return None
             batch, info, lengths = drawn
             if marked:
+                self._port.check_destination(out)
                 _copy_into(self._trim(out, info["index"]), batch)
         else:
-            batch, info, lengths = self._ask_sampler(size, layout, out)
+            origin = self._table.origin()
+            try:
+                batch, info, lengths = self._ask_sampler(size, layout, out)
+            except (IndexError, RuntimeError, ValueError) as error:
+                if self._table.origin() == origin:
+                    raise
+                raise NothingToSampleError("The buffer was emptied while it was being sampled.") from error
         if out is not None:
             batch = self._trim(out, info["index"])
         if collate is not None:
@@ -267,7 +318,7 @@ class Sampling:
                     raise
         if not self._reserves:
             self._table.count_sampled(len(index))
-        return batch, {**info, **found}, None
+        return batch, {**found, **info, "index": found["index"]}, None
 
     @staticmethod
     def _trim(out: Any, index: Any) -> Any:
@@ -323,40 +374,39 @@ class Sampling:
                 return
 
     def _sample_now(self, size: int, epoch: int | None = None) -> Any:
-        if self._limits is not None or self._reserves:
-            self._admit(size, False, None, None)
-        drawn = self._draw(size, self._seeds.next(), epoch)
+        drawn = self._limited(size, lambda: self._draw(size, self._seeds.next(), epoch), False, None, None)
         return None if drawn is None else drawn[0]
 
     def _epoch(self, sampler: SamplerWithoutReplacement, size: int) -> Iterator[Any]:
-        if self._limits is not None:
-            self._admit(size, False, None, None)
         self._discard_prefetched()
         needed, worker = sampler._units(size) if sampler.drop_last else 1, get_worker_info()
         if worker is None:
-            epoch = self._table.join_epoch(sampler._lane, self._seeds.next(), needed, None)
+            key = self._seeds.next()
         else:
             # The workers of one pass have a base seed in common. Persistent ones keep it for the next pass.
             self._passes += 1
             key = hash((worker.seed - worker.id, self._passes)) % 2**63
-            epoch = self._table.join_epoch(sampler._lane, key, needed, worker.id)
+        table, lane = self._table, sampler._lane
+        join = functools.partial(table.join_epoch, lane, key, needed, None if worker is None else worker.id)
+        epoch = join() if self._limits is None else self._limited(size, join, False, None, None)
         if not self._prefetch:
-            while (
-                self._table.progress(sampler._lane)[1]
-                and (batch := self._sample_now(size, epoch)) is not None
-            ):
+            while table.progress(lane)[1] and (batch := self._sample_now(size, epoch)) is not None:
                 yield batch
             return
-        ahead = Prefetcher(self._prefetch, ordered=True)
+        self._ahead = ahead = Prefetcher(
+            self._prefetch, True, lambda: functools.partial(table.rewind, lane, table.bookmark(lane))
+        )
         try:
-            while drawn := ahead.take(lambda: functools.partial(self._draw, size, self._seeds.next(), epoch)):
+            while drawn := ahead.take(functools.partial(self._draw, size, epoch=epoch), self._seeds):
                 yield drawn[0]
         finally:
             ahead.discard()
 
-    def _discard_prefetched(self) -> None:
-        if self._prefetcher is not None:
-            self._prefetcher.discard()
+    def _discard_prefetched(self, *, redraw: bool = False) -> None:
+        """With ``redraw``, the next batches get the seeds of those that are dropped."""
+        for prefetcher in filter(None, (self._prefetcher, self._ahead)):
+            seeds = prefetcher.discard()
+            self._seeds.unused += reversed(seeds if redraw else [])
 
     def as_dataset(self, *, num_batches: int | None = None) -> IterableDataset[Any]:
         """The buffer's batches, for ``DataLoader(..., batch_size=None)``.

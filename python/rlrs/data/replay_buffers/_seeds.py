@@ -39,9 +39,13 @@ class Seeds:
         self.generator = generator
         self._salt: int = _process._salt if salt is None else salt
         self._children = 0
+        #: Seeds that were taken for batches that nobody got. They come first, from the end.
+        self.unused: list[int] = []
         _live.add(self)
 
     def next(self) -> int:
+        if self.unused:
+            return self.unused.pop()
         generator = self.generator
         if generator is None:
             _scratch.tensor.random_()
@@ -66,7 +70,9 @@ class Seeds:
         return self._reduce(self._child_salt())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._share() if is_starting_process() else self._reduce(self._salt)
+        return (
+            self._share() if is_starting_process() else (*self._reduce(self._salt), {"unused": self.unused})
+        )
 
 
 # The salt that a buffer built in this process starts with.
@@ -88,7 +94,7 @@ def _before_fork() -> None:
 
 def _in_child() -> None:
     for seeds in list(_live):
-        seeds._salt, seeds._children = seeds._child_salt(), 0
+        seeds._salt, seeds._children, seeds.unused = seeds._child_salt(), 0, []
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_in_child)

@@ -10,7 +10,7 @@ import copyreg
 import os
 import tempfile
 import weakref
-from multiprocessing import context, reduction
+from multiprocessing import context, reduction, resource_sharer
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,15 @@ def _unpickle(capacity: int, on_disk: bool, data: bytes) -> Table:
     return copy
 
 
+class _Lent(resource_sharer.DupFd):
+    """Sends the table's own descriptor. Closing a duplicate would drop this process's locks on macOS."""
+
+    def __init__(self, table: Table) -> None:
+        self._id = resource_sharer._resource_sharer.register(  # type: ignore[attr-defined]
+            lambda connection, pid: reduction.send_handle(connection, table.fileno(), pid), lambda: None
+        )
+
+
 def _receive(descriptor: Any, directory: Path | None) -> Table:
     return Table.adopt(descriptor.detach(), directory)
 
@@ -63,7 +72,7 @@ def _inherit(descriptor: Any, identity: tuple[int, int], directory: Path | None)
 def _share(table: Table) -> tuple[Any, ...]:
     popen, number = context.get_spawning_popen(), table.fileno()
     if popen is None:
-        return _receive, (reduction.DupFd(number), table.directory)
+        return _receive, (_Lent(table), table.directory)
     passed = _passed.setdefault(popen, {})
     if number not in passed:
         passed[number] = reduction.DupFd(number)

@@ -35,6 +35,9 @@ Directory = str | os.PathLike[str] | None
 
 # Slots cost nothing until they are used, and no Python list holds this many rows.
 _UNLIMITED = 2**28
+# A slot takes memory once it has been used, so a table with a budget gets no more than its smallest rows
+# could fill. So few slots that they hardly count are left as they are.
+_SMALLEST_ROW, _FEW_SLOTS = 9, 2**14
 
 
 def _in_directory(
@@ -63,13 +66,13 @@ class Storage:
         self.ndim = ndim
         self._allow_pickle = allow_pickle
         self._output = "torch"
-        # Samplers without replacement that use this storage; each has an epoch of its own.
+        # Not zero once a sampler without replacement has used it.
         self._lanes = 0
         self._initial: Any = None
 
-    def _port(self, **options: Any) -> Port:
+    def _port(self, after: Any = None, **options: Any) -> Port:
         options = {"numpy": self._output == "numpy", "allow_pickle": self._allow_pickle, **options}
-        return Port(self._table, CODEC, json.dumps(options), None if self._heterogeneous else CPU)
+        return Port(self._table, CODEC, json.dumps(options), None if self._heterogeneous else CPU, after)
 
     def _settings(self) -> dict[str, Any]:
         return json.loads(self._table.settings())
@@ -291,6 +294,8 @@ class ListStorage(Storage):
             raise ValueError("A storage in a directory reserves its slots on disk, so it needs a max_size.")
         max_size = _UNLIMITED if max_size is None else positive("max_size", max_size)
         budget, ndim = None if max_bytes is None else positive("max_bytes", max_bytes), positive("ndim", ndim)
+        if budget is not None:
+            max_size = min(max_size, max(budget // _SMALLEST_ROW + 1, _FEW_SLOTS))
         settings = json.dumps({"heterogeneous": True, "max_bytes": budget})
         if scratch_dir is None:
             self._attach(Table.in_memory(max_size), device, ndim)

@@ -32,7 +32,7 @@ class ShardedStorage(Storage):
         vars(self).update(vars(like), _table=table, _heterogeneous=like._heterogeneous, _layout=like._layout)
         self._home: int | None = None
 
-    def _port(self, **options: Any) -> Any:
+    def _port(self, after: Any = None, **options: Any) -> Any:
         options = {"numpy": self._output == "numpy", "allow_pickle": self._allow_pickle, **options}
         return ShardedPort(self._table, options, self._home)  # type: ignore[arg-type]
 
@@ -174,7 +174,6 @@ class RayReplayBuffer(TensorDictReplayBuffer):
             raise ValueError(PICKLE_REFUSAL)
         self._discard_prefetched()
         self._shards.on_files("restore", directory)
-        self._port.forget_episodes()
 
     save = dump = dumps
     load = loads

@@ -75,21 +75,26 @@ class ShardedPort:
         return self._turn
 
     def write(
-        self, rows: Any, batch_dims: int, priority: Any = None, stream: Any = None, steps: int | None = None
+        self,
+        rows: Any,
+        batch_dims: int,
+        priority: Any = None,
+        stream: Any = None,
+        steps: int | None = None,
+        source: int = 0,
     ) -> Any:
         shard = self._destination()
         slots = self._table.write(
-            shard, "port", self._handle, "write", rows, batch_dims, priority, stream, steps
+            shard, "port", self._handle, "write", rows, batch_dims, priority, stream, steps, source
         )
         return slots + shard * self._table.shard_capacity
 
-    def end_episodes(self, streams: list[int] | None) -> None:
+    def end_episodes(self, streams: list[int] | None, source: int = 0) -> None:
         if self._linked:
-            self._table.ask_all("port", self._handle, "end_episodes", streams)
+            self._table.ask_all("port", self._handle, "end_episodes", streams, source)
 
-    def forget_episodes(self) -> None:
-        if self._linked:
-            self._table.ask_all("port", self._handle, "forget_episodes")
+    def default_priority(self) -> float:
+        return max(self._table.ask_all("port", self._handle, "default_priority").values())
 
     def can_sample(self, size: int) -> bool:
         return any(self._table.ask_all("port", self._handle, "can_sample", size).values())

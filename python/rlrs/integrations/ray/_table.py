@@ -232,9 +232,6 @@ class ShardedTable:
         greatest = max((each[4] for each in filled), default=None)
         return known[0][0], known[0][1], sum(each[2] for each in known), least, greatest
 
-    def default_priority(self, ever: bool) -> float:
-        return max(self.ask_all("table", "default_priority", ever).values())
-
     def all_priorities(self) -> np.ndarray:
         parts = self.ask_all("table", "all_priorities")
         starts = {shard: shard * self.shard_capacity for shard, part in parts.items() if part.size}

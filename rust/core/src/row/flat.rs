@@ -7,6 +7,8 @@ use super::{Container, DType, Kind, MAX_DEPTH};
 use crate::error::{Result, refuse};
 
 pub const MAX_ROW_BYTES: usize = 1 << 31;
+/// The most rows that one call writes or draws.
+pub const MAX_BATCH: usize = 1 << 31;
 
 /// One row, or a batch of rows with the same skeleton and sizes. Describe it depth first.
 #[derive(Default)]
@@ -104,6 +106,9 @@ impl<'a> Flat<'a> {
             refuse!("its shape {shape:?} lacks the {} leading dimension(s) of a batch", self.batch_dims);
         };
         match &self.batch {
+            None if batch.iter().fold(1usize, |rows, &size| rows.saturating_mul(size)) > MAX_BATCH => {
+                refuse!("a batch of size {batch:?} is over the limit of {MAX_BATCH} rows")
+            }
             None => self.batch = Some(batch.to_vec()),
             Some(known) if known == batch => {}
             Some(known) => refuse!("its shape {shape:?} does not start with the batch's size, {known:?}"),

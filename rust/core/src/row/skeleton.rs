@@ -3,6 +3,7 @@
 //! Rows that differ only in their sizes have the same skeleton bytes, so one parse serves them all.
 
 use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 use std::rc::Rc;
@@ -56,6 +57,15 @@ impl Path {
 
     pub(crate) fn is_next(&self) -> bool {
         matches!(&self.0[..], [Key::Text(first), _, ..] if &**first == "next")
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|key| matches!(key, Key::Text(own) if &**own == name))
+    }
+
+    /// Itself and each path that leads to it, shortest first.
+    pub(crate) fn prefixes(&self) -> impl Iterator<Item = &[Key]> {
+        (0..=self.0.len()).map(|len| &self.0[..len])
     }
 }
 
@@ -121,7 +131,7 @@ pub(crate) struct Leaf {
 pub type Names = Option<Arc<[Option<Arc<str>>]>>;
 
 /// A place in a row that has no leaf: None, or an empty container.
-#[derive(PartialEq)]
+#[derive(PartialEq, Eq, Hash)]
 pub(crate) struct Blank {
     pub path: Path,
     pub is_none: bool,
@@ -188,6 +198,8 @@ pub(crate) struct Skeleton {
     pub dims: usize,
     paths: OnceCell<Vec<(Path, bool)>>,
     blanks: OnceCell<Vec<Blank>>,
+    by_path: OnceCell<HashMap<Path, usize>>,
+    pub twins: OnceCell<Vec<(u64, [usize; 2])>>,
 }
 
 impl Skeleton {
@@ -203,13 +215,15 @@ impl Skeleton {
                     dims,
                     paths: OnceCell::new(),
                     blanks: OnceCell::new(),
+                    by_path: OnceCell::new(),
+                    twins: OnceCell::new(),
                 })
             }
             _ => Err(Error::damaged("the description of a row cannot be read")),
         }
     }
 
-    /// `parse`, remembering the last few small skeletons of this thread.
+    /// `parse`, remembering the last few skeletons of this thread, of which one may be large.
     pub fn cached(bytes: &[u8]) -> Result<Rc<Self>> {
         thread_local! {
             static RECENT: RefCell<Vec<Rc<Skeleton>>> = const { RefCell::new(Vec::new()) };
@@ -219,10 +233,9 @@ impl Skeleton {
                 return Ok(known.clone());
             }
             let parsed = Rc::new(Self::parse(bytes)?);
-            if bytes.len() <= 1 << 16 {
-                recent.truncate(15);
-                recent.insert(0, parsed.clone());
-            }
+            recent.retain(|known| known.bytes.len() <= 1 << 16);
+            recent.truncate(15);
+            recent.insert(0, parsed.clone());
             Ok(parsed)
         })
     }
@@ -245,6 +258,10 @@ impl Skeleton {
     }
 
     pub fn find(&self, path: &Path) -> Option<&Leaf> {
+        if self.leaves.len() > 32 {
+            let index = || self.paths().iter().map(|(path, _)| path.clone()).zip(0..).collect();
+            return self.by_path.get_or_init(index).get(path).map(|&leaf| &self.leaves[leaf]);
+        }
         let mut node = path.0.iter().try_fold(&self.root, Node::child)?;
         if let Node::Object(_, inner) = node {
             node = inner;

@@ -1,5 +1,6 @@
 //! Rows and batches on their way out, in memory that the caller takes over.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::skeleton::{Leaf, Names, Node};
@@ -113,6 +114,49 @@ impl Value {
             Self::Named(_, inner) => inner.get(path),
             _ => None,
         }
+    }
+
+    /// Puts each value at its path, in a dict or TensorDict, making the levels between. Paths that start alike
+    /// must be adjacent. The error is a path at which something is in the way.
+    pub(crate) fn insert_all<'p>(
+        &mut self,
+        values: Vec<(&'p [Key], Self)>,
+        depth: usize,
+    ) -> std::result::Result<(), &'p [Key]> {
+        let Self::Branch {
+            container: container @ (Container::Dict | Container::TensorDict),
+            batch_size,
+            names,
+            entries,
+        } = self
+        else {
+            return values.first().map_or(Ok(()), |&(path, _)| Err(path));
+        };
+        let taken: HashMap<Key, usize> = entries.iter().map(|(key, _)| key.clone()).zip(0..).collect();
+        let mut values = values.into_iter().peekable();
+        while let Some((path, value)) = values.next() {
+            let (key, is_last) = (&path[depth], path.len() == depth + 1);
+            let position = match (taken.get(key), is_last) {
+                (Some(_), true) => return Err(path),
+                (Some(&position), false) => position,
+                (None, true) => {
+                    entries.push((key.clone(), value));
+                    continue;
+                }
+                (None, false) => {
+                    let (container, batch_size, names) = (*container, batch_size.clone(), names.clone());
+                    entries.push((
+                        key.clone(),
+                        Self::Branch { container, batch_size, names, entries: Vec::new() },
+                    ));
+                    entries.len() - 1
+                }
+            };
+            let mut below = vec![(path, value)];
+            below.extend(std::iter::from_fn(|| values.next_if(|(other, _)| other[depth] == *key)));
+            entries[position].1.insert_all(below, depth + 1)?;
+        }
+        Ok(())
     }
 
     /// Puts `value` at `path` in a dict or TensorDict, making the levels between. False if something else,

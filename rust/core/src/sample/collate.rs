@@ -1,6 +1,6 @@
 //! Making one batch of heterogeneous rows: stacked, padded, jagged, or row by row.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use super::Collation;
 use super::ragged::{Ragged, Row};
@@ -51,29 +51,29 @@ impl<'a> Collator<'a> {
         if !matches!(self.collation, Collation::Padded { .. }) {
             return Ok((value, None));
         }
-        let masks = std::mem::take(&mut self.masks);
-        if let Value::Branch { container: Container::Dict | Container::TensorDict, .. } = value {
-            for (path, mask) in masks {
-                let place = [&Path::of(&["masks"]).0[..], &path.0].concat();
-                if value.get(&place).is_some() || !value.insert(&place, Value::Leaf(Kind::Batch, mask)) {
-                    refuse!("Cannot put the mask of {path} under \"masks\": the rows have something there.");
-                }
-            }
-            return Ok((value, None));
+        let (mut paths, masks): (Vec<Path>, Vec<Array>) = std::mem::take(&mut self.masks).into_iter().unzip();
+        let mut masks = masks.into_iter().map(|mask| Value::Leaf(Kind::Batch, mask));
+        if paths.first().is_some_and(|path| path.0.is_empty()) {
+            return Ok((value, masks.next()));
         }
-        let mut apart = Value::Branch {
-            container: Container::Dict,
-            batch_size: Vec::new(),
-            names: None,
-            entries: Vec::new(),
+        let mut apart = None;
+        let home = match value {
+            Value::Branch { container: Container::Dict | Container::TensorDict, .. } => {
+                paths.iter_mut().for_each(|path| path.0.insert(0, Key::Text("masks".into())));
+                &mut value
+            }
+            _ => apart.insert(Value::Branch {
+                container: Container::Dict,
+                batch_size: Vec::new(),
+                names: None,
+                entries: Vec::new(),
+            }),
         };
-        for (path, mask) in masks {
-            match &path.0[..] {
-                [] => apart = Value::Leaf(Kind::Batch, mask),
-                keys => _ = apart.insert(keys, Value::Leaf(Kind::Batch, mask)),
-            }
+        if let Err(place) = home.insert_all(paths.iter().map(|path| &path.0[..]).zip(masks).collect(), 0) {
+            let path = Path(place[1..].to_vec());
+            refuse!("Cannot put the mask of {path} under \"masks\": the rows have something there.");
         }
-        Ok((value, Some(apart)))
+        Ok((value, apart))
     }
 
     fn is_missing(&self, nodes: &Nodes) -> bool {
@@ -114,8 +114,7 @@ impl<'a> Collator<'a> {
             Shape::Branches(container) => {
                 !self.shared_batch_size(nodes).1
                     && children(nodes)
-                        .iter()
-                        .all(|(_, nodes)| self.agree(nodes, container == Container::TensorDict))
+                        .all(|(_, nodes)| self.agree(&nodes, container == Container::TensorDict))
             }
             Shape::Classes => self.agree(&inner(nodes), false),
             Shape::Nones => true,
@@ -316,24 +315,27 @@ fn inner<'a>(nodes: &Nodes<'a>) -> Nodes<'a> {
 }
 
 /// Every key that any of the containers has, in order of first appearance, with what each has under it.
-fn children<'a>(nodes: &Nodes<'a>) -> Vec<(Key, Nodes<'a>)> {
-    let entries = |node: &Option<&'a Node>| match node {
-        Some(Node::Branch { entries, .. }) => &entries[..],
-        _ => &[],
-    };
-    let mut seen = HashSet::new();
-    let keys = nodes
-        .iter()
-        .flat_map(|node| entries(node).iter().enumerate())
-        .filter(|(_, (key, _))| nodes.len() == 1 || seen.insert(key));
-    let under = |position: usize, key: &Key, node: &Option<&'a Node>| match entries(node).get(position) {
-        Some((own, child)) if own == key => Some(child),
-        _ => node.and_then(|node| node.child(key)),
-    };
-    keys.map(|(position, (key, _))| {
-        (key.clone(), nodes.iter().map(|node| under(position, key, node)).collect())
+fn children<'a>(nodes: &Nodes<'a>) -> impl Iterator<Item = (Key, Nodes<'a>)> + use<'a> {
+    // For each key, only the skeletons that have it: listing all for every key could take their product.
+    let mut found: Vec<(&Key, Vec<(usize, &Node)>)> = Vec::new();
+    let mut places = HashMap::new();
+    for (group, node) in nodes.iter().enumerate() {
+        let Some(Node::Branch { entries, .. }) = node else { continue };
+        for (key, child) in entries {
+            let place =
+                if nodes.len() == 1 { found.len() } else { *places.entry(key).or_insert(found.len()) };
+            if place == found.len() {
+                found.push((key, Vec::new()));
+            }
+            found[place].1.push((group, child));
+        }
+    }
+    let groups = nodes.len();
+    found.into_iter().map(move |(key, owners)| {
+        let mut under = vec![None; groups];
+        owners.into_iter().for_each(|(group, child)| under[group] = Some(child));
+        (key.clone(), under)
     })
-    .collect()
 }
 
 fn fill(into: &mut [u8], element: &[u8]) {

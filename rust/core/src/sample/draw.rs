@@ -1,7 +1,8 @@
 //! Drawing with replacement, uniformly or by priority.
 //!
 //! A draw that lands on a slot which cannot start a unit is drawn again, which keeps the others in proportion.
-//! When that has cost about as much as looking at every slot, one scan lists the slots that can.
+//! If that goes on, a draw by priority leaves out the slots that it has tried, since a few may have most of the
+//! mass. When it has cost about as much as looking at every slot, one scan lists the slots that can.
 
 use std::time::Duration;
 
@@ -9,9 +10,10 @@ use rand::RngExt;
 
 use super::reader::Reader;
 use super::{Random, nothing_stored};
+use crate::buffer::afford;
 use crate::error::{Error, Result};
 use crate::table::ring::Ticket;
-use crate::table::tree::Tree;
+use crate::table::tree::{Remainder, Tree};
 
 const SCANS: usize = 40;
 /// In a table no larger than this, writers in flight can hide every row for a moment.
@@ -21,7 +23,8 @@ pub(super) fn fill(reader: &mut Reader, tree: Option<Tree>, random: &mut Random)
     let ring = reader.ring;
     let (mut slots, mut masses) = (Vec::new(), Vec::new());
     let window = ring.window();
-    let limit = reader.work + 8 * (reader.wanted * reader.len + 8) + (window.end - window.start) as usize / 4;
+    let usual = reader.work + 8 * (reader.wanted * reader.len + 8);
+    let (limit, mut remainder) = (usual + (window.end - window.start) as usize / 4, None);
     while reader.missing() > 0 {
         let window = ring.window();
         if window.is_empty() {
@@ -30,10 +33,17 @@ pub(super) fn fill(reader: &mut Reader, tree: Option<Tree>, random: &mut Random)
         if reader.work > limit {
             return fill_by_scan(reader, tree, random);
         }
-        let count = reader.missing().min(1 << 16);
-        match tree {
-            Some(tree) => tree.draw(count, random, &mut slots, &mut masses),
-            None => {
+        let (missing, count) = (reader.missing(), reader.missing().min(1 << 16));
+        if reader.work > usual && remainder.is_none() {
+            remainder = tree.map(Remainder::new);
+        }
+        match (&remainder, tree) {
+            (Some(remainder), _) => {
+                remainder.draw(count, random, &mut slots, &mut masses);
+                reader.work += 3 * count;
+            }
+            (None, Some(tree)) => tree.draw(count, random, &mut slots, &mut masses),
+            (None, None) => {
                 let (first, capacity) = (ring.slot_of(Ticket(window.start)) as u32, ring.capacity as u32);
                 let span = (window.end - window.start) as u32;
                 slots.clear();
@@ -45,6 +55,9 @@ pub(super) fn fill(reader: &mut Reader, tree: Option<Tree>, random: &mut Random)
         }
         reader.work += count - slots.len();
         reader.take(&slots, &masses, random)?;
+        if let Some(remainder) = &mut remainder {
+            reader.turned_down(&slots, missing).for_each(|slot| remainder.remove(slot as usize));
+        }
     }
     Ok(())
 }
@@ -54,8 +67,8 @@ fn fill_by_scan(reader: &mut Reader, tree: Option<Tree>, random: &mut Random) ->
     for scan in 1..=SCANS {
         let busy = ring.table.patrol()?.is_some();
         let window = ring.window();
-        let (starts, longest) =
-            reader.walk().starts(reader.len, reader.recipe.slices.as_ref().map(|slices| slices.strict));
+        afford((window.end - window.start) as usize, 40)?;
+        let (starts, longest) = reader.walk().starts(reader.len, reader.recipe.strict());
         let mass = |slot: u32| {
             tree.map_or(1.0, |tree| {
                 tree.load(slot as usize).priority().map_or(0.0, |p| tree.shaping().mass(p))
@@ -94,7 +107,7 @@ fn fill_by_scan(reader: &mut Reader, tree: Option<Tree>, random: &mut Random) ->
 
 /// Why a table whose longest run of usable steps is `longest` gives the reader nothing.
 pub(super) fn nothing_to_draw(reader: &Reader, longest: usize) -> Error {
-    let strict = reader.recipe.slices.as_ref().is_some_and(|slices| slices.strict);
+    let strict = reader.recipe.strict() == Some(true);
     Error::Empty(if longest == 0 && reader.ring.table.is_empty().unwrap_or(true) {
         return nothing_stored();
     } else if longest == 0 {

@@ -10,6 +10,7 @@ use rand::Rng;
 use super::draw::nothing_to_draw;
 use super::reader::{Patience, Reader};
 use super::{Random, nothing_stored};
+use crate::buffer::afford;
 use crate::error::{Error, Result};
 use crate::table::Table;
 use crate::table::header::{LANES, Lane};
@@ -102,6 +103,11 @@ impl Lane {
         self.claim(self.state().1.id, usize::MAX);
     }
 
+    /// Replaces the current epoch by none.
+    pub fn reset(&self) {
+        self.epoch.store(Tagged((self.state().1.id | KEY).wrapping_add(1), 0).bits(), SeqCst);
+    }
+
     pub fn copy_from(&self, other: &Self) {
         let (cursor, saved) = other.state();
         if saved.size > 0 {
@@ -171,7 +177,8 @@ pub(super) fn fill(
     drop_last: bool,
     random: &mut Random,
 ) -> Result<bool> {
-    let (ring, lane) = (reader.ring, &reader.ring.header.lanes[lane % LANES]);
+    let (ring, claimed) = (reader.ring, reader.ring.table.claimed(lane % LANES));
+    let lane = &ring.header.lanes[lane % LANES];
     reader.patience = Patience::new(Duration::from_millis(2));
     // After a collation that had to be repeated, the reader already has what is left of its rows.
     if reader.missing() < reader.wanted && (!drop_last || reader.missing() == 0) {
@@ -199,6 +206,7 @@ pub(super) fn fill(
             .and_then(|base| Some((base, lane.claim(epoch.id, reader.missing())?)))
         {
             examined += positions.len();
+            claimed.fetch_add(positions.len(), SeqCst);
             slots.clear();
             slots.extend(positions.start as u32..positions.end as u32);
             if shuffle {
@@ -226,8 +234,8 @@ pub(super) fn fill(
                     reader.wanted
                 )));
             }
-            let strict = reader.recipe.slices.as_ref().map(|slices| slices.strict);
-            return Err(nothing_to_draw(reader, reader.walk().starts(reader.len, strict).1));
+            afford((window.end - window.start) as usize, 16)?;
+            return Err(nothing_to_draw(reader, reader.walk().starts(reader.len, reader.recipe.strict()).1));
         }
     }
 }
@@ -237,8 +245,22 @@ impl Table {
         self.header().lanes[lane % LANES].state().1
     }
 
-    pub fn abandon_epoch(&self, lane: usize) -> Result<()> {
-        self.require_writable().map(|()| self.header().lanes[lane % LANES].abandon())
+    /// Where a lane's epoch stands, for `rewind`: its id, the slots left, and those this process has taken.
+    pub fn bookmark(&self, lane: usize) -> (u32, usize, usize) {
+        let progress = self.progress(lane);
+        (progress.id, progress.left, self.claimed(lane % LANES).load(SeqCst))
+    }
+
+    /// Gives back the slots taken since a `bookmark`, unless another process has taken some too.
+    pub fn rewind(&self, lane: usize, (id, left, claimed): (u32, usize, usize)) -> Result<()> {
+        self.require_writable()?;
+        let ours = self.claimed(lane % LANES).load(SeqCst).wrapping_sub(claimed);
+        let lane = &self.header().lanes[lane % LANES];
+        let (cursor, now) = lane.state();
+        if now.id == id && left <= now.size && left.checked_sub(now.left) == Some(ours) {
+            cursor.replace(&lane.cursor, Tagged(id, (now.size - left) as u32));
+        }
+        Ok(())
     }
 
     /// The id of the epoch for a new iterator: the current one if it has `needed` slots left, or else a new one.

@@ -1,10 +1,12 @@
 //! Copying rows of a fixed table into one array for each field.
 
+use std::collections::{HashMap, HashSet};
+
 use super::Request;
 use super::slices::Walk;
 use super::steps::{After, Context, Steps};
 use crate::error::{Result, refuse};
-use crate::row::{Array, DType, Kind, Number, Path, Value};
+use crate::row::{Array, DType, Key, Kind, Number, Path, Value};
 use crate::table::Field;
 use crate::table::ring::{Pick, Ring};
 
@@ -56,13 +58,10 @@ impl<'a> Gather<'a> {
             window_lengths: None,
             context: Context::default(),
         };
-        if let Some((key, _)) = steps
-            .frame_stack
-            .iter()
-            .find(|(key, _)| !fields.iter().any(|field| field.path.0.starts_with(&key.0)))
-        {
-            refuse!("frame_stack names {key}, which the rows lack.");
-        }
+        let stacks: HashMap<&[Key], usize> =
+            steps.frame_stack.iter().map(|(key, frames)| (&key.0[..], *frames)).collect();
+        let mut stacked = HashSet::new();
+        let mut lengths_shape = None;
         for field in fields {
             if request.only.is_some_and(|only| !field.path.0.starts_with(&only.0)) {
                 gather.outputs.push(None);
@@ -72,12 +71,14 @@ impl<'a> Gather<'a> {
             if !steps.is_plain() || field.follows.is_some() {
                 let own = &field.path.0[usize::from(field.path.is_next())..];
                 source = if field.path.is_next() { Source::Last } else { Source::Own };
-                if let Some(&(_, frames)) = steps.frame_stack.iter().find(|(key, _)| own.starts_with(&key.0))
+                if let Some((&key, &frames)) =
+                    (1..=own.len()).rev().find_map(|len| stacks.get_key_value(&own[..len]))
                 {
-                    let same = |other: &&Field| {
-                        other.path.0 == own && (other.dtype, &other.shape) == (dtype, &field.shape)
-                    };
-                    let Some(found) = fields.iter().find(same) else {
+                    stacked.insert(key);
+                    let found = ring.body.schema.positions.get(own).map(|&position| &fields[position]);
+                    let Some(found) =
+                        found.filter(|other| (other.dtype, &other.shape) == (dtype, &field.shape))
+                    else {
                         refuse!(
                             "frame_stack needs {} to have the dtype and shape of {}.",
                             field.path,
@@ -85,21 +86,29 @@ impl<'a> Gather<'a> {
                         );
                     };
                     (stack, history) = (Some(frames), found);
-                } else if steps.n_step.is_some() && field.path == Path::of(&["next", "reward"]) {
+                } else if steps.n_step.is_some() && field.path.is_next() && field.path.has("reward") {
                     if !matches!(dtype.decode(&[0; 32]), Some(Number::Int(_) | Number::Real(_))) {
                         refuse!("n_step cannot add up rewards of type {}.", dtype.name());
                     }
                     let float = matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
                     (source, dtype) = (Source::Return, if float { dtype } else { DType::F32 });
-                    gather.window_lengths =
-                        Some(allocate(&steps_key(), DType::I64, [batch, &field.shape].concat())?);
+                    if field.path.0.len() == 2 {
+                        lengths_shape = Some(&field.shape[..]);
+                    }
+                    lengths_shape.get_or_insert(&[1]);
                 }
             }
             let array = allocate(&field.path, dtype, [batch, stack.as_slice(), &field.shape].concat())?;
             gather.outputs.push(Some(Output { field, source, frames: stack.unwrap_or(1), history, array }));
         }
-        if steps.n_step.is_some() && gather.window_lengths.is_none() {
-            refuse!("n_step needs (\"next\", \"reward\") in the rows.");
+        if let Some((key, _)) = steps.frame_stack.iter().find(|(key, _)| !stacked.contains(&key.0[..])) {
+            refuse!("frame_stack names {key}, which the rows lack, or have only under other stacked keys.");
+        }
+        if steps.n_step.is_some() {
+            let Some(own) = lengths_shape else {
+                refuse!("n_step needs (\"next\", \"reward\") in the rows.")
+            };
+            gather.window_lengths = Some(allocate(&steps_key(), DType::I64, [batch, own].concat())?);
         }
         Ok(gather)
     }
@@ -147,6 +156,11 @@ impl<'a> Gather<'a> {
     fn read_transition(&mut self, position: usize) -> Result<bool> {
         let (ring, Context { rows, own, after }) = (self.ring, &self.context);
         let (window, last) = (&rows[*own..], rows.len() - 1);
+        if let Some(lengths) = &mut self.window_lengths {
+            let each: usize = lengths.shape[self.batch_dims..].iter().product();
+            lengths.data.as_chunks_mut().0[position * each..][..each]
+                .fill((window.len() as u64).to_le_bytes());
+        }
         let mut outcome = Ok(());
         for Output { field, source, frames, history, array } in self.outputs.iter_mut().flatten() {
             if field.width == 0 {
@@ -172,9 +186,6 @@ impl<'a> Gather<'a> {
                     let into = &mut array.data[index * size..][..size];
                     if array.dtype.encode(Number::Real(sum), true, into).is_none() {
                         array.dtype.encode(Number::Real(sum * f64::INFINITY), true, into);
-                    }
-                    if let Some(lengths) = &mut self.window_lengths {
-                        lengths.data.as_chunks_mut().0[index] = (window.len() as u64).to_le_bytes();
                     }
                 }
                 continue;

@@ -4,6 +4,8 @@ mod collate;
 mod draw;
 mod epoch;
 mod gather;
+mod lease;
+mod newcomers;
 mod ragged;
 mod reader;
 mod slices;
@@ -15,11 +17,12 @@ use std::time::Duration;
 use rand::SeedableRng;
 use serde::Deserialize;
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, afford};
 use crate::error::{Error, Result, refuse};
 use crate::row::{Array, DType, Flat, Number, Path, Value};
 use crate::table::Table;
 pub use epoch::Progress;
+pub use lease::Lease;
 pub(crate) use reader::Patience;
 use reader::Reader;
 pub use slices::Slicing;
@@ -50,6 +53,13 @@ pub struct Recipe {
     pub steps: Steps,
 }
 
+impl Recipe {
+    /// None where a batch is made of single rows.
+    fn strict(&self) -> Option<bool> {
+        self.slices.as_ref().map(|slices| slices.strict)
+    }
+}
+
 /// What is made of heterogeneous rows.
 #[derive(Clone, Copy, Debug, Default)]
 pub enum Collation {
@@ -75,6 +85,8 @@ pub struct Request<'a> {
     pub into: Option<Destination<'a>>,
     /// Gather only the fields under this path.
     pub only: Option<&'a Path>,
+    /// Give the rows' generations, even if they are not drawn by priority.
+    pub generations: bool,
 }
 
 /// An earlier batch, whose memory receives the fields of the new one.
@@ -86,8 +98,8 @@ pub struct Destination<'a> {
 
 impl<'a> Destination<'a> {
     /// # Safety
-    /// `addresses` are those of the batch's leaves, which must be writable and not used by anyone else during
-    /// the call. The returned value points into them.
+    /// `addresses` are those of the batch's leaves, which must be writable, apart from each other, and not
+    /// used by anyone else during the call. The returned value points into them.
     pub unsafe fn new(batch: &'a Flat<'a>, addresses: &'a [usize]) -> Self {
         Self { batch, addresses }
     }
@@ -122,7 +134,7 @@ pub struct Batch {
     /// With padding, the mask of each leaf, if `value` had no place for them.
     pub masks: Option<Value>,
     pub index: Array,
-    /// These two come with priorities.
+    /// These two come with a draw by priority.
     pub generation: Option<Array>,
     pub weight: Option<Array>,
     /// How many real steps each slice has. Empty without slices.
@@ -147,6 +159,7 @@ pub(crate) fn checked_slots(table: &Table, slots: &[i64]) -> Result<Vec<u32>> {
         true => Ok(slot as u32),
         false => Err(Error::Index(format!("Index {slot} is not among the {used} slots of this buffer."))),
     };
+    afford(slots.len(), 8)?;
     slots.iter().map(check).collect()
 }
 
@@ -154,8 +167,8 @@ impl Table {
     /// Draws a batch. None if the request's epoch has ended.
     pub fn sample(&self, recipe: &Recipe, request: Request) -> Result<Option<Batch>> {
         self.require_writable()?;
-        if !(1..=u32::MAX as usize).contains(&request.size) {
-            refuse!("The batch size must be from 1 to {}, but got {}.", u32::MAX, request.size);
+        if request.size == 0 {
+            refuse!("The batch size must be positive.");
         }
         let ring = self.ring()?.ok_or_else(nothing_stored)?;
         let mut random = Random::seed_from_u64(request.seed);
@@ -189,7 +202,7 @@ impl Table {
         reader.patience = Patience::new(Duration::from_millis(20));
         reader.take(&slots, &[], &mut random)?;
         loop {
-            if let Some(missing) = reader.first_missing(&slots).filter(|_| !skip) {
+            if let Some(missing) = reader.turned_down(&slots, slots.len()).next().filter(|_| !skip) {
                 return Err(no_row(missing as usize));
             }
             if let Some(batch) = reader.finish(&mut random)? {
@@ -211,25 +224,27 @@ impl Table {
     /// Whether `sample` has something to draw now.
     pub fn can_sample(&self, recipe: &Recipe, size: usize) -> Result<bool> {
         let Some(ring) = self.ring()? else { return Ok(false) };
-        let (len, units) = (
-            self.len()? as usize,
-            recipe.slices.as_ref().map_or(Ok((size, 1)), |slices| slices.shape(size))?,
-        );
-        let whole_batches = matches!(recipe.order, Order::Epoch { drop_last: true, .. });
-        if len == 0 || (whole_batches && len < units.0) {
+        let (units, len) = recipe.slices.as_ref().map_or(Ok((size, 1)), |slices| slices.shape(size))?;
+        let needed = if matches!(recipe.order, Order::Epoch { drop_last: true, .. }) { units } else { 1 };
+        let tree = ring.tree().filter(|_| matches!(recipe.order, Order::Prioritized));
+        if (self.len()? as usize) < needed || tree.is_some_and(|tree| tree.root().mass() == 0.0) {
             return Ok(false);
         }
         if recipe.slices.is_none() && recipe.steps.is_plain() {
             return Ok(true);
         }
-        let request = Request { size: units.1, collation: Collation::Rows, ..Request::default() };
+        let request = Request { size: len, collation: Collation::Rows, ..Request::default() };
         let one = recipe.slices.as_ref().map(|slices| Slicing {
             num_slices: Some(1),
             slice_len: None,
             ..slices.clone()
         });
         let probe = Recipe { order: Order::Uniform, slices: one, steps: recipe.steps.clone() };
-        match draw::fill(&mut Reader::new(ring, &probe, request)?, None, &mut Random::seed_from_u64(0)) {
+        let mut reader = Reader::new(ring, &probe, request)?;
+        if needed > 1 {
+            return Ok(reader.walk().epoch_units(len, recipe.strict()).nth(needed - 1).is_some());
+        }
+        match draw::fill(&mut reader, tree, &mut Random::seed_from_u64(0)) {
             Err(Error::Empty(_)) => Ok(false),
             other => other.map(|()| true),
         }

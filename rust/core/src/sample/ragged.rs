@@ -8,6 +8,7 @@ use std::rc::Rc;
 
 use super::Collation;
 use super::collate::Collator;
+use crate::buffer::afford;
 use crate::error::{Error, Result};
 use crate::row::skeleton::{Leaf, Skeleton};
 use crate::row::{Array, Value, shape};
@@ -77,6 +78,9 @@ impl<'a> Ragged<'a> {
         if skeleton.dims != dims_len {
             return Err(malformed());
         }
+        if self.offsets.capacity() < self.offsets.len() + skeleton.leaves.len() {
+            afford(self.offsets.len() + self.dims.len() + dims_len, 32)?;
+        }
         let mut row = Row { group, dims: self.dims.len(), offsets: self.offsets.len(), blob, copy: None };
         self.dims.extend(dims.as_chunks().0.iter().map(|&size| u32::from_le_bytes(size)));
         for leaf in &skeleton.leaves {
@@ -132,6 +136,8 @@ impl<'a> Ragged<'a> {
         collation: Collation,
     ) -> Result<Option<(Value, Option<Value>)>> {
         self.rows.truncate(picks.len());
+        // Rows that do not stack become an array for each leaf.
+        afford(self.offsets.len(), 256)?;
         let collated = Collator::new(self, batch, collation).run();
         if self.careful || self.ring.is_intact(picks) {
             return collated.map(Some);

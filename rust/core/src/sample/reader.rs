@@ -6,8 +6,9 @@ use super::gather::Gather;
 use super::ragged::Ragged;
 use super::slices::Walk;
 use super::{Batch, Collation, Order, Random, Recipe, Request};
+use crate::buffer::afford;
 use crate::error::{Result, refuse};
-use crate::row::{Array, DType};
+use crate::row::{Array, DType, MAX_BATCH};
 use crate::table::ring::{Pick, Ring};
 use crate::table::stamp::Stamp;
 
@@ -77,6 +78,9 @@ pub(super) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(ring: Ring<'a>, recipe: &'a Recipe, request: Request<'a>) -> Result<Self> {
+        if request.size > MAX_BATCH {
+            refuse!("A batch of {} rows is over the limit of {MAX_BATCH}.", request.size);
+        }
         let (wanted, len) =
             recipe.slices.as_ref().map_or(Ok((request.size, 1)), |slices| slices.shape(request.size))?;
         if ring.layout.next == 0 && (recipe.slices.is_some() || !recipe.steps.is_plain()) {
@@ -93,7 +97,8 @@ impl<'a> Reader<'a> {
         } else {
             Sink::Ragged(Ragged::new(ring))
         };
-        let room = request.size.min(1 << 20);
+        // The picks, slots, masses, flags and info; and for heterogeneous rows their descriptions.
+        afford(request.size, if matches!(sink, Sink::Fixed(_)) { 80 } else { 400 })?;
         Ok(Self {
             ring,
             recipe,
@@ -103,8 +108,8 @@ impl<'a> Reader<'a> {
             patience: Patience::new(Duration::ZERO),
             work: 0,
             sink,
-            rows: Vec::with_capacity(room),
-            chosen: Vec::with_capacity(room),
+            rows: Vec::with_capacity(request.size),
+            chosen: Vec::with_capacity(wanted),
             masses: Vec::new(),
             lengths: Vec::new(),
         })
@@ -114,13 +119,10 @@ impl<'a> Reader<'a> {
         self.wanted - self.chosen.len()
     }
 
-    /// The first of `slots` that `take` turned down.
-    pub fn first_missing(&self, slots: &[u32]) -> Option<u32> {
-        slots
-            .iter()
-            .enumerate()
-            .find(|&(index, slot)| self.chosen.get(index) != Some(slot))
-            .map(|(_, &slot)| slot)
+    /// Those of `slots` that `take` turned down, when `missing` units were missing before it.
+    pub fn turned_down(&self, slots: &[u32], missing: usize) -> impl Iterator<Item = u32> {
+        let mut kept = self.chosen[self.wanted - missing..].iter().peekable();
+        slots.iter().filter(move |slot| kept.next_if_eq(slot).is_none()).copied()
     }
 
     pub fn clear(&mut self) {
@@ -241,7 +243,8 @@ impl<'a> Reader<'a> {
         }
         let ring = self.ring;
         let (mut generation, mut weight) = (None, None);
-        if let Some(tree) = ring.tree().filter(|_| matches!(self.recipe.order, Order::Prioritized)) {
+        let tree = ring.tree().filter(|_| matches!(self.recipe.order, Order::Prioritized));
+        if tree.is_some() || self.request.generations {
             let mut generations =
                 Array::integers(&shape, self.rows.iter().map(|row| ring.generation(row.ticket)))?;
             if self.recipe.slices.as_ref().is_some_and(|slices| slices.pads()) {
@@ -251,6 +254,8 @@ impl<'a> Reader<'a> {
                 }
             }
             generation = Some(generations);
+        }
+        if let Some(tree) = tree {
             let (least, beta) = (tree.shaping().mass(tree.root().least()), self.request.beta as f32);
             let pads = self.recipe.slices.as_ref().is_none_or(|slices| slices.pads());
             let weights = self.masses.iter().enumerate().flat_map(|(unit, &mass)| {

@@ -169,6 +169,16 @@ impl Walk<'_> {
         true
     }
 
+    /// The rows that give a unit in an epoch: the usable ones, or with slices the first of each episode that
+    /// has one. `strict` is None where units are single rows.
+    pub fn epoch_units(&self, len: usize, strict: Option<bool>) -> impl Iterator<Item = Pick> {
+        let mut rows = Vec::new();
+        self.ring.window().filter_map(|ticket| self.ring.find(Ticket(ticket), 0)).filter(move |&row| {
+            rows.clear();
+            (strict.is_none() || self.is_head(row)) && self.slice(row, len, strict != Some(false), &mut rows)
+        })
+    }
+
     /// Every slot that can start a unit of `len` rows, and the longest run of usable steps. `strict` is None
     /// where units are single rows.
     pub fn starts(&self, len: usize, strict: Option<bool>) -> (Vec<u32>, usize) {

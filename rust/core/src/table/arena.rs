@@ -14,6 +14,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 use super::links::Next;
 use super::ring::Ring;
 use super::stamp::{Holder, Stamp};
+use crate::buffer::afford;
 use crate::error::{Error, Result};
 use crate::fork::lock;
 use crate::memory::Mapping;
@@ -177,12 +178,19 @@ impl<'a> Ring<'a> {
     /// `read_blob` of the whole of it.
     pub fn copy_blob(&self, blob: Blob, into: &mut Vec<u8>) -> Result<()> {
         self.arena((blob.len as usize).div_ceil(SEGMENT))?;
+        afford((blob.len as usize).saturating_sub(into.capacity()), 1)?;
         into.resize(blob.len as usize, 0);
         self.read_blob(blob, 0, into)
     }
 
     pub fn prefetch_blob(&self, blob: Blob) {
         let _ = self.pieces(blob.position, 128, |map, offset, len| map.prefetch(offset, len));
+    }
+
+    /// Whether to keep apart these `bytes`, which will soon be garbage. That takes a segment of its own, so a
+    /// process does it only once it has written as much.
+    pub fn segregates(&self, bytes: usize) -> bool {
+        self.table.local.get().short_lived.fetch_add(bytes, Relaxed) >= ROOM
     }
 
     /// A log for about `expected` bytes.

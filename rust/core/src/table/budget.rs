@@ -18,13 +18,17 @@ impl Ring<'_> {
         }
     }
 
-    /// Accounts for the row `ticket` having changed from `old` to `new`.
-    pub fn recharge(&self, ticket: Ticket, old: Blob, new: Blob) {
-        if self.layout.mark != 0 && old.len != new.len {
-            let growth = u64::from(new.len).wrapping_sub(old.len.into());
-            for older in self.window().start..=ticket.0 {
-                self.word(self.slot_of(Ticket(older)), self.layout.mark).fetch_sub(growth, Relaxed);
+    /// Accounts for rows that have grown by so many bytes, in one pass over the rows up to the newest of them.
+    pub fn recharge(&self, mut grown: Vec<(Ticket, i64)>) {
+        grown.retain(|&(_, growth)| growth != 0 && self.layout.mark != 0);
+        grown.sort_unstable();
+        let (mut from, mut growth) =
+            (self.window().start, grown.iter().map(|&(_, growth)| growth).sum::<i64>());
+        for (ticket, own) in grown {
+            for older in from..=ticket.0 {
+                self.word(self.slot_of(Ticket(older)), self.layout.mark).fetch_sub(growth as u64, Relaxed);
             }
+            (from, growth) = (from.max(ticket.0 + 1), growth - own);
         }
     }
 

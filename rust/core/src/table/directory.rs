@@ -6,16 +6,16 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
+use tempfile::TempPath;
+
 use super::header::Identity;
-use super::{Settings, Table, already_open, file_id};
+use super::{Settings, Table, already_open, file_id, locks};
 use crate::error::{During, Error, Result};
 use crate::os::{self, Lock};
 
 pub const FILE_NAME: &str = "table.rlrs";
 /// How the name starts of a file that is still being made.
-pub(super) const UNFINISHED: &str = ".unfinished-table-";
-/// Every process that has the table open shares a lock on this byte.
-const OPEN_BYTE: u64 = 0;
+const UNFINISHED: &str = ".unfinished-table-";
 
 pub(super) fn make_directory(directory: &Path) -> Result<()> {
     DirBuilder::new()
@@ -37,7 +37,7 @@ pub(super) fn claim(path: &Path) -> Result<Option<File>> {
     if already_open(file_id(&metadata)).is_none() {
         let action = || format!("Cannot replace {path:?}");
         let file = File::options().read(true).write(true).open(path).during(action)?;
-        if os::try_lock(&file, OPEN_BYTE, Lock::Exclusive).during(action)? {
+        if os::try_lock(&file, locks::OPEN, Lock::Exclusive).during(action)? {
             return Ok(Some(file));
         }
     }
@@ -45,6 +45,30 @@ pub(super) fn claim(path: &Path) -> Result<Option<File>> {
 }
 
 impl Table {
+    /// A table in `directory`, under a name that is removed when it is dropped. What a killed process left of
+    /// such tables is removed first.
+    pub(super) fn unfinished(directory: &Path, identity: Identity) -> Result<(Arc<Self>, TempPath)> {
+        let action = || format!("Cannot create a table in {directory:?}");
+        for entry in fs::read_dir(directory).during(action)?.flatten() {
+            if entry.file_name().to_string_lossy().starts_with(UNFINISHED)
+                && let Ok(_held) = claim(&entry.path())
+            {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        loop {
+            let (file, name) = tempfile::Builder::new()
+                .prefix(UNFINISHED)
+                .tempfile_in(directory)
+                .during(action)?
+                .into_parts();
+            // Until it is locked, another process may take it for a leftover.
+            if os::try_lock(&file, locks::OPEN, Lock::Shared).during(action)? && name.exists() {
+                return Ok((Self::create(file, identity)?, name));
+            }
+        }
+    }
+
     /// A new table in `directory`. One that is there already is an error, unless `replace` is set.
     pub fn in_directory(
         capacity: u64,
@@ -57,9 +81,8 @@ impl Table {
         let path = directory.join(FILE_NAME);
         let action = || format!("Cannot create {path:?}");
         // It gets its name only once it can be opened.
-        let (file, name) =
-            tempfile::Builder::new().prefix(UNFINISHED).tempfile_in(directory).during(action)?.into_parts();
-        let table = Self::create(file, Identity { capacity, checksums: true, on_disk: true })?;
+        let (table, name) =
+            Self::unfinished(directory, Identity { capacity, checksums: true, on_disk: true })?;
         if settings != Settings::default() {
             table.configure(settings)?;
         }
@@ -92,6 +115,7 @@ impl Table {
         if !writable {
             return Ok((Arc::new(table), 0));
         }
+        table.require_one_machine()?;
         if metadata.blocks() * 512 < metadata.len() {
             // A copy may have holes, and writing into one on a full disk would be a SIGBUS.
             table.grow(0, metadata.len() as usize)?;
@@ -105,7 +129,8 @@ impl Table {
 
     /// Shows others that the table is open.
     pub(super) fn announce(&self) -> Result<()> {
-        match os::try_lock(&self.file, OPEN_BYTE, Lock::Shared).during(|| "Cannot lock the table".into())? {
+        self.announce_boot()?;
+        match os::try_lock(&self.file, locks::OPEN, Lock::Shared).during(|| "Cannot lock the table".into())? {
             true => Ok(()),
             false => Err(Error::Busy("Another process is replacing this table.".into())),
         }

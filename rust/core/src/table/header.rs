@@ -133,7 +133,9 @@ pub(crate) struct Header {
     _writers: [AtomicU64; 5],
 
     pub sampled: AtomicU64,
-    _samplers: [AtomicU64; 7],
+    /// One more than `written` when a sampler last found no batch; see `limiter`.
+    pub starved: AtomicU64,
+    _samplers: [AtomicU64; 6],
 
     /// Counts passes over the priority tree; see `refresh`.
     pub passes: AtomicU64,
@@ -146,7 +148,11 @@ pub(crate) struct Header {
     pub rover: AtomicU64,
     /// The most slots that were in use before the table was emptied.
     pub slots_touched: AtomicU64,
-    _reserved: [AtomicU64; 469],
+    /// In a checkpoint whose rows have moved up to slot zero: the capacity of their table, and how many tickets
+    /// after its origin they started there.
+    pub home_capacity: Floor,
+    pub home_first: Floor,
+    _reserved: [AtomicU64; 467],
 
     pub lanes: [Lane; LANES],
     pub seats: [Seat; SEATS],

@@ -38,6 +38,16 @@ impl Next {
     }
 }
 
+/// What comes before a row that is being written.
+#[derive(Clone, Copy)]
+pub(crate) enum Before {
+    /// It starts its episode.
+    Nothing,
+    /// Perhaps a step that the table does not have, so no stack of frames may treat it as a start.
+    Unknown,
+    Row(Ticket),
+}
+
 impl<'a> Ring<'a> {
     #[inline(always)]
     pub fn next_word(&self, slot: usize) -> &'a AtomicU64 {
@@ -56,10 +66,13 @@ impl<'a> Ring<'a> {
     }
 
     /// Sets the links of a row that is being written.
-    pub fn start_links(&self, held: Pick, previous: Option<Ticket>, ends: bool) {
+    pub fn start_links(&self, held: Pick, before: Before, ends: bool) {
         // A distance that does not fit is longer than any table, so that row is gone either way.
-        let back =
-            previous.map_or(0, |previous| u32::try_from(held.ticket.0 - previous.0).unwrap_or(u32::MAX));
+        let back = match before {
+            Before::Nothing => 0,
+            Before::Unknown => u32::MAX,
+            Before::Row(previous) => u32::try_from(held.ticket.0 - previous.0).unwrap_or(u32::MAX),
+        };
         self.back(held.slot).store(back, Relaxed);
         let next = if ends { Next::End } else { Next::Open(held.ticket) };
         self.next_word(held.slot).store(next.encode(), Relaxed);

@@ -3,11 +3,13 @@
 pub(crate) mod arena;
 mod budget;
 mod checkpoint;
+mod copy;
 mod directory;
 mod document;
 pub(crate) mod header;
 mod lanes;
 pub(crate) mod links;
+pub(crate) mod locks;
 pub(crate) mod priority;
 mod recover;
 mod refresh;
@@ -20,7 +22,7 @@ mod verify;
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::sync::atomic::Ordering::*;
+use std::sync::atomic::{AtomicUsize, Ordering::*};
 use std::sync::{Arc, Mutex, Weak};
 
 use once_cell::race::OnceBox;
@@ -67,6 +69,10 @@ struct Local {
     tenure: seat::Tenure,
     holes: Mutex<ring::Holes>,
     cursors: Mutex<Vec<arena::Cursor>>,
+    /// The bytes of the blobs that it has written and expected to die young.
+    short_lived: AtomicUsize,
+    /// The slots that it has taken from each lane's epochs.
+    claimed: [AtomicUsize; LANES],
 }
 
 /// A file's device and inode.
@@ -160,7 +166,9 @@ impl Table {
         let header = table.header();
         let head = header.head.load(Acquire);
         let sound =
-            [&header.origin, &header.evicted, &header.doubt_until].iter().all(|floor| floor.is_sound())
+            [&header.origin, &header.evicted, &header.doubt_until, &header.home_capacity, &header.home_first]
+                .iter()
+                .all(|floor| floor.is_sound())
                 && header.origin.get().is_multiple_of(identity.capacity)
                 && [&header.alpha, &header.eps]
                     .iter()
@@ -220,6 +228,15 @@ impl Table {
                 None => self.seal(&propose)?,
             }
         }
+    }
+
+    pub(crate) fn claimed(&self, lane: usize) -> &AtomicUsize {
+        &self.local.get().claimed[lane]
+    }
+
+    /// Changes when rows are dropped all at once, by an emptying or a restore.
+    pub fn origin(&self) -> u64 {
+        self.header().origin.get()
     }
 
     pub(crate) fn identity(&self) -> Identity {
@@ -294,7 +311,7 @@ impl Table {
             // A reservation that fails halfway keeps what it got, and would leave the disk full.
             let disk = rustix::fs::fstatvfs(&self.file).during(action)?;
             let missing = (end as u64).saturating_sub(self.metadata()?.blocks() * 512);
-            if disk.f_blocks > 0 && missing > disk.f_bfree.saturating_mul(disk.f_frsize) {
+            if disk.f_blocks > 0 && missing > disk.f_bavail.saturating_mul(disk.f_frsize) {
                 return Err(rustix::io::Errno::NOSPC).during(action);
             }
         }

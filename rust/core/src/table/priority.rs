@@ -8,6 +8,7 @@ use super::Table;
 use super::ring::{Ring, Ticket};
 use super::stamp::Stamp;
 use super::tree::{Leaf, MAX_MASS, Shaping, Tree};
+use crate::buffer::afford;
 use crate::error::{Error, Result, refuse};
 
 /// Whether this can be a priority, an alpha or an eps.
@@ -197,21 +198,17 @@ impl Table {
         }))
     }
 
-    /// The priority that the next row would get if it came without one.
-    pub fn default_priority(&self, ever: bool) -> Result<f32> {
-        Ok(self.ring()?.and_then(|ring| Some(ring.default_priority(ring.tree()?, 1, ever))).unwrap_or(1.0))
-    }
-
     /// The priority of each used slot, NaN where it has none.
     pub fn all_priorities(&self) -> Result<Vec<f32>> {
         let Some((ring, tree)) = self.ring()?.and_then(|ring| Some((ring, ring.tree()?))) else {
             return Ok(Vec::new());
         };
+        afford(ring.used(), 4)?;
         Ok((0..ring.used()).map(|slot| tree.load(slot).priority().unwrap_or(f32::NAN)).collect())
     }
 
-    /// Sets priorities. With `generations`, an update for a row that has gone is dropped. The last value for
-    /// a slot wins.
+    /// Sets priorities. With `generations`, an update for a row that has gone is dropped; `i64::MIN` stands
+    /// for whichever row is there. The last value for a slot wins.
     pub fn update_priorities(
         &self,
         slots: &[i64],
@@ -225,6 +222,7 @@ impl Table {
         if slots.is_empty() {
             return Ok(());
         }
+        afford(slots.len(), 32)?;
         let priorities = reduction.apply(values, slots.len())?;
         // A batch from before the table was emptied is stale, not wrong.
         let limit = if generations.is_some() { self.capacity() as usize } else { self.used()? };
@@ -242,7 +240,8 @@ impl Table {
         let (mut changed, mut greatest) = (Vec::with_capacity(slots.len()), 0f32);
         for (position, (&slot, &priority)) in slots.iter().zip(&priorities).enumerate() {
             let update = |word| {
-                let generation = generations.map_or(Leaf(word).generation(), |all| all[position] as u64);
+                let given = generations.map(|all| all[position]).filter(|&given| given != i64::MIN);
+                let generation = given.map_or(Leaf(word).generation(), |given| given as u64);
                 Leaf(word).belongs_to(generation).then(|| Leaf::new(generation, priority).0)
             };
             if tree.leaf(slot as usize).fetch_update(AcqRel, Relaxed, update).is_ok() {

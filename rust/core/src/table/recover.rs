@@ -10,12 +10,40 @@ use super::Table;
 use super::arena::SEGMENT;
 use super::header::is_guarded;
 use super::links::Next;
+use super::locks;
 use super::ring::Ring;
 use super::stamp::Stamp;
-use crate::error::{During, Result};
-use crate::os;
+use crate::error::{During, Error, Result};
+use crate::os::{self, Lock};
 
 impl Table {
+    /// Shows others in which boot this process runs, and returns that boot's id.
+    pub(super) fn announce_boot(&self) -> Result<u64> {
+        let boot = os::boot_id().during(|| "Cannot read the boot id".into())?;
+        os::try_lock(&self.file, locks::boot(boot), Lock::Shared)
+            .during(|| "Cannot lock the table".into())?;
+        Ok(boot)
+    }
+
+    /// Refuses a table that is open under another boot id. No power was lost there, and recovery would take
+    /// slots from live writers. It announces before it looks, so of two that race at most one goes on.
+    pub(super) fn require_one_machine(&self) -> Result<()> {
+        let boot = self.announce_boot()?;
+        let (own, stale) = (locks::boot(boot), || self.header().boot.load(SeqCst) != boot);
+        let others = [locks::BOOTS.start..own, own + 1..locks::BOOTS.end];
+        // A process of this boot makes the id current before it shows that it has the table open.
+        if others.into_iter().any(|bytes| os::any_is_locked(&self.file, bytes))
+            || (os::is_locked(&self.file, locks::OPEN) && stale())
+        {
+            return Err(Error::Busy(
+                "This table is open on another machine, or in a container that has another boot id. Its \
+                 processes must share one kernel: close it there first. Nothing was changed."
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+
     /// Drops torn rows and rebuilds what follows from the others, if the machine has restarted since the
     /// table was last open. Returns how many rows it dropped.
     pub(super) fn recover(&self) -> Result<u64> {

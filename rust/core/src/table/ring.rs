@@ -241,6 +241,7 @@ impl Table {
         if counts {
             ring.header.written.store(0, Relaxed);
             ring.header.sampled.store(0, Relaxed);
+            ring.header.starved.store(0, Relaxed);
         }
         Ok(())
     }

@@ -1,12 +1,14 @@
 //! What a table says about itself, and where that puts every byte of its rows.
 
+use std::collections::{HashMap, HashSet};
+
 use serde::{Deserialize, Serialize};
 
 use super::header::Identity;
 use crate::error::{Error, Result, refuse};
 use crate::memory::LINE;
 use crate::row::skeleton::{Blank, Node, Skeleton};
-use crate::row::{DType, Flat, Kind, MAX_ROW_BYTES, Path, shape};
+use crate::row::{DType, Flat, Key, Kind, MAX_ROW_BYTES, Path, shape};
 
 /// A field wider than this gets a column of its own. The others sit beside the slot's stamp.
 const WIDEST_INLINE: usize = 512;
@@ -97,6 +99,8 @@ pub(crate) struct Schema {
     /// Where every row of a fixed table holds nothing.
     pub blanks: Vec<Blank>,
     pub layout: Layout,
+    /// Each field's position in the layout.
+    pub positions: HashMap<Vec<Key>, usize>,
 }
 
 /// How many blocks each level of the priority tree has, from the leaves up.
@@ -117,14 +121,15 @@ impl Schema {
             true => (Node::None, Vec::new()),
             false => fields_of(&form)?,
         };
+        let positions = fields.iter().map(|field| field.path.0.clone()).zip(0..).collect();
         if let Some(episodes) = settings.episodes.as_ref().filter(|_| !settings.heterogeneous) {
-            link_fields(episodes, &mut fields)?;
+            link_fields(episodes, &mut fields, &positions)?;
         }
         let Some(layout) = lay_out(identity, &settings, fields) else {
             refuse!("{} rows of this size are more than a file can hold.", identity.capacity);
         };
         let blanks = if settings.heterogeneous { Vec::new() } else { root.blanks() };
-        Ok(Self { settings, form, root, blanks, layout })
+        Ok(Self { settings, form, root, blanks, layout, positions })
     }
 }
 
@@ -156,19 +161,25 @@ fn fields_of(form: &Form) -> Result<(Node, Vec<Field>)> {
 }
 
 /// Checks that the rows have what `episodes` names, and marks the fields that are stored once.
-fn link_fields(episodes: &Episodes, fields: &mut [Field]) -> Result<()> {
+fn link_fields(
+    episodes: &Episodes,
+    fields: &mut [Field],
+    positions: &HashMap<Vec<Key>, usize>,
+) -> Result<()> {
+    let present: HashSet<&[Key]> = fields.iter().flat_map(|field| field.path.prefixes()).collect();
+    let once: HashSet<&[Key]> = episodes.store_once.iter().map(|key| &key.0[..]).collect();
     for key in episodes.required.iter().chain(&episodes.store_once) {
-        if !fields.iter().any(|field| field.path.0.starts_with(&key.0)) {
+        if !present.contains(&key.0[..]) {
             refuse!("This buffer needs {key} in its rows, and they lack it. Nothing was written.");
         }
     }
     for own in 0..fields.len() {
         let Field { path, dtype, shape, .. } = fields[own].clone();
-        if path.is_next() || !episodes.store_once.iter().any(|key| path.0.starts_with(&key.0)) {
+        if path.is_next() || !path.prefixes().any(|key| once.contains(key)) {
             continue;
         }
         let next = path.next();
-        match fields.iter_mut().find(|field| field.path == next) {
+        match positions.get(&next.0).map(|&position| &mut fields[position]) {
             Some(field) if (field.dtype, &field.shape) == (dtype, &shape) => field.follows = Some(own),
             _ => refuse!(
                 "store_once needs {next} in the rows, as {} of shape {shape:?} like {path}. Nothing was written.",

@@ -39,10 +39,6 @@ impl Drop for Busy<'_> {
     }
 }
 
-fn lock_byte(seat: usize) -> u64 {
-    seat as u64 + 1
-}
-
 impl Table {
     fn tenure(&self) -> &Tenure {
         &self.local.get().tenure
@@ -84,7 +80,7 @@ impl Table {
             return Ok(false);
         }
         let kind = if wanted { Lock::Exclusive } else { Lock::Released };
-        let done = os::try_lock(locks.file(&self.file), lock_byte(seat), kind).during(action)?;
+        let done = os::try_lock(locks.file(&self.file), super::locks::seat(seat), kind).during(action)?;
         seats.retain(|&held| held != seat);
         seats.extend((wanted && done).then_some(seat));
         Ok(done)
@@ -111,7 +107,7 @@ impl Table {
     }
 
     fn is_occupied(&self, seat: usize) -> bool {
-        lock(&self.tenure().held).1.contains(&seat) || os::is_locked(&self.file, lock_byte(seat))
+        lock(&self.tenure().held).1.contains(&seat) || os::is_locked(&self.file, super::locks::seat(seat))
     }
 
     pub(crate) fn is_alive(&self, holder: Holder) -> bool {
@@ -143,6 +139,14 @@ impl Table {
             }
         }
         Ok(pending)
+    }
+
+    /// Whether `len` and `priorities` are sure to have nothing to repair, and no rows to count.
+    pub fn is_settled(&self) -> bool {
+        let header = self.header();
+        let oldest = (header.origin.get().max(header.evicted.get()))
+            .max(header.head.load(SeqCst).saturating_sub(self.capacity()));
+        header.doubt_until.get() <= oldest && self.seats().iter().all(|seat| seat.busy.load(SeqCst) == 0)
     }
 
     /// `patrol`, for calls too frequent to look at every seat each time.

@@ -3,6 +3,7 @@
 //! A block of level 0 has the masses `(p + eps) ** alpha` of sixteen slots, then their sixteen leaves. A
 //! block of a higher level has the sums, minima and maxima of sixteen blocks below. Zeros mean "no rows".
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
 use rand::RngExt;
@@ -161,10 +162,7 @@ impl<'a> Tree<'a> {
             let whole = inner.0 < inner.1 && level + 1 < self.levels.len();
             let (left, right) = if whole { inner } else { (end, end) };
             for node in (start..left).chain(right..end) {
-                greatest = greatest.max(match level {
-                    0 => self.leaf(node).load(Relaxed) as u32 & !PRESENT,
-                    _ => self.node(level, node, 2).load(Relaxed),
-                });
+                greatest = greatest.max(self.maximum(level, node));
             }
             if !whole {
                 break;
@@ -172,6 +170,57 @@ impl<'a> Tree<'a> {
             (start, end) = (left / 16, right / 16);
         }
         f32::from_bits(greatest)
+    }
+
+    /// The largest priority among the slots that `accepts`, or zero. None of them has more than `bound`. After
+    /// asking about `looks` slots it gives up, and the error is the largest so far.
+    pub fn greatest_where(
+        &self,
+        bound: f32,
+        mut looks: usize,
+        accepts: &mut impl FnMut(usize) -> bool,
+    ) -> Result<f32, f32> {
+        let (mut best, bound) = (0, bound.to_bits());
+        let finished = self.search(self.levels.len() - 1, 0, bound, &mut best, &mut |slot| {
+            looks = looks.checked_sub(1)?;
+            Some(accepts(slot))
+        });
+        finished.map(|()| f32::from_bits(best)).ok_or(f32::from_bits(best))
+    }
+
+    /// Raises `best` from the children of a block, the most promising first. Priorities compare as their bits.
+    fn search(
+        &self,
+        level: usize,
+        block: usize,
+        bound: u32,
+        best: &mut u32,
+        accepts: &mut impl FnMut(usize) -> Option<bool>,
+    ) -> Option<()> {
+        let children = if level == 0 { self.ring.capacity as usize } else { self.levels[level - 1].blocks };
+        let mut maxima: [u32; 16] = std::array::from_fn(|lane| match block * 16 + lane {
+            child if child >= children => 0,
+            child => self.maximum(level, child).min(bound),
+        });
+        loop {
+            let (lane, &greatest) = maxima.iter().enumerate().max_by_key(|&(_, &greatest)| greatest)?;
+            if greatest <= *best {
+                return Some(());
+            } else if level > 0 {
+                self.search(level - 1, block * 16 + lane, bound, best, accepts)?;
+            } else if accepts(block * 16 + lane)? {
+                *best = greatest;
+            }
+            maxima[lane] = 0;
+        }
+    }
+
+    /// The bits of the largest priority at or under a node.
+    fn maximum(&self, level: usize, node: usize) -> u32 {
+        match level {
+            0 => self.leaf(node).load(Relaxed) as u32 & !PRESENT,
+            _ => self.node(level, node, 2).load(Relaxed),
+        }
     }
 
     /// Updates the tree above leaves that have changed. The caller's seat must be flagged busy.
@@ -210,6 +259,44 @@ impl<'a> Tree<'a> {
         (0..slots).all(close)
             && (1..self.levels.len())
                 .all(|level| (0..slots.div_ceil(1 << (4 * level))).all(|node| exact(level, node)))
+    }
+}
+
+/// The tree less some of its slots, for one reader: it has private copies of the blocks above those.
+pub(crate) struct Remainder<'a> {
+    tree: Tree<'a>,
+    changed: HashMap<usize, [u32; 16]>,
+}
+
+impl<'a> Remainder<'a> {
+    pub fn new(tree: Tree<'a>) -> Self {
+        Self { tree, changed: HashMap::new() }
+    }
+
+    pub fn remove(&mut self, slot: usize) {
+        let (mut node, mut mass) = (slot, 0f32);
+        for level in 0..self.tree.levels.len() {
+            let block = self.tree.block(level, node / 16);
+            let masses = self.changed.entry(block).or_insert_with(|| self.tree.map.lanes(block));
+            masses[node % 16] = mass.to_bits();
+            (node, mass) = (node / 16, masses.map(f32::from_bits).iter().sum());
+        }
+    }
+
+    /// As `Tree::draw`.
+    pub fn draw(&self, count: usize, random: &mut Random, slots: &mut Vec<u32>, masses: &mut Vec<f32>) {
+        let tree = self.tree;
+        let mut descend = || {
+            (0..tree.levels.len()).rev().try_fold((0, 0.0), |(node, _), level| {
+                let block = (node < tree.levels[level].blocks).then(|| tree.block(level, node))?;
+                let masses = self.changed.get(&block).copied().unwrap_or_else(|| tree.map.lanes(block));
+                let lane = Plain.choose(masses, random.random());
+                Some((node * 16 + lane, f32::from_bits(masses[lane]))).filter(|&(_, mass)| mass > 0.0)
+            })
+        };
+        let found =
+            (0..count).filter_map(|_| descend()).filter(|&(slot, _)| slot < tree.ring.capacity as usize);
+        (*slots, *masses) = found.map(|(slot, mass)| (slot as u32, mass)).unzip();
     }
 }
 

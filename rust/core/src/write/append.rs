@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering::*;
 use std::time::Duration;
 
-use super::Staged;
 use super::streams::Plan;
+use super::{Staged, WriteOptions};
 use crate::error::{Error, Result};
 use crate::memory::HUGE_PAGE;
 use crate::os;
-use crate::table::links::Next;
+use crate::table::links::{Before, Next};
 use crate::table::ring::{Pick, Ring, Ticket};
 use crate::table::schema::TREE_BLOCK;
 use crate::table::stamp::Holder;
@@ -26,7 +26,7 @@ pub(super) fn append(
     holder: Holder,
     staged: &Staged,
     plan: Option<&Plan>,
-    ever: bool,
+    options: &WriteOptions,
 ) -> Result<(Vec<u64>, Vec<Ticket>)> {
     // All writers together hide at most a quarter of the table.
     let share = ring.capacity as usize / (4 * ring.table.seats().len().max(1));
@@ -34,10 +34,7 @@ pub(super) fn append(
     let chunk = share.min(CHUNK_ROWS).min(CHUNK_BYTES / row_bytes.max(1)).max(1);
     let needs_default =
         staged.priorities.is_empty() || staged.priorities.iter().any(|priority| priority.is_nan());
-    let default = ring
-        .tree()
-        .filter(|_| needs_default)
-        .map_or(1.0, |tree| ring.default_priority(tree, staged.rows, ever));
+    let default = if needs_default { options.default_priority(ring, staged.rows) } else { 1.0 };
 
     let (mut slots, mut tickets) = (Vec::with_capacity(staged.rows), Vec::new());
     let mut held = Vec::with_capacity(chunk.min(staged.rows));
@@ -82,7 +79,7 @@ pub(super) fn append(
         publish(ring, staged, &held, done, default);
         if let Some(plan) = plan {
             for (index, row) in (done..).zip(&held) {
-                if let Some(previous) = plan.previous(index, &tickets) {
+                if let Before::Row(previous) = plan.previous(index, &tickets) {
                     ring.close_link(
                         previous,
                         Next::Row { ticket: row.ticket, same: plan.steps[index].repeats },

@@ -1,7 +1,9 @@
 //! Fitting rows to a fixed table's fields, or saying why they do not fit.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
+use crate::buffer::afford;
 use crate::error::{Error, Result};
 use crate::row::skeleton::{Blank, Skeleton};
 use crate::row::{Flat, Path, shape};
@@ -22,6 +24,10 @@ pub(super) fn columns<'a>(
     optional: Option<&Path>,
 ) -> Result<Vec<Cow<'a, [u8]>>> {
     let mut all: Vec<Cow<[u8]>> = Vec::new();
+    if parts.len() > 1 {
+        let width: usize = schema.layout.fields.iter().map(|field| field.width).sum();
+        afford(parts.iter().map(Flat::rows).sum(), 2 * width)?;
+    }
     for part in parts.iter().filter(|part| part.rows() > 0) {
         let own = fit(schema, part, optional)?;
         if all.is_empty() {
@@ -42,6 +48,7 @@ fn match_blanks(held: &[Blank], given: &[Blank], optional: Option<&Path>) -> Res
     for (these, those, has, lacks) in
         [(given, held, "the row", "this storage"), (held, given, "this storage", "the row")]
     {
+        let those: HashSet<&Blank> = those.iter().collect();
         if let Some(blank) = these.iter().find(|blank| !those.contains(blank) && !leads_to_optional(blank)) {
             let what = if blank.is_none { "None" } else { "an empty container" };
             return Err(misfit(&blank.path, format!("{has} has {what} there, and {lacks} does not"), "keys"));
@@ -59,8 +66,8 @@ fn fit<'a>(schema: &Schema, part: &'a Flat, optional: Option<&Path>) -> Result<V
             return Err(not_fixed(path));
         }
         // Keys nearly always come in the first row's order.
-        let Some(index) =
-            (expected..fields.len()).chain(0..expected).find(|&index| fields[index].path == *path)
+        let in_order = fields.get(expected).is_some_and(|field| field.path == *path);
+        let Some(index) = in_order.then_some(expected).or_else(|| schema.positions.get(&path.0).copied())
         else {
             if Some(path) == optional {
                 continue;
@@ -77,6 +84,9 @@ fn fit<'a>(schema: &Schema, part: &'a Flat, optional: Option<&Path>) -> Result<V
                 "shapes",
             ));
         }
+        if leaf.dtype != field.dtype {
+            afford(part.rows(), field.width)?;
+        }
         columns[index] = Some(match leaf.dtype == field.dtype {
             true => Cow::Borrowed(bytes),
             false => Cow::Owned(leaf.dtype.cast(bytes, field.dtype).map_err(|value| {
@@ -92,7 +102,9 @@ fn fit<'a>(schema: &Schema, part: &'a Flat, optional: Option<&Path>) -> Result<V
     }
     let complete = |(column, field): (Option<Cow<'a, [u8]>>, &Field)| match column {
         Some(column) => Ok(column),
-        None if Some(&field.path) == optional => Ok(Cow::Owned(vec![0; field.width * part.rows()])),
+        None if Some(&field.path) == optional => {
+            afford(part.rows(), field.width).map(|()| Cow::Owned(vec![0; field.width * part.rows()]))
+        }
         None => Err(misfit(&field.path, "this storage has that field, and the row lacks it".into(), "keys")),
     };
     let columns = columns.into_iter().zip(fields).map(complete).collect::<Result<_>>()?;

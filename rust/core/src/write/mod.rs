@@ -1,6 +1,7 @@
 //! Writing rows. All that can refuse a batch happens before its first slot is claimed.
 
 mod append;
+mod continuity;
 mod fit;
 mod rewrite;
 mod streams;
@@ -11,10 +12,12 @@ use std::sync::{Arc, Mutex};
 
 use serde::Deserialize;
 
+use crate::buffer::afford;
 use crate::error::{Result, refuse};
 use crate::fork::{PerProcess, lock};
 use crate::row::skeleton::Skeleton;
 use crate::row::{Flat, MAX_ROW_BYTES, Path};
+use crate::sample::Recipe;
 use crate::table::arena::{Blob, Log};
 use crate::table::ring::Ring;
 use crate::table::schema::{Form, Schema};
@@ -32,13 +35,27 @@ pub struct WriteOptions {
     pub reduction: Reduction,
     /// A row without a priority gets the largest ever given, not the largest now stored.
     pub largest_ever: bool,
+    /// How the rows will be drawn, and how many at a time if that is known.
+    pub recipe: Recipe,
+    pub batch_size: Option<usize>,
+}
+
+impl WriteOptions {
+    /// The priority of `count` new rows that come without one.
+    fn default_priority(&self, ring: Ring, count: usize) -> f32 {
+        match ring.tree() {
+            None => 1.0,
+            Some(tree) if self.largest_ever => ring.default_priority(tree, count, true),
+            Some(tree) => self.recipe.default_priority(ring, tree, count, self.batch_size),
+        }
+    }
 }
 
 /// One handle's way into a table. Its episodes are its own, and a forked child starts with none.
 pub struct Writer {
     table: Arc<Table>,
     pub options: WriteOptions,
-    streams: PerProcess<Mutex<Streams>>,
+    streams: Arc<PerProcess<Mutex<Streams>>>,
 }
 
 /// Checked rows, with their blobs already in the arena.
@@ -57,7 +74,17 @@ struct Staged<'a> {
 
 impl Writer {
     pub fn new(table: Arc<Table>, options: WriteOptions) -> Self {
-        Self { table, options, streams: PerProcess::default() }
+        Self { table, options, streams: Arc::default() }
+    }
+
+    /// A writer with other options, which goes on with this one's episodes.
+    pub fn with(&self, options: WriteOptions) -> Self {
+        Self { table: self.table.clone(), options, streams: self.streams.clone() }
+    }
+
+    /// The priority that the next row would get if it came without one.
+    pub fn default_priority(&self) -> Result<f32> {
+        Ok(self.table.ring()?.map_or(1.0, |ring| self.options.default_priority(ring, 1)))
     }
 
     pub fn table(&self) -> &Arc<Table> {
@@ -68,13 +95,15 @@ impl Writer {
     pub fn write(&self, parts: &[Flat], priorities: Option<Vec<f64>>, origin: Origin) -> Result<Vec<u64>> {
         let rows = parts.iter().map(Flat::rows).sum();
         let Some(first) = parts.iter().find(|part| part.rows() > 0) else { return Ok(Vec::new()) };
+        // Their slots twice over, priorities, blobs and links.
+        afford(rows, 128)?;
         let priorities = self.priorities(parts, priorities, rows)?;
         origin.check(rows)?;
         let ring = self.table.sealed_ring(|settings| self.propose(settings, first, parts))?;
         let mut staged = Staged { priorities, ..self.check(&ring.body.schema, parts)? };
         let episodes = ring.body.schema.settings.episodes.as_ref();
         let mut streams = episodes.map(|_| lock(self.streams.get()));
-        let plan = (episodes.zip(streams.as_deref()))
+        let plan = (episodes.zip(streams.as_deref_mut()))
             .map(|(episodes, streams)| streams.plan(episodes, ring.layout, parts, &staged.columns, origin))
             .transpose()?;
 
@@ -83,7 +112,7 @@ impl Writer {
         if let Some(plan) = &plan {
             plan.store_blobs(ring, holder, &mut staged)?;
         }
-        let written = append::append(ring, holder, &staged, plan.as_ref(), self.options.largest_ever);
+        let written = append::append(ring, holder, &staged, plan.as_ref(), &self.options);
         if let Some((plan, streams)) = plan.zip(streams.as_deref_mut()) {
             streams.commit(
                 ring,
@@ -95,17 +124,13 @@ impl Writer {
         Ok(written?.0)
     }
 
-    /// Ends the open episodes of these streams, or of all, as if they were truncated.
-    pub fn end_episodes(&self, ids: Option<&[i64]>) -> Result<()> {
+    /// Ends the open episodes of these streams, or of all, as if they were truncated. Source zero means
+    /// every source.
+    pub fn end_episodes(&self, ids: Option<&[i64]>, source: u64) -> Result<()> {
         if let Some(ring) = self.table.ring()? {
-            lock(self.streams.get()).end(ring, ids);
+            lock(self.streams.get()).end(ring, ids, source);
         }
         Ok(())
-    }
-
-    /// Forgets the open episodes, whose rows are about to be replaced or gone.
-    pub fn forget_episodes(&self) {
-        *lock(self.streams.get()) = Streams::default();
     }
 
     /// The schema that a first write would fix. A batch that it would refuse fixes nothing.
@@ -146,6 +171,7 @@ impl Writer {
                 let mut done = 0;
                 for part in parts.iter().filter(|part| part.rows() > 0) {
                     if let Some(leaf) = Skeleton::cached(&part.skeleton)?.find(key) {
+                        afford(part.leaves[leaf.index].len(), 16)?;
                         let values =
                             leaf.dtype.reals(&part.leaves[leaf.index]).filter(|_| leaf.kind.is_numeric());
                         let Some(values) = values else {

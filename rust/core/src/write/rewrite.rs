@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Staged, Writer};
+use crate::buffer::afford;
 use crate::error::{Result, refuse};
 use crate::row::Flat;
 use crate::sample::{Patience, checked_slots, no_row};
@@ -14,6 +15,7 @@ impl Writer {
         if rows != slots.len() {
             refuse!("Got {rows} rows for {} indices. Nothing was written.", slots.len());
         }
+        afford(rows, 96)?;
         let slots = checked_slots(&self.table, slots)?;
         let Some(ring) = self.table.ring()? else { return Ok(()) };
         let mut staged = self.check(&ring.body.schema, parts)?;
@@ -33,7 +35,8 @@ impl Writer {
         let holder = self.table.holder()?;
         staged.store_blobs(ring, holder, parts)?;
         let _busy = self.table.busy(holder, 0);
-        for (index, target) in targets.into_iter().enumerate() {
+        let mut grown = Vec::new();
+        let outcome = targets.into_iter().enumerate().try_for_each(|(index, target)| {
             // If the ring has overwritten the row meanwhile, the change counts as having come before that.
             let held = loop {
                 let Some(row) = observe(target.slot).ok().filter(|row| row.ticket == target.ticket) else {
@@ -46,19 +49,21 @@ impl Writer {
                     break Some(Pick { stamp, ..row });
                 }
             };
-            let Some(held) = held else { continue };
+            let Some(held) = held else { return Ok(()) };
             staged.copy(ring, &[held], index, false);
             if let Some(&blob) = staged.blobs.get(index) {
-                ring.recharge(held.ticket, ring.blob(held.slot), blob);
+                grown.push((held.ticket, i64::from(blob.len) - i64::from(ring.blob(held.slot).len)));
                 ring.set_blob(held.slot, blob);
             }
             staged.sign(ring, &[held], index);
             held.stamp.publish(ring.stamp(held.slot));
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
             ring.reconcile(&[held.slot as u32]);
-        }
+            Ok(())
+        });
+        ring.recharge(grown);
         ring.evict();
-        Ok(())
+        outcome
     }
 }
 

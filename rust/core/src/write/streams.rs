@@ -1,17 +1,19 @@
 //! Which row continues which: the open episodes of one handle.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
 
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Staged;
+use super::continuity::{Evidence, Fingerprint};
 use crate::error::{Result, refuse};
 use crate::row::skeleton::{Leaf, Skeleton};
 use crate::row::{Flat, Number};
 use crate::table::Episodes;
 use crate::table::arena::Blob;
-use crate::table::links::Next;
+use crate::table::links::{Before, Next};
 use crate::table::ring::{Ring, Ticket};
 use crate::table::schema::Layout;
 use crate::table::stamp::Holder;
@@ -26,6 +28,8 @@ pub struct Origin<'a> {
     pub streams: Option<&'a [i64]>,
     /// In an `[envs, time]` batch, `time`.
     pub steps: Option<usize>,
+    /// Tells apart those who write through one handle, and each number their own episodes.
+    pub source: u64,
 }
 
 impl Origin<'_> {
@@ -43,16 +47,21 @@ impl Origin<'_> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Stream {
-    Given(i64),
-    Trajectory(i64),
-    Position(i64),
+enum Naming {
+    Given,
+    Trajectory,
+    Position,
 }
+
+/// Its source, what it is named by, and its name.
+type Stream = (u64, Naming, i64);
 
 /// The newest row of an open episode.
 struct Tail {
-    ticket: Ticket,
+    /// None if its write failed.
+    ticket: Option<Ticket>,
     id: Option<i64>,
+    fingerprint: Fingerprint,
     /// Its `next` values that are stored once.
     next: Vec<u8>,
 }
@@ -61,16 +70,23 @@ struct Tail {
 pub(super) struct Streams {
     tails: HashMap<Stream, Tail>,
     prune_at: usize,
+    /// The names between which streams have been forgotten while they were open.
+    forgotten: HashMap<(u64, Naming), RangeInclusive<i64>>,
+    evidence: Evidence,
+    /// Those of the tails, and perhaps more.
+    sources: HashSet<u64>,
 }
 
 #[derive(Clone, Copy)]
 enum Previous {
-    Stored(Ticket),
+    Outside(Before),
     InBatch(usize),
 }
 
 pub(super) struct Step {
-    previous: Option<Previous>,
+    previous: Previous,
+    /// Its part of the write, and its row there.
+    place: (usize, usize),
     id: Option<i64>,
     pub ends: bool,
     /// Its values are the previous row's `next` values.
@@ -84,6 +100,8 @@ pub(super) struct Plan {
     pub steps: Vec<Step>,
     /// The last row of each stream in the batch.
     last: HashMap<Stream, usize>,
+    /// The fingerprints of those whose episodes go on.
+    fingerprints: HashMap<usize, Fingerprint>,
     /// Stored rows whose episode ends because a new one starts.
     cut: Vec<Ticket>,
 }
@@ -109,7 +127,7 @@ fn identify(leaf: &Leaf, bytes: &[u8]) -> i64 {
 
 impl Streams {
     pub fn plan(
-        &self,
+        &mut self,
         keys: &Episodes,
         layout: &Layout,
         parts: &[Flat],
@@ -117,11 +135,22 @@ impl Streams {
         origin: Origin,
     ) -> Result<Plan> {
         let rows: usize = parts.iter().map(Flat::rows).sum();
-        let mut plan = Plan { steps: Vec::with_capacity(rows), last: HashMap::new(), cut: Vec::new() };
+        let mut plan = Plan {
+            steps: Vec::with_capacity(rows),
+            last: HashMap::new(),
+            fingerprints: HashMap::new(),
+            cut: Vec::new(),
+        };
+        // A stream that the caller names is taken at its word.
+        let watches = origin.streams.is_none() && self.evidence.is_watching();
+        let fingerprint = |(part, row): (usize, usize), sides| {
+            let part: &Flat = &parts[part];
+            Skeleton::cached(&part.skeleton).map(|skeleton| Fingerprint::of(&skeleton, part, row, sides))
+        };
         let once = layout.fields.iter().any(|field| field.follows.is_some());
         // The stream of the row before. Rows come in runs, so the map is touched only between them.
         let mut running: Option<Stream> = None;
-        for part in parts.iter().filter(|part| part.rows() > 0) {
+        for (number, part) in parts.iter().enumerate().filter(|(_, part)| part.rows() > 0) {
             let skeleton = Skeleton::cached(&part.skeleton)?;
             if let Some(key) =
                 keys.required.iter().find(|key| columns.is_empty() && skeleton.find(key).is_none())
@@ -130,18 +159,19 @@ impl Streams {
             }
             let id = keys.id_keys.iter().find_map(|key| skeleton.find(key));
             let ends: Vec<_> = keys.end_keys.iter().filter_map(|key| skeleton.find(key)).collect();
-            let init = skeleton.find(&keys.init_key);
+            let (init, watches) = (skeleton.find(&keys.init_key), watches && !skeleton.twins().is_empty());
             for own in 0..part.rows() {
                 let row = plan.steps.len();
                 let is_set = |leaf: &Leaf| leaf.dtype.any(part.cell(leaf.index, own));
                 let id = id.map(|leaf| identify(leaf, part.cell(leaf.index, own)));
-                let stream = match (origin.streams, id) {
-                    (Some(streams), _) => Stream::Given(streams[row / (rows / streams.len())]),
-                    (None, Some(id)) => Stream::Trajectory(id),
+                let (naming, name) = match (origin.streams, id) {
+                    (Some(streams), _) => (Naming::Given, streams[row / (rows / streams.len())]),
+                    (None, Some(id)) => (Naming::Trajectory, id),
                     (None, None) => {
-                        Stream::Position(origin.steps.map_or(0, |steps| row / steps.max(1)) as i64)
+                        (Naming::Position, origin.steps.map_or(0, |steps| row / steps.max(1)) as i64)
                     }
                 };
+                let (stream, place) = ((origin.source, naming, name), (number, own));
                 let before = match running.replace(stream) {
                     Some(same) if same == stream => Some(row - 1),
                     other => {
@@ -150,28 +180,44 @@ impl Streams {
                     }
                 };
                 let starts = init.is_some_and(is_set);
-                let (mut previous, mut repeats) = (None, false);
+                let (mut previous, mut repeats) = (Previous::Outside(Before::Nothing), false);
                 let values = || shared(layout, columns, row, false);
                 if let Some(before) = before {
                     let step = &mut plan.steps[before];
                     step.ends |= starts || step.id != id;
                     if !step.ends {
                         repeats = once && values().eq(shared(layout, columns, before, true));
-                        (previous, step.repeated) = (Some(Previous::InBatch(before)), repeats);
+                        (previous, step.repeated) = (Previous::InBatch(before), repeats);
+                        if watches && self.evidence.is_learning() {
+                            let (earlier, later) =
+                                (fingerprint(step.place, [true; 2])?, fingerprint(place, [true, false])?);
+                            self.evidence.note_link_within(&earlier, &later);
+                        }
                     }
                 } else if let Some(tail) = self.tails.get(&stream) {
                     if starts || tail.id != id {
-                        plan.cut.push(tail.ticket);
-                    } else {
-                        previous = Some(Previous::Stored(tail.ticket));
+                        plan.cut.extend(tail.ticket);
+                    } else if let Some(ticket) = tail.ticket
+                        && (!watches
+                            || self.evidence.allows(&tail.fingerprint, &fingerprint(place, [true, false])?))
+                    {
+                        previous = Previous::Outside(Before::Row(ticket));
                         repeats = once
                             && values()
                                 .try_fold(&tail.next[..], |rest, value| rest.strip_prefix(value))
                                 .is_some();
+                    } else {
+                        previous = Previous::Outside(Before::Unknown);
+                        plan.cut.extend(tail.ticket);
                     }
+                } else if !starts
+                    && self.forgotten.get(&(origin.source, naming)).is_some_and(|names| names.contains(&name))
+                {
+                    previous = Previous::Outside(Before::Unknown);
                 }
                 plan.steps.push(Step {
                     previous,
+                    place,
                     id,
                     ends: ends.iter().copied().any(is_set),
                     repeats,
@@ -180,46 +226,69 @@ impl Streams {
             }
         }
         plan.last.extend(running.map(|stream| (stream, rows - 1)));
+        for &row in plan.last.values().filter(|&&row| watches && !plan.steps[row].ends) {
+            plan.fingerprints
+                .insert(row, fingerprint(plan.steps[row].place, [!self.evidence.has_moved(), true])?);
+        }
         Ok(plan)
     }
 
-    /// Remembers where each stream now stands. Without `tickets` the write failed halfway, and its streams end.
-    pub fn commit(&mut self, ring: Ring, plan: Plan, columns: &[Cow<[u8]>], tickets: Option<&[Ticket]>) {
+    /// Remembers where each stream now stands. Without `tickets` the write failed halfway, which breaks them.
+    pub fn commit(&mut self, ring: Ring, mut plan: Plan, columns: &[Cow<[u8]>], tickets: Option<&[Ticket]>) {
         plan.cut.iter().for_each(|&ticket| ring.close_link(ticket, Next::End));
         for (stream, row) in plan.last {
             let mut next = self.tails.remove(&stream).map(|tail| tail.next).unwrap_or_default();
-            if let Some(tickets) = tickets.filter(|_| !plan.steps[row].ends) {
+            if !plan.steps[row].ends {
                 next.clear();
                 shared(ring.layout, columns, row, true).for_each(|value| next.extend_from_slice(value));
-                self.tails.insert(stream, Tail { ticket: tickets[row], id: plan.steps[row].id, next });
+                let (ticket, id) = (tickets.map(|tickets| tickets[row]), plan.steps[row].id);
+                let fingerprint = plan.fingerprints.remove(&row).unwrap_or_default();
+                self.sources.insert(stream.0);
+                self.tails.insert(stream, Tail { ticket, id, fingerprint, next });
             }
         }
         if self.tails.len() > self.prune_at + IDLE_STREAMS {
             let oldest = ring.window().start;
-            self.tails.retain(|_, tail| tail.ticket.0 >= oldest);
+            let is_gone = |_: &Stream, tail: &mut Tail| tail.ticket.is_none_or(|ticket| ticket.0 < oldest);
+            for ((source, naming, name), _) in self.tails.extract_if(is_gone) {
+                let names = self.forgotten.entry((source, naming)).or_insert(name..=name);
+                *names = name.min(*names.start())..=name.max(*names.end());
+            }
+            self.sources = self.tails.keys().map(|stream| stream.0).collect();
             self.prune_at = 2 * self.tails.len();
         }
     }
 
-    pub fn end(&mut self, ring: Ring, ids: Option<&[i64]>) {
-        self.tails.retain(|(Stream::Given(id) | Stream::Trajectory(id) | Stream::Position(id)), tail| {
-            let ends = ids.is_none_or(|ids| ids.contains(id));
-            if ends {
-                ring.close_link(tail.ticket, Next::End);
+    pub fn end(&mut self, ring: Ring, ids: Option<&[i64]>, source: u64) {
+        let is_meant = |own: u64| source == 0 || own == source;
+        let ended: Vec<Stream> = match ids {
+            None => self.tails.keys().filter(|stream| is_meant(stream.0)).copied().collect(),
+            Some(ids) => {
+                let namings = [Naming::Given, Naming::Trajectory, Naming::Position];
+                let kinds = self
+                    .sources
+                    .iter()
+                    .filter(|&&own| is_meant(own))
+                    .flat_map(|&source| namings.map(|naming| (source, naming)));
+                kinds
+                    .flat_map(|(source, naming)| ids.iter().map(move |&name| (source, naming, name)))
+                    .collect()
             }
-            !ends
-        });
+        };
+        for ticket in ended.iter().filter_map(|stream| self.tails.remove(stream)?.ticket) {
+            ring.close_link(ticket, Next::End);
+        }
     }
 }
 
 impl Plan {
-    /// The ticket of the row before `row` in its episode. `tickets` covers the batch up to `row`.
+    /// What comes before `row` in its episode. `tickets` covers the batch up to `row`.
     #[inline]
-    pub fn previous(&self, row: usize, tickets: &[Ticket]) -> Option<Ticket> {
-        self.steps[row].previous.map(|previous| match previous {
-            Previous::Stored(ticket) => ticket,
-            Previous::InBatch(index) => tickets[index],
-        })
+    pub fn previous(&self, row: usize, tickets: &[Ticket]) -> Before {
+        match self.steps[row].previous {
+            Previous::Outside(before) => before,
+            Previous::InBatch(index) => Before::Row(tickets[index]),
+        }
     }
 
     /// Puts into the arena the `next` values that no row of the batch repeats.
@@ -229,8 +298,11 @@ impl Plan {
         }
         // A stream's newest value is garbage as soon as the next write repeats it.
         let mut lasting = vec![true; staged.rows];
-        self.last.values().for_each(|&row| lasting[row] = self.steps[row].ends);
         let width: usize = shared(ring.layout, &staged.columns, 0, true).map(<[u8]>::len).sum();
+        let open = || self.last.values().filter(|&&row| !self.steps[row].ends);
+        if ring.segregates(open().count() * width) {
+            open().for_each(|&row| lasting[row] = false);
+        }
         staged.blobs.resize(staged.rows, Blob::default());
         for kind in [true, false] {
             let rows = || (0..staged.rows).filter(|&row| lasting[row] == kind && !self.steps[row].repeated);
@@ -262,7 +334,11 @@ mod tests {
         row.close();
         for stream in 0..5 * IDLE_STREAMS as i64 {
             writer
-                .write(std::slice::from_ref(&row), None, Origin { streams: Some(&[stream]), steps: None })
+                .write(
+                    std::slice::from_ref(&row),
+                    None,
+                    Origin { streams: Some(&[stream]), ..Origin::default() },
+                )
                 .unwrap();
             assert!(crate::fork::lock(writer.streams.get()).tails.len() <= IDLE_STREAMS + 33);
         }

@@ -2,20 +2,54 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from rlrs._arguments import require_defaults
-from rlrs._core import LANES, Table
-from rlrs.data.replay_buffers._keys import positive
+from rlrs._core import MAX_BATCH, Lease, Table
+from rlrs.data.replay_buffers._keys import as_numbers, positive
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers.storages import Storage
 
 _REDUCTIONS = ("max", "min", "mean", "median", "sum")
+# As a generation: whichever row is in the slot.
+_ANY_ROW = -(2**63)
+# The slots and generations of the update that a buffer is handing to a sampler of the user's.
+_update: ContextVar[tuple[Any, Any]] = ContextVar("update", default=(None, None))
+
+
+@contextlib.contextmanager
+def updating(index: Any, generation: Any) -> Iterator[None]:
+    """In this block, priorities for these slots are for these rows, whatever a subclass does to them."""
+    token = _update.set((index, generation))
+    try:
+        yield
+    finally:
+        _update.reset(token)
+
+
+def _generations(index: torch.Tensor) -> torch.Tensor | None:
+    slots, generations = _update.get()
+    if generations is None:
+        return None
+    slots, generations = (torch.as_tensor(as_numbers(each)).cpu().flatten() for each in (slots, generations))
+    wanted = index.flatten().tolist()
+    if slots.tolist() == wanted:
+        return generations
+    # Of two rows that had one slot, the older decides. Padding has a negative generation.
+    pairs = sorted(
+        zip(slots.tolist(), generations.tolist(), strict=True), key=lambda pair: (pair[1] >= 0, -pair[1])
+    )
+    known = dict(pairs)
+    return torch.tensor([known.get(slot, _ANY_ROW) for slot in wanted], dtype=torch.int64)
 
 
 class Sampler(ABC):
@@ -69,6 +103,8 @@ class EngineSampler(Sampler):
     _beta = 0.0
     #: The rows or slices in the buffer's batch.
     _batch_units = 1
+    #: The options of its buffer's port, which say what can be drawn.
+    _drawing: dict[str, Any] = {}  # noqa: RUF012
 
     def _units(self, batch_size: int) -> int:
         """The rows or slices in a batch of this size."""
@@ -94,19 +130,28 @@ class EngineSampler(Sampler):
         if self._table is not None and self._table is not storage._table:
             raise ValueError(f"This {type(self).__name__} already samples another storage. Build a new one.")
 
+    def _reserve(self, storage: Storage) -> None:
+        """Takes what it needs of ``storage``, or raises. This changes nothing that others see."""
+
     def _bind(self, storage: Storage) -> None:
         self._table = storage._table
+
+    def _own_port(self, storage: Storage) -> Any:
+        self._check(storage)
+        self._reserve(storage)
+        self._bind(storage)
+        storage._fill()
+        return storage._port(recipe=self._recipe(False))
+
+    def can_sample(self, storage: Storage, batch_size: int) -> bool:
+        return self._own_port(storage).can_sample(positive("batch_size", batch_size, MAX_BATCH))
 
     def _slice_info(self, lengths: list[int], index: Any) -> dict[Any, Any]:
         return {}
 
     def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Any]]:
-        self._check(storage)
-        self._bind(storage)
-        storage._fill()
-        port = storage._port(recipe=self._recipe(False))
-        drawn = port.sample(
-            positive("batch_size", batch_size),
+        drawn = self._own_port(storage).sample(
+            positive("batch_size", batch_size, MAX_BATCH),
             (self._seeds or Seeds(None)).next(),
             self._beta,
             None,
@@ -139,6 +184,7 @@ class SamplerWithoutReplacement(EngineSampler):
     """
 
     _lane = 0
+    _lease: Lease | None = None
 
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
         self._drop_last, self._shuffle = bool(drop_last), bool(shuffle)
@@ -163,12 +209,26 @@ class SamplerWithoutReplacement(EngineSampler):
         order = {"kind": "epoch", "lane": self._lane, "shuffle": self._shuffle, "drop_last": self._drop_last}
         return super()._recipe(marks) | {"order": order}
 
-    def _bind(self, storage: Storage) -> None:
-        if self._table is None:
-            self._lane, storage._lanes = storage._lanes % LANES, storage._lanes + 1
-            if storage._lanes > LANES:
-                storage._table.abandon_epoch(self._lane)
-        super()._bind(storage)
+    def _reserve(self, storage: Storage) -> None:
+        if self._lease is None:
+            try:
+                self._lease = Lease(storage._table, None)
+            except RuntimeError:
+                gc.collect()  # Some of the others may be garbage already.
+                self._lease = Lease(storage._table, None)
+            self._lane = self._lease.lane
+            # A storage's first sampler goes on with the epoch that its table was left in.
+            if storage._lanes or self._lane:
+                self._lease.reset()
+        storage._lanes = 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lease"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._table is not None:
+            self._lease = Lease(self._table, self._lane)
 
 
 def _not_negative(name: str, value: float) -> float:
@@ -243,7 +303,9 @@ class PrioritizedSampler(EngineSampler):
     @property
     def default_priority(self) -> float:
         """The priority that the next row gets if it is written without one."""
-        return 1.0 if self._table is None else self._table.default_priority(not self._within_buffer)
+        if self._table is None:
+            return 1.0
+        return self._storage._port(**{"write": self._write_options()} | self._drawing).default_priority()
 
     @property
     def priorities(self) -> torch.Tensor:
@@ -253,9 +315,9 @@ class PrioritizedSampler(EngineSampler):
     def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
         if self._table is None:
             raise RuntimeError("This sampler belongs to no buffer yet, so it has no rows to give priorities.")
-        self._storage._port(write=self._write_options()).update_priority(
-            torch.as_tensor(index), torch.as_tensor(priority), None
-        )
+        index = torch.as_tensor(as_numbers(index))
+        port = self._storage._port(write=self._write_options())
+        port.update_priority(index, torch.as_tensor(as_numbers(priority)), _generations(index))
 
     def state_dict(self) -> dict[str, Any]:
         return {"beta": self._beta}

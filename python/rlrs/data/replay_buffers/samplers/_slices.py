@@ -73,7 +73,10 @@ class SliceSampler(EngineSampler):
             ends=(ends, None),
             trajectories=(trajectories, None),
             compile=(compile, False),
-            span=(span, False),
+            span=(
+                False if isinstance(span, (list, tuple)) and len(span) == 2 and not any(span) else span,
+                False,
+            ),
             use_gpu=(use_gpu, False),
         )
         if (num_slices is None) == (slice_len is None):

@@ -1,0 +1,45 @@
+//! Which lanes belong to a live sampler, in any process. The kernel's locks say so, since they end with it.
+
+use std::sync::Arc;
+
+use crate::error::{During, Error, Result};
+use crate::os::Share;
+use crate::table::header::LANES;
+use crate::table::{Table, locks};
+
+/// Keeps a lane from being given to another sampler.
+pub struct Lease {
+    // Dropped before the table, whose descriptor it may use.
+    share: Share,
+    table: Arc<Table>,
+    pub lane: usize,
+}
+
+impl Lease {
+    /// Joins whoever has `lane`.
+    pub fn join(table: &Arc<Table>, lane: usize) -> Result<Self> {
+        let lane = lane % LANES;
+        let share = Share::new(table.file(), locks::lane(lane))
+            .during(|| "Cannot lock an epoch of the table".into())?;
+        Ok(Self { share, table: table.clone(), lane })
+    }
+
+    /// The first lane that nobody has.
+    pub fn take(table: &Arc<Table>) -> Result<Self> {
+        for lane in 0..LANES {
+            // Locking comes before looking, so two that race can both pass a lane over, but not both keep it.
+            let lease = Self::join(table, lane)?;
+            if lease.share.is_alone() {
+                return Ok(lease);
+            }
+        }
+        Err(Error::Busy(format!(
+            "This storage has {LANES} live samplers without replacement, which is the limit. Delete one first."
+        )))
+    }
+
+    /// Forgets the epoch of the lane's last sampler.
+    pub fn reset(&self) -> Result<()> {
+        self.table.require_writable().map(|()| self.table.header().lanes[self.lane].reset())
+    }
+}

@@ -133,6 +133,19 @@ def test_a_stack_never_takes_the_middle_of_an_episode_for_its_start(interrupt):
     assert (batch["obs"].diff(dim=1) == 1).all()
 
 
+@pytest.mark.parametrize("options", [{"n_step": 2, "gamma": 1.0}, {"frame_stack": {"observation": 2}}])
+def test_rows_of_many_steps_are_not_taken_for_steps(options):
+    collector = Collector(SerialEnv(2, env), frames_per_batch=6, replay_buffer=buffer(**options))
+    with pytest.raises(ValueError, match="ndim=2"):
+        collector.next()
+
+
+def test_a_batch_with_time_first_is_not_linked_across_environments():
+    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(10, ndim=2), sampler=SliceSampler(slice_len=2))
+    with pytest.raises(ValueError, match="Transpose"):
+        rb.extend(SerialEnv(2, env).rollout(3).transpose(0, 1))
+
+
 class Sharing(RuleBasedStateMachine):
     """Collectors start, stop, reset, reload and share a buffer, which is emptied, saved and loaded."""
 

@@ -79,6 +79,8 @@ class ReplayBuffer(Sampling):
     """
 
     _priority_key: Key | None = None
+    #: How the table links rows, until this handle has written some.
+    _unchecked_links: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -179,7 +181,7 @@ class ReplayBuffer(Sampling):
             settings["episodes"] = merge_links(settings["episodes"], links, written)
         if engine is not None:
             engine._reserve(storage)
-        self._sampler = sampler
+        self._sampler, self._unchecked_links = sampler, settings["episodes"]
         self._native = type(sampler).sample is EngineSampler.sample
         self._prioritized = isinstance(sampler, PrioritizedSampler)
         self._notifies = not type(sampler).__module__.startswith("rlrs.")
@@ -303,6 +305,9 @@ class ReplayBuffer(Sampling):
     def _write(self, rows: Any, batch_dims: int, priority: Any, stream: Any) -> Any:
         if priority is not None or stream is not None:
             priority, stream = as_numbers(priority), as_numbers(stream)
+        if self._unchecked_links is not None:
+            self._steps.check_time(rows, batch_dims, self._unchecked_links, stream is not None)
+            self._unchecked_links = None
         if self._storage._follows_rows:
             self._storage.device, self._storage._follows_rows = getattr(rows, "device", None), False
             if not isinstance(self._storage.device, torch.device):

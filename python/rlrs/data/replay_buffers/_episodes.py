@@ -9,7 +9,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from rlrs.data.replay_buffers._keys import Key, as_path, positive
+from tensordict import TensorDictBase
+
+from rlrs.data.replay_buffers._keys import Key, as_key, as_path, positive
 
 __all__ = ["DISCOUNTS", "SOURCE", "Steps", "merge_links", "writing_as"]
 
@@ -73,6 +75,26 @@ class Steps:
 
     def recipe(self) -> dict[str, Any]:
         return {"n_step": self.n_step, "frame_stack": self.frame_stack}
+
+    def check_time(self, rows: Any, batch_dims: int, links: dict[str, Any], has_streams: bool) -> None:
+        """Refuses a batch whose dimension named "time" is not the one along which rows would be linked."""
+        names = list(rows.names) if isinstance(rows, TensorDictBase) else []
+        if "time" in names[batch_dims:] and (self.frame_stack or (self.n_step or [1])[0] > 1):
+            raise ValueError(
+                "n_step and frame_stack need one step in each row, but these rows keep a time dimension: "
+                f"the batch has the names {names}. Give the storage ndim={names.index('time') + 1}. "
+                "Nothing was written."
+            )
+        is_early = "time" in names[: max(batch_dims - 1, 0)]
+        if (
+            is_early
+            and not has_streams
+            and all(rows.get(as_key(key), None) is None for key in links["id_keys"])
+        ):
+            raise ValueError(
+                "Rows without ids are linked along a batch's last dimension, but this one has the "
+                f"names {names}. Transpose it to [envs, time]. Nothing was written."
+            )
 
     def links(self, sampler: dict[str, Any] | None) -> dict[str, Any] | None:
         """What this buffer chooses about links, given its sampler's choices. None if it needs no links."""

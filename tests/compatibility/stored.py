@@ -3,6 +3,7 @@
 import collections
 import gzip
 import io
+import pickle
 import sys
 import tempfile
 from pathlib import Path
@@ -71,6 +72,19 @@ def make(kind, directory):
     return data.ReplayBuffer(storage=storage, batch_size=6)
 
 
+def evicting():
+    storage, sampler = data.ListStorage(max_bytes=1000), data.SamplerWithoutReplacement()
+    return data.ReplayBuffer(storage=storage, sampler=sampler, batch_size=5)
+
+
+def write_evicting(folder):
+    """A buffer whose first rows have been evicted, with the batch that it has drawn of an epoch."""
+    rb = evicting()
+    rb.extend(list(range(300)))
+    saved = pickle.dumps((rb.sample(), rb.state_dict(), rb))
+    (folder / "evicting-pickle.gz").write_bytes(gzip.compress(saved, mtime=0))
+
+
 def write(folder):
     folder.mkdir()
     for kind in KINDS:
@@ -92,3 +106,4 @@ def write(folder):
 
 if __name__ == "__main__":
     write(Path(sys.argv[1]))
+    write_evicting(Path(sys.argv[1]))

@@ -1,6 +1,8 @@
 """Files written by earlier releases open whole."""
 
 import gzip
+import itertools
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ from tensordict import LazyStackedTensorDict
 
 import rlrs
 from tests.compatibility.numpy_reader import Reader
-from tests.compatibility.stored import CAPACITY, KINDS, WRITTEN, make, named_types, row
+from tests.compatibility.stored import CAPACITY, KINDS, WRITTEN, evicting, make, named_types, row
 
 NUMBERS = range(WRITTEN - CAPACITY, WRITTEN)
 
@@ -54,6 +56,16 @@ def test_format_1_opens_whole(kind, name, tmp_path):
         found = zip(batch["n"].tolist(), batch["next", "reward"].flatten().tolist(), strict=True)
         assert set(found) == {(4, 3.25), (5, 4), (6, 4.75), (7, 3.5), (8, 6.25), (9, 7)}
     assert rb.add(row(kind, WRITTEN)) == WRITTEN % CAPACITY
+
+
+@pytest.mark.parametrize("how", ["state_dict", "pickle"])
+def test_format_1_with_evicted_rows_goes_on_with_its_epoch(how, tmp_path):
+    drawn, state, rb = pickle.loads(unpack("evicting", "pickle", tmp_path).read_bytes())
+    if how == "state_dict":
+        rb = evicting()
+        rb.load_state_dict(state)
+    assert rb[299] == 299
+    assert sorted(itertools.chain(drawn, *rb)) == list(range(300 - 52, 300))
 
 
 def spelled(value):

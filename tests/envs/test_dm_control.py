@@ -57,3 +57,24 @@ def test_from_pixels_stores_what_the_camera_renders(suite, monkeypatch):
     env = DMControlWrapper(bare, from_pixels=True, pixels_only=True, camera_id=1, render_kwargs={"height": 4})
     assert env.observation_keys == ["pixels"]
     assert torch.equal(env.rollout(2)["pixels"], torch.ones(2, 4, 2, 3, dtype=torch.uint8))
+
+
+def test_a_composer_task_is_seeded():
+    composer = pytest.importorskip("dm_control.composer")
+    from dm_control.composer.observation import observable
+
+    class Dice(composer.NullTask):
+        roll = 0.0
+
+        def initialize_episode(self, physics, random_state):
+            self.roll = random_state.uniform()
+
+        @property
+        def task_observables(self):
+            roll = observable.Generic(lambda physics: self.roll)
+            roll.enabled = True
+            return {"roll": roll}
+
+    env = DMControlWrapper(composer.Environment(Dice(composer.Arena())))
+    env.set_seed(2**32 - 2)
+    assert env.reset()["roll"].item() == np.random.RandomState(2**32 - 2).uniform(size=2)[1]

@@ -105,6 +105,8 @@ SPACES = [
     spaces.Discrete(4, start=-2),
     spaces.MultiDiscrete([3, 3]),
     spaces.MultiDiscrete([2, 5], start=[1, -1]),
+    spaces.MultiDiscrete([[2, 3]]),
+    spaces.MultiDiscrete([[2, 3], [4, 2]], np.int8),
     spaces.MultiBinary(3),
     spaces.MultiBinary((2, 2)),
     spaces.Tuple([spaces.Discrete(3)] * 2),
@@ -198,8 +200,8 @@ def test_bad_arguments_name_themselves():
         GymEnv("CartPole-v1", frame_skip=0)
     with pytest.raises(TypeError, match="GymEnv"):
         GymWrapper("CartPole-v1")
-    with pytest.raises(NotImplementedError, match="Text"):
-        GymWrapper(Echo(spaces.Text(3)))
+    with pytest.raises(NotImplementedError, match="Sequence"):
+        GymWrapper(Echo(spaces.Sequence(spaces.Discrete(3))))
     with pytest.raises(KeyError, match="action"):
         counter().step(TensorDict())
 

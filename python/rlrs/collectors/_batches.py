@@ -1,14 +1,16 @@
-"""The memory of batches, and their trajectory ids."""
+"""The memory of batches, their trajectory ids, and the count of their frames in a buffer."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
+from rlrs.data import ReplayBuffer
 from rlrs.envs._frames import Frame, Key, dense_leaves
 from rlrs.envs._shared_memory import Block
 
@@ -57,6 +59,17 @@ def as_arrays(batch: TensorDictBase) -> Frame | None:
 def _groups(batch: TensorDictBase) -> list[TensorDictBase]:
     found = [value for value in batch.values() if type(value) is TensorDict]
     return found + [inner for group in found for inner in _groups(group)]
+
+
+def frames_written(buffer: Any) -> int:
+    """The frames ever written to ``buffer``. A row of a TensorDict with dimensions of its own is several."""
+    rows, storage = getattr(buffer, "write_count", 0), getattr(buffer, "storage", None)
+    # Only our storages give one row for an index whatever their ndim.
+    if rows and (isinstance(buffer, ReplayBuffer) or getattr(storage, "ndim", None) == 1):
+        with contextlib.suppress(IndexError):  # The slot is empty, or being written.
+            row = storage[0]  # type: ignore[index]
+            return rows * (row.numel() if is_tensor_collection(row) else 1)
+    return rows
 
 
 class TrajectoryIds:

@@ -10,18 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.nn import CudaGraphModule
 from torch import nn
 
 from rlrs._arguments import require_defaults
 from rlrs._utils import compile_with_warmup
 from rlrs.collectors._base import BaseCollector, refuse_others
-from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds
+from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds, frames_written
 from rlrs.collectors._weights import SharedWeights
 from rlrs.data.replay_buffers._episodes import writing_as
-from rlrs.envs._frames import name_time, path, to_array
-from rlrs.envs._policies import Policy, RandomActions, as_tensordict_policy, device_of, prepare, written_by
+from rlrs.envs._frames import leaves, name_time, path, to_array
+from rlrs.envs._policies import Policy, RandomActions, as_tensordict_policy, device_of, prepare, stand_in
 from rlrs.envs._steppers import Allocator, make_stepper
 from rlrs.envs.common import _truncate_last_step
 from rlrs.envs.env_creator import make_env
@@ -75,8 +75,8 @@ class Collector(BaseCollector):
         env_device: Where the environment runs.
         create_env_kwargs: The arguments of ``create_env_fn``.
         max_frames_per_traj: Truncate episodes at this length, with a ``StepCounter``.
-        init_random_frames: Act at random in the batches that start before this many frames; with a replay
-            buffer, before that many have been written to it. The policy's other outputs are zeros there.
+        init_random_frames: Act at random in the batches that start before this many frames have been
+            collected, or written to the replay buffer by anyone. The policy's other outputs are zeros there.
         reset_at_each_iter: Start new episodes with every batch.
         postproc: A function to apply to each batch.
         split_trajs: Yield ``[trajectories, longest]``, padded, with a ``("collector", "mask")``.
@@ -165,6 +165,8 @@ class Collector(BaseCollector):
         self._adopt_policy(own_copy=device_of(self.policy) not in (None, self.policy_device))
         self._ids, self._recycler = TrajectoryIds(), Recycler()
         self._stepper: Any = None
+        # The frames that the buffer was last seen to have, which tells nothing once postproc has added some.
+        self._buffered, self._adds_frames = 0, False
         # A batch that a rate limiter held back, and its number of frames. It is written before any other.
         self._unwritten: tuple[TensorDictBase, int] | None = None
         # It keeps this collector's episodes apart from those of others that write to the same buffer.
@@ -208,11 +210,12 @@ class Collector(BaseCollector):
     def _policy_for(self, frames: int) -> Policy:
         if not self.init_random_frames or isinstance(self._act, RandomActions):
             return self._act
-        if getattr(self.replay_buffer, "write_count", frames) >= self.init_random_frames:
+        if max(frames, self._buffered) < self.init_random_frames and not self._adds_frames:
+            self._buffered = frames_written(self.replay_buffer)
+        if max(frames, self._buffered) >= self.init_random_frames:
             return self._act
         if self._stand_in is None:
-            outputs = written_by(self._act, self._stepper.current.clone())
-            self._stand_in = RandomActions(self.env.rand_action, self.env.full_action_spec, outputs)
+            self._stand_in = stand_in(self._act, self._actor, self.env, self._stepper.current, self._observed)
         return self._stand_in
 
     @torch.no_grad()
@@ -226,7 +229,9 @@ class Collector(BaseCollector):
             if self._stepper is None or self.reset_at_each_iter or self._stepper.is_stale():
                 self._ids.restart()
                 self._has_restarted = True
-                self._stepper = make_stepper(self.env, self.env.reset())
+                start = self.env.reset()
+                self._observed = set(leaves(start))
+                self._stepper = make_stepper(self.env, start)
             stepper, policy, self._stepper = self._stepper, self._policy_for(frames), None
             batch = stepper.run(policy, self._steps, allocate=allocate)
             self._stepper = stepper  # After a failure, the environment is reset before it is used again.
@@ -259,6 +264,7 @@ class Collector(BaseCollector):
         if self.replay_buffer is None:
             self._count(frames)
             return batch
+        self._adds_frames |= is_tensor_collection(batch) and batch.numel() > frames
         self._write(batch, frames)
         return None
 

@@ -13,7 +13,8 @@ from torch import nn
 
 from rlrs import modules
 from rlrs._capture import Captured
-from rlrs.envs._frames import Frame, Key, leaves, nest
+from rlrs.envs._frames import Frame, Key, nest
+from rlrs.envs._groups import describes_group, flatten, unflatten
 from rlrs.modules import _networks, _output_specs, _probabilistic
 
 __all__: list[str] = []
@@ -60,7 +61,8 @@ def other_entries(
     policy: Policy, batch_size: torch.Size, device: Any, carried: dict[Key, Any], observed: dict[Key, Any]
 ) -> dict[Key, Any]:
     """The entries of a step after ``policy`` has run on it, but for those that are still as ``observed``."""
-    found = leaves(policy(nest({**carried, **observed}, batch_size, device)))
+    build = unflatten if any(map(describes_group, carried)) else nest
+    found = flatten(policy(build({**carried, **observed}, batch_size, device)))
     return {key: value for key, value in found.items() if value is not observed.get(key)}
 
 

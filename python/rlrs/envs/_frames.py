@@ -12,8 +12,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensor_collection, unravel_key
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+    is_tensor_collection,
+    unravel_key,
+)
 from tensordict.utils import is_non_tensor
+
+from rlrs.envs._casts import flag
 
 __all__: list[str] = []
 
@@ -22,6 +32,7 @@ Frame = dict[Key, np.ndarray]
 
 # The end flags of a single environment. Over bytes, they are read-only.
 TRUE, FALSE = np.frombuffer(b"\1", bool), np.frombuffer(b"\0", bool)
+_FLAG_TYPES = (bool, np.bool_)
 
 
 def path(key: Key) -> tuple[str, ...]:
@@ -63,6 +74,12 @@ def name_time(steps: TensorDictBase) -> None:
         groups += [value for value in group._tensordict.values() if not isinstance(value, torch.Tensor)]
     for group in groups:
         group._td_dim_names = [*[None] * (len(group._batch_size) - 1), "time"]
+
+
+def own_names(tensordict: TensorDictBase) -> list[str | None] | None:
+    """The names of a plain TensorDict's dimensions, if any has one."""
+    names = tensordict._td_dim_names if type(tensordict) is TensorDict else None
+    return list(names) if names and any(names) else None
 
 
 def entries(tensordict: TensorDictBase) -> dict[str, Any]:
@@ -118,8 +135,18 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
+def to_non_tensor(array: np.ndarray) -> Any:
+    """An array of objects as an entry of that batch size."""
+    if not array.ndim:
+        return NonTensorData(array.item())
+    return NonTensorStack(*[to_non_tensor(array[index, ...]) for index in range(len(array))])
+
+
 def to_tensordict(frame: Frame, batch_size: torch.Size, device: Any = None) -> TensorDict:
-    tensors = {key: to_tensor(value) for key, value in frame.items()}
+    tensors = {
+        key: to_non_tensor(value) if value.dtype.hasobject else to_tensor(value)
+        for key, value in frame.items()
+    }
     if device is None or device.type == "cpu":
         return nest(tensors, batch_size, device)
     return nest(tensors, batch_size).to(device)
@@ -132,11 +159,17 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
 def to_frame(tensordict: TensorDictBase, keys: Iterable[Key]) -> Frame:
     """Those of ``keys`` that ``tensordict`` has. The arrays share its memory."""
     found = ((key, tensordict.get(key, None)) for key in keys)
-    return {key: to_array(value) for key, value in found if value is not None}
+    return {
+        key: to_array(value) if isinstance(value, torch.Tensor) else np.array(value.tolist(), object)
+        for key, value in found
+        if value is not None
+    }
 
 
 def set_end_flags(frame: Frame, terminated: Any, truncated: Any) -> Frame:
     """Give the frame of a single environment its three flags."""
+    if type(terminated) not in _FLAG_TYPES or type(truncated) not in _FLAG_TYPES:
+        terminated, truncated = flag("terminated", terminated), flag("truncated", truncated)
     frame["done"] = TRUE if terminated or truncated else FALSE
     frame["terminated"] = TRUE if terminated else FALSE
     frame["truncated"] = TRUE if truncated else FALSE

@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._array_env import fits_numpy
+from rlrs.envs._casts import cast
 from rlrs.envs._frames import Frame, leaves, to_frame, to_tensordict
 from rlrs.envs._shared_memory import Block, Layout
 from rlrs.envs.env_creator import make_env
@@ -59,7 +60,8 @@ class Member:
     def _write(self, frame: Frame) -> None:
         row = self._row
         for key, value in frame.items():
-            row[key][...] = value
+            cell = row[key]
+            cell[...] = value if value.dtype == cell.dtype else cast(key, value, cell.dtype)
 
     def _write_tensordict(self, tensordict: TensorDictBase, needed: list[Any]) -> None:
         unknown = [key for key in leaves(tensordict) if key not in self._row]

@@ -16,7 +16,9 @@ from torch import nn
 
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._captured_policy import CapturedPolicy, Policy, has_only_known_modules
-from rlrs.envs._frames import Key, is_dense, leaves, path, to_array
+from rlrs.envs._frames import Key, as_keys, is_dense, leaves, path, to_array
+from rlrs.envs._groups import blank, flatten, write
+from rlrs.envs._masks import ActionMasks
 from rlrs.modules import _direct
 
 if TYPE_CHECKING:
@@ -40,25 +42,32 @@ class RandomActions:
         spec: What ``draw`` draws from, so that many steps can be drawn at once.
         like: The outputs of the policy that this one stands in for. Actions take their dtypes, and the
             others are written as zeros.
+        masks: Masks to obey that ``draw`` does not know.
     """
 
-    def __init__(self, draw: Policy, spec: Composite, like: dict[Key, Any] | None = None) -> None:
-        self._draw, self._specs = draw, dict(spec.items(True, True))
-        dense = {key: value for key, value in (like or {}).items() if is_dense(value)}
-        self._dtypes = {key: value.dtype for key, value in dense.items() if key in self._specs}
-        self.zeros = {key: torch.zeros_like(value) for key, value in dense.items() if key not in self._specs}
+    def __init__(
+        self,
+        draw: Policy,
+        spec: Composite,
+        like: dict[Key, Any] | None = None,
+        masks: ActionMasks | None = None,
+    ) -> None:
+        self._draw, self._specs, self.masks = draw, dict(spec.items(True, True)), masks
+        like = like or {}
+        self._dtypes = {key: like[key].dtype for key in self._specs if is_dense(like.get(key))}
+        self.zeros = {key: blank(value) for key, value in like.items() if key not in self._specs}
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         tensordict = self._draw(tensordict)
+        if self.masks is not None:
+            write(tensordict, self.masks.draw(tensordict))
         for key, dtype in self._dtypes.items():
             tensordict.set(key, tensordict.get(key).to(dtype))
-        for key, zeros in self.zeros.items():
-            tensordict.set(key, zeros)
-        return tensordict
+        return write(tensordict, self.zeros)
 
     def items(self, steps: int) -> Iterator[Iterable[tuple[Key, np.ndarray]]]:
-        """Each step's actions, as the items of a frame. No Python runs between two draws."""
-        counts = [min(_DRAWS_AT_ONCE, steps - start) for start in range(0, steps, _DRAWS_AT_ONCE)]
+        """Each step's actions, as the items of a frame, whatever masks say. No Python runs between two."""
+        counts = (min(_DRAWS_AT_ONCE, steps - start) for start in range(0, steps, _DRAWS_AT_ONCE))
         return itertools.chain.from_iterable(map(self._items, counts))
 
     def _items(self, count: int) -> Iterator[Iterable[tuple[Key, np.ndarray]]]:
@@ -67,6 +76,25 @@ class RandomActions:
             values = to_array(spec.rand((count,)).to(self._dtypes.get(key, spec.dtype)))
             columns.append([(key, values[index, ...]) for index in range(count)])
         return zip(*columns, strict=True) if columns else itertools.repeat((), count)
+
+
+def stand_in(
+    act: Policy, module: Any, env: EnvBase, now: TensorDictBase, observed: set[Key]
+) -> RandomActions:
+    """Random actions whose steps have the entries of ``act``'s, which calls the user's ``module``.
+
+    ``act`` is tried on ``now``. The keys in ``observed`` keep the environment's values, whatever it writes.
+    """
+    given = observed.difference(env.action_keys)
+    outputs = {key: value for key, value in written_by(act, now.clone()).items() if key not in given}
+    named = {
+        action: mask
+        for part in (module.modules() if isinstance(module, nn.Module) else [module])
+        for mask in as_keys(getattr(part, "action_mask_key", None))
+        for action in as_keys(list(getattr(part, "out_keys", env.action_keys)))
+    }
+    masks = ActionMasks(env, named) if named else None
+    return RandomActions(env.rand_action, env.full_action_spec, outputs, masks)
 
 
 def _random_spec(policy: Any, env: EnvBase) -> Composite | None:
@@ -132,9 +160,12 @@ def _updating(policy: Any) -> Policy:
 
 
 def written_by(policy: Policy, tensordict: TensorDictBase) -> dict[Key, Any]:
-    """The entries that ``policy`` adds to ``tensordict`` or replaces in it. It is called on a copy."""
+    """The entries that ``policy`` adds to ``tensordict`` or replaces in it, as ``flatten`` gives them.
+
+    It is called on a copy.
+    """
     before = leaves(tensordict)
-    after = leaves(policy(tensordict.copy()))
+    after = flatten(policy(tensordict.copy()))
     return {key: value for key, value in after.items() if value is not before.get(key)}
 
 
@@ -153,9 +184,11 @@ def _isolated(policy: Policy, device: Any, home: Any) -> Policy:
 
     def call(tensordict: TensorDictBase) -> TensorDictBase:
         inputs = tensordict if device is None else tensordict.to(device)
-        for key, value in written_by(policy, inputs).items():
-            tensordict.set(key, value.to(home or "cpu", copy=True) if is_dense(value) else value)
-        return tensordict
+        outputs = written_by(policy, inputs)
+        copies = {
+            key: value.to(home or "cpu", copy=True) for key, value in outputs.items() if is_dense(value)
+        }
+        return write(tensordict, outputs | copies)
 
     return call
 
@@ -194,7 +227,9 @@ def prepare(
         return RandomActions(env.rand_action, env.full_action_spec)
     spec = _random_spec(policy, env)
     if spec is not None:
-        return RandomActions(env.rand_action if policy.action_spec is None else policy, spec)
+        if policy.action_spec is None:
+            return RandomActions(env.rand_action, spec)
+        return RandomActions(policy, spec, masks=env._action_masks())
     module = as_tensordict_policy(policy, env, trusted)
     call = _updating(module)
     if capture or (capture is None and has_only_known_modules(module)):

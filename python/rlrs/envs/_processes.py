@@ -26,6 +26,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from rlrs.envs._registry import register_ids, registered_ids
 from rlrs.envs._shared_memory import Block
 
 __all__: list[str] = []
@@ -79,16 +80,22 @@ class WithSharedTensors:
 
 
 class _Recipe:
-    """Pickled while the process starts, which is when handles can be passed; unpickled when it is called."""
+    """Pickled while the process starts, which is when handles can be passed; unpickled when it is called.
 
-    def __init__(self, make: Callable[[], Any] | bytes) -> None:
-        self._make = make
+    It brings along the ids that are registered with Gymnasium, which only a fork would inherit.
+    """
+
+    def __init__(self, make: Callable[[], Any] | bytes, ids: dict[str, bytes | str] | None = None) -> None:
+        self._make, self._ids = make, ids
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Recipe, (_dumps(self._make),)
+        return _Recipe, (_dumps(self._make), registered_ids(_dumps))
 
     def __call__(self) -> Any:
-        return (pickle.loads(self._make) if isinstance(self._make, bytes) else self._make)()
+        make = pickle.loads(self._make) if isinstance(self._make, bytes) else self._make
+        if self._ids:
+            register_ids(self._ids)
+        return make()
 
 
 def _context(method: str | None) -> Any:

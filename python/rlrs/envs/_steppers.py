@@ -14,6 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from rlrs.envs._captured_policy import CapturedPolicy, other_entries
+from rlrs.envs._casts import cast
 from rlrs.envs._frames import (
     FALSE,
     Frame,
@@ -21,12 +22,13 @@ from rlrs.envs._frames import (
     choose,
     is_dense,
     leaves,
-    nest,
     path,
     stack,
     to_array,
     to_tensor,
 )
+from rlrs.envs._groups import blank, flatten, unflatten, write
+from rlrs.envs._limits import check_batch_fits
 from rlrs.envs._policies import Policy, RandomActions, with_initial_state
 
 if TYPE_CHECKING:
@@ -58,7 +60,8 @@ class ArrayStepper:
         self._env: Any = env
         self._actions, self._rewards = env.action_keys, env.reward_keys
         known = env._leaf_specs("observation", "state", "done")
-        found = leaves(start)
+        self._states = set(env.state_keys)
+        found = flatten(start)
         self._now: Frame = {key: to_array(value) for key, value in found.items() if key in known}
         # Whatever else the root holds, such as the policy's earlier outputs. A replay leaves arrays.
         self._carried = {key: value for key, value in found.items() if key not in known}
@@ -74,7 +77,7 @@ class ArrayStepper:
     @property
     def current(self) -> TensorDictBase:
         tensors = {key: to_tensor(value) for key, value in self._now.items()}
-        return nest({**_as_tensors(self._carried), **tensors}, self._env.batch_size, self._env.device)
+        return unflatten({**_as_tensors(self._carried), **tensors}, self._env.batch_size, self._env.device)
 
     def _act(self, policy: Policy, now: Frame) -> dict[Key, Any]:
         """Put the policy's actions in ``now``; return the step's entries that are not in frames."""
@@ -117,12 +120,14 @@ class ArrayStepper:
                 state[key[1] if len(key) == 2 else key[1:]] = value
             elif key not in now:
                 carried[key] = value
+            elif key in self._states:
+                now[key] = value if type(value) is np.ndarray else to_array(value)
         carried.update(state)
         self._carried_as_is = others.keys() if not state and len(carried) == len(others) else None
 
     def _columns(
         self, frame: Frame, prefix: tuple[str, ...], steps: int, allocate: Allocator, batch: Frame
-    ) -> list[tuple[Key, np.ndarray]]:
+    ) -> list[tuple[Key, np.ndarray, np.dtype]]:
         """Add a column to ``batch`` for each entry of ``frame``. Return views that have time first."""
         size = self._env.batch_size
         ndim, views = len(size), []
@@ -137,7 +142,7 @@ class ArrayStepper:
                 column[...] = False  # So that FALSE need not be written.
             if ndim:
                 column = column.transpose(ndim, *range(ndim), *range(ndim + 1, column.ndim))
-            views.append((key, column))
+            views.append((key, column, value.dtype))
         return views
 
     def run(
@@ -156,7 +161,11 @@ class ArrayStepper:
     def _run(self, policy: Policy, steps: int, stop_at_done: bool, allocate: Allocator) -> TensorDictBase:
         env, now = self._env, self._now
         step, used_up = env._step_arrays, [*self._actions, *self._rewards]
-        random = policy.items(steps) if isinstance(policy, RandomActions) else None
+        random = None
+        if isinstance(policy, RandomActions):
+            keys = [*now, *self._carried]
+            if not any(masks.exist(keys) for masks in (policy.masks, env._action_masks()) if masks):
+                random = policy.items(steps)
         if type(policy) is CapturedPolicy:
             policy.begin()
         batch: Frame = {}
@@ -174,20 +183,21 @@ class ArrayStepper:
                     now.update(next(random))
                 after = step(now)
                 if not t:
+                    check_batch_fits(steps, sum(each.nbytes for each in (*now.values(), *after.values())))
                     roots = self._columns(now, (), steps, allocate, batch)
                     nexts = self._columns(after, ("next",), steps, allocate, batch)
                     repeats = set() if random is None else after.keys() - used_up
                     repeats = {key for key in repeats if after[key].nbytes < _COPIED_AT_ONCE}
-                    shifted = [(key, column) for key, column in roots if key in repeats]
-                    roots = [(key, column) for key, column in roots if key not in repeats]
+                    shifted = [each for each in roots if each[0] in repeats]
+                    roots = [each for each in roots if each[0] not in repeats]
                 if shifted and (ended or not t):
                     starts.append((t, now.copy()))
-                for key, column in roots:
+                for key, column, dtype in roots:
                     if (value := now[key]) is not FALSE:
-                        column[t] = value
-                for key, column in nexts:
+                        column[t] = value if value.dtype is dtype else cast(key, value, dtype)
+                for key, column, dtype in nexts:
                     if (value := after[key]) is not FALSE:
-                        column[t] = value
+                        column[t] = value if value.dtype is dtype else cast(key, value, dtype)
                 now.update(after)
                 for key in used_up:
                     del now[key]
@@ -196,11 +206,14 @@ class ArrayStepper:
                     break
         finally:
             self._now = {key: value for key, value in now.items() if key not in used_up}
-        for key, column in shifted:
-            column[1 : t + 1] = dict(nexts)[key][:t]
+        following = {key: column for key, column, _ in nexts}
+        for key, column, dtype in shifted:
+            value = following[key][:t]
+            column[1 : t + 1] = value if value.dtype == dtype else cast(key, value, dtype)
             for start, frame in starts:
-                column[start] = frame[key]
-        if isinstance(policy, RandomActions):
+                value = frame[key]
+                column[start] = value if value.dtype is dtype else cast(key, value, dtype)
+        if random is not None and isinstance(policy, RandomActions):
             self._carry({**self._carried, **policy.zeros}, now)
             others = [{**self._carried, **policy.zeros}] * (t + 1)
         return self._finish(batch, others, t + 1, steps)
@@ -211,7 +224,7 @@ class ArrayStepper:
             index = (*[slice(None)] * len(size), slice(taken))
             batch = {key: column[index].copy() for key, column in batch.items()}
         tensors: dict[Key, Any] = {key: torch.from_numpy(column) for key, column in batch.items()}
-        for key, last in others[-1].items():
+        for key in {key: None for row in others for key in row}:
             if key in tensors and path(key)[0] == "next":
                 continue  # What the environment returned has precedence.
             values: list[Any] = [row.get(key) for row in others]
@@ -219,14 +232,17 @@ class ArrayStepper:
                 column = np.array(values)
                 tensors[key] = torch.from_numpy(np.moveaxis(column, 0, len(size)).copy() if size else column)
                 continue
-            *values, last = (
-                to_tensor(each) if type(each) is np.ndarray else each for each in (*values, last)
-            )
-            if values[0] is None:
-                blank = torch.zeros_like(last) if is_dense(last) else last
-                values = [blank if value is None else value for value in values]
+            values = [to_tensor(each) if type(each) is np.ndarray else each for each in values]
+            if any(value is None for value in values):
+                # Where the policy wrote nothing, the step holds the environment's value, if there is one.
+                absent = (
+                    tensors[key].unbind(len(size))
+                    if key in tensors
+                    else [blank(next(value for value in values if value is not None))] * taken
+                )
+                values = [absent[t] if value is None else value for t, value in enumerate(values)]
             tensors[key] = torch.stack(values, len(size))
-        return nest(tensors, torch.Size((*size, taken)), self._env.device)
+        return unflatten(tensors, torch.Size((*size, taken)), self._env.device, stacked=True)
 
 
 class TensorDictStepper:
@@ -243,9 +259,8 @@ class TensorDictStepper:
     def _step(self, policy: Policy, now: TensorDictBase) -> TensorDictBase:
         now = policy(now)
         if self._first and type(now) is TensorDict:
-            found = leaves(now)
-            for key, zeros in with_initial_state(found, found).items():
-                now.set(key, zeros)
+            found = flatten(now)
+            write(now, with_initial_state(found, found))
         self._first = False
         step = self._env.step(now)
         step.set("next", step.get("next").clone())
@@ -266,6 +281,11 @@ class TensorDictStepper:
         ended = env.any_done(self.current)
         for t in range(steps):
             rows.append(self._step(policy, env.maybe_reset(self.current).clone() if ended else self.current))
+            if not (t or stop_at_done):
+                check_batch_fits(
+                    steps,
+                    sum(each.nbytes for each in leaves(rows[0]).values() if is_dense(each) and each.is_cpu),
+                )
             ended = env.any_done(self.current)
             if ended and stop_at_done:
                 break

@@ -15,9 +15,12 @@ import torch
 from tensordict import TensorDictBase
 
 from rlrs._arguments import require_defaults
-from rlrs.data.tensor_specs import Bounded, Composite, OneHot
+from rlrs.data.tensor_specs import Bounded, Composite, MultiOneHot, OneHot
 from rlrs.envs._array_env import ArrayEnv
+from rlrs.envs._casts import cast
 from rlrs.envs._frames import Frame, Key, stack
+from rlrs.envs._limits import MOST_ENVIRONMENTS, MOST_PROCESSES, check_count
+from rlrs.envs._masks import Path, simulator_masks, stack_masks
 from rlrs.envs._members import Description, Member
 from rlrs.envs._processes import Worker, receive_all, stop, stop_with
 from rlrs.envs._shared_memory import Block, Layout
@@ -62,20 +65,23 @@ def _attribute(name: str, sent: bool, env: Any) -> tuple[str, Any]:
         return "unsendable", repr(error)
 
 
-def _fitted(key: Key, value: np.ndarray, column: np.ndarray, one_hot: bool) -> np.ndarray:
+def _fitted(key: Key, value: np.ndarray, column: np.ndarray, spec: Any) -> np.ndarray:
     """An input of another shape or dtype than its column, read as a single environment would read it."""
     if value.squeeze().shape != column.squeeze().shape:
         raise ValueError(f"{key!r} has shape {list(value.shape)}, but its spec says {list(column.shape)}.")
     value = value.reshape(column.shape)
-    if one_hot:
-        return value.argmax(-1)[..., None] == np.arange(column.shape[-1])
-    if value.dtype.kind == "f" and column.dtype.kind != "f" and (value != np.floor(value)).any():
-        raise ValueError(f"{key!r} must hold whole numbers, but got {value}.")
-    return value
+    if isinstance(spec, (OneHot, MultiOneHot)):
+        parts = np.split(value, np.cumsum(getattr(spec, "nvec", ()), dtype=int)[:-1], -1)
+        return np.concatenate([part.argmax(-1)[..., None] == np.arange(part.shape[-1]) for part in parts], -1)
+    return cast(key, value, column.dtype)
 
 
 class _BatchedEnv(ArrayEnv):
     """The arguments and the logic of both batches. A subclass only says how a member's method is called."""
+
+    _MOST_WORKERS = MOST_ENVIRONMENTS
+    # Whether the simulators have action masks. None until they have been reset, and asked.
+    _has_masks: bool | None = None
 
     def __init__(
         self,
@@ -112,8 +118,7 @@ class _BatchedEnv(ArrayEnv):
             non_blocking=(non_blocking, False),
             consolidate=(consolidate, True),
         )
-        if num_workers < 1:
-            raise ValueError(f"num_workers must be at least 1, but got {num_workers}.")
+        num_workers = check_count("num_workers", num_workers, self._MOST_WORKERS)
         super().__init__()
         self.num_workers = num_workers
         self._makers = one_each("create_env_fn", create_env_fn, num_workers)
@@ -175,19 +180,28 @@ class _BatchedEnv(ArrayEnv):
             layout = Layout.of({key: spec.zero().numpy() for key, spec in self._leaf_specs().items()})
             self._columns = layout.view(self._attach(layout).lease())
             inputs = self._leaf_specs("action", "state").items()
-            self._inputs = [(key, self._columns[key], type(spec) is OneHot) for key, spec in inputs]
+            self._inputs = [(key, self._columns[key], spec) for key, spec in inputs]
             self._outputs = [item for item in self._columns.items() if item[0] not in self.action_keys]
         self.device = first.device if device is None else device
 
     def _fits_arrays(self) -> bool:
         return bool(self._columns)
 
+    def _latest_masks(self) -> dict[Path, Any] | None:
+        if self._has_masks is False:
+            return {}
+        each = self._each(simulator_masks)
+        if any(masks is None for masks in each):
+            return None
+        self._has_masks = self._has_masks or any(each)
+        return stack_masks(each)
+
     def _step_arrays(self, now: Frame) -> Frame:
-        for key, column, one_hot in self._inputs:
+        for key, column, spec in self._inputs:
             value = now.get(key)
             if value is not None:
                 fits = value.shape == column.shape and value.dtype == column.dtype
-                column[...] = value if fits else _fitted(key, value, column, one_hot)
+                column[...] = value if fits else _fitted(key, value, column, spec)
         running = now.get("_step")
         if running is None:
             self._tick()
@@ -324,7 +338,7 @@ class ParallelEnv(_BatchedEnv):
     If a worker raises or dies, or Ctrl-C interrupts a step, all workers are ended and the error is raised.
 
     Args:
-        num_workers: The number of environments.
+        num_workers: The number of environments: at most 1,024, or 65,536 in a ``SerialEnv``.
         create_env_fn: A function that makes one, or a list of them. Lambdas will do.
         create_env_kwargs: Its arguments, or a list of them.
         device: Where outputs are put.
@@ -339,6 +353,8 @@ class ParallelEnv(_BatchedEnv):
         daemon: Whether the workers are daemons, which cannot start processes.
         shutdown_timeout: The seconds that ``close`` waits before it kills the workers.
     """
+
+    _MOST_WORKERS = MOST_PROCESSES
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("serial_for_single") and (args[0] if args else kwargs.get("num_workers")) == 1:

@@ -12,6 +12,8 @@ from tensordict import TensorDictBase, is_tensor_collection
 
 from rlrs._arguments import require_defaults
 from rlrs.envs._frames import Key, choose, is_dense, path, sibling
+from rlrs.envs._groups import write
+from rlrs.envs._masks import ActionMasks, Path
 from rlrs.envs._policies import Policy, device_of, is_trained, prepare
 from rlrs.envs._specs import EnvSpecs
 from rlrs.envs._steppers import TensorDictStepper, make_stepper
@@ -95,6 +97,13 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
     def _has_arrays(self) -> bool:
         """Whether steps can be taken on frames instead, with the same results: see ``ArrayEnv``."""
         return False
+
+    def _latest_masks(self) -> dict[Path, Any] | None:
+        """The action masks that a simulator gave last, stored or not. None before its first reset."""
+        return {}
+
+    def _action_masks(self) -> ActionMasks:
+        return self._derived_value("action_masks", lambda: ActionMasks(self))
 
     @property
     def batch_locked(self) -> bool:
@@ -266,12 +275,11 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
         return step, self.maybe_reset(self.step_mdp(step))
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Write a random action into ``tensordict``, or into a new one."""
+        """Write a random action into ``tensordict``, or into a new one. An ``"action_mask"`` is obeyed."""
         if tensordict is None:
-            return self.full_action_spec.rand()
-        return tensordict.update(
-            self.full_action_spec.rand(tensordict.batch_size[: tensordict.ndim - self.ndim])
-        )
+            return write(self.full_action_spec.rand(), self._action_masks().draw(None))
+        tensordict.update(self.full_action_spec.rand(tensordict.batch_size[: tensordict.ndim - self.ndim]))
+        return write(tensordict, self._action_masks().draw(tensordict))
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Take a random action."""
@@ -368,7 +376,7 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
             action = next(remaining, None)
             if action is None:
                 raise ValueError("The actions ran out before max_steps.")
-            return tensordict.set(key, torch.as_tensor(action))
+            return tensordict.set(key, action if isinstance(action, str) else torch.as_tensor(action))
 
         return policy
 

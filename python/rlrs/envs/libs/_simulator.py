@@ -7,6 +7,7 @@ from typing import Any
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._array_env import ArrayEnv
 from rlrs.envs._specs import flag_spec
+from rlrs.envs.libs._text import Text
 
 __all__: list[str] = []
 
@@ -36,6 +37,9 @@ class Simulator(ArrayEnv):
         self.__dict__["_env"] = env
         flags = {name: flag_spec((*shape, 1)) for name in ("done", "terminated", "truncated")}
         self.done_spec = Composite(flags, shape=shape)
+
+    def _fits_arrays(self) -> bool:
+        return all(not isinstance(spec, Text) for spec in self._leaf_specs().values())
 
     def __getattr__(self, name: str) -> Any:
         try:

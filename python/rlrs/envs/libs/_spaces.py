@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,9 @@ from rlrs.data.tensor_specs import (
     OneHot,
     Unbounded,
 )
+from rlrs.envs._casts import cast
 from rlrs.envs._frames import Frame, Key, path
+from rlrs.envs.libs._text import Text, strings
 
 __all__: list[str] = []
 
@@ -26,6 +29,12 @@ Shape = tuple[int, ...]
 
 # torch cannot compare these types with bounds, so bounded values are stored in a signed one.
 _COMPARABLE = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
+_INDEX = np.dtype(np.int64)
+
+
+@functools.cache
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
 
 
 class Codec(abc.ABC):
@@ -51,7 +60,7 @@ class _Leaf(Codec):
 
     def _shaped(self, value: np.ndarray, shape: Shape, hint: str = "") -> np.ndarray:
         """``value`` in ``shape``, from which it may differ only by dimensions of size 1."""
-        if [size for size in value.shape if size != 1] != [size for size in shape if size != 1]:
+        if value.squeeze().shape != _squeezed(shape):
             raise ValueError(
                 f"{self.key!r} has shape {list(value.shape)}, but its spec says {list(shape)}.{hint}"
             )
@@ -70,14 +79,14 @@ class Numbers(_Leaf):
         if type(value) is np.ndarray and value.dtype is self._stored:
             array = value.copy()
         else:
-            array = np.array(value, self._stored, order="C")
+            array = cast(self.key, value, self._stored)
         frame[self.key] = array if array.shape == self.shape else self._shaped(array, self.shape)
 
     def read(self, frame: Frame) -> Any:
         array = frame[self.key]
         if array.shape != self._native_shape:
             array = self._shaped(array, self._native_shape)
-        return array.copy() if array.dtype is self._dtype else array.astype(self._dtype)
+        return array.copy() if array.dtype is self._dtype else cast(self.key, array, self._dtype)
 
 
 def numbers(key: Key, low: Any, high: Any, shape: Shape, dtype: Any, batch: Shape = ()) -> Numbers:
@@ -93,7 +102,8 @@ def numbers(key: Key, low: Any, high: Any, shape: Shape, dtype: Any, batch: Shap
         return Numbers(key, Unbounded(size, dtype=dtype), batch, dtype, shape)
     stored = _COMPARABLE.get(dtype.name)
     if stored is not None:
-        low, high = np.asarray(low).astype(stored), np.asarray(high).astype(stored)
+        top = dtype.type(min(np.iinfo(dtype).max, np.iinfo(stored).max))
+        low, high = (np.minimum(bound, top).astype(stored) for bound in (low, high))
     return Numbers(key, Bounded(low, high, size, dtype=stored or dtype), batch, dtype, shape)
 
 
@@ -106,31 +116,28 @@ class _Choices(_Leaf):
         spec: Any
         if self._uneven and indices:
             spec = MultiCategorical(counts.tolist(), dtype=dtype)
-        elif self._uneven and counts.ndim == 1:
-            spec = MultiOneHot(counts.tolist(), dtype=torch.int64)
         elif self._uneven:
-            raise NotImplementedError(
-                f"{key!r} is a MultiDiscrete of shape {list(counts.shape)} with unequal sizes, which has no "
-                "one-hot form. Pass categorical_action_encoding=True."
-            )
+            spec = MultiOneHot(counts.ravel().tolist(), dtype=torch.int64)
         elif indices:
             spec = Categorical(int(counts.flat[0]), counts.shape, dtype=dtype)
         else:
             spec = OneHot(int(counts.flat[0]), (*counts.shape, int(counts.flat[0])), dtype=torch.int64)
         super().__init__(key, spec, batch)
-        self._counts, self._start, self._dtype = counts, np.asarray(start), dtype
+        self._counts, self._start, self._dtype = counts, np.asarray(start, _INDEX), np.dtype(dtype)
+        self._batch = batch
         self._native_shape = (*batch, *counts.shape)
         # A single choice of a single environment is a Python integer.
         self._first = None if self._native_shape else int(start)
 
     def write(self, value: Any, frame: Frame) -> None:
-        index = self._shaped(np.asarray(value - self._start, self._dtype), self._native_shape)
+        index = self._shaped(cast(self.key, value, _INDEX), self._native_shape) - self._start
         if (index < 0).any() or (index >= self._counts).any():
             raise ValueError(f"The simulator returned {value} for {self.key!r}, which is outside its space.")
         if self._indices:
-            frame[self.key] = index
+            frame[self.key] = np.asarray(index, self._dtype)
         elif self._uneven:
-            parts = [index[..., [i]] == np.arange(count) for i, count in enumerate(self._counts)]
+            index = index.reshape(*self._batch, -1)
+            parts = [index[..., [i]] == np.arange(count) for i, count in enumerate(self._counts.flat)]
             frame[self.key] = np.concatenate(parts, -1).astype(np.int64)
         else:
             frame[self.key] = (index[..., None] == np.arange(self.shape[-1])).astype(np.int64)
@@ -143,17 +150,37 @@ class _Choices(_Leaf):
             )
             array = self._shaped(array, self.shape, f"{hint}{not self._indices}.")
         if self._indices:
-            if array.dtype.kind == "f" and (array != np.floor(array)).any():
-                raise ValueError(f"{self.key!r} must be a whole number, but got {array}.")
+            array = array if array.dtype is _INDEX else cast(self.key, array, _INDEX)
         elif self._uneven:
             parts = np.split(array, np.cumsum(self._counts)[:-1], -1)
-            array = np.stack([part.argmax(-1) for part in parts], -1)
+            array = np.stack([part.argmax(-1) for part in parts], -1).reshape(self._native_shape)
         elif self._first is not None and array.dtype.kind == "i":
             entries = array.tolist()  # For one short vector, a list is quicker than argmax.
             return entries.index(max(entries)) + self._first
         else:
             array = array.argmax(-1)
-        return (array + self._start).astype(self._dtype) if self._first is None else int(array) + self._first
+        if self._first is not None:
+            return int(array) + self._first
+        array = array + self._start
+        return array if array.dtype is self._dtype else cast(self.key, array, self._dtype)
+
+
+class Strings(Codec):
+    """Text, stored as non-tensor data."""
+
+    def __init__(self, key: Key, space: Any, batch: Shape = ()) -> None:
+        self._key, self._spec = key, Text(space, space.shape)
+        self._shape = (*batch, *self._spec.shape)
+
+    def specs(self) -> dict[Key, Any]:
+        return {self._key: self._spec}
+
+    def write(self, value: Any, frame: Frame) -> None:
+        frame[self._key] = strings(self._key, value, self._shape)
+
+    def read(self, frame: Frame) -> Any:
+        array = strings(self._key, frame[self._key], self._shape)
+        return tuple(array.tolist()) if array.ndim else array.item()
 
 
 class _Stacked(_Leaf):
@@ -207,6 +234,8 @@ def gym_codec(space: spaces.Space, key: Key, batch: Shape, indices: bool, *, roo
     if isinstance(space, spaces.MultiBinary):
         spec = Binary(space.shape[-1], space.shape, dtype=torch.int8)
         return Numbers(key, spec, batch, np.int8, space.shape)
+    if space.dtype is not None and space.dtype.kind == "U":
+        return Strings(key, space, batch)
     if isinstance(space, spaces.Dict):
         names = {name: str(name) for name in space.spaces}
         if "state" in names and "observation" not in names and key != "action":
@@ -223,5 +252,5 @@ def gym_codec(space: spaces.Space, key: Key, batch: Shape, indices: bool, *, roo
         return Group(dict(enumerate(parts)), as_tuple=True)
     raise NotImplementedError(
         f"{key!r} is a {type(space).__name__} space. The spaces that work are Box, Discrete, MultiDiscrete, "
-        "MultiBinary, Dict and Tuple."
+        "MultiBinary, Text, Dict and Tuple."
     )

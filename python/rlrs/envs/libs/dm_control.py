@@ -10,7 +10,7 @@ import numpy as np
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Frame, Key, path, set_end_flags
 from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Simulator, check_frame_skip
-from rlrs.envs.libs._spaces import Codec, Group, numbers
+from rlrs.envs.libs._spaces import Codec, Group, Strings, numbers
 
 __all__ = ["DMControlEnv", "DMControlWrapper"]
 
@@ -20,6 +20,8 @@ _LAST = 2  # dm_env.StepType.LAST
 def _codec(spec: Any, key: Key, root: bool = True) -> Codec:
     if isinstance(spec, Mapping):
         return Group({name: _codec(spec[name], name if root else (*path(key), name), False) for name in spec})
+    if hasattr(spec, "string_type"):
+        return Strings(key, spec)
     low, high = getattr(spec, "minimum", -np.inf), getattr(spec, "maximum", np.inf)
     return numbers(key, low, high, spec.shape, spec.dtype)
 
@@ -64,12 +66,22 @@ class DMControlWrapper(Simulator):
         self._actions = _codec(env.action_spec(), "action")
         self.observation_spec = Composite(self._observations.specs())
         self.action_spec = Composite(self._actions.specs())
-        self.reward_spec = Composite(_codec(env.reward_spec(), "reward").specs())
-        self._reward_dtype = env.reward_spec().dtype
+        self._rewards = _codec(env.reward_spec(), "reward")
+        self.reward_spec = Composite(self._rewards.specs())
+
+    def _generator(self) -> Any:
+        """A composer environment has the generator; in the suite, the task does."""
+        for owner, name in ((self._env, "random_state"), (getattr(self._env, "task", None), "random")):
+            if hasattr(owner, name):
+                return getattr(owner, name)
+        raise NotImplementedError(
+            f"{type(self._env).__name__} has neither random_state nor task.random to seed. "
+            "Seed it when it is made."
+        )
 
     def _reset_arrays(self, mask: np.ndarray | None, seed: int | None = None) -> Frame:  # type: ignore[override]
         if seed is not None:
-            self._env.task.random.seed(seed)
+            self._generator().seed(seed)
         frame: Frame = {}
         self._observations.write(self._env.reset().observation, frame)
         return set_end_flags(frame, False, False)
@@ -85,8 +97,8 @@ class DMControlWrapper(Simulator):
         while taken < self.frame_skip and kind != _LAST:
             kind, more, discount, observation = self._env.step(action)
             reward, taken = reward + more, taken + 1
-        rewards = np.array((reward,), self._reward_dtype)
-        frame = {"reward": rewards if rewards.ndim == 1 else rewards[0]}
+        frame: Frame = {}
+        self._rewards.write(reward, frame)
         self._observations.write(observation, frame)
         last = kind == _LAST
         return set_end_flags(frame, last and discount != 1, last and discount == 1)

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
+import math
 from types import ModuleType
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlrs._arguments import require_defaults
-from rlrs.data.tensor_specs import Composite, Unbounded
+from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Frame, path, set_end_flags
+from rlrs.envs._limits import MOST_ENVIRONMENTS, check_count
+from rlrs.envs._masks import MASK, Path, mask_parts, stack_masks
 from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Simulator, check_frame_skip
 from rlrs.envs.libs._spaces import gym_codec, numbers
+from rlrs.envs.libs._vector import InTurn, Vector, layers
 
 __all__ = ["GymEnv", "GymWrapper", "set_gym_backend"]
 
 _RESERVED = {"reward", "done", "terminated", "truncated", "next"}
+# Rewards that ``cast`` would accept, and that are quicker to store without it.
+_FLOATS, _EXACT_IN_FLOAT32 = (float, np.float64, np.float32), 2**24
 
 
 class set_gym_backend(contextlib.ContextDecorator):
@@ -59,15 +62,6 @@ class _FrameSkip(gymnasium.Wrapper):
         return observation, total, terminated, truncated, info
 
 
-class _CopyFinal(gymnasium.Wrapper):
-    """Keeps a final observation from being overwritten by the reset that SAME_STEP mode makes at once."""
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        kept = copy.deepcopy(observation) if terminated or truncated else observation
-        return kept, reward, terminated, truncated, info
-
-
 def _is_image(space: gymnasium.Space) -> bool:
     return (
         isinstance(space, gymnasium.spaces.Box)
@@ -77,106 +71,29 @@ def _is_image(space: gymnasium.Space) -> bool:
     )
 
 
-class InTurn(SyncVectorEnv):
-    """A ``SyncVectorEnv`` for ``GymWrapper`` alone, which resets each episode that ends and ignores infos.
-
-    Without the bookkeeping for those, a step of CartPoles takes a fifth less time.
-    """
-
-    def __init__(self, make: Callable[[], gymnasium.Env], count: int) -> None:
-        super().__init__([make] * count, copy=False)
-
-    def step(self, actions: Any) -> Any:
-        pairs = zip(self.envs, iterate(self.action_space, actions), strict=True)
-        observations, rewards, terminated, truncated, _ = zip(
-            *[env.step(each) for env, each in pairs], strict=True
-        )
-        self._env_obs, space = list(observations), self.single_observation_space
-        if type(space) is not gymnasium.spaces.Box:
-            out: Any = create_empty_array(space, self.num_envs)
-            joined = concatenate(space, observations, out)
-        else:
-            joined = np.array(observations).astype(space.dtype, casting="same_kind", copy=False)
-        return joined, rewards, terminated, truncated, {}
+def _may_change_rewards(wrapper: Any) -> bool:
+    changers = (gymnasium.RewardWrapper, gymnasium.vector.VectorRewardWrapper)
+    return isinstance(wrapper, changers) or not type(wrapper).__module__.startswith(("gymnasium.", "rlrs."))
 
 
-class _Vector:
-    """Makes a vector environment in any autoreset mode return final observations, and reset when asked."""
-
-    def __init__(self, env: VectorEnv) -> None:
-        self.env = env
-        self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._ended = np.zeros(env.num_envs, bool)
-        # In SAME_STEP mode, the observations that the last step returned: after the resets that it made.
-        self._restarted: Any = None
-        self._resets_some: bool | None = None
-        if isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) or self.mode is AutoresetMode.DISABLED:
-            self._resets_some = True
-        elif self.mode is AutoresetMode.NEXT_STEP:
-            self._probe_reset_mask()
-        if isinstance(env.unwrapped, SyncVectorEnv) and self.mode is AutoresetMode.SAME_STEP:
-            env.unwrapped.envs = [_CopyFinal(each) for each in env.unwrapped.envs]
-
-    def _flat(self, observations: Any) -> list[Any]:
-        space = self.env.single_observation_space
-        return [
-            gymnasium.spaces.flatten(space, each)
-            for each in iterate(self.env.observation_space, observations)
-        ]
-
-    def _probe_reset_mask(self) -> None:
-        self.env.reset()
-        before = self._flat(self.env.step(self.env.action_space.sample())[0])
-        mask = np.arange(self.env.num_envs) == 0
-        after = self._flat(self.env.reset(options={"reset_mask": mask})[0])
-        self._resets_some = all(map(np.array_equal, before[1:], after[1:]))
-        if not self._resets_some:
-            raise NotImplementedError(
-                f"{type(self.env.unwrapped).__name__} ignores options['reset_mask'], so an ended episode "
-                "cannot be restarted without a false step. Make it with vectorization_mode='sync' or 'async'."
-            )
-
-    def reset(self, mask: np.ndarray | None, **kwargs: Any) -> Any:
-        wanted = np.ones_like(self._ended) if mask is None else mask
-        if self._restarted is not None and not kwargs and not (wanted & ~self._ended).any():
-            self._ended = self._ended & ~wanted
-            return self._restarted
-        if self._restarted is not None and not kwargs and self._resets_some:
-            mask = wanted & ~self._ended
-        if mask is not None and not mask.all():
-            if not self._resets_some:
-                raise NotImplementedError(
-                    f"{type(self.env.unwrapped).__name__} cannot reset only some episodes."
-                )
-            kwargs["options"] = {**(kwargs.get("options") or {}), "reset_mask": mask.copy()}
-        self._ended = self._ended & ~wanted
-        observations, _ = self.env.reset(**kwargs)
-        if self._restarted is not None:
-            self._restarted = observations
-        return observations
-
-    def step(self, actions: Any, running: np.ndarray | None) -> tuple[Any, Any, Any, Any]:
-        if 1 in self._ended.tobytes():
-            if running is None or (self._ended & running).any():
-                raise RuntimeError(
-                    f"The episodes of environments {np.flatnonzero(self._ended).tolist()} have ended. Reset "
-                    "them before the next step, as step_and_maybe_reset does."
-                )
-            self.reset(self._ended)
-        observations, reward, terminated, truncated, info = self.env.step(actions)
-        self._ended = np.logical_or(terminated, truncated)
-        if self.mode is AutoresetMode.SAME_STEP:
-            self._restarted = observations
-            if self._ended.any():
-                observations = self._with_finals(observations, info["final_obs"])
-        return observations, reward, terminated, truncated
-
-    def _with_finals(self, observations: Any, finals: Any) -> Any:
-        space, count = self.env.single_observation_space, self.env.num_envs
-        each = iterate(self.env.observation_space, observations)
-        chosen = [finals[i] if self._ended[i] else observation for i, observation in enumerate(each)]
-        out: Any = create_empty_array(space, count)
-        return concatenate(space, chosen, out)
+def _reward_shape(env: Any, batch: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of one environment's reward, which a ``reward_space`` may declare."""
+    if isinstance(env, InTurn):
+        return _reward_shape(env.envs[0], ())
+    above: list[Any] = []
+    for layer in layers(env):
+        space = getattr(layer, "single_reward_space", getattr(layer, "reward_space", None))
+        shape = tuple(getattr(space, "shape", None) or ())
+        if math.prod(shape) > 1:
+            if any(map(_may_change_rewards, above)):  # It may have made one number of them.
+                env.reset()
+                return np.shape(env.step(env.action_space.sample())[1])[len(batch) :] or (1,)
+            is_batched = batch and shape[:1] == batch and len(shape) > 1
+            return shape[1:] if is_batched else shape
+        if space is not None:
+            break
+        above.append(layer)
+    return (1,)
 
 
 class GymWrapper(Simulator):
@@ -220,7 +137,7 @@ class GymWrapper(Simulator):
             env = env if check_frame_skip(frame_skip) == 1 else _FrameSkip(env, frame_skip)
             batch, observed, acted = (), env.observation_space, env.action_space
         super().__init__(env, batch, **kwargs)
-        self._vector = _Vector(env) if batch else None
+        self._vector = Vector(env) if batch else None
         self.frame_skip, self.pixels_only = frame_skip, pixels_only
 
         has_pixels = _is_image(observed) or "pixels" in getattr(observed, "spaces", ())
@@ -244,7 +161,23 @@ class GymWrapper(Simulator):
             )
         self.observation_spec_unbatched = Composite(specs)
         self.action_spec_unbatched = Composite(self._actions.specs())
-        self.reward_spec = Unbounded((*batch, 1), dtype=np.float32)
+        shape = _reward_shape(env, batch)
+        self._rewards = numbers("reward", -np.inf, np.inf, shape, np.float32, batch)
+        self._has_one_reward = shape == (1,)
+        self.reward_spec_unbatched = self._rewards.spec
+        self._mask_keys = [key for key in specs if path(key)[0] == MASK]
+        # The masks among the latest observations, and a single environment's latest info.
+        self._latest: dict[str, Any] = {}
+
+    def _latest_masks(self) -> dict[Path, Any] | None:
+        if "info" not in self._latest:
+            return None
+        if self._mask_keys:
+            return self._latest["masks"]
+        if self._vector is not None:
+            return stack_masks([mask_parts(mask) for mask in self._vector.masks or ()])
+        info = self._latest["info"]
+        return mask_parts(info.get(MASK)) if isinstance(info, dict) else {}
 
     def _pixel_codec(self, batch: tuple[int, ...]) -> Any:
         if self._env.render_mode != "rgb_array":
@@ -260,29 +193,38 @@ class GymWrapper(Simulator):
         frame: Frame = {}
         if self._observations is not None:
             self._observations.write(observation, frame)
+            if self._mask_keys:
+                self._latest["masks"] = {path(key): frame[key] for key in self._mask_keys}
         if self._pixels is not None:
             self._pixels.write(self._env.render(), frame)
         return frame
 
     def _reset_arrays(self, mask: np.ndarray | None, **kwargs: Any) -> Frame:
+        if isinstance(kwargs.get("seed"), np.integer):
+            kwargs["seed"] = int(kwargs["seed"])
         if self._vector is None:
-            return set_end_flags(self._observe(self._env.reset(**kwargs)[0]), False, False)
+            observation, self._latest["info"] = self._env.reset(**kwargs)
+            return set_end_flags(self._observe(observation), False, False)
+        self._latest["info"] = None
         frame = self._observe(self._vector.reset(mask, **kwargs))
         return frame | {key: np.zeros((*self.batch_size, 1), bool) for key in self.done_keys}
 
     def _step_arrays(self, now: Frame) -> Frame:
         action = self._actions.read(now)
         if self._vector is None:
-            observation, reward, terminated, truncated, _ = self._env.step(action)
+            observation, reward, terminated, truncated, self._latest["info"] = self._env.step(action)
             frame = self._observe(observation)
-            reward = np.array((reward,), np.float32)
-            frame["reward"] = reward if reward.ndim == 1 else reward.reshape(1)
+            if self._has_one_reward and (
+                type(reward) in _FLOATS or (type(reward) is int and abs(reward) <= _EXACT_IN_FLOAT32)
+            ):
+                frame["reward"] = np.array((reward,), np.float32)
+            else:
+                self._rewards.write(reward, frame)
             return set_end_flags(frame, terminated, truncated)
         observation, reward, terminated, truncated = self._vector.step(action, now.get("_step"))
         frame = self._observe(observation)
-        frame["reward"] = np.array(reward, np.float32).reshape(*self.batch_size, 1)
-        frame["terminated"] = np.array(terminated, bool)[:, None]
-        frame["truncated"] = np.array(truncated, bool)[:, None]
+        self._rewards.write(reward, frame)
+        frame["terminated"], frame["truncated"] = terminated[:, None], truncated[:, None]
         frame["done"] = frame["terminated"] | frame["truncated"]
         return frame
 
@@ -344,7 +286,7 @@ class GymEnv(GymWrapper):
         if from_pixels:
             kwargs.setdefault("render_mode", "rgb_array")
         make = functools.partial(_make, env_name, check_frame_skip(frame_skip), kwargs)
-        env = InTurn(make, num_envs) if num_envs else make()
+        env = InTurn(make, check_count("num_envs", num_envs, MOST_ENVIRONMENTS)) if num_envs else make()
         super().__init__(
             env, categorical_action_encoding, from_pixels=from_pixels, pixels_only=pixels_only, **ours
         )

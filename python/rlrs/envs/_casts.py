@@ -1,0 +1,55 @@
+"""The rule for every change of dtype between a simulator and a batch. It is the replay buffer's rule."""
+
+from __future__ import annotations
+
+import functools
+import reprlib
+from typing import Any
+
+import numpy as np
+
+__all__: list[str] = []
+
+_BOOL, _FLOAT32, _FLOAT64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float64)
+
+
+@functools.cache
+def _is_always_allowed(source: np.dtype, target: np.dtype) -> bool:
+    if source == target or (source == _FLOAT64 and target == _FLOAT32):
+        return True
+    # NumPy calls int64 to float64 safe, which it is not above 2**53.
+    return np.can_cast(source, target) and (source.kind == "b" or source.itemsize < target.itemsize)
+
+
+def _changed(array: np.ndarray, result: np.ndarray) -> np.ndarray:
+    # A mixed comparison rounds, and a round trip wraps around, so each finds what the other misses.
+    same = (result == array) & (result.astype(array.dtype) == array)
+    return ~(same | ((result != result) & (array != array)))
+
+
+def cast(key: Any, value: Any, dtype: np.dtype) -> np.ndarray:
+    """``value`` as a new array of ``dtype``. No number may change, except from float64 to float32."""
+    array = np.asarray(value)
+    if _is_always_allowed(array.dtype, dtype):
+        return array.astype(dtype, order="C")
+    if array.dtype.hasobject:
+        array = np.array(array.tolist())
+        if not array.dtype.hasobject:
+            return cast(key, array, dtype)
+    if array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, _FLOAT64):
+        raise ValueError(f"{key!r} must hold numbers that fit {dtype}, but got {reprlib.repr(value)}.")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype, order="C")
+        changed = _changed(array, result)
+    if changed.any():
+        holds = {"b": "0 or 1", "f": "numbers of its precision"}.get(dtype.kind, "whole numbers in its range")
+        raise ValueError(
+            f"{key!r} got {array[changed][0]} ({array.dtype}), but it is {dtype}, which holds {holds}. "
+            "Declare the dtype that the values have, or convert them where they are made."
+        )
+    return result
+
+
+def flag(key: str, value: Any) -> bool:
+    """One end flag. None is false."""
+    return value is not None and bool(cast(key, value, _BOOL))

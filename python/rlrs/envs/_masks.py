@@ -1,0 +1,149 @@
+"""Random actions that an action mask allows."""
+
+from __future__ import annotations
+
+import math
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlrs.data.tensor_specs import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
+from rlrs.envs._frames import Key, is_group, path, sibling
+
+if TYPE_CHECKING:
+    from rlrs.envs.common import EnvBase
+
+__all__: list[str] = []
+
+MASK = "action_mask"
+Path = tuple[str, ...]
+
+
+def mask_parts(mask: Any, where: Path = (MASK,)) -> dict[Path, Any]:
+    """The arrays of a mask by path. Gymnasium gives one for each choice, in tuples and dicts."""
+    if isinstance(mask, Mapping) or is_group(mask):
+        named = list(mask.items())
+    elif isinstance(mask, (tuple, list)) and not all(map(np.isscalar, mask)):
+        named = list(enumerate(mask))
+    else:
+        return {} if mask is None else {where: mask}
+    return {key: part for name, each in named for key, part in mask_parts(each, (*where, str(name))).items()}
+
+
+def stack_masks(each: list[dict[Path, Any]]) -> dict[Path, Any]:
+    """The masks of a batch, from those of its environments. One that gives none allows everything."""
+    like = {key: part for parts in each for key, part in parts.items()}
+    return {
+        key: np.stack([parts.get(key, np.ones_like(part)) for parts in each]) for key, part in like.items()
+    }
+
+
+def simulator_masks(env: Any) -> dict[Path, Any] | None:
+    """``_latest_masks`` of the environment beneath any transforms."""
+    while "base_env" in env._modules and "transform" in env._modules:
+        env = env.base_env
+    return env._latest_masks()
+
+
+def _counts(spec: Any, ndim: int) -> list[int]:
+    """The number of options of each of one environment's choices."""
+    if isinstance(spec, MultiCategorical):
+        return spec.nvec[(0,) * ndim].flatten().tolist()
+    if isinstance(spec, Categorical):
+        return [spec.space.n] * spec.shape[ndim:].numel()
+    return (spec.nvec if isinstance(spec, MultiOneHot) else [spec.n]) * spec.shape[ndim:-1].numel()
+
+
+def _pick(allowed: Tensor) -> Tensor:
+    """A true index of the last dimension, uniformly. With none it is the first, as in Gymnasium."""
+    return torch.where(allowed, torch.rand(allowed.shape, device=allowed.device), -1).argmax(-1)
+
+
+def _draw(spec: Any, mask: Tensor, ndim: int) -> Tensor | None:
+    """An action from ``mask``, which is ``[*batch, options]``. None if it has another number of options."""
+    counts, batch, width = _counts(spec, ndim), mask.shape[:-1], mask.shape[-1]
+    shape = batch + spec.shape[ndim:]
+    if isinstance(spec, Binary) and width == len(counts):  # Gymnasium's rule: 0 and 1 are fixed, 2 is free.
+        return torch.where(mask == 2, torch.randint(2, mask.shape, device=mask.device), mask).reshape(shape)
+    allowed = mask != 0
+    if width == sum(counts) or set(counts) == {width}:
+        allowed = allowed.tile(sum(counts) // width)
+        if getattr(spec, "mask", None) is not None:
+            allowed = allowed & spec.mask.reshape(*spec.shape[:ndim], -1).to(mask.device)
+        indices = [_pick(part) for part in allowed.split(counts, -1)]
+    elif width == math.prod(counts):  # One option for each combination.
+        indices = list(torch.unravel_index(_pick(allowed), counts))
+    else:
+        return None
+    if isinstance(spec, (OneHot, MultiOneHot)):
+        return torch.cat(list(map(torch.nn.functional.one_hot, indices, counts)), -1).reshape(shape)
+    return torch.stack(indices, -1).reshape(shape)
+
+
+def _under(parts: Mapping[Path, Any], where: Path) -> list[Any]:
+    """The parts at or below ``where``, with a tuple's in their order."""
+    keys = [key for key in parts if key[: len(where)] == where]
+    return [parts[key] for key in sorted(keys, key=lambda key: [(len(name), name) for name in key])]
+
+
+class ActionMasks:
+    """Finds the masks of an environment's discrete actions: in a step, or else in the simulator.
+
+    Args:
+        env: The environment.
+        named: For some actions, the key of the mask, where a policy has its own name for it.
+    """
+
+    def __init__(self, env: EnvBase, named: Mapping[Key, Key] | None = None) -> None:
+        self._env = weakref.proxy(env)  # The environment keeps this, and ends its workers when it is dropped.
+        kinds = (Categorical, OneHot, MultiCategorical, MultiOneHot)
+        self._specs = {
+            key: spec for key, spec in env._leaf_specs("action").items() if isinstance(spec, kinds)
+        }
+        self._places: dict[Key, list[Path]] = {}
+        for key in self._specs:
+            own = tuple(MASK if name == "action" else name for name in path(key))
+            places = [own if MASK in own else (MASK, *own)]
+            if len(self._specs) == 1:
+                places += [path(sibling(key, MASK)), (MASK,)]
+            self._places[key] = list(dict.fromkeys([path(named[key])] if key in (named or ()) else places))
+
+    def exist(self, keys: Any) -> bool:
+        """Whether a step with these ``keys`` has a mask."""
+        if not self._specs:
+            return False
+        known = dict.fromkeys(map(path, keys)) | (simulator_masks(self._env) or {})
+        return any(_under(known, place) for places in self._places.values() for place in places)
+
+    def _find(self, step: Any, places: list[Path]) -> tuple[list[Any], torch.Size]:
+        for place in places if step is not None else ():
+            if (mask := step.get(place, None)) is not None:
+                return _under(mask_parts(mask, place), place), step.batch_size
+        latest = simulator_masks(self._env)
+        found = (_under(latest, place) for place in places) if latest else ()
+        return next(filter(None, found), []), self._env.batch_size
+
+    def draw(self, step: Any) -> dict[Key, Tensor]:
+        """An allowed value for each action that has a mask. ``step`` is a TensorDict, or None."""
+        actions = {}
+        for key, spec in self._specs.items():
+            parts, batch = self._find(step, self._places[key])
+            if not parts:
+                continue
+            tensors = (part if isinstance(part, Tensor) else torch.tensor(np.array(part)) for part in parts)
+            mask = torch.cat([part.reshape(*batch, -1) for part in tensors], -1)
+            action = _draw(spec, mask, self._env.ndim)
+            if action is None:
+                warnings.warn(
+                    f"The mask of {key!r} has {mask.shape[-1]} entries, but the action has "
+                    f"{_counts(spec, self._env.ndim)} options, so random actions ignore it.",
+                    stacklevel=1,
+                )
+            else:
+                actions[key] = action.to(spec.device, spec.dtype)
+        return actions

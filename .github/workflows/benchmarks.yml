@@ -20,18 +20,18 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 2
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: make build .venv/all.stamp
       - run: |
           { printf '### CPU\n\n'; make --silent bench-compare BASE=HEAD^1; } | tee cpu.md "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: table-cpu
           path: cpu.md
@@ -42,11 +42,11 @@ jobs:
     runs-on: ${{ vars.GPU_RUNNER }}
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 2
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: make build .venv/all.stamp
@@ -56,7 +56,7 @@ jobs:
           { printf '### GPU\n\n'; make --silent bench-compare BASE=HEAD^1 ARGS='-k cuda'; } |
             tee gpu.md "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: table-gpu
           path: gpu.md
@@ -70,7 +70,7 @@ jobs:
     permissions:
       pull-requests: write
     steps:
-      - uses: actions/download-artifact@v5
+      - uses: actions/download-artifact@v8
         with:
           pattern: table-*
           merge-multiple: true

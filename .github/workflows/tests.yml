@@ -17,13 +17,17 @@ jobs:
   everything:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
+    env:
+      # Lint denies warnings, and each release of Rust brings new ones. The engine job tests the newest.
+      RUSTUP_TOOLCHAIN: "1.95.0"
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt --no-self-update
       - name: Let the Ray tests make a network namespace
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
@@ -42,11 +46,11 @@ jobs:
     env:
       RUSTUP_TOOLCHAIN: ${{ matrix.rust }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
-      - run: cargo test --release --package rlrs-core --package rlrs-tape
+      - run: cargo test --release --package rlrs-core --package rlrs-tape --features rlrs-core/failpoints
 
   installed:
     strategy:
@@ -55,17 +59,20 @@ jobs:
         include:
           - { runner: ubuntu-24.04, python: "3.10", versions: lowest-direct }
           - { runner: ubuntu-24.04, python: "3.13", versions: highest }
+          # The newest stable Python, whichever that is.
+          - { runner: ubuntu-24.04, python: "3.x", versions: highest }
           - { runner: ubuntu-24.04-arm, python: "3.13", versions: highest }
           - { runner: macos-15, python: "3.13", versions: highest }
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
+          check-latest: true
       - name: Install
         env:
           VERSIONS: ${{ matrix.versions }}

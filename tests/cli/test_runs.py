@@ -15,22 +15,11 @@ import torch
 import rlrs
 from rlrs._capture._observation import Observation
 from rlrs.cli import main
+from tests.cli.commands import command
 from tests.envs.toys import is_gone
-from tests.recipes.short import metrics, short_options
+from tests.recipes.short import metrics
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="finds the actors in /proc")
-
-
-def command(algorithm="dqn", env="CartPole-v1", **options):
-    words = ["train", algorithm, env]
-    for name, value in (short_options(algorithm) | options).items():
-        words += [f"--{name.replace('_', '-')}", *map(str, value if isinstance(value, tuple) else [value])]
-    return words
-
-
-@pytest.fixture(autouse=True)
-def _in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def test_train_then_eval_inspect_and_verify(capsys):

@@ -8,10 +8,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlrs import __version__
+from rlrs.cli._words import whole_number
 
 __all__ = ["ALGORITHMS", "main"]
 
 ALGORITHMS = ("dqn", "sac", "td3", "ddpg", "ppo")
+
+
+def _whole_number(word: str) -> int:
+    try:
+        return whole_number(word)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"must be {error}") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
     train = command("train", "Train an agent, as in: rlrs train dqn CartPole-v1 --actors 2")
-    train.add_argument("algorithm", choices=ALGORITHMS)
+    train.add_argument("algorithm", type=str.lower, choices=ALGORITHMS)
     train.add_argument(
         "arguments",
         nargs=argparse.REMAINDER,
@@ -33,9 +41,9 @@ def _parser() -> argparse.ArgumentParser:
 
     play = command("eval", "Play a run's saved policy, and print its return.")
     play.add_argument("run", type=Path, help="the run's folder")
-    play.add_argument("--episodes", type=int, help="how many (default: the run's final_episodes)")
-    play.add_argument("--seed", type=int, default=0, help="seeds the episodes (default: 0)")
-    play.add_argument("--device", default="cpu", help="where the policy runs (default: cpu)")
+    play.add_argument("--episodes", type=_whole_number, help="how many (default: the run's final_episodes)")
+    play.add_argument("--seed", type=_whole_number, default=0, help="seeds the episodes (default: 0)")
+    play.add_argument("--device", type=str.lower, default="cpu", help="where the policy runs (default: cpu)")
     play.add_argument("--no-capture", dest="capture", action="store_false", help="run the policy in Python")
 
     inspect = command("inspect", "Print a table's fields, rows, bytes, priorities and live writers.")
@@ -59,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         if given.command == "train":
             return _runs.train(given.algorithm, given.arguments)
-        return _runs.play(given.run, given.episodes, given.seed, given.device, given.json, given.capture)
+        return _runs.play(given.run, given.episodes, given.seed, given.device, given.capture, json=given.json)
     except KeyboardInterrupt:
         way_on = " The same command with --resume goes on." if given.command == "train" else ""
         print(f"rlrs: Interrupted.{way_on}", file=sys.stderr)

@@ -16,7 +16,7 @@ __all__ = ["inspect", "verify"]
 def _look(directory: Path, method: Callable[[Table], str], json: bool) -> dict[str, Any] | None:
     try:
         return loads(method(Table.open(directory, False)[0]))
-    except (OSError, ValueError) as error:
+    except (MemoryError, OSError, RuntimeError, ValueError) as error:
         message = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         print(
             dumps({"error": message}) if json else f"rlrs: {message}", file=sys.stdout if json else sys.stderr

@@ -27,7 +27,8 @@ from rlrs.envs import (
     TransformedEnv,
 )
 from rlrs.envs.libs.gym import InTurn
-from rlrs.recipes._settings import SettingsError
+from rlrs.recipes._divergence import DivergedError, FiniteSteps
+from rlrs.recipes._settings import MOST_COPIES, SettingsError
 
 __all__ = ["STACKED_FRAMES", "action_bounds", "action_count", "make_env", "observation_size"]
 
@@ -53,28 +54,35 @@ def _dm_control(name: str) -> EnvBase:
     return TransformedEnv(env, Compose(joined, DoubleToFloat(in_keys_inv=["action"])))
 
 
-def _simulator(name: str, copies: int) -> EnvBase:
+def _finite_gymnasium(name: str) -> gymnasium.Env:
+    return FiniteSteps(_gymnasium(name), name)
+
+
+def _simulator(name: str, copies: int, finite: bool) -> EnvBase:
     if name.startswith("dm_control/"):
         return SerialEnv(copies, functools.partial(_dm_control, name)) if copies else _dm_control(name)
     if name.startswith("ALE/"):
         return GymEnv(name, num_envs=copies, frame_skip=4, categorical_action_encoding=True)
-    make = functools.partial(_gymnasium, name)
+    make = functools.partial(_finite_gymnasium if finite else _gymnasium, name)
     return GymWrapper(InTurn(make, copies) if copies else make(), True)
 
 
-def make_env(name: str, copies: int = 0) -> EnvBase:
+def make_env(name: str, copies: int = 0, *, finite: bool = False) -> EnvBase:
     """The environment, or a batch of ``copies``. Discrete actions are indices.
 
     It gives a float32 vector as ``"observation"``; or, if its observations are images, the last four as
-    ``"pixels"``: uint8 ``[4, 84, 84]``, in grey. Atari games repeat each action four times.
+    ``"pixels"``: uint8 ``[4, 84, 84]``, in grey. Atari games repeat each action four times. With
+    ``finite``, a Gymnasium reward or observation that is NaN or infinite raises ``DivergedError``.
 
     >>> make_env("FrozenLake-v1", 2).reset()["observation"].shape
     torch.Size([2, 16])
     """
-    if copies < 0:
-        raise SettingsError(f"copies must be 0 or more, but got {copies}.")
+    if not 0 <= copies <= MOST_COPIES:
+        raise SettingsError(f"copies must be 0 or more, and at most {MOST_COPIES}, but got {copies}.")
     try:
-        env = _simulator(name, copies)
+        env = _simulator(name, copies, finite)
+    except DivergedError:
+        raise
     except (gymnasium.error.Error, ImportError, ValueError) as error:
         raise SettingsError(
             f"Cannot make the environment {name!r}: {' '.join(str(error).split())}"

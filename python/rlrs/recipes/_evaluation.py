@@ -13,26 +13,37 @@ from rlrs.envs import ExplorationType, set_exploration_type
 from rlrs.envs._policies import device_of, prepare
 from rlrs.envs._steppers import make_stepper
 from rlrs.recipes._environments import make_env
-from rlrs.recipes._settings import SettingsError
+from rlrs.recipes._settings import MOST_EPISODES, SettingsError
 
-__all__ = ["Player", "evaluate", "mean_and_std"]
+__all__ = ["Player", "check_episodes", "evaluate", "mean_and_std"]
 
 _SIDE_BY_SIDE = 100
 # The steps between two looks at whether every episode has ended.
 _STRETCH = 16
 
 
-class Player:
-    """Plays ``policy`` as it is at each call. With ``capture``, all calls share their recordings."""
+def check_episodes(episodes: int, seed: int, max_steps: int) -> None:
+    for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0), ("max_steps", max_steps, 1)):
+        if value < least:
+            raise SettingsError(f"{name} must be {least} or more, but got {value}.")
+    if episodes > MOST_EPISODES:
+        raise SettingsError(f"episodes must be at most {MOST_EPISODES}, but got {episodes}.")
 
-    def __init__(self, policy: nn.Module, capture: bool | None) -> None:
-        self.policy, self._capture = policy, capture
+
+class Player:
+    """Plays ``policy`` as it is at each call. With ``capture``, all calls share their recordings.
+
+    ``finite`` goes to ``make_env``.
+    """
+
+    def __init__(self, policy: nn.Module, capture: bool | None, finite: bool = False) -> None:
+        self.policy, self._capture, self._finite = policy, capture, finite
         self._act: Any = None
 
     @torch.no_grad()
     def _play(self, name: str, episodes: int, seed: int, max_steps: int) -> Tensor:
         returns, running = np.zeros(episodes), np.ones(episodes, bool)
-        with contextlib.closing(make_env(name, episodes)) as env:
+        with contextlib.closing(make_env(name, episodes, finite=self._finite)) as env:
             if self._act is None:
                 device = device_of(self.policy)
                 self._act = prepare(self.policy, env, trusted=True, device=device, capture=self._capture)
@@ -49,9 +60,7 @@ class Player:
         return torch.from_numpy(returns)
 
     def play(self, env: str, episodes: int, seed: int, max_steps: int) -> Tensor:
-        for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0), ("max_steps", max_steps, 1)):
-            if value < least:
-                raise SettingsError(f"{name} must be {least} or more, but got {value}.")
+        check_episodes(episodes, seed, max_steps)
         with set_exploration_type(ExplorationType.DETERMINISTIC):
             starts = range(0, episodes, _SIDE_BY_SIDE)
             return torch.cat(

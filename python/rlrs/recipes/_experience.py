@@ -3,26 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from tensordict import TensorDictBase
 from torch import nn
 
 import rlrs
+from rlrs._utils import logger
 from rlrs.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
-from rlrs.data import LazyMemmapStorage, PrioritizedSampler, RateLimiter, TensorDictReplayBuffer
+from rlrs.data import (
+    DamagedTableError,
+    LazyMemmapStorage,
+    PrioritizedSampler,
+    RateLimiter,
+    TensorDictReplayBuffer,
+)
+from rlrs.recipes import _folder
+from rlrs.recipes._divergence import bad_rows, without_bad_rows
 from rlrs.recipes._environments import make_env
 from rlrs.recipes._run import Run
-from rlrs.recipes._settings import ReplaySettings
+from rlrs.recipes._settings import ReplaySettings, SettingsError
 
 __all__ = ["open_table", "replay", "rollouts"]
 
 # How long the learner waits for rows before it looks whether the actors are still there.
 _WAIT_SECONDS = 0.2
 # An update pushes the sampler's code and data out of the cache, so several draws in a row cost less.
-_DRAWS_AT_ONCE = 32
+_DRAWS_AT_ONCE, _ROWS_AT_ONCE = 32, 2**16
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_WITHOUT_IT = "Delete it to go on with a new one."
 
 
 def _replay_settings(run: Run) -> ReplaySettings:
@@ -42,19 +56,49 @@ def open_table(run: Run, **options: Any) -> Any:
     slack = settings.samples_per_frame * settings.frames_per_batch * settings.actors
     limiter = RateLimiter(settings.samples_per_frame, settings.random_frames, slack)
     ours: dict[str, Any] = {"batch_size": settings.batch_size, "rate_limiter": limiter}
-    if path.exists() and any(path.iterdir()):
-        return rlrs.open(path, device=settings.device, **ours)
-    storage = LazyMemmapStorage(settings.capacity, scratch_dir=path, device=settings.device)
     # A single step is the row as it is stored, which is quicker to draw.
-    steps: dict[str, Any] = (
-        {"n_step": settings.n_step, "gamma": settings.gamma} if settings.n_step > 1 else {}
-    )
-    return TensorDictReplayBuffer(storage=storage, **steps, **ours, **options)
+    if settings.n_step > 1:
+        ours |= {"n_step": settings.n_step, "gamma": settings.gamma}
+    try:
+        if not _folder.has_rows(path):
+            # A kill may have left a table that does not say yet how to link and draw its rows.
+            storage = LazyMemmapStorage(
+                settings.capacity, scratch_dir=path, device=settings.device, existsok=True
+            )
+            return TensorDictReplayBuffer(storage=storage, **ours, **options)
+        table = rlrs.open(path, device=settings.device, **ours)
+    except RuntimeError as error:
+        raise SettingsError(f"Cannot use {str(path)!r}. {error}") from error
+    except DamagedTableError as error:
+        raise DamagedTableError(f"Cannot use {str(path)!r}. {error} {_WITHOUT_IT}") from error
+    except ValueError as error:
+        if not _folder.has_rows(path):
+            raise
+        raise _foreign(path) from error
+    if not isinstance(table, TensorDictReplayBuffer) or not _holds_steps_of(table, settings.env):
+        raise _foreign(path)
+    return table
+
+
+def _foreign(path: Path) -> SettingsError:
+    return SettingsError(f"The table in {str(path)!r} does not fit the run's settings. {_WITHOUT_IT}")
+
+
+def _holds_steps_of(table: Any, name: str) -> bool:
+    if not len(table):
+        return True
+    with contextlib.closing(make_env(name)) as env:
+        key = "pixels" if "pixels" in env.observation_spec else "observation"
+        shapes = {key: env.observation_spec[key].shape[key == "pixels" :], "action": env.action_spec.shape}
+    try:
+        return all(table.storage.view(key).shape[1:] == shape for key, shape in shapes.items())
+    except KeyError:
+        return False
 
 
 def _collector(run: Run, kind: Any, copies: int, policy: nn.Module, **options: Any) -> Any:
     settings = run.settings
-    make = functools.partial(make_env, settings.env, copies)
+    make = functools.partial(make_env, settings.env, copies, finite=True)
     options |= {"frames_per_batch": settings.frames_per_batch, "total_frames": settings.frames - run.frames}
     options["capture_policy"] = settings.capture
     if settings.actors:
@@ -92,6 +136,28 @@ def replay(
         anneal: Called with the number of frames since its last call, or at first since the run began.
         postproc: What the actors apply to their rows before they write them.
     """
+    batches = _batches(run, explorer, table, anneal, postproc)
+    if bad := bad_rows(table):
+        logger.warning("%d of the table's rows hold NaN or infinity, and are not learned from.", bad)
+        batches = without_bad_rows(batches)
+    try:
+        yield from batches
+        run.workers.close()
+    except (OSError, RuntimeError) as error:
+        # The first write reserves the table's space. An actor's error arrives as the cause of another.
+        cause = error if isinstance(error, OSError) else error.__cause__
+        if not (isinstance(cause, OSError) and cause.errno in _NO_ROOM) or table.write_count:
+            raise
+        raise OSError(
+            cause.errno,
+            f"No room for the table in {str(run.folder / 'replay')!r}: {os.strerror(cause.errno)}. "
+            "Lower --capacity, or free some space.",
+        ) from error
+
+
+def _batches(
+    run: Run, explorer: nn.Module, table: Any, anneal: Callable[[int], Any] | None, postproc: Any
+) -> Iterator[TensorDictBase]:
     settings = _replay_settings(run)
     # A checkpoint may know of frames that the table does not: after a power loss, or if it was deleted.
     lost = max(run.frames - table.write_count, 0)
@@ -106,7 +172,8 @@ def replay(
     if settings.actors:
         collector.start()
     # What an update does to priorities, or an actor to the table, must be seen by the next draw.
-    at_once = 1 if settings.actors or isinstance(table.sampler, PrioritizedSampler) else _DRAWS_AT_ONCE
+    in_turn = settings.actors or isinstance(table.sampler, PrioritizedSampler)
+    at_once = 1 if in_turn else min(_DRAWS_AT_ONCE, _ROWS_AT_ONCE // settings.batch_size + 1)
     while not run.solved:
         collecting = collector.is_running() if settings.actors else run.frames < settings.frames
         if (frames := lost + table.write_count) > run.frames:

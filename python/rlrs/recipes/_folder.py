@@ -6,34 +6,103 @@ import contextlib
 import csv
 import dataclasses
 import fcntl
+import io
 import itertools
 import json
+import math
 import os
-import pickle
 import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
+from rlrs._core import FILE_NAME, DamagedTableError, Table
 from rlrs.recipes._settings import RunSettings, SettingsError
 
-__all__ = ["claim", "draw_curve", "find", "loaded", "read_settings", "replacing", "write_metrics"]
+__all__ = [
+    "as_json",
+    "claim",
+    "draw_curve",
+    "find",
+    "has_rows",
+    "is_unused",
+    "loaded",
+    "read_settings",
+    "replace",
+    "save",
+    "write_metrics",
+    "write_settings",
+]
 
 _RUNS = Path("runs")
+# A file, since NFS locks only what is open for writing. It stays, or two runs could each lock their own.
+_LOCK = ".lock"
 # These say how one command was given, not what the run is.
 _NOT_SAVED = ("folder", "resume", "progress")
 
 
-@contextlib.contextmanager
-def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open(mode) as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def replace(path: Path, content: bytes | memoryview) -> None:
+    partial = _partial(path)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise OSError(error.errno, f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
+
+
+def save(path: Path, state: Any) -> None:
+    # Into a file, torch would report a full disk as a failed assertion of its own.
+    content = io.BytesIO()
+    torch.save(state, content)
+    replace(path, content.getbuffer())
+
+
+def as_json(values: dict[str, Any], indent: int | None = None) -> str:
+    """JSON, with ``null`` for the numbers that it cannot spell."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(plain, value))
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps({name: plain(value) for name, value in values.items()}, indent=indent, allow_nan=False)
+
+
+def has_rows(directory: Path) -> bool:
+    """Whether a row was ever written to a table there. One that cannot be read may have rows."""
+    try:
+        return (directory / FILE_NAME).exists() and Table.open(directory, False)[0].written() > 0
+    except DamagedTableError:
+        return True
+
+
+def is_unused(folder: Path) -> bool:
+    """Whether the folder holds at most what a run leaves that ends before it has saved its settings."""
+    return folder.is_dir() and set(os.listdir(folder)) <= {_LOCK, _partial(folder / "settings.json").name}
+
+
+def _may_start_afresh(folder: Path) -> bool:
+    """Whether the folder is unused, or a run's that ended before it stored a row or a weight."""
+    if is_unused(folder):
+        return True
+    try:
+        read_settings(folder)
+    except SettingsError:
+        return False
+    saved = any((folder / name).exists() for name in ("checkpoint.pt", "policy.pt", "metrics.csv"))
+    return not (saved or has_rows(folder / "replay"))
 
 
 def _stem(settings: RunSettings) -> str:
@@ -44,8 +113,9 @@ def find(settings: RunSettings) -> Path:
     """The folder of the run that ``settings`` resume."""
     if settings.folder is not None:
         return Path(settings.folder)
-    found = _RUNS.glob(f"{_stem(settings)}-*/settings.json")
-    numbered = {int(n): path.parent for path in found if (n := path.parent.name.split("-")[-1]).isdecimal()}
+    found = _RUNS.glob(f"{_stem(settings)}-*")
+    runs = (path for path in found if (path / "settings.json").exists() or is_unused(path))
+    numbered = {int(n): path for path in runs if (n := path.name.split("-")[-1]).isdecimal()}
     if not numbered:
         raise SettingsError(f"There is no run {_RUNS / _stem(settings)}-N to resume. Name one with --folder.")
     return numbered[max(numbered)]
@@ -54,16 +124,28 @@ def find(settings: RunSettings) -> Path:
 def read_settings(folder: Path) -> tuple[str, dict[str, Any]]:
     """The algorithm's name, and the arguments of its ``Settings``."""
     try:
-        saved = json.loads((folder / "settings.json").read_text())
-        algorithm = saved.pop("algorithm")
-        return algorithm, {name: tuple(v) if isinstance(v, list) else v for name, v in saved.items()}
+        saved = json.loads((folder / "settings.json").read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         raise SettingsError(f"{str(folder)!r} is not a run's folder: it has no settings.json.") from None
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise SettingsError(f"The settings.json in {str(folder)!r} is damaged: {error!r}.") from error
+    except (RecursionError, ValueError) as error:
+        raise SettingsError(f"The settings.json in {str(folder)!r} is damaged: {error}.") from error
+    if not (isinstance(saved, dict) and "algorithm" in saved):
+        raise SettingsError(f"The settings.json in {str(folder)!r} is damaged: it names no algorithm.")
+    algorithm = saved.pop("algorithm")
+    return algorithm, {name: tuple(v) if isinstance(v, list) else v for name, v in saved.items()}
 
 
-def _check_resumable(folder: Path, settings: RunSettings) -> None:
+def write_settings(folder: Path, settings: RunSettings) -> None:
+    saved = {name: v for name, v in dataclasses.asdict(settings).items() if name not in _NOT_SAVED}
+    replace(folder / "settings.json", as_json({"algorithm": settings.algorithm, **saved}, 2).encode())
+
+
+def _check_usable(folder: Path, settings: RunSettings) -> None:
+    if _may_start_afresh(folder):
+        return
+    if not settings.resume:
+        way_out = "Add --resume, or choose" if (folder / "settings.json").exists() else "Choose"
+        raise SettingsError(f"{str(folder)!r} is not empty. {way_out} another --folder.")
     algorithm, saved = read_settings(folder)
     for name, value in {"algorithm": algorithm, **{name: saved.get(name) for name in settings._kept}}.items():
         if value != getattr(settings, name):
@@ -76,7 +158,10 @@ def _check_resumable(folder: Path, settings: RunSettings) -> None:
 def _new(settings: RunSettings) -> Path:
     if settings.folder is not None:
         folder = Path(settings.folder)
-        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise SettingsError(f"{str(folder)!r} cannot be a folder: a file is in its way.") from None
         return folder
     for number in itertools.count(1):
         folder = _RUNS / f"{_stem(settings)}-{number}"
@@ -88,45 +173,59 @@ def _new(settings: RunSettings) -> Path:
 
 @contextlib.contextmanager
 def claim(settings: RunSettings) -> Iterator[Path]:
-    """Makes or finds the folder, keeps other runs out of it, and saves the settings there."""
+    """Makes or finds the folder, and keeps other runs out of it."""
     folder = find(settings) if settings.resume else _new(settings)
-    if settings.resume:
-        _check_resumable(folder, settings)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    if not (folder / _LOCK).exists():
+        # Someone else's folder gets no lock file.
+        _check_usable(folder, settings)
+    with (folder / _LOCK).open("ab") as lock:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SettingsError(f"The run in {str(folder)!r} is still going. Stop it first.") from None
-        if not settings.resume and any(folder.iterdir()):
-            raise SettingsError(f"{str(folder)!r} is not empty. Add --resume, or choose another --folder.")
-        saved = {name: v for name, v in dataclasses.asdict(settings).items() if name not in _NOT_SAVED}
-        with replacing(folder / "settings.json") as file:
-            json.dump({"algorithm": settings.algorithm, **saved}, file, indent=2)
+        except OSError as error:
+            raise OSError(error.errno, f"Cannot lock {lock.name!r}: {error.strerror}.") from error
+        _check_usable(folder, settings)
         yield folder
-    finally:
-        os.close(descriptor)
+
+
+def _read(path: Path) -> Any:
+    content = io.BytesIO(path.read_bytes())
+    try:
+        # torch writes checksums, unless it is told not to, but never reads them.
+        if content.read(2) == b"PK":
+            archive = zipfile.ZipFile(content)
+            for member in archive.infolist():
+                if member.CRC:
+                    archive.read(member)
+        content.seek(0)
+        return torch.load(content, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # The unpickler's errors are of every kind.
+        raise SettingsError(
+            f"{str(path)!r} is damaged, or holds more than tensors and numbers. Restore it, or delete it."
+        ) from error
 
 
 @contextlib.contextmanager
 def loaded(path: Path) -> Iterator[Any]:
     """A file's tensors and plain data, so that it cannot run code, for a block that puts them in place."""
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (EOFError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
-        raise SettingsError(f"{str(path)!r} is damaged, or holds more than tensors and numbers.") from error
+    state = _read(path)
     try:
         yield state
+    except SettingsError:
+        raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise SettingsError(f"{str(path)!r} does not fit the run's settings.") from error
 
 
 def write_metrics(folder: Path, rows: list[dict[str, float]]) -> None:
-    with replacing(folder / "metrics.csv") as file:
-        columns = list(dict.fromkeys(name for row in rows for name in row))
-        writer = csv.DictWriter(file, columns, lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+    text, columns = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    replace(folder / "metrics.csv", text.getvalue().encode())
 
 
 def draw_curve(folder: Path, rows: list[dict[str, float]], settings: RunSettings) -> None:
@@ -142,5 +241,6 @@ def draw_curve(folder: Path, rows: list[dict[str, float]], settings: RunSettings
         axes.axhline(settings.target, color="grey", linestyle="--", linewidth=1)
     axes.set_title(f"{settings.algorithm} on {settings.env}, seed {settings.seed}", parse_math=False)
     axes.set(xlabel="frames", ylabel="evaluation return")
-    with replacing(folder / "curve.png", "wb") as file:
-        figure.savefig(file, format="png", dpi=120)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=120)
+    replace(folder / "curve.png", picture.getbuffer())

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import importlib
-import json
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 import rlrs
 from rlrs.recipes import _folder
+from rlrs.recipes._divergence import DivergedError, has_diverged
 from rlrs.recipes._evaluation import Player, mean_and_std
 from rlrs.recipes._settings import RunSettings, SettingsError
 from rlrs.record.loggers import get_logger
@@ -29,6 +30,7 @@ __all__ = ["Result", "Run"]
 # Each use of randomness has seeds of its own, so the final episodes played no part in choosing the policy.
 _PURPOSES = ("collecting", "learning", "evaluation", "confirmation", "final")
 _STANDARD_ERRORS = 3
+_WAY_OUT = "Start anew with a lower --lr, or smaller rewards and observations."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +46,15 @@ class Result:
     seconds: float
 
 
+def _refuse_diverged(path: Path, parts: Iterable[Any]) -> None:
+    if has_diverged(parts):
+        raise SettingsError(
+            f"{str(path)!r} has diverged: it holds NaN or infinity. Start a new run, or delete it."
+        )
+
+
 class Run:
-    """The context in which a recipe trains.
+    """The context in which a recipe trains. It raises ``DivergedError`` rather than save what is not finite.
 
     Args:
         settings: With ``resume``, entering restores ``parts`` from the last checkpoint.
@@ -60,10 +69,11 @@ class Run:
         self.solved = False
         #: What is entered here is left before the final evaluation, or when the run fails.
         self.workers = contextlib.ExitStack()
-        self._player = Player(policy, settings.capture)
+        self._player = Player(policy, settings.capture, finite=True)
         self._best = -math.inf
         self._rows: list[dict[str, float]] = []
         self._losses: dict[str, Tensor] = {}
+        self._saved_frames: int | None = None
 
     def __enter__(self) -> Run:
         settings = self.settings
@@ -77,9 +87,8 @@ class Run:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(settings.threads)
             self._started = time.monotonic()
-            if (self.folder / "checkpoint.pt").exists():
-                with _folder.loaded(self.folder / "checkpoint.pt") as checkpoint:
-                    self._restore(checkpoint)
+            self._restore()
+            _folder.write_settings(self.folder, settings)
             torch.manual_seed(self.seed_for("learning"))
             self._logger = get_logger(settings.logger, str(self.folder), self.folder.resolve().name)
             if self._logger is not None:
@@ -99,17 +108,63 @@ class Run:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *exception: Any) -> None:
-        self._stack.__exit__(*exception)
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            self._stack.__exit__(kind, error, traceback)
+        except Exception as failure:
+            self._raise_divergence(failure)
+            raise
+        if isinstance(error, Exception):
+            self._raise_divergence(error)
 
-    def _restore(self, checkpoint: dict[str, Any]) -> None:
-        for name, part in self._parts.items():
-            part.load_state_dict(checkpoint["parts"][name])
-        self._rows, self._best = checkpoint["rows"], checkpoint["best"]
-        self.solved = checkpoint["solved"] and checkpoint["target"] == self.settings.target
-        last = checkpoint["rows"][-1]
-        self.frames, self.updates = last["frames"], last["updates"]
-        self._started -= last["seconds"]
+    def _raise_divergence(self, error: Exception) -> None:
+        # An actor's error arrives as the cause of another. Weights that are not finite make anything fail.
+        found = next((each for each in (error, error.__cause__) if isinstance(each, DivergedError)), None)
+        if reason := self._divergence() or found:
+            kept = "Nothing was saved yet."
+            if self._saved_frames is not None:
+                kept = f"{str(self.folder / 'checkpoint.pt')!r} is as it was at frame {self._saved_frames:,}."
+            raise DivergedError(f"Stopped after {self.frames:,} frames. {reason} {kept}") from error
+
+    def _bad_loss(self) -> str | None:
+        for name, loss in self._losses.items():
+            if not math.isfinite(value := loss.item()):
+                return f"Training diverged: {name} is {value}. {_WAY_OUT}"
+        return None
+
+    def _divergence(self) -> str | None:
+        if (reason := self._bad_loss()) is None and has_diverged(self._parts.values()):
+            return f"Training diverged: the weights or their gradients are not finite. {_WAY_OUT}"
+        return reason
+
+    def _kept(self) -> dict[str, Any]:
+        return {name: getattr(self.settings, name) for name in ("algorithm", *self.settings._kept)}
+
+    def _restore(self) -> None:
+        best, path = self.folder / "policy.pt", self.folder / "checkpoint.pt"
+        if best.exists():
+            # It is needed only at the end, which is too late to find it damaged.
+            own = copy.deepcopy(self._policy.state_dict())
+            with _folder.loaded(best) as weights:
+                self._policy.load_state_dict(weights)
+            _refuse_diverged(best, [self._policy])
+            self._policy.load_state_dict(own)
+        if not path.exists():
+            return
+        with _folder.loaded(path) as checkpoint:
+            for name, value in self._kept().items():
+                if (saved := checkpoint.get("kept", {}).get(name, value)) != value:
+                    found = f"it has {name}={saved!r}, not {value!r}"
+                    raise SettingsError(f"{str(path)!r} does not fit the run's settings: {found}.")
+            for name, part in self._parts.items():
+                part.load_state_dict(checkpoint["parts"][name])
+            self._rows, self._best = checkpoint["rows"], float(checkpoint["best"])
+            self.solved = checkpoint["solved"] and checkpoint["target"] == self.settings.target
+            last = checkpoint["rows"][-1]
+            self.frames, self.updates = int(last["frames"]), int(last["updates"])
+            self._started -= last["seconds"]
+        _refuse_diverged(path, self._parts.values())
+        self._saved_frames = self.frames
 
     def seed_for(self, purpose: str) -> int:
         """A seed for "collecting", say, that depends on the run's seed and on the frames so far."""
@@ -128,9 +183,12 @@ class Run:
     def advance(self, frames: int) -> None:
         """Note that ``frames`` have been collected in all, and evaluate if it is time."""
         self.frames = frames
+        if reason := self._bad_loss():
+            raise DivergedError(reason)
         self._bar.update(min(frames, self.settings.frames) - self._bar.n)
         every, last = self.settings.eval_every, self._rows[-1]["frames"] if self._rows else 0
-        if frames // every > last // every:
+        # The last frames are evaluated by ``finish``, after their updates.
+        if frames // every > last // every and frames < self.settings.frames:
             self._evaluate()
 
     def _play(self, purpose: str, episodes: int) -> tuple[float, float]:
@@ -139,16 +197,22 @@ class Run:
         return mean_and_std(returns)
 
     def _evaluate(self) -> None:
+        if reason := self._divergence():
+            raise DivergedError(reason)
         target, episodes = self.settings.target, self.settings.eval_episodes
         mean, std = self._play("evaluation", episodes)
         if target is not None and mean >= target:
             episodes = self.settings.final_episodes
             mean, std = self._play("confirmation", episodes)
             self.solved = mean - _STANDARD_ERRORS * std / math.sqrt(episodes) >= target
-        if self.solved or mean >= self._best or not (self.folder / "policy.pt").exists():
-            self._best = -math.inf if math.isnan(mean) else mean
-            with _folder.replacing(self.folder / "policy.pt", "wb") as file:
-                torch.save(self._policy.state_dict(), file)
+        # The result of an earlier end is not that of the files that follow.
+        (self.folder / "result.json").unlink(missing_ok=True)
+        score = mean if math.isfinite(mean) else -math.inf
+        if self.solved or score >= self._best or not (self.folder / "policy.pt").exists():
+            self._best = score
+            _folder.save(self.folder / "policy.pt", self._policy.state_dict())
+        if self._rows and self._rows[-1]["frames"] == self.frames:
+            self._rows.pop()
         row = {"frames": self.frames, "updates": self.updates, "seconds": self._seconds()}
         row |= {"return": mean, "return_std": std, "episodes": episodes}
         self._rows.append(row | {name: loss.item() for name, loss in self._losses.items()})
@@ -162,16 +226,22 @@ class Run:
 
     def _save(self) -> None:
         parts = {name: part.state_dict() for name, part in self._parts.items()}
-        state = {"rows": self._rows, "best": self._best, "solved": self.solved}
-        with _folder.replacing(self.folder / "checkpoint.pt", "wb") as file:
-            torch.save({"parts": parts, "target": self.settings.target, **state}, file)
+        state: dict[str, Any] = {"rows": self._rows, "best": self._best, "solved": self.solved}
+        state |= {"parts": parts, "target": self.settings.target, "kept": self._kept()}
+        _folder.save(self.folder / "checkpoint.pt", state)
+        self._saved_frames = self.frames
         _folder.write_metrics(self.folder, self._rows)
 
     def finish(self) -> Result:
         """Stop the actors, give the policy its best weights, and evaluate it on new episodes."""
         self.workers.close()
         saved = self._rows and (self.folder / "policy.pt").exists()
-        if not saved or self._rows[-1]["updates"] < self.updates:
+        if saved and (
+            self.solved or (self._saved_frames, self._rows[-1]["updates"]) == (self.frames, self.updates)
+        ):
+            # A kill may have come between the checkpoint and the metrics.
+            _folder.write_metrics(self.folder, self._rows)
+        else:
             self._evaluate()
         self._bar.close()
         with _folder.loaded(self.folder / "policy.pt") as weights:
@@ -179,7 +249,7 @@ class Run:
         episodes = self.settings.final_episodes
         mean, std = self._play("final", episodes)
         result = Result(self.folder, mean, std, episodes, self.frames, self.updates, self._seconds())
-        with _folder.replacing(self.folder / "result.json") as file:
-            json.dump({name: v for name, v in vars(result).items() if name != "folder"}, file, indent=2)
+        figures = {name: value for name, value in vars(result).items() if name != "folder"}
+        _folder.replace(self.folder / "result.json", _folder.as_json(figures, 2).encode())
         _folder.draw_curve(self.folder, self._rows, self.settings)
         return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
@@ -11,7 +12,13 @@ from typing import Any, ClassVar, Literal, TypeVar
 import torch
 from tyro.conf import Positional
 
-__all__ = ["ReplaySettings", "RunSettings", "SettingsError"]
+__all__ = ["LONGEST", "MOST_COPIES", "MOST_EPISODES", "ReplaySettings", "RunSettings", "SettingsError"]
+
+#: The most frames or updates in a schedule.
+LONGEST = 2**63 - 1
+MOST_COPIES, MOST_EPISODES = 2**16, 10**6
+# What a table can hold, and what a batch of it can.
+_MOST_ROWS = 2**31
 
 _TARGETS = {"CartPole-v1": 475.0, "Pendulum-v1": -200.0, "Acrobot-v1": -100.0, "LunarLander-v3": 200.0}
 
@@ -33,7 +40,11 @@ def _plain(name: str, kind: str, value: Any) -> Any:
     if kind in ("int", "float", "float | None"):
         if not (isinstance(value, numbers.Real) and (kind != "int" or value % 1 == 0)):
             raise SettingsError(f"{name} must be a {'whole ' * (kind == 'int')}number, but got {value!r}.")
-        return int(float(value)) if kind == "int" else float(value)
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise SettingsError(f"{name} must be less than {sys.float_info.max:.0e}.")
+        return int(value) if kind == "int" else float(value)  # type: ignore[call-overload]
+    if kind == "bool" and isinstance(value, str):
+        raise SettingsError(f"{name} must be true or false, but got the string {value!r}.")
     return str(value) if kind in ("str", "Positional[str]") else value
 
 
@@ -104,17 +115,22 @@ class RunSettings:
             value = getattr(self, name)
             for number in value if isinstance(value, tuple) else (value,):
                 if not (low <= number <= high and math.isfinite(number)):
-                    span = f"{low} or more" if high == math.inf else f"from {low} to {high}"
+                    only_low = high == math.inf or (number < low and high > 1)
+                    span = f"{low} or more" if only_low else f"from {low} to {high}"
                     raise SettingsError(f"{name} must be {span}, but got {value}.")
 
     def __post_init__(self) -> None:
         for each in fields(self):
             object.__setattr__(self, each.name, _plain(each.name, str(each.type), getattr(self, each.name)))
         self._require(0, 2**32 - 1, "seed")
-        self._require(0, math.inf, "actors", "lr")
+        self._require(0, math.inf, "lr")
         self._require(0, 1, "gamma")
-        self._require(1, math.inf, "frames", "threads", "hidden", "batch_size", "frames_per_batch")
-        self._require(1, math.inf, "eval_every", "eval_episodes", "final_episodes", "eval_steps")
+        self._require(0, 1024, "actors")
+        self._require(1, 1024, "threads")
+        self._require(1, 2**24, "hidden")
+        self._require(1, _MOST_ROWS, "frames_per_batch")
+        self._require(1, MOST_EPISODES, "eval_episodes", "final_episodes")
+        self._require(1, math.inf, "frames", "batch_size", "eval_every", "eval_steps")
         if self.target is not None and not math.isfinite(self.target):
             raise SettingsError(f"target must be a finite number or None, but got {self.target}.")
         if self.logger not in (None, "tensorboard", "wandb"):
@@ -143,8 +159,9 @@ class ReplaySettings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(1, math.inf, "n_step")
-        self._require(1e-3, math.inf, "samples_per_frame")
+        self._require(1, _MOST_ROWS, "capacity", "batch_size", "random_frames")
+        self._require(1, 2**16, "n_step")
+        self._require(1e-3, 2**24, "samples_per_frame")
         # With fewer rows, none might have a whole n-step window, and the learner would never start.
         self._require(self.n_step * max(self.actors, 1), math.inf, "random_frames")
         self._require(self.random_frames + self.frames_per_batch * max(self.actors, 1), math.inf, "capacity")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 
 import torch
@@ -11,11 +10,12 @@ from torch import Tensor, nn
 
 from rlrs.envs import EnvBase
 from rlrs.objectives import DDPGLoss, SoftUpdate
-from rlrs.recipes._environments import action_bounds, make_env
+from rlrs.recipes._environments import action_bounds
 from rlrs.recipes._experience import open_table, replay
 from rlrs.recipes._networks import critic, deterministic_actor, with_noise
 from rlrs.recipes._run import Result, Run
 from rlrs.recipes._settings import ReplaySettings
+from rlrs.recipes._sizes import sized_env
 
 __all__ = ["Settings", "make_policy", "train"]
 
@@ -48,7 +48,7 @@ def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
 def train(settings: Settings) -> Result:
     """Train a policy, and save it in the run's folder."""
     torch.manual_seed(settings.seed)
-    with contextlib.closing(make_env(settings.env)) as env:
+    with sized_env(settings) as env:
         policy, spec = make_policy(settings, env), action_bounds(env).to(settings.device)
         loss = DDPGLoss(policy, critic(settings, env), delay_actor=True)
     loss.make_value_estimator(gamma=settings.gamma)

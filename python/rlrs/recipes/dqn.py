@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +14,13 @@ from rlrs.data import PrioritizedSampler
 from rlrs.envs import EnvBase
 from rlrs.modules import ConvNet, EGreedyModule, QValueActor
 from rlrs.objectives import DQNLoss, HardUpdate
-from rlrs.recipes._environments import STACKED_FRAMES, action_count, make_env, observation_size
+from rlrs.recipes._divergence import DivergedError
+from rlrs.recipes._environments import STACKED_FRAMES, action_count, observation_size
 from rlrs.recipes._experience import open_table, replay
 from rlrs.recipes._networks import mlp
 from rlrs.recipes._run import Result, Run
-from rlrs.recipes._settings import ReplaySettings
+from rlrs.recipes._settings import LONGEST, ReplaySettings
+from rlrs.recipes._sizes import sized_env
 
 __all__ = ["Settings", "make_policy", "train"]
 
@@ -60,7 +60,7 @@ class Settings(ReplaySettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(0, 1, "eps_end", "alpha", "beta")
-        self._require(1, math.inf, "eps_frames", "target_every")
+        self._require(1, LONGEST, "eps_frames", "target_every")
 
 
 class _FromBytes(nn.Module):
@@ -89,7 +89,7 @@ def _newest_frames(steps: TensorDictBase) -> TensorDictBase:
 def train(settings: Settings) -> Result:
     """Train a policy, and save it in the run's folder."""
     torch.manual_seed(settings.seed)
-    with contextlib.closing(make_env(settings.env)) as env:
+    with sized_env(settings) as env:
         policy, pixels = make_policy(settings, env), "pixels" in env.observation_spec
         greedy = EGreedyModule(
             env.action_spec, 1.0, settings.eps_end, settings.eps_frames, device=settings.device
@@ -115,5 +115,8 @@ def train(settings: Settings) -> Result:
         explorer, postproc = TensorDictSequential(policy, greedy), _newest_frames if pixels else None
         for batch in replay(run, explorer, table, anneal=greedy.step, postproc=postproc):
             run.updated(loss=step(batch))
-            table.update_tensordict_priority(batch)
+            try:
+                table.update_tensordict_priority(batch)
+            except ValueError as error:
+                raise DivergedError("The TD errors are not finite. Lower the rewards or --lr.") from error
         return run.finish()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 from dataclasses import dataclass
 
 import torch
@@ -16,11 +14,12 @@ from rlrs.envs import EnvBase
 from rlrs.modules import ProbabilisticActor, ValueOperator
 from rlrs.objectives import ClipPPOLoss
 from rlrs.objectives.value import GAE
-from rlrs.recipes._environments import action_count, make_env, observation_size
+from rlrs.recipes._environments import action_count, observation_size
 from rlrs.recipes._experience import rollouts
 from rlrs.recipes._networks import gaussian_actor, mlp
 from rlrs.recipes._run import Result, Run
-from rlrs.recipes._settings import RunSettings, SettingsError
+from rlrs.recipes._settings import MOST_COPIES, RunSettings, SettingsError
+from rlrs.recipes._sizes import sized_env
 
 __all__ = ["Settings", "make_policy", "train"]
 
@@ -51,7 +50,8 @@ class Settings(RunSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(0, 1, "lmbda", "clip", "entropy")
-        self._require(1, math.inf, "envs", "epochs")
+        self._require(1, MOST_COPIES, "envs")
+        self._require(1, 2**16, "epochs")
         if self.envs % max(self.actors, 1) or self.frames_per_batch % self.envs:
             raise SettingsError(
                 f"actors must divide envs, and envs frames_per_batch, but they are {self.actors}, "
@@ -75,7 +75,7 @@ def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
 def train(settings: Settings) -> Result:
     """Train a policy, and save it in the run's folder."""
     torch.manual_seed(settings.seed)
-    with contextlib.closing(make_env(settings.env)) as env:
+    with sized_env(settings) as env:
         policy = make_policy(settings, env)
         value = ValueOperator(mlp(settings, observation_size(env), 1, nn.Tanh))
     advantage = GAE(gamma=settings.gamma, lmbda=settings.lmbda, value_network=value, device=settings.device)

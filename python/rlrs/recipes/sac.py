@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from dataclasses import dataclass
 
@@ -12,11 +11,11 @@ from torch import Tensor, nn
 
 from rlrs.envs import EnvBase
 from rlrs.objectives import SACLoss, SoftUpdate
-from rlrs.recipes._environments import make_env
 from rlrs.recipes._experience import open_table, replay
 from rlrs.recipes._networks import critic, gaussian_actor
 from rlrs.recipes._run import Result, Run
 from rlrs.recipes._settings import ReplaySettings
+from rlrs.recipes._sizes import sized_env
 
 __all__ = ["Settings", "make_policy", "train"]
 
@@ -51,7 +50,7 @@ def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
 def train(settings: Settings) -> Result:
     """Train a policy, and save it in the run's folder."""
     torch.manual_seed(settings.seed)
-    with contextlib.closing(make_env(settings.env)) as env:
+    with sized_env(settings) as env:
         policy, critics = make_policy(settings, env), [critic(settings, env), critic(settings, env)]
     loss = SACLoss(policy, critics, loss_function="l2", alpha_init=settings.alpha_init)
     loss.make_value_estimator(gamma=settings.gamma)

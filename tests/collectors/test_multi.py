@@ -14,25 +14,10 @@ from rlrs.collectors import AsyncCollector, Collector, MultiAsyncCollector, Mult
 from rlrs.collectors._weights import SharedWeights
 from rlrs.envs import GymWrapper, SerialEnv
 from rlrs.envs._processes import Worker, stop
-from rlrs.envs._shared_memory import Block
 from tests.collectors.policies import assert_episodes_are_whole, fill, stamp
 from tests.envs.toys import Chat, Screen, Walk, assert_same, cartpole, counter, is_gone, wait_until
 
 BOTH = pytest.mark.parametrize("kind", [MultiSyncCollector, MultiAsyncCollector])
-
-
-@pytest.fixture
-def make():
-    """Makes collectors, and shuts them down after the test."""
-    made = []
-
-    def build(kind, *args, **kwargs):
-        made.append(kind(*args, **kwargs))
-        return made[-1]
-
-    yield build
-    for collector in made:
-        collector.shutdown(raise_on_error=False)
 
 
 def all_gone(collector):
@@ -129,7 +114,7 @@ class Reader:
     def __init__(self, weights, size, locks):
         self.weights, self.policy = copy.copy(weights), stamp(size)
         if not locks:
-            Block.locked = lambda *args, **kwargs: contextlib.nullcontext()
+            SharedWeights._lock = lambda *args: True
 
     def sees_a_mix(self, versions):
         seen = set()
@@ -149,7 +134,7 @@ class Reader:
 def test_a_reader_never_takes_half_an_update_unless_the_lock_is_removed(locks):
     size = 1 << 20
     sources = [fill(stamp(size), 0), stamp(size)]
-    weights = SharedWeights(sources[0])
+    weights = SharedWeights(sources[0], 1)
     worker = Worker(lambda: Reader(weights, size, locks), "Reader", method=None, threads=1)
     worker.receive()
     worker.call("sees_a_mix", 60 if locks else 10**9)

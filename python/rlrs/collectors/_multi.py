@@ -16,15 +16,18 @@ from torch import nn
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._single import Collector, one_policy
 from rlrs.collectors._weights import SharedWeights
-from rlrs.collectors._workers import Actor, Board, Place, SharedBatches
+from rlrs.collectors._workers import Actor, Board, Place, SharedBatches, end
 from rlrs.data import ReplayBuffer
+from rlrs.data.replay_buffers._keys import positive
 from rlrs.envs._frames import stack
-from rlrs.envs._processes import WithSharedTensors, Worker, receive_all, stop, stop_with, with_news
+from rlrs.envs._processes import WithSharedTensors, Worker, receive_all, stop_with, with_news
 from rlrs.envs.env_creator import one_each
 
 __all__ = ["AsyncCollector", "MultiAsyncCollector", "MultiSyncCollector"]
 
 _FOR_EACH_WORKER = ("device", "storing_device", "policy_device", "env_device", "create_env_kwargs")
+# Of workers, and of the threads of one process.
+_MOST = 4096
 
 
 class _MultiCollector(BaseCollector):
@@ -66,14 +69,15 @@ class _MultiCollector(BaseCollector):
             num_workers = len(create_env_fn) if isinstance(create_env_fn, Sequence) else 1
         if num_workers < 1:
             raise ValueError("A collector needs at least one worker.")
-        self.num_workers = num_workers
+        self.num_workers = positive("num_workers", num_workers, _MOST)
+        positive("num_sub_threads", num_sub_threads, _MOST)
         self.cat_results: Any = cat_results
         self.update_at_each_batch = update_at_each_batch
         # TorchRL's workers read the learner's own tensors, so some scripts never send weights.
         self._follows_policy = policy is not None
         self.policy = one_policy(policy, policy_factory)
         if num_threads is not None:
-            torch.set_num_threads(num_threads)
+            torch.set_num_threads(positive("num_threads", num_threads, _MOST))
 
         each = {name: one_each(name, kwargs.pop(name, None), num_workers) for name in _FOR_EACH_WORKER}
         each["create_env_fn"] = one_each("create_env_fn", create_env_fn, num_workers)
@@ -92,18 +96,20 @@ class _MultiCollector(BaseCollector):
         ]
         kwargs["storing_device"] = None if all(device is None for device in self._devices) else "cpu"
 
-        self._weights = SharedWeights(self.policy) if isinstance(self.policy, nn.Module) else None
+        self._weights = (
+            SharedWeights(self.policy, num_workers) if isinstance(self.policy, nn.Module) else None
+        )
         self._board = Board(num_workers)
         self._shared = SharedBatches(*((num_workers, 1) if self._in_step else (1, num_workers)))
         self._ordered, self._turn, self._orders_each = 0, 0, 1
         # Batches that came while the workers were asked for something else, and are yielded next.
         self._early: list[tuple[Actor, Any, Place | None]] = []
         self._processes: list[Worker] = []
+        self._actors: list[Actor] = []
         stop_with(self, self._processes)
         # A pickle of its own makes the policy a copy, even if its tensors are in shared memory.
         copied = cloudpickle.dumps({"policy": policy, "policy_factory": policy_factory})
         with self._ending_on_failure():
-            self._actors = []
             for index in range(num_workers):
                 options = kwargs | {name: values[index] for name, values in each.items()}
                 arguments = (copied, options, self._weights, self._board)
@@ -135,7 +141,7 @@ class _MultiCollector(BaseCollector):
         except BaseException:
             self.closed = True
             self._board.cell(-1)[...] = 1
-            stop(self._processes, 0.5)
+            self._release(0.5, True)
             raise
 
     def _order(self, actor: Actor, before: int, place: Place | None, row: int) -> None:
@@ -204,7 +210,12 @@ class _MultiCollector(BaseCollector):
         self._board.cell(-1)[...] = 1
 
     def _release(self, timeout: float | None, close_env: bool) -> None:
-        stop(self._processes, 5.0 if timeout is None else timeout)
+        for actor in self._actors:
+            actor.close()
+        end(self._processes, 5.0 if timeout is None else timeout)
+        self._board.close()
+        self._shared.blocks.clear()
+        self._weights, self._early = None, []
 
     def _follow_policy(self) -> None:
         if self._weights is not None and (self.update_at_each_batch or self._follows_policy):
@@ -212,6 +223,8 @@ class _MultiCollector(BaseCollector):
 
     def _publish(self, weights: Any) -> None:
         self._follows_policy = False
+        if self.closed:
+            return
         if self._weights is not None:
             self._weights.publish(self.policy if weights is None else weights)
         elif weights is not None:
@@ -290,7 +303,7 @@ class MultiSyncCollector(_MultiCollector):
     Args:
         create_env_fn: A list with a function, or an environment, for each worker. Lambdas will do.
         policy: As in ``Collector``.
-        num_workers: The number of workers, if ``create_env_fn`` is one function for all.
+        num_workers: The number of workers, if ``create_env_fn`` is one function for all. At most 4,096.
         frames_per_batch: The steps in a batch, over all workers.
         cat_results: By default, batches are ``[workers, *envs, time]``. A number is a dimension to
             concatenate the workers' batches along instead.

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
+import itertools
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,9 +19,9 @@ from rlrs.envs._shared_memory import Block, Layout
 
 __all__: list[str] = []
 
-# A block's lock keeps out other processes, and this one keeps out other threads.
+# A slot's lock keeps out other processes, and this one keeps out other threads.
 _THREADS = threading.Lock()
-_VERSION = ("version",)
+_HEADER = 64
 
 
 def weights_of(source: Any) -> dict[str, Tensor]:
@@ -36,35 +39,62 @@ def weights_of(source: Any) -> dict[str, Tensor]:
 
 
 class SharedWeights:
-    """Room for the weights of ``policy``. A pickled copy, or a forked one, is a view of the same memory."""
+    """Room for the weights of ``policy``, for this process and for ``workers`` others that get it pickled.
 
-    def __init__(self, policy: nn.Module) -> None:
+    An update is written into a slot that nobody reads, and then named the newest. There is a slot for each
+    worker to be stuck in and two more, so the learner never waits. A slot takes memory once it is written.
+    """
+
+    def __init__(self, policy: nn.Module, workers: int = 0) -> None:
         weights = weights_of(policy)
         for name, value in weights.items():
             if nn.parameter.is_lazy(value):
                 raise ValueError(f"The policy's {name} is not initialized. Call the policy once on a reset.")
         self._kinds = {name: (value.shape, value.dtype) for name, value in weights.items()}
         fields: Any = {name: ((value.nbytes,), np.dtype(np.uint8)) for name, value in weights.items()}
-        self._layout = Layout({_VERSION: ((), np.dtype(np.int64)), **fields})
-        self._block = Block.shared(self._layout.size)
+        self._layout, self._slots = Layout(fields), workers + 2
+        size = _HEADER + self._slots * self._layout.size
+        self._block = Block.shared(size) if workers else Block(size)
         self._map()
 
     def _map(self) -> None:
-        arrays = self._layout.view(self._block.lease())
-        # The version counts the updates. It is negative during one, and stays so if Ctrl-C interrupts it.
-        self._version, self._taken = arrays.pop(_VERSION), 0
-        self._tensors = {
-            name: torch.from_numpy(arrays[name]).view(dtype).view(shape)
-            for name, (shape, dtype) in self._kinds.items()
-            if shape.numel()
-        }
+        self._memory = self._block.lease()
+        # The number of updates times the number of slots, plus the slot of the last. That slot is whole.
+        self._newest, self._taken = self._memory[:8].view(np.int64)[0, ...], 0
+        self._views: dict[int, dict[str, Tensor]] = {}
+
+    def _tensors(self, slot: int) -> dict[str, Tensor]:
+        if slot not in self._views:
+            arrays = self._layout.view(self._memory[_HEADER + slot * self._layout.size :])
+            self._views[slot] = {
+                name: torch.from_numpy(arrays[name]).view(dtype).view(shape)
+                for name, (shape, dtype) in self._kinds.items()
+                if shape.numel()
+            }
+        return self._views[slot]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_kinds", "_layout", "_block")}
+        return {name: vars(self)[name] for name in ("_kinds", "_layout", "_slots", "_block")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._map()
+
+    def _lock(self, slot: int, how: int) -> bool:
+        try:
+            if self._block.descriptor >= 0:
+                fcntl.lockf(self._block.descriptor, how, 1, slot)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def _trying(self, slot: int, how: int) -> Iterator[bool]:
+        """Whether the slot is locked for this block. The kernel releases the lock of a process that dies."""
+        try:
+            yield self._lock(slot, how | fcntl.LOCK_NB)
+        finally:
+            self._lock(slot, fcntl.LOCK_UN)
 
     @torch.no_grad()
     def publish(self, source: Any) -> None:
@@ -78,20 +108,24 @@ class SharedWeights:
                 )
         if isinstance(source, nn.Module) and len(weights) > len(self._kinds):
             raise ValueError(f"The policy has no place for {sorted(weights.keys() - self._kinds.keys())}.")
-        with _THREADS, self._block.locked():
-            version = abs(int(self._version)) + 1
-            self._version[...] = -version
-            for name, shared in self._tensors.items():
-                shared.copy_(weights[name])
-            self._version[...] = version
+        with _THREADS:
+            updates, newest = divmod(int(self._newest), self._slots)
+            for slot in itertools.cycle(slot for slot in range(self._slots) if slot != newest):
+                with self._trying(slot, fcntl.LOCK_EX) as held:
+                    if held:
+                        for name, shared in self._tensors(slot).items():
+                            shared.copy_(weights[name])
+                        break
+            self._newest[...] = (updates + 1) * self._slots + slot
 
     def take(self, policy: nn.Module) -> None:
         """Copy the weights into ``policy``, if there are new ones."""
-        if self._version == self._taken:
-            return
-        weights = weights_of(policy)
-        with torch.no_grad(), _THREADS, self._block.locked(exclusive=False):
-            if self._version > 0:
-                for name, shared in self._tensors.items():
-                    weights[name].copy_(shared)
-                self._taken = int(self._version)
+        while (seen := int(self._newest)) != self._taken:
+            slot = seen % self._slots
+            with torch.no_grad(), _THREADS, self._trying(slot, fcntl.LOCK_SH) as held:
+                if held and self._newest == seen:
+                    weights = weights_of(policy)
+                    for name, shared in self._tensors(slot).items():
+                        weights[name].copy_(shared)
+                    self._taken = seen
+                    return

@@ -26,6 +26,13 @@ __all__: list[str] = []
 _RESTARTS_IN_A_ROW = 3
 
 
+def end(workers: list[Worker], grace: float) -> None:
+    """Stop the workers, and close the pipes that watch them. ``Process.close`` would hide exit codes."""
+    stop(workers, grace)
+    for worker in workers:
+        worker.process._popen.close()
+
+
 class Board:
     """Numbers that the parent and its workers share: a flag to stop, and each worker's count of episodes."""
 
@@ -35,6 +42,10 @@ class Board:
     def cell(self, index: int) -> np.ndarray:
         """A worker's count or, at -1, the flag."""
         return self._block.lease().view(np.int64)[index, ...]
+
+    def close(self) -> None:
+        """Let go of the shared memory."""
+        self._block = Block(self._block.size)
 
 
 class RemoteCollector:
@@ -52,8 +63,10 @@ class RemoteCollector:
     def frames_per_batch(self) -> int:
         return self._collector.frames_per_batch
 
-    def attach(self, block: Block, number: int, layout: Layout, row: int) -> None:
+    def collect_into(self, block: Block, layout: Layout, row: int, frames: int, number: int) -> Any:
+        """``collect``, into a block that this worker has not seen."""
         self._columns[number] = {key: column[row] for key, column in layout.view(block.lease()).items()}
+        return self.collect(frames, number)
 
     def collect(self, frames: int, number: int | None) -> TensorDictBase | bool:
         """Collect into the replay buffer or a shared block and say whether it worked; or return the batch."""
@@ -175,9 +188,9 @@ class Actor:
             self._deaths_in_a_row += 1
             if not self._restart or self._deaths_in_a_row > _RESTARTS_IN_A_ROW:
                 raise death
-            logging.getLogger("rlrs").warning("%s Starting another in its place.", death)
+            logging.getLogger("rlrs").warning("%s Starting another in its place.", str(death))
             self._processes.remove(self.worker)
-            stop([self.worker], 0.0)
+            end([self.worker], 0.0)
             self.restarts += 1
             self._launch()
             try:
@@ -190,10 +203,10 @@ class Actor:
 
     def _send(self, frames: int, place: Place | None, row: int) -> None:
         if place is not None and place.number not in self._attached:
-            self.worker.call_with_block("attach", place.block, place.number, place.layout, row)
-            self.worker.receive()
+            self.worker.call_with_block("collect_into", place.block, place.layout, row, frames, place.number)
             self._attached.add(place.number)
-        self.worker.call("collect", frames, None if place is None else place.number)
+        else:
+            self.worker.call("collect", frames, None if place is None else place.number)
 
     def order(self, frames: int, place: Place | None, row: int) -> None:
         """Ask for a batch, which follows ``frames`` others, in a row of ``place``."""
@@ -212,6 +225,11 @@ class Actor:
             return None
         self._deaths_in_a_row = 0
         return answer, self.orders.pop(0)[1]
+
+    def close(self) -> None:
+        """Let go of what a replacement would be made from, and of the places of unanswered orders."""
+        self._restart, self.orders = False, []
+        vars(self).pop("_make", None)
 
     def ask(self, method: str, *args: Any) -> Any:
         """Call a method of a worker that has no orders."""

@@ -8,13 +8,25 @@ import string
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs.common import EnvBase
 from rlrs.envs.llm._prompts import Record, records
-from rlrs.modules.llm._rows import Padded, dense, has, is_chat, objects, path, read, read_rows, span
+from rlrs.modules.llm._rows import (
+    MOST_ROWS,
+    Padded,
+    dense,
+    has,
+    is_chat,
+    objects,
+    path,
+    read,
+    read_rows,
+    span,
+)
 
 _RESPONSE_MASK, _ASSISTANT_MASK = "attention_mask_response", ("masks", "all_assistant_mask")
 
@@ -33,7 +45,7 @@ class LLMEnv(EnvBase):
             come without their padding.
         batch_size: The number of prompts at a time; by default a DataLoader's, or else a single one.
         repeats: The number of consecutive rows that get each prompt. The environment has
-            ``batch_size * repeats`` rows.
+            ``batch_size * repeats`` rows, at most 2**20.
         from_text: Whether prompts and responses are text, rather than tokens.
         str_key: The key of a text prompt.
         token_key: The key of a prompt's tokens, which are padded on the left.
@@ -70,9 +82,11 @@ class LLMEnv(EnvBase):
             )
         if batch_size is None:
             batch_size = getattr(dataloader, "batch_size", None)
-        prompts = 1 if batch_size is None else int(torch.tensor(batch_size).prod())
+        prompts = 1 if batch_size is None else int(math.prod(np.ravel(batch_size).tolist()))
         if prompts < 1 or repeats < 1:
             raise ValueError(f"batch_size and repeats must be positive, but got {batch_size} and {repeats}.")
+        if prompts * repeats > MOST_ROWS:
+            raise ValueError(f"batch_size * repeats can be at most {MOST_ROWS}, but got {prompts * repeats}.")
         single = batch_size is None and repeats == 1
         super().__init__(device=device, batch_size=() if single else (prompts * repeats,))
         # Not submodules, so that a reward model stays out of the environment's parameters and modes.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +15,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlrs._arguments import require_defaults
-from rlrs.modules.llm._rows import Padded, is_chat, span
+from rlrs.modules.llm._chosen import ChosenTokens
+from rlrs.modules.llm._rows import MOST_ROWS, Padded, is_chat, span
 from rlrs.modules.llm._scores import Exchange, Scores, entropy_of, log_policy_of, log_prob_of
 from rlrs.modules.llm._stopping import record_stops
 
-# Whole sequences are scored a few rows at a time, so that about this many logits exist at once.
+# Sequences are scored a few rows at a time, so that about this many logits exist at once.
 _LOGITS_AT_ONCE = 2**25
 # Arguments of ``generate`` that are not fields of a generation config.
 _GENERATE_ONLY = {
@@ -218,6 +220,11 @@ class CausalLM(TensorDictModuleBase):
     def _respond(self, prompt: Padded, samples: int) -> tuple[Padded, Scores]:
         """``samples`` responses to each prompt, one after another."""
         self._warn_of_dropout()
+        if samples * len(prompt.values) > MOST_ROWS:
+            raise ValueError(
+                f"{samples} responses to each of {len(prompt.values)} prompts are more than the {MOST_ROWS} "
+                "that can be generated at once. Ask for fewer at a time."
+            )
         width, home = prompt.values.shape[1], prompt.values.device
         asked = self._setting("max_new_tokens") or max(
             1, (self.generate_kwargs.get("max_length") or 0) - width
@@ -232,13 +239,19 @@ class CausalLM(TensorDictModuleBase):
                 "Beam search with stop_strings or stopping_criteria is not implemented."
             )
         inputs = self._on_model_device(prompt)
-        out = getattr(self.model, "module", self.model).generate(
-            input_ids=inputs.values,
-            attention_mask=inputs.mask.long(),
-            return_dict_in_generate=True,
-            output_logits=wants_scores and not beams,
-            **options,
-        )
+        chosen = ChosenTokens(width, self.temperature, "logits_to_keep" in self._accepted)
+        # A beam search reorders its rows, and with a chosen cache `generate` may compile the model.
+        watches = wants_scores and not (beams or self._setting("cache_implementation"))
+        if watches:
+            options["stopping_criteria"] = [*(options.get("stopping_criteria") or ()), chosen]
+        with self._core.register_forward_hook(chosen.watch) if watches else contextlib.nullcontext():
+            out = getattr(self.model, "module", self.model).generate(
+                input_ids=inputs.values,
+                attention_mask=inputs.mask.long(),
+                return_dict_in_generate=True,
+                output_logits=self.return_logits and watches,
+                **options,
+            )
         tokens = out.sequences[:, width:]
         mask = _through_first(self._is_end(tokens))
         if recorder is not None:
@@ -246,13 +259,10 @@ class CausalLM(TensorDictModuleBase):
         response = Padded(tokens.masked_fill(~mask, self._pad_token), mask).to(home)
         if not wants_scores:
             return response, Scores(None)
-        if beams:
-            # The logits of a beam search belong to beams that were then reordered.
+        log_probs, logits = chosen.log_probs(tokens.shape[1]), None
+        if log_probs is None:
+            del out
             return response, self._score(prompt.repeated(samples), response)
-        temperature, logits = self.temperature, None
-        steps = zip(out.logits, tokens.unbind(1), strict=True)
-        picked = [log_prob_of(log_policy_of(step, temperature), token) for step, token in steps]
-        log_probs = torch.stack(picked, 1)
         if self.return_logits:
             logits = torch.stack(out.logits, 1).masked_fill_(~mask[..., None], 0).to(home)
         return response, Scores(log_probs.masked_fill(~mask, 0).to(home), logits)
@@ -281,13 +291,26 @@ class CausalLM(TensorDictModuleBase):
         if not count:
             raise ValueError("Every response is empty, so there is nothing to score.")
         prompt, response = self._on_model_device(prompt), self._on_model_device(response)
-        logits, padding = self._last_logits(prompt.followed_by(response), count), ~response.mask
-        log_policy = log_policy_of(logits, temperature or self.temperature)
-        return Scores(
-            log_prob_of(log_policy, response.values).masked_fill(padding, 0).to(home),
-            logits.float().masked_fill(padding[..., None], 0).to(home) if self.return_logits else None,
-            entropy_of(log_policy).masked_fill(padding, 0).to(home) if entropy else None,
-        )
+        full = prompt.followed_by(response)
+
+        def score(values: Tensor, mask: Tensor) -> Scores:
+            logits, padding = self._last_logits(Padded(values, mask), count), ~mask[:, -count:]
+            log_policy = log_policy_of(logits, temperature or self.temperature)
+            return Scores(
+                log_prob_of(log_policy, values[:, -count:]).masked_fill(padding, 0).to(home),
+                logits.float().masked_fill(padding[..., None], 0).to(home) if self.return_logits else None,
+                entropy_of(log_policy).masked_fill(padding, 0).to(home) if entropy else None,
+            )
+
+        if torch.is_grad_enabled() or self.return_logits:
+            return score(*full)
+        columns = zip(*(score(*chunk) for chunk in self._chunks(full, count)), strict=True)
+        return Scores(*(None if column[0] is None else torch.cat(column) for column in columns))
+
+    def _chunks(self, tokens: Padded, scored: int) -> Iterator[tuple[Tensor, ...]]:
+        """The values and mask of a few rows at a time, if each has logits at ``scored`` places."""
+        rows = max(1, _LOGITS_AT_ONCE // (scored * self._core.config.get_text_config().vocab_size))
+        return zip(*(part.split(rows) for part in tokens), strict=True)
 
     def _score_whole(self, tokens: Padded) -> Padded:
         """The log-probability of every token after those before it; 0 for a sequence's first.
@@ -306,8 +329,7 @@ class CausalLM(TensorDictModuleBase):
         width = tokens.values.shape[1]
         if width == 1:
             return Padded(torch.zeros_like(tokens.values, dtype=torch.float32), tokens.mask)
-        rows = max(1, _LOGITS_AT_ONCE // (width * self._core.config.get_text_config().vocab_size))
-        chunks = zip(*(part.split(rows) for part in self._on_model_device(tokens)), strict=True)
+        chunks = self._chunks(self._on_model_device(tokens), width)
         log_probs = torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
         return Padded(log_probs.to(tokens.mask.device), tokens.mask)
 

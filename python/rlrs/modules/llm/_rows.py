@@ -20,6 +20,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 Side = Literal["left", "right"]
 
+# Of prompts in an environment, or of responses in one generation.
+MOST_ROWS = 2**20
+
 
 class Padded(NamedTuple):
     """Sequences ``[rows, length, ...]``, and a mask ``[rows, length]`` that is false at padding."""

@@ -4,11 +4,32 @@ from __future__ import annotations
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from rlrs._arguments import require_defaults
 from rlrs.envs._frames import Key, path, sibling, widen
+from rlrs.envs._time_order import flag, testimony, twins
 
 __all__ = ["split_trajectories"]
+
+
+def _trajectories(steps: TensorDictBase, ids: Tensor | None, done: Tensor | None) -> tuple[Tensor, Tensor]:
+    """An order of the flat steps in which each trajectory lies together, and which of them start one."""
+    device = next(each for each in (ids, done) if each is not None).device
+    places = torch.arange(steps.numel(), device=device)
+    rows = places // steps.shape[-1]
+    names, order = (rows if ids is None else ids.reshape(len(places))).sort(stable=True)
+    ended = (torch.zeros_like(places, dtype=torch.bool) if done is None else done.flatten())[order][:-1]
+    links = names[1:] == names[:-1]
+    first = flag(steps, "is_init")
+    if first is not None:
+        links &= ~first.flatten()[order][1:]
+    pairs = (pair.flatten(1, -2)[:, order] for pair in twins(steps))
+    denied, ordered = testimony(pairs, links & ~ended)
+    # An id outlasts an end that only marks where a batch was cut, but it may also have been used again.
+    beside = (order.diff() == 1) & (rows[order].diff() == 0)
+    links &= ~denied & (~ended if ids is None else ~ended | beside | ordered)
+    return order, torch.cat([links.new_ones(1), ~links])
 
 
 def split_trajectories(
@@ -21,8 +42,11 @@ def split_trajectories(
 ) -> TensorDictBase:
     """The steps as ``[trajectories, longest]``, padded with zeros, and with a ``"mask"`` beside the ids.
 
+    The steps of one id come together wherever they lie, unless their values show that they do not follow
+    each other. Trajectories are in the order of their first steps.
+
     Args:
-        rollout_tensordict: Steps, with time as the last batch dimension.
+        rollout_tensordict: Steps, with time as the batch dimension of that name, or else the last.
         prefix: The group that holds ``"traj_ids"``; by default ``"collector"``, if there is one.
         trajectory_key: The key of the ids, instead of ``prefix``.
         done_key: Where there are no ids, the flag under ``"next"`` that ends a trajectory; by default "done".
@@ -37,18 +61,22 @@ def split_trajectories(
     if trajectory_key is None:
         prefix = "collector" if prefix is None and "collector" in steps else prefix
         trajectory_key = "traj_ids" if prefix is None else (*path(prefix), "traj_ids")
-    ids = steps.get(trajectory_key, None)
-    if ids is None:
-        starts = steps["next", done_key or "done"].reshape(*steps.batch_size, -1).any(-1).roll(1, -1)
-    else:
-        starts = ids != ids.roll(1, -1)
-    starts[..., 0] = True
-    which = starts.flatten().cumsum(0) - 1
+    if "time" in steps.names[:-1]:
+        time = steps.names.index("time")
+        steps = steps.permute(*(dim for dim in range(steps.ndim) if dim != time), time)
+    ids, done = steps.get(trajectory_key, None), flag(steps, ("next", *path(done_key or "done")))
+    if ids is None and done is None:
+        raise KeyError(
+            f"split_trajectories needs {trajectory_key!r}, or {done_key or 'done'!r} under 'next'."
+        )
+    order, starts = _trajectories(steps, ids, done)
+    which = starts.cumsum(0) - 1
     if ids is None:
         steps.set(trajectory_key, which.reshape(steps.batch_size))
-    lengths = which.bincount()
+    by_first_step = order[starts].argsort()
+    firsts, lengths = starts.nonzero()[by_first_step], which.bincount()[by_first_step]
     offsets = torch.arange(int(lengths.max()), device=lengths.device)
     mask = offsets < lengths[:, None]
-    index = ((lengths.cumsum(0) - lengths)[:, None] + offsets) * mask
+    index = order[(firsts + offsets) * mask]
     padded = steps.reshape(-1)[index].apply(lambda value: value.masked_fill(widen(~mask, value.ndim), 0))
     return padded.set(sibling(trajectory_key, "mask"), mask)

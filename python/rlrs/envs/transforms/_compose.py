@@ -62,7 +62,7 @@ class Compose(Transform):
             transforms = trsfs[0]
         self.transforms = nn.ModuleList()
         for transform in trsfs if transforms is None else transforms:
-            self.insert(len(self), transform)
+            self._place(len(self), as_transform(transform))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -70,14 +70,18 @@ class Compose(Transform):
             part.__dict__["_container"] = self
 
     def insert(self, index: int, transform: Any) -> Compose:
-        """Add ``transform`` before position ``index``."""
+        """Add ``transform`` before position ``index``, in evaluation mode."""
         if not -len(self) <= index <= len(self):
             raise ValueError(f"The index must be from {-len(self)} to {len(self)}, but got {index}.")
         transform = as_transform(transform)
-        transform.set_container(self)
-        self.transforms.insert(index if index >= 0 else index + len(self), transform)
-        self._specs_changed()
+        self._place(index if index >= 0 else index + len(self), transform)
+        transform.eval()
         return self
+
+    def _place(self, index: int, transform: Transform) -> None:
+        transform.set_container(self)
+        self.transforms.insert(index, transform)
+        self._specs_changed()
 
     def append(self, transform: Any) -> Compose:
         """Add ``transform`` at the end. A ``Compose`` is added part by part."""

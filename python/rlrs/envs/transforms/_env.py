@@ -36,7 +36,7 @@ class TransformedEnv(ArrayEnv):
 
     Args:
         base_env: The environment. Its public attributes are this one's too.
-        transform: A ``Transform``, or a function of a TensorDict.
+        transform: A ``Transform``, or a function of a TensorDict. It is put in evaluation mode.
         cache_specs: Compute the specs once. If False, they are computed whenever they are read.
         auto_unwrap: Unless False, a ``TransformedEnv`` as the base gives its own base and clones of its
             transforms.
@@ -86,6 +86,7 @@ class TransformedEnv(ArrayEnv):
             return super().__setattr__(name, value)
         value = as_transform(value)
         value.set_container(self)
+        value.eval()
         previous = self._modules.get("transform")
         if isinstance(previous, Transform) and previous is not value and previous._container is self:
             previous.reset_parent()

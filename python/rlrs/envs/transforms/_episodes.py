@@ -14,11 +14,13 @@ from rlrs._arguments import require_defaults
 from rlrs.data.tensor_specs import Bounded, Composite, Unbounded
 from rlrs.envs._frames import Key, path, sibling, to_array, widen
 from rlrs.envs._policies import RandomActions
+from rlrs.envs._time_order import flag, steps_before
 from rlrs.envs.transforms._arrays import ArrayTransform, entry_for, unbounded_like, zeros_like
 
 __all__ = ["EndOfLifeTransform", "InitTracker", "NoopResetEnv", "RewardSum", "StepCounter"]
 
 _NOOP_TRIALS = 10
+_MOST_NOOPS = 2**20
 
 
 class _EpisodeTransform(ArrayTransform):
@@ -104,9 +106,9 @@ class StepCounter(_EpisodeTransform):
                 continue
             over = count >= limit
             next_tensordict[truncated] = over if already is None else over | already
-            for flag in flags:
-                value = next_tensordict[flag]
-                next_tensordict[flag] = value | widen(over, value.ndim)
+            for name in flags:
+                value = next_tensordict[name]
+                next_tensordict[name] = value | widen(over, value.ndim)
         return next_tensordict
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
@@ -210,13 +212,23 @@ class RewardSum(_EpisodeTransform):
             )
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """The running sum over the dimension named "time"."""
+        """The running sum over the dimension named "time", which starts again with each episode."""
         if "time" not in tensordict.names:
             raise ValueError(
                 f'RewardSum needs a dimension named "time", but the names are {tensordict.names}.'
             )
+        time, last = tensordict.names.index("time"), tensordict.ndim - 1
+        steps = tensordict.transpose(time, last)
+        remedy = "Sum the rewards in the environment; or"
+        age = steps_before(steps, flag(steps, ("next", "done")), "RewardSum", remedy)
         for reward, total in self._pairs:
-            tensordict[total] = tensordict[reward].cumsum(tensordict.names.index("time"))
+            sums, lag = steps[reward].clone(), 1
+            sums = sums if sums.is_floating_point() else sums.long()
+            # Each round doubles the number of steps that a sum covers.
+            while lag < age.shape[-1]:
+                reaches = widen(age >= lag, sums.ndim).to(sums.device)
+                sums, lag = torch.where(reaches, sums + sums.roll(lag, last), sums), 2 * lag
+            tensordict[total] = sums.transpose(time, last)
         return tensordict
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
@@ -235,8 +247,10 @@ class NoopResetEnv(_EpisodeTransform):
     """
 
     def __init__(self, noops: int = 30, random: bool = True) -> None:
-        if noops < int(random):
-            raise ValueError(f"noops must be at least {int(random)}, but got {noops}.")
+        if not int(random) <= noops <= _MOST_NOOPS:
+            raise ValueError(
+                f"noops must be at least {int(random)} and at most {_MOST_NOOPS}, but got {noops}."
+            )
         super().__init__()
         self.noops, self.random = noops, random
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from rlrs._arguments import require_defaults
 from rlrs.data.tensor_specs import Bounded
 from rlrs.envs._frames import Key, path, widen
+from rlrs.envs._time_order import flag, steps_before
 from rlrs.envs.transforms._arrays import (
     ValueTransform,
     group_reset_mask,
@@ -23,6 +24,8 @@ from rlrs.envs.transforms._arrays import (
 __all__ = ["CatFrames", "GrayScale", "Resize", "ToTensorImage"]
 
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "nearest-exact")
+LONGEST_SIDE = 2**14
+_MOST_FRAMES = 2**16
 
 
 def _check_image(owner: Any, image: Tensor) -> None:
@@ -91,7 +94,7 @@ class Resize(ValueTransform):
     """Resizes the last two dimensions to ``[w, h]``, with antialiasing.
 
     Args:
-        w: The size of the second-last dimension, or both sizes.
+        w: The size of the second-last dimension, or both sizes. Each is at most 16,384.
         h: The size of the last; by default, ``w``.
         interpolation: "bilinear", "bicubic", "nearest" or "nearest-exact".
         in_keys: By default, "pixels".
@@ -110,6 +113,8 @@ class Resize(ValueTransform):
         self.w, self.h = map(int, w if isinstance(w, (list, tuple)) else (w, w if h is None else h))
         if min(self.w, self.h) < 1:
             raise ValueError(f"Resize needs sizes of at least 1, but got {self.w} and {self.h}.")
+        if max(self.w, self.h) > LONGEST_SIDE:
+            raise ValueError(f"Resize takes sizes of at most {LONGEST_SIDE}, but got {self.w} and {self.h}.")
         self.interpolation = getattr(interpolation, "value", interpolation)
         if self.interpolation not in _INTERPOLATIONS:
             raise ValueError(f"interpolation must be one of {_INTERPOLATIONS}, but got {interpolation!r}.")
@@ -145,10 +150,11 @@ class CatFrames(ValueTransform):
     """Concatenates an entry's last ``N`` values along ``dim``, oldest first.
 
     On stored data, time is the dimension of that name or else the last, and a stack stops at
-    ``("next", done_key)``.
+    ``("next", done_key)`` and wherever else two steps are not consecutive. Rows in no order are refused:
+    for those, give the buffer ``frame_stack``.
 
     Args:
-        N: How many.
+        N: How many, up to 65,536.
         dim: A dimension, from the end.
         in_keys: By default, "pixels".
         out_keys: Where the results go.
@@ -183,6 +189,8 @@ class CatFrames(ValueTransform):
             raise ValueError(
                 f"CatFrames needs N of at least 1 and a negative dim, but got N={N} and dim={dim}."
             )
+        if N > _MOST_FRAMES:
+            raise ValueError(f"CatFrames stacks at most {_MOST_FRAMES} values, but got N={N}.")
         if padding not in ("same", "constant"):
             raise ValueError(f'padding must be "same" or "constant", but got {padding!r}.')
         super().__init__("pixels" if in_keys is None else in_keys, out_keys)
@@ -274,9 +282,9 @@ class CatFrames(ValueTransform):
         for key in (("next", *path(self.done_key)), *self.in_keys):
             if key not in tensordict:
                 raise self._missing_key_error(key, tensordict)
-        done = tensordict["next", self.done_key].reshape(*tensordict.batch_size, -1).any(-1)
-        now = torch.arange(done.shape[-1], device=done.device)
-        age = now - (now * done.roll(1, -1)).cummax(-1).values
+        remedy = f"To stack drawn rows, give the buffer frame_stack={{key: {self.N}}} instead; or"
+        done = flag(tensordict, ("next", *path(self.done_key)))
+        age = steps_before(tensordict, done, "CatFrames", remedy)
         stacks = {}
         for key, target in zip(self.in_keys, self.out_keys, strict=True):
             # A next observation continues its step's own history.

@@ -20,6 +20,9 @@ from rlrs.envs.transforms._values import affine, as_floats
 
 __all__ = ["ObservationNorm", "VecNorm"]
 
+# A feature whose standard deviation is below this counts as constant.
+_ROUNDING = 1e-6
+
 
 class ObservationNorm(ValueTransform):
     """``obs * scale + loc``; with ``standard_normal``, ``(obs - loc) / scale``.
@@ -75,6 +78,8 @@ class ObservationNorm(ValueTransform):
     ) -> None:
         """Set ``loc`` and ``scale`` so that random rollouts have mean 0 and standard deviation 1.
 
+        A feature that stays constant is only centred.
+
         Args:
             num_iter: The least number of steps to measure.
             reduce_dim: The dimensions of a rollout's entry to reduce over.
@@ -84,8 +89,10 @@ class ObservationNorm(ValueTransform):
         """
         dims = (reduce_dim,) if isinstance(reduce_dim, int) else tuple(reduce_dim)
         cat_dim = dims[0] if cat_dim is None and len(dims) == 1 else cat_dim
-        if cat_dim not in dims:
-            raise ValueError(f"cat_dim must be one of reduce_dim, {dims}, but got {cat_dim}.")
+        if cat_dim is None:
+            raise ValueError(f"cat_dim must be one of reduce_dim, {dims}, but got None.")
+        if num_iter < 1:
+            raise ValueError(f"num_iter must be at least 1, but got {num_iter}.")
         if self.initialized:
             raise RuntimeError("This ObservationNorm has its loc and scale already.")
         if key is None and len(self.in_keys) != 1:
@@ -99,19 +106,29 @@ class ObservationNorm(ValueTransform):
             steps = self.parent.rollout(num_iter)
             parts.append(steps[self.in_keys[0] if key is None else key])
             frames += steps.numel()
-        data = as_floats(torch.cat(parts, cat_dim))
-        dims = tuple(dim % data.ndim for dim in dims)
-        kept = {dim % data.ndim for dim in keep_dims or ()}
+        ndim = parts[0].ndim
+        if not all(-ndim <= dim < ndim for dim in (*dims, cat_dim, *(keep_dims or ()))):
+            raise ValueError(
+                f"A rollout's entry has {ndim} dimensions, but got reduce_dim={reduce_dim}, "
+                f"cat_dim={cat_dim} and keep_dims={keep_dims}."
+            )
+        dims, kept = tuple({dim % ndim for dim in dims}), {dim % ndim for dim in keep_dims or ()}
+        if cat_dim % ndim not in dims:
+            raise ValueError(f"cat_dim must be one of reduce_dim, {reduce_dim}, but got {cat_dim}.")
         if not kept <= set(dims):
             raise ValueError(f"keep_dims must be among reduce_dim, {reduce_dim}, but got {keep_dims}.")
-        dropped = tuple(set(dims) - kept)
+        data, dropped = as_floats(torch.cat(parts, cat_dim)), tuple(set(dims) - kept)
         loc, scale = data.mean(dims, True).squeeze(dropped), data.std(dims, keepdim=True).squeeze(dropped)
+        noise = (torch.finfo(torch.promote_types(data.dtype, torch.float32)).eps * loc.abs()).clamp_min(
+            min(self.eps, _ROUNDING)
+        )
+        scale = torch.where(scale <= noise, scale.clamp_min(1), scale).clamp_min(self.eps)
         if not self.standard_normal:
-            scale = 1 / scale.clamp_min(self.eps)
+            scale = 1 / scale
             loc = -loc * scale
         if not (loc.isfinite().all() and scale.isfinite().all()):
             raise RuntimeError("The measured statistics are not finite. Check the observations and num_iter.")
-        self._materialize(loc=loc, scale=scale.clamp_min(self.eps))
+        self._materialize(loc=loc, scale=scale)
 
     def _materialize(self, **values: Tensor) -> None:
         for name, value in values.items():
@@ -159,7 +176,7 @@ class VecNorm(ValueTransform):
         out_keys: Where they go.
         shared_td: Not implemented, nor is ``lock``: use an ``EnvCreator``.
         decay: What past steps' weights are multiplied by at each step.
-        eps: The least variance.
+        eps: The least variance. A feature that has been constant is only centred.
         shapes: For each key, the trailing shape that has its own statistics; by default, one environment's.
         new_api: True is not implemented.
     """
@@ -233,11 +250,16 @@ class VecNorm(ValueTransform):
     def _locked(self) -> Any:
         return contextlib.nullcontext() if self._block is None else self._block.locked()
 
-    def _moments(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _moments(self, sums: np.ndarray, live: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """``live`` sums include the value at hand, so a constant feature is zero at any scale."""
         if not sums.flat[0]:
             return np.zeros(sums.shape[1:]), np.ones(sums.shape[1:])
         mean, square = sums[1:] / sums[0]
-        return np.asarray(mean), np.asarray(np.sqrt(np.maximum(square - mean * mean, self.eps)))
+        variance = square - mean * mean
+        least: Any = self.eps
+        if not live:
+            least = np.where(variance <= _ROUNDING**2 * (1 + square), max(self.eps, 1), self.eps)
+        return np.asarray(mean), np.asarray(np.sqrt(np.maximum(variance, least)))
 
     def _normalize(self, data: Any, mask: Tensor | None = None) -> Any:
         ndim = self.parent.ndim if isinstance(data, dict) else data.ndim
@@ -256,7 +278,7 @@ class VecNorm(ValueTransform):
                     sums[0] += len(rows)
                     sums[1] += rows.sum(0)
                     sums[2] += (rows * rows).sum(0)
-                mean, deviation = self._moments(sums)
+                mean, deviation = self._moments(sums, live=not self.frozen)
             if type(value) is np.ndarray:
                 dtype = value.dtype if value.dtype.kind == "f" else np.float32
                 data[target] = np.asarray(

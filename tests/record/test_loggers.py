@@ -1,5 +1,6 @@
 """What each logger leaves behind, read back by other means."""
 
+import io
 import re
 import sys
 
@@ -132,3 +133,22 @@ def test_experiment_names_differ():
     names = {generate_exp_name("DQN", "pong") for _ in range(3)}
     assert len(names) == 3
     assert all(re.fullmatch(r"DQN_pong_[0-9a-f]{8}_\d\d_\d\d_\d\d-\d\d_\d\d_\d\d", name) for name in names)
+
+
+@pytest.mark.parametrize("video", [VIDEO, VIDEO[:, :, :1] / 255, torch.cat([VIDEO, VIDEO])])
+def test_tensorboard_plays_a_video(video, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    images = pytest.importorskip("PIL.Image")
+    logger = get_logger("tensorboard", str(tmp_path), "run")
+    logger.log_video("play", video, step=3, fps=10)
+    logger.close()
+    (event,) = events.EventAccumulator(str(tmp_path / "run")).Reload().Images("play")
+    with images.open(io.BytesIO(event.encoded_image_string)) as gif:
+        assert (event.step, gif.size, gif.n_frames, gif.info["duration"]) == (
+            3,
+            (21 * len(video), 15),
+            3,
+            100,
+        )
+        gif.seek(1)
+        assert gif.convert("RGB").getpixel((0, 0)) == (120, 120, 120)

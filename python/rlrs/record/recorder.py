@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -10,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlrs.envs import ObservationTransform
+from rlrs.envs.transforms._images import LONGEST_SIDE
+from rlrs.record.loggers.common import _grid
 
 __all__ = ["VideoRecorder"]
 
@@ -34,13 +35,6 @@ def _middle(image: Tensor, size: int) -> Tensor:
         before = -round((side - size) / 2) if side > size else (size - side) // 2
         margins += [before, size - side - before]
     return pad(image, margins)
-
-
-def _grid(images: Tensor) -> Tensor:
-    """``[n, channels, height, width]`` as one image, row by row, about as wide as high."""
-    columns = math.ceil(math.sqrt(len(images)))
-    filled = pad(images, (0, 0, 0, 0, 0, 0, 0, -len(images) % columns))
-    return filled.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4).flatten(3, 4).flatten(1, 2)
 
 
 class VideoRecorder(ObservationTransform):
@@ -79,6 +73,8 @@ class VideoRecorder(ObservationTransform):
         for name, value in (("skip", skip), ("max_frames", max_frames), ("center_crop", center_crop or None)):
             if value is not None and value < 1:
                 raise ValueError(f"{name} must be 1 or more, but got {value}.")
+        if center_crop and center_crop > LONGEST_SIDE:
+            raise ValueError(f"center_crop can be at most {LONGEST_SIDE}, but got {center_crop}.")
         self.logger, self.tag, self.skip, self.center_crop = logger, tag, skip, center_crop
         self.make_grid, self.max_frames, self.dump_on_done = make_grid, max_frames, dump_on_done
         self.video_kwargs = kwargs if fps is None else kwargs | {"fps": fps}

@@ -8,11 +8,12 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.functional import pad
 
 __all__ = ["Logger"]
 
@@ -50,6 +51,21 @@ def _check_video(video: Tensor) -> Tensor:
             f"A video must be [videos, time, 1 or 3 channels, height, width], but got {list(video.shape)}."
         )
     return video.detach().cpu()
+
+
+def _grid(images: Tensor) -> Tensor:
+    """``[n, channels, height, width]`` as one image, row by row, about as wide as high."""
+    columns = math.ceil(math.sqrt(len(images)))
+    filled = pad(images, (0, 0, 0, 0, 0, 0, 0, -len(images) % columns))
+    return filled.unflatten(0, (-1, columns)).permute(2, 0, 3, 1, 4).flatten(3, 4).flatten(1, 2)
+
+
+def _write_gif(file: Path | BinaryIO, frames: Tensor, fps: float, options: dict[str, Any]) -> None:
+    image = _require("PIL.Image", "pillow", "A GIF")
+    first, *rest = (image.fromarray(frame.numpy()) for frame in frames)
+    first.save(
+        file, "GIF", save_all=True, append_images=rest, **{"duration": 1000 / fps, "loop": 0, **options}
+    )
 
 
 def _plain_settings(cfg: Any) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from rlrs.record.loggers.common import (
     _number,
     _plain_settings,
     _require,
+    _write_gif,
 )
 
 __all__ = ["CSVLogger"]
@@ -46,12 +47,6 @@ class _Files:
         path = Path(_inside(Path(self.log_dir, kind), name, "Use a name such as 'train/loss'."))
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
-
-
-def _write_gif(path: Path, frames: Tensor, fps: float, options: dict[str, Any]) -> None:
-    image = _require("PIL.Image", "pillow", "A GIF")
-    first, *rest = (image.fromarray(frame.numpy()) for frame in frames)
-    first.save(path, save_all=True, append_images=rest, **{"duration": 1000 / fps, "loop": 0, **options})
 
 
 def _write_mp4(path: Path, frames: Tensor, fps: float, options: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 
 from rlrs.data import LazyTensorStorage, SliceSampler
+from rlrs.envs import GymWrapper
 
 pytest.importorskip("minari")
 import minari
@@ -90,3 +91,56 @@ def test_the_offline_example_trains_both_algorithms(capsys):
     example["main"](example["Settings"](steps=30, recorded_episodes=2, scored_episodes=1))
     results = re.findall(r"(\w+): mean return (-?\d+) untrained, (-?\d+) after", capsys.readouterr().out)
     assert [name for name, before, after in results if before != after] == ["iql", "cql"]
+
+
+class Spaces(gymnasium.Env):
+    """It observes the same three values in each episode."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, observation_space):
+        self.observation_space = observation_space
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(0)
+        self.steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.observation_space.sample(), 1.0, self.steps == 2, False, {}
+
+
+def recorded(space):
+    env = minari.DataCollector(Spaces(space))
+    env.reset(seed=0)
+    env.step(1), env.step(1)
+    return env.create_dataset("spaces/one-v0")
+
+
+BOX = spaces.Box(0, 9, (2,))
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Dict(observation=BOX, goal=spaces.Dict(at=BOX, kind=spaces.Discrete(3, start=1))),
+        spaces.Dict(state=BOX, pair=spaces.Tuple([BOX, BOX])),
+        spaces.Box(0, 255, (8, 8, 3), np.uint8),
+    ],
+)
+def test_env_keys_gives_what_the_environment_gives(space):
+    dataset = recorded(space)
+    live = GymWrapper(Spaces(space), categorical_action_encoding=True).rollout(2, actions=[1, 1])
+    live = live.exclude("done", "terminated", "truncated")
+    for loaded in (
+        next(load_episodes(dataset, env_keys=True)),
+        load_replay_buffer(dataset, env_keys=True)[:].exclude("index"),
+    ):
+        assert loaded.pop("episode").tolist() == [0, 0]
+        torch.testing.assert_close(loaded.to_dict(), live.to_dict())
+
+
+def test_env_keys_refuses_an_observation_with_another_entrys_name():
+    with pytest.raises(ValueError, match=r"'episode'.*env_keys=False"):
+        next(load_episodes(recorded(spaces.Dict(episode=BOX)), env_keys=True))

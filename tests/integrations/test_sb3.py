@@ -13,6 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from rlrs.integrations.sb3 import SB3ReplayBuffer
+from tests.data.replay.test_links import Counting
 
 BOX = spaces.Box(-9, 9, (2,), np.float64)
 DICT = spaces.Dict(a=BOX, b=spaces.Discrete(5))
@@ -140,3 +141,48 @@ def test_a_model_whose_rows_are_in_a_directory_loads_and_leaves_them_alone(tmp_p
     loaded.load_replay_buffer(tmp_path / "replay")
     assert len(loaded.learn(4).replay_buffer.rows) == 12
     assert len(rlrs.open(tmp_path / "rows")) == 8
+
+
+def counting(envs, **options):
+    options = {"learning_starts": 1000, "train_freq": 1, "policy_kwargs": {"net_arch": [4]}, **options}
+    windows = {"replay_buffer_class": SB3ReplayBuffer, "replay_buffer_kwargs": {"n_steps": 3, "gamma": 0.5}}
+    return DQN("MlpPolicy", make_vec_env(Counting, envs), buffer_size=200, seed=0, **windows, **options)
+
+
+def whole_windows(model):
+    """The length of the window at each (episode, step) that is drawn. None may leave its episode."""
+    batch = model.replay_buffer.sample(2000)
+    episodes, steps = (batch.next_observations - batch.observations).unbind(1)
+    assert not episodes.any()
+    torch.testing.assert_close(batch.discounts[:, 0], 0.5**steps)
+    torch.testing.assert_close(batch.rewards[:, 0], 2 - 2 * 0.5**steps)
+    return dict(zip(map(tuple, batch.observations.tolist()), steps.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("envs", [1, 2])
+@pytest.mark.parametrize("reset_num_timesteps", [True, False])
+@pytest.mark.parametrize("between", ["nothing", "set_env", "load"])
+def test_no_window_spans_a_restart(envs, reset_num_timesteps, between, tmp_path):
+    model = counting(envs).learn(12)
+    if between == "set_env":
+        model.set_env(make_vec_env(Counting, envs))
+    elif between == "load":
+        model.save(tmp_path / "model")
+        model.save_replay_buffer(tmp_path / "replay")
+        model = DQN.load(tmp_path / "model", make_vec_env(Counting, envs))
+        model.load_replay_buffer(tmp_path / "replay")
+    windows = whole_windows(model.learn(12, reset_num_timesteps=reset_num_timesteps))
+    restarts = reset_num_timesteps or between != "nothing"
+    assert list(windows.values()).count(3) == 24 - 2 * envs * (1 + restarts)
+
+
+def test_learning_starts_before_a_window_is_complete():
+    model = counting(2, learning_starts=0).learn(2)
+    assert list(whole_windows(model).values()) == [1, 1]
+    assert list(whole_windows(model.learn(10, reset_num_timesteps=False)).values()) == [3] * 8
+
+
+def test_vec_normalize_clips_each_reward_and_not_their_sum():
+    env = VecNormalize(make_vec_env(Counting, 1), norm_obs=False, clip_reward=1.2)
+    rewards = counting(1).learn(12).replay_buffer.sample(8, env).rewards
+    torch.testing.assert_close(rewards, torch.full((8, 1), 1.75))

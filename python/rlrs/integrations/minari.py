@@ -10,6 +10,9 @@ import torch
 from tensordict import TensorDict
 
 from rlrs.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
+from rlrs.envs._frames import Frame, Key, path
+from rlrs.envs.libs._spaces import gym_codec
+from rlrs.envs.libs.gym import _RESERVED, _is_image
 from rlrs.integrations._extras import require
 
 require("minari", "minari")
@@ -33,18 +36,40 @@ def _steps(name: str, values: Any, steps: slice, dtype: torch.dtype | None) -> A
     return torch.tensor(array[steps], dtype=dtype if array.dtype.kind == "f" else None)
 
 
-def _episode(episode: Any, dtype: torch.dtype | None) -> TensorDict:
+def _as_in_env(values: Any, space: Any, key: str, count: int) -> dict[Key, Any]:
+    """``count`` values of a space, under the keys and in the shapes that ``GymEnv`` gives them."""
+    frame: Frame = {}
+    gym_codec(space, key, (count,), True).write(values, frame)
+    return frame
+
+
+def _episode(episode: Any, dtype: torch.dtype | None, spaces: tuple[Any, Any] | None) -> TensorDict:
     length = len(episode.rewards)
+    observations: dict[Key, Any] = {"observation": episode.observations}
+    actions: dict[Key, Any] = {"action": episode.actions}
+    if spaces is not None:
+        key = "pixels" if _is_image(spaces[0]) else "observation"
+        observations = _as_in_env(episode.observations, spaces[0], key, length + 1)
+        actions = _as_in_env(episode.actions, spaces[1], "action", length)
+        names = {path(key)[0] for key in (*observations, *actions)}
+        clashes = names & {"episode", *_RESERVED} | observations.keys() & actions.keys()
+        if clashes:
+            raise ValueError(
+                f"The observations or actions {sorted(clashes, key=path)} have the names of other entries. "
+                "Load them with env_keys=False."
+            )
     terminated = torch.tensor(episode.terminations, dtype=torch.bool).reshape(length, 1)
     truncated = torch.tensor(episode.truncations, dtype=torch.bool).reshape(length, 1)
     # An episode whose recording just stops must not run on into the next.
     truncated[-1:] |= ~terminated[-1:]
     steps = {
-        "observation": _steps("observations", episode.observations, slice(length), dtype),
-        "action": _steps("actions", episode.actions, slice(length), dtype),
+        **{key: _steps("observations", each, slice(length), dtype) for key, each in observations.items()},
+        **{key: _steps("actions", each, slice(length), dtype) for key, each in actions.items()},
         "episode": torch.full((length,), int(episode.id)),
         "next": {
-            "observation": _steps("observations", episode.observations, slice(1, None), dtype),
+            **{
+                key: _steps("observations", each, slice(1, None), dtype) for key, each in observations.items()
+            },
             "reward": torch.tensor(episode.rewards, dtype=dtype or torch.float64).reshape(length, 1),
             "terminated": terminated,
             "truncated": truncated,
@@ -55,7 +80,11 @@ def _episode(episode: Any, dtype: torch.dtype | None) -> TensorDict:
 
 
 def load_episodes(
-    dataset: str | minari.MinariDataset, *, download: bool = False, dtype: torch.dtype | None = torch.float32
+    dataset: str | minari.MinariDataset,
+    *,
+    download: bool = False,
+    dtype: torch.dtype | None = torch.float32,
+    env_keys: bool = False,
 ) -> Iterator[TensorDict]:
     """The episodes in turn, each a TensorDict ``[steps]`` with a rollout's keys and ``"episode"``.
 
@@ -63,8 +92,12 @@ def load_episodes(
         dataset: a dataset, or its id.
         download: fetch a dataset that is not on this machine.
         dtype: what floats become; None keeps them as they are, with rewards in float64.
+        env_keys: use the keys and shapes of ``GymEnv(..., categorical_action_encoding=True)``, such as a
+            ``Dict``'s entries at the root. Otherwise everything is under ``"observation"`` and ``"action"``.
     """
-    return (_episode(episode, dtype) for episode in _open(dataset, download).iterate_episodes())
+    opened = _open(dataset, download)
+    spaces = (opened.observation_space, opened.action_space) if env_keys else None
+    return (_episode(episode, dtype, spaces) for episode in opened.iterate_episodes())
 
 
 def load_replay_buffer(
@@ -72,6 +105,7 @@ def load_replay_buffer(
     *,
     download: bool = False,
     dtype: torch.dtype | None = torch.float32,
+    env_keys: bool = False,
     replay_buffer_cls: type[ReplayBuffer] = TensorDictReplayBuffer,
     **kwargs: Any,
 ) -> ReplayBuffer:
@@ -89,6 +123,6 @@ def load_replay_buffer(
             f"The dataset has {opened.total_steps} steps, but max_size is only {buffer.storage.max_size}. "
             "Give a larger one, or none."
         )
-    for episode in load_episodes(opened, dtype=dtype):
+    for episode in load_episodes(opened, dtype=dtype, env_keys=env_keys):
         buffer.extend(episode)
     return buffer

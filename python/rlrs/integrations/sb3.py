@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 
 from rlrs._arguments import require_defaults
-from rlrs.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
+from rlrs.data import LazyMemmapStorage, LazyTensorStorage, NothingToSampleError, ReplayBuffer
 from rlrs.data.replay_buffers._keys import positive
 from rlrs.integrations._extras import require
 
@@ -37,6 +37,8 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
 
     pos: int
     full: bool
+    # The environments whose episodes go on, and the observations that their next steps must start from.
+    _open: tuple[np.ndarray, list[bytes]] | None = None
 
     def __init__(
         self,
@@ -90,6 +92,9 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
             }
         return np.asarray(observation, space.dtype).reshape(-1, *shape)
 
+    def _bytes(self, observation: Any, envs: np.ndarray) -> list[bytes]:
+        return [part[envs].tobytes() for part in (observation.values() if self._is_dict else [observation])]
+
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]
     ) -> None:
@@ -97,17 +102,24 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
         terminated = done
         if self.handle_timeout_termination:
             terminated = done & np.array([[not info.get("TimeLimit.truncated", False)] for info in infos])
+        obs, next_obs = self._shaped(obs), self._shaped(next_obs)
         step = {
-            "observation": self._shaped(obs),
+            "observation": obs,
             "action": np.asarray(action, self._action_dtype).reshape(self.n_envs, self.action_dim),
             "next": {
-                "observation": self._shaped(next_obs),
+                "observation": next_obs,
                 "reward": np.asarray(reward, np.float32).reshape(-1, 1),
                 "done": done,
                 "terminated": terminated,
             },
         }
+        # An algorithm restarts all its environments at once, and does not tell its buffer.
+        if self._open is not None and self._bytes(obs, self._open[0]) != self._open[1]:
+            self.rows.end_episode()
         self.rows.extend(step, stream=self._streams)
+        if self.n_steps > 1:
+            going = ~done[:, 0]
+            self._open = going, self._bytes(next_obs, going)
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
@@ -120,9 +132,24 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
             return {key: self._tensors(each) for key, each in value.items()}
         return torch.from_numpy(value).to(self.device)
 
+    def _draw(self, batch_size: int) -> Any:
+        try:
+            return self.rows.sample(batch_size)
+        except NothingToSampleError:
+            if not len(self.rows):
+                raise
+        # No window is complete yet, so each step stands alone.
+        steps = self.rows[np.random.randint(len(self.rows), size=batch_size)]
+        return steps | {"steps_to_next_obs": np.ones(batch_size, np.int64)}
+
+    def _normalized_return(self, total: np.ndarray, steps: np.ndarray, env: Any) -> np.ndarray:
+        """``VecNormalize`` clips single rewards, so it is given their weighted mean."""
+        weight = np.cumsum(self.gamma ** np.arange(steps.max()), dtype=np.float32)[steps - 1]
+        return self._normalize_reward(total / weight, env) * weight
+
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """A batch as Stable-Baselines3's own buffers give it, normalized by a ``VecNormalize`` ``env``."""
-        batch = self.rows.sample(batch_size)
+        batch = self._draw(batch_size)
         after = batch["next"]
         fields = {
             "observations": self._normalize_obs(batch["observation"], env),
@@ -132,6 +159,9 @@ class SB3ReplayBuffer(buffers.ReplayBuffer):
             "rewards": self._normalize_reward(after["reward"], env),
         }
         if self.n_steps > 1:
-            fields["discounts"] = (self.gamma ** batch["steps_to_next_obs"]).astype(np.float32).reshape(-1, 1)
+            steps = batch["steps_to_next_obs"].reshape(-1, 1)
+            fields["discounts"] = (self.gamma**steps).astype(np.float32)
+            if env is not None:
+                fields["rewards"] = self._normalized_return(after["reward"], steps, env)
         samples = type_aliases.DictReplayBufferSamples if self._is_dict else type_aliases.ReplayBufferSamples
         return samples(**self._tensors(fields))

@@ -16,6 +16,7 @@ from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 BATCH, OBSERVATION, ACTION, CELLS, FEATURES = 128, 8, 4, 128, 64
 GAMMA = 0.99
@@ -163,27 +164,29 @@ def plain_dqn(loss, batch):
 
 def plain_sac(loss, batch):
     trunk, head = plain(loss.actor_network)
-    critics, targets = ([plain(q) for q in qs] for qs in (loss.qvalue_network, loss.target_qvalue_network))
-    frozen = copy.deepcopy(critics)
-    for part in (part for critic in frozen for part in critic):
-        part.requires_grad_(False)
+    bottoms, tops = zip(*map(plain, loss.qvalue_network), strict=True)
+    target_bottoms, target_tops = zip(*map(plain, loss.target_qvalue_network), strict=True)
+    frozen_tops = [copy.deepcopy(top).requires_grad_(False) for top in tops]
     state, action, next_state, reward, terminated = transition(batch)
     log_alpha = loss.log_alpha
 
-    def values(networks, state, action):
-        return [top(torch.cat([bottom(state), action], -1)).squeeze(-1) for bottom, top in networks]
+    def values(tops, features, action):
+        return [top(torch.cat([x, action], -1)).squeeze(-1) for top, x in zip(tops, features, strict=True)]
 
     def call():
         alpha = log_alpha.detach().exp()
         with torch.no_grad():
             next_action, next_log_prob = squashed_sample(*gaussian(head, trunk(next_state)))
-            next_value = torch.minimum(*values(targets, next_state, next_action)) - alpha * next_log_prob
+            next_q = values(target_tops, [bottom(next_state) for bottom in target_bottoms], next_action)
+            next_value = torch.minimum(*next_q) - alpha * next_log_prob
             y = reward + GAMMA * ~terminated * next_value
-        q1, q2 = values(critics, state, action)
+        features = [bottom(state) for bottom in bottoms]
+        q1, q2 = values(tops, features, action)
         new_action, log_prob = squashed_sample(*gaussian(head, trunk(state)))
+        new_q = values(frozen_tops, [x.detach() for x in features], new_action)
         return {
             "loss_qvalue": functional.smooth_l1_loss(q1, y) + functional.smooth_l1_loss(q2, y),
-            "loss_actor": (alpha * log_prob - torch.minimum(*values(frozen, state, new_action))).mean(),
+            "loss_actor": (alpha * log_prob - torch.minimum(*new_q)).mean(),
             "loss_alpha": -log_alpha * (log_prob.detach() - ACTION).mean(),
             "entropy": -log_prob.detach().mean(),
             "td_error": torch.maximum((q1.detach() - y).abs(), (q2.detach() - y).abs()),
@@ -193,17 +196,18 @@ def plain_sac(loss, batch):
 
 
 def plain_ppo(loss, batch):
-    (trunk, head), critic = plain(loss.actor_network), nn.Sequential(*plain(loss.critic_network))
+    (trunk, head), (_, value_head) = plain(loss.actor_network), plain(loss.critic_network)
     state, action, old_log_prob = batch["observation"], batch["action"], batch["action_log_prob"]
     advantage, target = batch["advantage"].squeeze(-1), batch["value_target"]
 
     def call():
-        loc, scale = gaussian(head, trunk(state))
+        features = trunk(state)
+        loc, scale = gaussian(head, features)
         log_ratio = squashed_log_prob(loc, scale, action.clamp(-1 + 1e-6, 1 - 1e-6).atanh()) - old_log_prob
         ratio = log_ratio.exp()
         clipped = ratio.clamp(0.8, 1.2)
         entropy = -squashed_sample(loc, scale)[1].mean()
-        value = critic(state)
+        value = value_head(features)
         outputs = {
             "loss_objective": -torch.minimum(ratio * advantage, clipped * advantage).mean(),
             "loss_entropy": -0.01 * entropy,
@@ -223,10 +227,30 @@ def plain_ppo(loss, batch):
 
 
 PLAIN = {"DQN": plain_dqn, "SAC": plain_sac, "PPO": plain_ppo}
+LINEAR_LAYERS = {"DQN": 8, "SAC": 48, "PPO": 10}
+
+
+class Products(TorchDispatchMode):
+    """Counts without a hook on any module, which would make a loss run its shared trunks again."""
+
+    layers = multiplications = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.addmm.default, torch.ops.aten.mm.default):
+            self.layers += func is torch.ops.aten.addmm.default
+            self.multiplications += args[-2].numel() * args[-1].shape[1]
+        return func(*args, **(kwargs or {}))
+
+
+def work(call):
+    """The linear layers that ``call`` runs forward, and the multiplications of all its matrix products."""
+    with Products() as products:
+        call()
+    return products.layers, products.multiplications
 
 
 def plain_contestant(name, backward):
-    """The plain version, once it is seen to give the losses of rlrs."""
+    """The plain version, once it is seen to give the losses of rlrs, by the same work."""
     loss, batch = make_loss(name, "rlrs"), make_batch(name)
     call = PLAIN[name](loss, batch)
     torch.manual_seed(2)
@@ -236,7 +260,11 @@ def plain_contestant(name, backward):
         torch.testing.assert_close(
             value, expected.get(key, batch.get(key)).view_as(value), atol=1e-4, rtol=1e-4
         )
-    return update(call, list(loss.parameters()), backward)
+    ours, theirs = (update(f, list(loss.parameters()), backward) for f in (lambda: loss(batch), call))
+    layers, arithmetic = work(theirs)
+    assert work(ours) == (layers, arithmetic)
+    assert layers == LINEAR_LAYERS[name]
+    return theirs
 
 
 def libraries(request):

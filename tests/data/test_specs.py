@@ -239,3 +239,11 @@ def test_composite_is_a_nested_mapping():
 def test_composite_projects_each_entry():
     spec = Composite({("a", "b"): Bounded(0, 1, (1,))})
     assert spec.project(TensorDict({("a", "b"): torch.tensor([4.0])}))["a", "b"] == 1
+
+
+def test_a_key_is_found_however_it_is_spelled():
+    spec = Composite(a=Unbounded(1), b={"c": Unbounded(1)})
+    assert ("a",) in spec.keys()  # noqa: SIM118
+    assert all(key in spec.keys(True, True) for key in ("a", ("a",), (("b",), "c")))
+    assert not any(key in spec.keys(True, True) for key in (("b",), (), 0, None))
+    assert spec.keys() == ["a", "b"]

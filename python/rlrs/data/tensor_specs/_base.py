@@ -273,7 +273,5 @@ class TensorSpec(ABC):
     __hash__ = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}(shape={self.shape}, space={self.space}, device={self.device}, "
-            f"dtype={self.dtype}, domain={self.domain})"
-        )
+        names = ("shape", "space", "device", "dtype", "domain")
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name, None)}' for name in names)})"

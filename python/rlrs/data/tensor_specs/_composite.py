@@ -26,6 +26,13 @@ def _path(key: NestedKey) -> tuple[str, ...]:
     return (key,) if isinstance(key, str) else key
 
 
+class _Keys(list[Any]):
+    """A list of keys, in which ``("a",)`` and ``"a"`` are the same key."""
+
+    def __contains__(self, key: Any) -> bool:
+        return super().__contains__(unravel_key(key) if _is_key(key) else key)
+
+
 class Composite(TensorSpec):
     """Specs by key: the spec of a TensorDict. An index that is no key selects from ``shape``.
 
@@ -188,7 +195,7 @@ class Composite(TensorSpec):
 
     def keys(self, include_nested: bool = False, leaves_only: bool = False) -> list[Any]:
         """The keys of ``items``."""
-        return [key for key, _ in self.items(include_nested, leaves_only)]
+        return _Keys([key for key, _ in self.items(include_nested, leaves_only)])
 
     def values(self, include_nested: bool = False, leaves_only: bool = False) -> list[Any]:
         """The specs of ``items``."""

@@ -41,7 +41,9 @@ class ContinuousBox:
 
     def __repr__(self) -> str:
         low, high = (
-            repr(bound.tolist()) if bound.numel() <= 8 else f"Tensor(shape={list(bound.shape)})"
+            f"Tensor(shape={list(bound.shape)})"
+            if bound.is_meta or bound.numel() > 8
+            else repr(bound.tolist())
             for bound in self
         )
         return f"ContinuousBox(low={low}, high={high})"
@@ -54,7 +56,7 @@ def _domain(dtype: torch.dtype) -> str:
 def _limits(dtype: torch.dtype) -> tuple[Any, Any]:
     if dtype == torch.bool:
         return False, True
-    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    info = torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
     return info.min, info.max
 
 

@@ -62,7 +62,11 @@ POLICIES = {
     "random_by_default": lambda m, d: gaussian(m, default_interaction_type=InteractionType.RANDOM),
     "other_keys": lambda m, d: gaussian(m, out_keys=[("agent", "move")], log_prob_key="lp"),
     "safe_normal": lambda m, d: gaussian(
-        m, distribution_class=distributions.Normal, spec=d.Bounded(-0.1, 0.1, (2,)), safe=True
+        m,
+        distribution_class=distributions.Normal,
+        spec=d.Bounded(-0.1, 0.1, (2,)),
+        safe=True,
+        return_log_prob=False,  # TorchRL's is that of the action before it is projected.
     ),
     "one_hot": lambda m, d: discrete(m, m.OneHotCategorical),
     "categorical": lambda m, d: discrete(m, distributions.Categorical),

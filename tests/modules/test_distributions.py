@@ -8,7 +8,7 @@ OPTIONS = [
     {},
     {"low": 0.0, "high": 4.0},
     {"low": torch.tensor([-1.0, -2.0, 0.0]), "high": torch.tensor([1.0, 3.0, 0.5])},
-    {"tanh_loc": True, "upscale": 2.0, "low": -1.0, "high": 2.0},
+    {"tanh_loc": True, "upscale": 2.0, "low": -2.0, "high": 2.0},
     {"event_dims": 0},
     {"event_dims": 2, "safe_tanh": False},
 ]
@@ -43,6 +43,25 @@ def test_a_saturated_tanh_normal_has_torchrls_gradient(same_as_torchrl):
     same_as_torchrl(run, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("tanh_loc", [False, True])
+@pytest.mark.parametrize("bound", [float, torch.tensor])
+def test_other_bounds_only_move_and_stretch_the_action(tanh_loc, bound):
+    loc = torch.tensor([0.0, -0.7, 1.2])
+    unit = TanhNormal(loc, 1.0, tanh_loc=tanh_loc)
+    moved = TanhNormal(loc, 1.0, low=bound(35.0), high=bound(45.0), tanh_loc=tanh_loc)
+    assert moved.deterministic_sample[0] == 40
+    torch.testing.assert_close(moved.deterministic_sample, 40 + 5 * unit.deterministic_sample)
+    action = torch.tensor([0.5, -0.25, 0.0])
+    expected = unit.log_prob(action) - 3 * torch.tensor(5.0).log()
+    torch.testing.assert_close(moved.log_prob(40 + 5 * action), expected)
+
+
+def test_a_saturated_draw_is_scored_exactly_outside_acting():
+    dist = TanhNormal(torch.full((1000, 1), 30.0), 1.0)
+    # log N(x) - log(1 - tanh(x)²) is close to log N(x) + 2x - log 4.
+    assert dist.rsample_and_log_prob()[1].mean() == pytest.approx(60 - 1.386 - 1.419, abs=0.3)
+
+
 def test_the_density_integrates_to_one():
     grid = torch.linspace(1, 4, 20_001, dtype=torch.float64)
     dist = TanhNormal(torch.tensor([0.3], dtype=torch.float64), 0.7, low=1.0, high=4.0)
@@ -72,6 +91,7 @@ def test_kl_is_that_of_the_normals():
         (lambda: TanhNormal(torch.zeros(2), 1.0, low=1.0), "low < high"),
         (lambda: TanhNormal(torch.zeros(2), 1.0, low=torch.tensor([0.0, 2.0])), "low < high"),
         (lambda: TanhNormal(torch.zeros(2), 1.0, high=torch.inf), "finite"),
+        (lambda: TanhNormal(torch.zeros(2), 1.0, high=torch.tensor([1, torch.inf])), "finite"),
         (lambda: TanhNormal(torch.zeros(2), 1.0, event_dims=2), "event_dims"),
         (lambda: TanhNormal(torch.zeros(4, 1), 1.0).log_prob(torch.zeros(4)), r"\[4\].*\[1\]"),
         (lambda: OneHotCategorical(torch.zeros(4, 3)).log_prob(torch.zeros(4)), "length 3"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from tensordict.nn.distributions import Delta
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Composite, TensorSpec
+from rlrs.modules._bounds import fitted, repeated_dims
 from rlrs.modules._output_specs import HasSpec, SpecSequential, required
 from rlrs.modules._probabilistic import ProbabilisticSequential
 
@@ -75,7 +76,8 @@ class ValueOperator(TensorDictModule):
     ) -> None:
         in_keys = ["observation"] if in_keys is None else in_keys
         if out_keys is None:
-            out_keys = ["state_action_value" if "action" in in_keys else "state_value"]
+            reads_action = "action" in in_keys or ("action",) in in_keys
+            out_keys = ["state_action_value" if reads_action else "state_value"]
         super().__init__(module, in_keys, out_keys)
 
 
@@ -140,6 +142,9 @@ class TanhModule(HasSpec, TensorDictModuleBase):
     tensor([2.])
     """
 
+    # By output, the leading dimensions of its bounds that only repeat, as those of several environments do.
+    _repeats: Mapping[str, int] = {}
+
     def __init__(
         self,
         in_keys: Sequence[NestedKey],
@@ -165,12 +170,15 @@ class TanhModule(HasSpec, TensorDictModuleBase):
                 )
             self.register_buffer(f"{name}_low", lower)
             self.register_buffer(f"{name}_high", upper)
+            self._repeats = {**self._repeats, name: repeated_dims(lower, upper)}
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         inputs = [required(tensordict, key, self) for key in self.in_keys]
         for x, key, name in zip(inputs, self.out_keys, self._names, strict=True):
             low, high, y = getattr(self, f"{name}_low"), getattr(self, f"{name}_high"), x.tanh()
+            if repeats := self._repeats.get(name):
+                low, high = fitted(low, repeats, x), fitted(high, repeats, x)
             if self.clamp:
                 limit = 1 - torch.finfo(y.dtype).resolution
                 y = y.clamp(-limit, limit)

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
-from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Composite, TensorSpec
+from rlrs.modules._base import ScheduledModule
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type
 from rlrs.modules._output_specs import HasSpec, required
 
 Device = torch.device | str | int | None
 
 
-class _AnnealedExploration(HasSpec, TensorDictModuleBase):
+class _AnnealedExploration(HasSpec, ScheduledModule):
     """Perturbs the action, by an amount that falls linearly, when the mode is RANDOM or is not set."""
 
     def __init__(

@@ -17,6 +17,8 @@ Device = torch.device | str | int | None
 Factory = Callable[..., Any]
 LayerKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
+_MOST_LAYERS = 10_000
+
 
 class _Function(nn.Module):
     """A plain function as a layer."""
@@ -74,6 +76,8 @@ def _make(factory: Factory, device: Device, /, *args: Any, **kwargs: Any) -> nn.
 
 def _per_layer(name: str, value: Any, layers: int) -> list[Any]:
     """``value`` for each layer, from one value or a list of them."""
+    if layers > _MOST_LAYERS:
+        raise ValueError(f"A network has at most {_MOST_LAYERS} layers, but its depth asks for {layers}.")
     if isinstance(value, str) or not isinstance(value, Sequence):
         return [value] * layers
     if len(value) != layers:

@@ -20,8 +20,9 @@ from tensordict.nn import (
 from torch.distributions import Distribution
 
 from rlrs.data.tensor_specs import TensorSpec
+from rlrs.modules._bounds import without_repeats
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
-from rlrs.modules._output_specs import HasSpec, SpecSequential
+from rlrs.modules._output_specs import HasSpec, SpecSequential, _project_outputs
 
 Keys: TypeAlias = NestedKey | Sequence[NestedKey]
 
@@ -34,8 +35,20 @@ def _positional(tensordict: Any) -> tuple[Any, ...]:
     return () if tensordict is None else (tensordict,)
 
 
+def _may_score_its_draw(kind: Any, options: Mapping[str, Any]) -> bool:
+    """Whether tensordict may record the log-probability of a draw, rather than of the action made of it."""
+    if kind is CompositeDistribution and "distribution_map" in options:
+        return any(_may_score_its_draw(head, {}) for head in options["distribution_map"].values())
+    methods = ("rsample_and_log_prob", "sample_and_log_prob")
+    return not isinstance(kind, type) or any(hasattr(kind, method) for method in methods)
+
+
 class ProbabilisticHead(HasSpec, ProbabilisticTensorDictModule):
-    """Builds a distribution from its parameters, and writes the action that the exploration mode asks for."""
+    """Builds a distribution from its parameters, and writes the action that the exploration mode asks for.
+
+    The log-probability is that of the action as it is written, rounded and projected, which is all that a
+    loss will have to score.
+    """
 
     def __init__(
         self,
@@ -45,6 +58,10 @@ class ProbabilisticHead(HasSpec, ProbabilisticTensorDictModule):
         safe: bool = False,
         **kwargs: Any,
     ) -> None:
+        options = kwargs.get("distribution_kwargs")
+        if type(options) is dict and any(getattr(options.get(b), "ndim", 0) > 1 for b in ("low", "high")):
+            bounds = {name: without_repeats(options[name]) for name in ("low", "high") if name in options}
+            kwargs["distribution_kwargs"] = options | bounds
         super().__init__(in_keys, out_keys, **kwargs)
         self._set_spec(spec, safe)
         kind = self.distribution_class
@@ -67,20 +84,32 @@ class ProbabilisticHead(HasSpec, ProbabilisticTensorDictModule):
             and (random or (mode is ExplorationType.DETERMINISTIC and self._has_deterministic_sample))
             and _is_plain_call(tensordict, args, kwargs)
         ):
-            return super().forward(*_positional(tensordict), *args, **kwargs)
-        dist, log_prob = self.get_dist(tensordict), None
+            outputs = super().forward(*_positional(tensordict), *args, **kwargs)
+            return self._scored_again(outputs, random) if self.return_log_prob else outputs
+        dist = self.get_dist(tensordict)
         if not random:
             action = dist.deterministic_sample
         else:
-            draw = "rsample" if dist.has_rsample else "sample"
-            if self.return_log_prob and hasattr(dist, draw + "_and_log_prob"):
-                action, log_prob = getattr(dist, draw + "_and_log_prob")(())
-            else:
-                action = getattr(dist, draw)()
+            action = dist.rsample() if dist.has_rsample else dist.sample()
         tensordict.set(self._action_key, action)
         if self.return_log_prob:
-            tensordict.set(self.log_prob_key, dist.log_prob(action) if log_prob is None else log_prob)
+            if self.safe:
+                action = _project_outputs(self, None, tensordict).get(self._action_key)
+            tensordict.set(self.log_prob_key, dist.log_prob(action))
         return tensordict
+
+    def _scored_again(self, outputs: Any, random: bool) -> Any:
+        """tensordict's outputs, with the log-probability of the action that they hold."""
+        differs = self.safe or (
+            random and _may_score_its_draw(self.distribution_class, self.distribution_kwargs)
+        )
+        if not (differs and isinstance(outputs, TensorDictBase)) or skip_existing():
+            return outputs
+        if any(outputs.get(key, None) is None for key in self.in_keys):
+            return outputs
+        if self.safe:
+            _project_outputs(self, None, outputs)
+        return super().forward(outputs, _requires_sample=False)
 
 
 class ProbabilisticSequential(ProbabilisticTensorDictSequential, SpecSequential):

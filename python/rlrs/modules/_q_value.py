@@ -89,7 +89,9 @@ class QValueModule(HasSpec, TensorDictModuleBase):
         self.strict_shape = strict_shape
         self._action_shape = None
         if action_spec is not None and strict_shape is not False:
-            batch_dims = max(action_spec.ndim - 1, 0)
+            # An index has no dimension of its own, unless one of size 1: the rest are environments'.
+            has_own_dim = self.action_space != "categorical" or action_spec.shape[-1:] == (1,)
+            batch_dims = action_spec.ndim - has_own_dim
             if isinstance(spec, Composite):
                 batch_dims = (spec if isinstance(action_key, str) else spec[action_key[:-1]]).ndim
             self._action_shape = tuple(action_spec.shape[batch_dims:])

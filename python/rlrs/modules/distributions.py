@@ -14,6 +14,7 @@ from torch.nn.functional import softplus
 
 from rlrs._arguments import require_defaults
 from rlrs._capture import is_recording
+from rlrs.modules._exploration_mode import ExplorationType, exploration_type
 
 __all__ = ["NormalParamExtractor", "OneHotCategorical", "TanhNormal"]
 
@@ -54,7 +55,7 @@ class TanhNormal(distributions.Distribution):
         low: The lower bound: a number, or a tensor that broadcasts to ``loc``.
         high: The upper bound.
         event_dims: Over how many last dimensions ``log_prob`` sums; by default one.
-        tanh_loc: Use ``upscale * tanh(loc / upscale) + (high + low) / 2`` in place of ``loc``.
+        tanh_loc: Use ``upscale * tanh(loc / upscale)`` in place of ``loc``.
         safe_tanh: Keep ``tanh(x)`` just inside (-1, 1), so that log-probabilities and their gradients
             are finite at the bounds.
 
@@ -93,7 +94,7 @@ class TanhNormal(distributions.Distribution):
         self._centre = self.low + self._radius
         self._rescales = isinstance(self._radius, Tensor) or self._radius != 1 or self._centre != 0
         if tanh_loc:
-            loc = (loc / upscale).tanh() * upscale + self._centre
+            loc = (loc / upscale).tanh() * upscale
         scale = _number_or_tensor(scale, loc)
         if isinstance(self._radius, Tensor) and self._radius.shape != loc.shape[-1:]:
             loc = torch.broadcast_tensors(loc, self._radius)[0]
@@ -116,8 +117,10 @@ class TanhNormal(distributions.Distribution):
                 return
             if is_recording() and torch._is_all_true((radius > 0) & (radius < math.inf)):
                 return  # As in torch's distributions, this is a check that each replay makes.
-            radius = radius.min().item()
-        if not 0 < radius < math.inf:
+            least, most = map(Tensor.item, radius.aminmax())
+        else:
+            least = most = radius
+        if not 0 < least <= most < math.inf:
             raise ValueError(
                 f"TanhNormal needs finite bounds with low < high, but got {self.low} and {self.high}."
             )
@@ -161,12 +164,19 @@ class TanhNormal(distributions.Distribution):
         return self._squash(self._draw(sample_shape)[0])
 
     def rsample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
-        """A sample and its log-probability, which is exact even where tanh saturates."""
+        """A sample and its log-probability, which is exact even where tanh saturates.
+
+        In ``ExplorationType.RANDOM`` and without a gradient, as in a collector, it is ``log_prob(sample)``
+        instead: what a loss will find for the stored sample, which no longer tells what ``x`` was.
+        """
         x, noise = self._draw(sample_shape)
-        return self._squash(x), self._log_density(x, noise)
+        action = self._squash(x)
+        if not x.requires_grad and exploration_type() is ExplorationType.RANDOM:
+            return action, self.log_prob(action)
+        return action, self._log_density(x, noise)
 
     def sample_and_log_prob(self, sample_shape: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
-        """The same, with the sample held constant in the gradient."""
+        """A sample, held constant in the gradient, and its exact log-probability."""
         x = self._draw(sample_shape)[0].detach()
         return self._squash(x), self._log_density(x, (x - self.loc) / self.scale)
 

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from rlrs.modules import MLP
-from rlrs.objectives import DQNLoss, HardUpdate, SoftUpdate, group_optimizers
+from rlrs.objectives import DQNLoss, HardUpdate, LossModule, SoftUpdate, group_optimizers
+from tests.capture.twins import CALLS, replayed, snapshot
 
 from .algorithms import OFF_POLICY, make_batch, make_loss, nudge, total
 
@@ -150,3 +151,66 @@ def test_updates_continue_after_one_network_is_given_new_parameters(loaded):
     assert not torch.equal(*vectors(loss))
     updater.step()
     assert torch.equal(*vectors(loss))
+
+
+class Tracking(nn.Module):
+    """Batch normalization, and buffers that are infinite, replaced at each call, or made by the first."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 3))
+        self.register_buffer("limit", torch.tensor([-torch.inf, 2.0]))
+        self.register_buffer("total", torch.zeros(()), persistent=False)
+        self.register_buffer("last", None)
+
+    def forward(self, x):
+        self.total, self.last = self.total + 1, x[0]
+        return self.layers(x)
+
+
+def test_a_hard_update_copies_every_buffer():
+    loss = DQNLoss(Tracking(), action_space="categorical")
+    updater, batch = HardUpdate(loss, value_network_update_interval=1), make_batch("dqn")
+    for _ in range(2):
+        loss.value_network(batch.copy())
+        updater.step()
+        networks = loss.target_value_network, loss.value_network
+        torch.testing.assert_close(*(dict(network.named_buffers()) for network in networks))
+    loss.eval()
+    torch.testing.assert_close(*(network(batch.copy())["action_value"] for network in networks))
+
+
+def test_a_soft_update_averages_statistics_and_copies_counts():
+    loss = copy.deepcopy(DQNLoss(Tracking(), action_space="categorical"))
+    updater = SoftUpdate(loss, tau=0.25)
+    online, target = loss.value_network[0].module, loss.target_value_network[0].module
+    online(torch.randn(8, 5) + 3)
+    updater.step()
+    torch.testing.assert_close(target.layers[0].running_mean, 0.25 * online.layers[0].running_mean)
+    assert (target.layers[0].num_batches_tracked, target.total) == (1, 0.25)
+    assert torch.equal(target.limit, online.limit)
+
+
+def test_stacked_targets_get_their_counts_too():
+    loss = LossModule()
+    loss.convert_to_functional(nn.BatchNorm1d(2), "net", expand_dim=2, create_target_params=True)
+    updater = SoftUpdate(loss, tau=0.25)
+    for value in loss.net_params.values():
+        value.data += 4
+    updater.step()
+    assert loss.target_net_params["num_batches_tracked"].tolist() == [4, 4]
+    assert loss.target_net_params["running_mean"].eq(1).all()
+    assert loss.target_net_params["bias"].eq(1).all()
+
+
+def test_a_captured_soft_update_moves_the_statistics():
+    def program(wrap):
+        loss = DQNLoss(nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 3)), action_space="categorical")
+        step = wrap(SoftUpdate(loss, tau=0.25).step)
+        for seed in range(CALLS):
+            loss.value_network(make_batch("dqn", seed=seed))
+            step()
+        assert loss.target_value_network[0].module[0].num_batches_tracked == CALLS
+        return snapshot(loss)
+
+    assert replayed(program).in_torch == {}

@@ -43,6 +43,16 @@ def read(batch: TensorDictBase, key: NestedKey) -> Tensor:
     return value
 
 
+def constant(batch: TensorDictBase, keys: Iterable[NestedKey]) -> TensorDictBase:
+    """``batch``, or a shallow copy of it, in which no entry under ``keys`` has a graph."""
+    result = batch
+    for key in keys:
+        value = lookup(batch, key)
+        if getattr(value, "requires_grad", False):
+            result = (batch.copy() if result is batch else result).set(key, value.detach())
+    return result
+
+
 def require_same_shape(first: Tensor, first_name: object, second: Tensor, second_name: object) -> None:
     """Refuse two tensors that would broadcast, or fail, in elementwise arithmetic."""
     if first.shape != second.shape:

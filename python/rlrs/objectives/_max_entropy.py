@@ -7,16 +7,21 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
+from tensordict.nn import CompositeDistribution
 from torch import Tensor, nn
 
 from rlrs.modules._exploration_mode import ExplorationType, set_exploration_type
 from rlrs.objectives import _policy
-from rlrs.objectives._batch import require_same_shape
+from rlrs.objectives._batch import read, require_same_shape
 from rlrs.objectives._off_policy import CriticEnsembleLoss
 
 
 class MaxEntropyLoss(CriticEnsembleLoss):
     """A loss that values a policy at ``Q(s, a) - α * log π(a|s)``."""
+
+    # The size of an action according to its spec, if that gave the target entropy.
+    _inferred_size: int | None = None
+    _target_entropy: Any
 
     def _add_temperature(
         self,
@@ -44,14 +49,25 @@ class MaxEntropyLoss(CriticEnsembleLoss):
         given: Any = None if self._infers_target_entropy else target_entropy
         self._add_coefficient("_target_entropy", given)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "target_entropy" or "_target_entropy" not in self._buffers:
+            super().__setattr__(name, value)
+            return
+        self._infers_target_entropy = isinstance(value, str) and value == "auto"
+        if self._infers_target_entropy:
+            self._keys_changed()
+        else:
+            self._target_entropy = float(value)
+
+    def _spec(self) -> Any:
+        return getattr(self.actor_network, "spec", None) if self._action_spec is None else self._action_spec
+
     def _keys_changed(self) -> None:
         super()._keys_changed()
         if self._infers_target_entropy:
-            spec = self._action_spec
-            if spec is None:
-                spec = getattr(self.actor_network, "spec", None)
-            size = _action_size(spec, self._tensor_keys.action)
+            size = _action_size(self._spec(), self._tensor_keys.action, _event_dims(self.actor_network))
             self._add_coefficient("_target_entropy", None if size is None else -size)
+            self._inferred_size = size
 
     @property
     def target_entropy(self) -> Tensor:
@@ -92,7 +108,19 @@ class MaxEntropyLoss(CriticEnsembleLoss):
     ) -> tuple[TensorDictBase, Tensor]:
         """``a ~ π(·|s)``, reparameterized: what the actor wrote, ``a`` included, and ``log π(a|s)``."""
         dist, acted = self._distribution(actor, batch, at_next=at_next)
-        return acted, _policy.rsample(dist, acted, self._tensor_keys.action)
+        return acted, self._rsample(dist, acted)
+
+    def _rsample(self, dist: Any, into: TensorDictBase) -> Tensor:
+        """Write a draw to ``into``, and return its log-probability."""
+        key = self._tensor_keys.action
+        log_prob = _policy.rsample(dist, into, key)
+        if self._infers_target_entropy and self._inferred_size is not None and log_prob.numel():
+            # A bare spec does not say which of its dimensions count environments. A draw does.
+            keys = list(dist.dists) if isinstance(dist, CompositeDistribution) else [key]
+            size = sum([read(into, each).numel() for each in keys]) // log_prob.numel()
+            if size != self._inferred_size:
+                self._target_entropy.fill_(-size)
+        return log_prob
 
     @staticmethod
     def _soft_value(q: Tensor, alpha: Tensor, log_prob: Tensor, *, stacked: bool = False) -> Tensor:
@@ -102,12 +130,26 @@ class MaxEntropyLoss(CriticEnsembleLoss):
         return q - alpha * log_prob
 
 
-def _action_size(spec: Any, key: NestedKey | list[NestedKey]) -> int | None:
+def _event_dims(actor: nn.Module) -> int | None:
+    """Over how many dimensions of an action the actor's log-probability sums, if that is known unrun."""
+    for module in actor.modules():
+        if getattr(getattr(module, "distribution_class", None), "__name__", None) == "TanhNormal":
+            options: Any = module.distribution_kwargs
+            dims = options.get("event_dims", None)
+            return 1 if dims is None else int(dims)
+    return None
+
+
+def _action_size(spec: Any, key: NestedKey | list[NestedKey], event_dims: int | None) -> int | None:
     """How many numbers one action has, not counting the dimensions of the composite spec that holds it."""
+
+    def count(shape: torch.Size) -> int:
+        return math.prod(shape if event_dims is None else shape[::-1][:event_dims])
+
     if spec is None:
         return None
     if not hasattr(spec, "keys"):
-        return math.prod(spec.shape)
+        return count(spec.shape)
     size = 0
     leaves = [(leaf,) if isinstance(leaf, str) else leaf for leaf in spec.keys(True, True)]
     for entry in key if isinstance(key, list) else [key]:
@@ -116,5 +158,5 @@ def _action_size(spec: Any, key: NestedKey | list[NestedKey]) -> int | None:
         if not parts or any(part is None for part in parts):
             return None
         holder = spec[path[:-1]] if len(path) > 1 else spec
-        size += sum(math.prod(part.shape[len(holder.shape) :]) for part in parts)
+        size += sum(count(part.shape[len(holder.shape) :]) for part in parts)
     return size

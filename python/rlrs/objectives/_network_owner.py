@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModuleBase, TensorDictParams
+from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from rlrs.modules._base import ScheduledModule
 from rlrs.objectives import _networks
-from rlrs.objectives._networks import Frozen, Slot
+from rlrs.objectives._networks import BufferPair, Frozen, Slot
 
 
-class NetworkOwner(TensorDictModuleBase):
+class NetworkOwner(ScheduledModule):
     """Holds each network as the submodule ``name`` and its target, a copy, as ``target_name``.
 
     ``name_params`` and ``target_name_params`` are TensorDicts over the same tensors. They serve optimizers
@@ -32,6 +33,7 @@ class NetworkOwner(TensorDictModuleBase):
         self._update_lists: tuple[list[Tensor], list[Tensor]] | None = None
         # Where the networks kept each parameter when those lists were made.
         self._listed: list[tuple[dict[str, Any], str, Any]] = []
+        self._buffer_pairs: list[BufferPair] = []
         self.register_load_state_dict_post_hook(_refresh_after_load)
 
     def _add_network(
@@ -90,6 +92,7 @@ class NetworkOwner(TensorDictModuleBase):
             if not expand_dim:
                 self._register(module_name, module, create_target_params, borrowed)
                 return
+            _networks.require_size(expand_dim, module_name)
             params = _replicated(module, expand_dim, borrowed)
         else:
             _networks.require_count(module, expand_dim, module_name)
@@ -170,8 +173,9 @@ class NetworkOwner(TensorDictModuleBase):
                 ready = False
             else:
                 self.__dict__[f"{name}_params"] = self._params(name)
+        self._buffer_pairs = list(self._pair_buffers())
         if ready:
-            pairs = list(self._pair_targets(buffers=False))
+            pairs = list(self._pair_parameters())
             self._update_lists = [target for target, _ in pairs], [online for _, online in pairs]
 
     def _target_names(self) -> list[str]:
@@ -182,20 +186,27 @@ class NetworkOwner(TensorDictModuleBase):
             and (name.endswith("_params") or name.removeprefix("target_") in self._slots)
         ]
 
-    def _pair_targets(self, *, buffers: bool) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each target parameter, and with ``buffers`` each buffer, beside its online twin; once each."""
+    def _pair_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each target parameter beside its online twin; once each."""
         for name in self._target_names():
             target, online = self._modules[name], getattr(self, name.removeprefix("target_"))
             pairs: Iterable[tuple[Tensor, Tensor]]
             if isinstance(online, TensorDictBase):
                 trained = online.items(True, True)
-                pairs = [(target.get(k), v) for k, v in trained if buffers or v.is_floating_point()]
+                pairs = [(target.get(k), v) for k, v in trained if _is_weight(v)]
             else:
                 _networks.fill_lazy_layers(target, online)
                 pairs = list(zip(target.parameters(), online.parameters(), strict=True))
-                if buffers:
-                    pairs += zip(target.buffers(), online.buffers(), strict=True)
             yield from (pair for pair in pairs if not is_lazy(pair[0]))
+
+    def _pair_buffers(self) -> Iterator[BufferPair]:
+        for name in self._target_names():
+            target, online = self._modules[name], getattr(self, name.removeprefix("target_"))
+            if isinstance(online, TensorDictBase):
+                kept = [(key, value) for key, value in online.items(True, True) if not _is_weight(value)]
+                yield from (({key: target.get(key)}, {key: value}, key) for key, value in kept)
+            else:
+                yield from _networks.pair_buffers(target, online)
 
     def _targets_and_online(self) -> tuple[list[Tensor], list[Tensor]]:
         # A network can be given new parameters unknown to the loss, as by loading it with assign=True.
@@ -206,7 +217,7 @@ class NetworkOwner(TensorDictModuleBase):
             self._refresh()
         if self._update_lists is not None:
             return self._update_lists
-        pairs = list(self._pair_targets(buffers=False))
+        pairs = list(self._pair_parameters())
         return [target for target, _ in pairs], [online for _, online in pairs]
 
     def named_parameters(
@@ -234,11 +245,16 @@ class NetworkOwner(TensorDictModuleBase):
         for name in self._view_names():
             state.pop(f"{name}_params", None)
         state["_update_lists"], state["_listed"], state["_shared_layers"] = None, [], set()
+        state["_buffer_pairs"] = []
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._refresh()
+
+
+def _is_weight(stacked: Tensor) -> bool:
+    return isinstance(stacked, nn.Parameter) and stacked.is_floating_point()
 
 
 def _refresh_after_load(owner: NetworkOwner, incompatible_keys: object) -> None:

@@ -14,6 +14,10 @@ from torch.nn.parameter import is_lazy
 
 # Where a parameter is kept: its layer and its name there. This outlives the parameter being replaced.
 Slot = tuple[nn.Module, str]
+# The buffers of a target's layer, those of its online twin, and the name of one in both.
+BufferPair = tuple[dict[str, Any], dict[str, Any], Any]
+
+_MOST_COPIES = 10_000
 
 
 class Ensemble(nn.ModuleList):
@@ -39,6 +43,11 @@ def require_keys(network: object, name: str) -> None:
         )
 
 
+def require_size(size: int, name: str) -> None:
+    if not 1 <= size <= _MOST_COPIES:
+        raise ValueError(f"{name} needs at least one network and at most {_MOST_COPIES}, got {size}.")
+
+
 def require_count(networks: Sequence[nn.Module], size: int | None, name: str) -> None:
     if len(networks) != size:
         raise ValueError(
@@ -57,8 +66,7 @@ def make_ensemble(
     networks: nn.Module | Sequence[nn.Module], size: int, name: str, shared: Sequence[Tensor]
 ) -> Ensemble:
     """A list as it is, or ``size`` copies of one network, with new weights apart from ``shared``."""
-    if size < 1:
-        raise ValueError(f"{name} needs at least one network, got {size}.")
+    require_size(size, name)
     if isinstance(networks, (list, tuple, nn.ModuleList)):
         require_count(list(networks), size, name)
         for network in networks:
@@ -121,6 +129,16 @@ def fill_lazy_layers(target: nn.Module, network: nn.Module) -> None:
     for online_layer, layer in zip(network.modules(), target.modules(), strict=True):
         if _is_waiting(layer) and not _is_waiting(online_layer):
             layer.load_state_dict(online_layer.state_dict())
+
+
+def pair_buffers(target: nn.Module, network: nn.Module) -> list[BufferPair]:
+    """Where the two keep each buffer; once for one that layers share. This outlives its being replaced."""
+    pairs: dict[Any, BufferPair] = {}
+    for online_layer, layer in zip(network.modules(), target.modules(), strict=True):
+        for name, buffer in layer._buffers.items():
+            identity = (id(layer), name) if buffer is None else id(buffer)
+            pairs.setdefault(identity, (layer._buffers, online_layer._buffers, name))
+    return list(pairs.values())
 
 
 def shared_layers(networks: Iterable[nn.Module]) -> set[nn.Module]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlrs.objectives._batch import (
     assemble,
+    constant,
     evaluate_each,
     lookup,
     next_key,
@@ -59,6 +60,13 @@ class OffPolicyLoss(LossModule):
         self.use_prioritized_weights = use_prioritized_weights
         self.scalar_output_mode = scalar_output_mode
 
+    def _recorded(self, batch: TensorDictBase) -> TensorDictBase:
+        """``batch``, with the action and all else that the actor wrote while acting as constants."""
+        actor = self.actor_network
+        written = [key for key in actor.out_keys if key not in actor.in_keys]
+        action = getattr(self._tensor_keys, "action", "action")
+        return constant(batch, [*written, *(action if isinstance(action, list) else [action])])
+
     def _bootstrap(self, batch: TensorDictBase, next_value: Tensor) -> Tensor:
         """The estimator's target; by default ``r + γ ** steps * next_value``, or ``r`` at a termination."""
         key = next_key(self._tensor_keys.reward)
@@ -92,7 +100,7 @@ class OffPolicyLoss(LossModule):
         key = self._tensor_keys.priority_weight
         weights = lookup(batch, key) if self.use_prioritized_weights else None
         if weights is not None:
-            weights = per_row(weights, key, shape)
+            weights = per_row(weights.detach(), key, shape)
         return self._reduce(loss, self._row_mask(batch, shape), weights, reduction)
 
     def _write_priority(self, batch: TensorDictBase, td_error: Tensor) -> None:
@@ -118,10 +126,11 @@ class CriticEnsembleLoss(OffPolicyLoss):
     that a critic reads.
     """
 
-    def _q(self, batch: TensorDictBase, acted: TensorDictBase | None = None) -> Tensor:
-        """``Q(s, a)``, to train the critics."""
+    def _q(self, batch: TensorDictBase) -> Tensor:
+        """``Q(s, a)`` of the stored action, to train the critics."""
+        key = self._tensor_keys.state_action_value
         with self._borrowed_frozen("qvalue_network"):
-            return evaluate_each(self.qvalue_network, self._tensor_keys.state_action_value, batch, acted)
+            return evaluate_each(self.qvalue_network, key, self._recorded(batch))
 
     def _frozen_q(self, batch: TensorDictBase, acted: TensorDictBase) -> Tensor:
         """``Q(s, a)``, to train the actor: the gradient reaches ``a`` and no critic."""

@@ -62,6 +62,19 @@ class OnPolicyLoss(LossModule):
         self._add_coefficient("clip_value", clip_value or None, device)
         self.set_keys(**_policy.actor_keys(actor, "sample_log_prob"))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "entropy_coeff" and name in self._buffers:
+            value = self._keep_head_coefficients(value)
+        elif name == "clip_value" and (value is False or (self._buffers.get(name) is None and value == 0)):
+            value = None
+        super().__setattr__(name, value)
+
+    def _keep_head_coefficients(self, coefficient: Any) -> Any:
+        """Keep a mapping from heads to entropy coefficients. Return what ``entropy_coeff`` is to hold."""
+        is_mapping = isinstance(coefficient, Mapping)
+        self._head_coefficients = {k: float(v) for k, v in coefficient.items()} if is_mapping else None
+        return 0.0 if is_mapping else coefficient
+
     def _with_advantage(self, batch: TensorDictBase) -> tuple[TensorDictBase, Tensor]:
         """The batch and its advantage. If it has none, the estimator fills a copy of it."""
         key = self._tensor_keys.advantage
@@ -130,11 +143,8 @@ class OnPolicyLoss(LossModule):
         if samples < 1:
             raise ValueError(f"samples_mc_entropy must be at least 1, got {samples}.")
         self.samples_mc_entropy = samples
-        self._head_coefficients = None
-        if isinstance(coefficient, Mapping):
-            self._head_coefficients = {key: float(value) for key, value in coefficient.items()}
-            coefficient = 0.0
-        self._add_coefficient("entropy_coeff", 0.01 if coefficient is None else coefficient, device)
+        number = self._keep_head_coefficients(0.01 if coefficient is None else coefficient)
+        self._add_coefficient("entropy_coeff", number, device)
 
     def _entropy_terms(self, dist: Any, advantage: Tensor) -> dict[str, Any]:
         """``"entropy"`` and the per-row ``"loss_entropy"``; for several heads, ``"composite_entropy"``."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent
 
 from rlrs.objectives import _encoders
-from rlrs.objectives._batch import apply, read
+from rlrs.objectives._batch import apply, lookup, read
 
 
 def require_stochastic(actor: object) -> None:
@@ -59,17 +59,29 @@ def total(terms: list[Tensor], ndim: int) -> Tensor:
     return result
 
 
+def _within(key: NestedKey | list[NestedKey], head: NestedKey) -> NestedKey:
+    """Where the action ``key`` holds a head. A head that is not named as a part of it is an entry of it."""
+    if isinstance(key, list):
+        return head
+    group, path = ((each,) if isinstance(each, str) else each for each in (key, head))
+    return head if path[: len(group)] == group else (*group, *path)
+
+
 def rsample(dist: Any, into: TensorDictBase, key: NestedKey) -> Tensor:
     """Write a reparameterized draw to ``into[key]``, and return its log-probability."""
     if not isinstance(dist, CompositeDistribution):
         action, log_prob = _draw(dist, (), True)
         into.set(key, action)
         return log_prob
-    return total([rsample(head, into, name) for name, head in dist.dists.items()], into.ndim)
+    log_probs = [rsample(head, into, name) for name, head in dist.dists.items()]
+    if key not in list(dist.dists):
+        for name in dist.dists:
+            into.set(_within(key, name), into.get(name))
+    return total(log_probs, into.ndim)
 
 
 def stored(batch: TensorDictBase, key: NestedKey) -> Tensor:
-    """An entry that was recorded when the action was taken, which is a constant of the loss."""
+    """The log-probability recorded with an action. One with a graph may have been overwritten since."""
     value = read(batch, key)
     if value.requires_grad:
         raise RuntimeError(
@@ -81,8 +93,12 @@ def stored(batch: TensorDictBase, key: NestedKey) -> Tensor:
 def log_prob(dist: Any, batch: TensorDictBase, key: NestedKey, ndim: int) -> Tensor:
     """``log π(a|s)`` of the stored action. Several heads are summed down to ``ndim`` dimensions."""
     if isinstance(dist, CompositeDistribution):
-        return total([log_prob(head, batch, name, ndim) for name, head in dist.dists.items()], ndim)
-    action = stored(batch, key)
+        terms = []
+        for name, head in dist.dists.items():
+            nested = lookup(batch, name) is None and key not in list(dist.dists)
+            terms.append(log_prob(head, batch, _within(key, name) if nested else name, ndim))
+        return total(terms, ndim)
+    action = read(batch, key).detach()
     expected = dist.batch_shape + dist.event_shape
     # One-hot and squashed distributions differ in how much of an action's shape they declare.
     if action.shape[: len(expected)] != expected:

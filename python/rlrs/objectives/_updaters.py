@@ -7,9 +7,24 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from rlrs._capture import call_at_each_replay
 from rlrs.objectives.common import LossModule
+
+
+def _move_buffer(targets: dict[str, Any], online: dict[str, Any], name: Any, share: float) -> None:
+    target, source = targets[name], online.get(name)
+    if source is None or is_lazy(source) or is_lazy(target):
+        return
+    if target is None or target.shape != source.shape:
+        targets[name] = source.clone()
+    elif share == 1 or not target.is_floating_point():
+        target.copy_(source)
+    else:
+        # An infinity, as in a mask or a first minimum, has no average.
+        average = target.lerp(source.to(target.dtype), share)
+        target.copy_(torch.where(average.isnan(), source, average))
 
 
 class TargetNetUpdater:
@@ -33,9 +48,18 @@ class TargetNetUpdater:
 
     def init_(self) -> None:
         """Set every target parameter and buffer to its online value."""
+        self._move(1)
+
+    def _move(self, share: float) -> None:
+        """Move the targets this share of the way to the online networks."""
+        targets, online = self.loss_module._targets_and_online()
         with torch.no_grad():
-            for target, online in self.loss_module._pair_targets(buffers=True):
-                target.copy_(online)
+            if targets and share == 1:
+                torch._foreach_copy_(targets, online)
+            elif targets:
+                torch._foreach_lerp_(targets, online, share)
+            for pair in self.loss_module._buffer_pairs:
+                _move_buffer(*pair, share)
 
     def step(self) -> None:
         """Call once after each optimizer step."""
@@ -52,7 +76,8 @@ class TargetNetUpdater:
 class SoftUpdate(TargetNetUpdater):
     """Polyak averaging: ``target = eps * target + (1 - eps) * online``.
 
-    Give either ``eps`` or ``tau``, which is ``1 - eps``.
+    Give either ``eps`` or ``tau``, which is ``1 - eps``. Floating-point buffers, such as batch-norm
+    statistics, are averaged as the parameters are; other buffers are copied.
     """
 
     def __init__(
@@ -74,14 +99,11 @@ class SoftUpdate(TargetNetUpdater):
         self.eps = eps
 
     def step(self) -> None:
-        targets, online = self.loss_module._targets_and_online()
-        if targets:
-            with torch.no_grad():
-                torch._foreach_lerp_(targets, online, 1 - self.eps)
+        self._move(1 - self.eps)
 
 
 class HardUpdate(TargetNetUpdater):
-    """Copies the online parameters to the targets on every ``value_network_update_interval``-th ``step``."""
+    """Copies parameters and buffers to the targets on every ``value_network_update_interval``-th ``step``."""
 
     def __init__(self, loss_module: LossModule, *, value_network_update_interval: float = 1000) -> None:
         if not value_network_update_interval >= 0:
@@ -100,10 +122,7 @@ class HardUpdate(TargetNetUpdater):
         if self.counter < self.value_network_update_interval:
             return
         self.counter = 0
-        targets, online = self.loss_module._targets_and_online()
-        if targets:
-            with torch.no_grad():
-                torch._foreach_copy_(targets, online)
+        self._move(1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"counter": self.counter}

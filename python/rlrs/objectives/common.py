@@ -7,6 +7,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import Any, ClassVar
 
 import torch
@@ -98,18 +99,17 @@ class LossModule(NetworkOwner):
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A schedule assigns a number to a coefficient. Written in place, it causes no recompilation.
-        if isinstance(value, (int, float)):
-            buffer = self.__dict__.get("_buffers", {}).get(name)
-            if buffer is not None:
-                buffer.fill_(value)
-                return
+        modules = self.__dict__.get("_modules", {})
+        replaced, estimator = modules.get(name), modules.get("_value_estimator")
+        if isinstance(value, Real) and self.__dict__.get("_buffers", {}).get(name, False) is None:
+            self._add_coefficient(name, float(value))
+            return
+        if name == "gamma" and isinstance(value, Real) and hasattr(estimator, "gamma"):
+            estimator.gamma = value
         if name == "value_estimator" and isinstance(value, nn.Module):
             # torch would keep it as a submodule, hidden behind the property.
             LossModule.make_value_estimator(self, value)
             return
-        modules = self.__dict__.get("_modules", {})
-        replaced, estimator = modules.get(name), modules.get("_value_estimator")
         super().__setattr__(name, value)
         if replaced is not None and estimator is not None and isinstance(value, nn.Module):
             if getattr(estimator, "value_network", None) is replaced:
@@ -121,7 +121,7 @@ class LossModule(NetworkOwner):
         if value is None:
             self.register_buffer(name, None)
             return
-        is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
         if not (is_number or (isinstance(value, Tensor) and value.numel() == 1)):
             raise ValueError(f"{name} must be a number or a tensor of one element, got {value!r}.")
         self.register_buffer(name, torch.tensor(float(value), device=device or self._device()))
@@ -205,6 +205,8 @@ class LossModule(NetworkOwner):
                         f"Choose one of {', '.join(map(str, self._estimator_choices))}."
                     )
                 cls, settings = estimator_class(value_type), default_value_kwargs(value_type)
+                if isinstance(self.__dict__.get("gamma"), Real):
+                    settings["gamma"] = self.gamma
             settings |= {"value_network": self._estimated_network(), "device": self._device()}
             if value_type is ValueEstimators.VTrace:
                 settings["actor_network"] = getattr(self, "actor_network", None)

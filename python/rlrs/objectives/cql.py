@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
+from rlrs.modules._bounds import enclosing_bounds
 from rlrs.objectives import _encoders, _policy
 from rlrs.objectives._batch import output, read, require_rows, require_same_shape, select
 from rlrs.objectives._encoders import encoding_once
@@ -35,7 +35,7 @@ class CQLLoss(MaxEntropyLoss):
         loss_actor_bc = α * log π(ã|s) - log π(a|s)
         loss_alpha    = -log α * (log π(ã|s) + target_entropy)
 
-    The ``a_k`` are ``num_random`` draws each from the uniform distribution on ``[-1, 1]``, from ``π(·|s)``
+    The ``a_k`` are ``num_random`` draws each from the uniform distribution on the actions, from ``π(·|s)``
     and from ``π(·|s')``, and ``p`` is the density of the one that drew it. Train the actor on ``loss_actor``
     or, to warm up, on ``loss_actor_bc``. Also returns ``"alpha"`` and ``"entropy"``, and writes the critics'
     largest squared error to the batch's ``"td_error"``. Parameters that a critic shares with the actor are
@@ -46,7 +46,8 @@ class CQLLoss(MaxEntropyLoss):
         qvalue_network: a list of two critics, or one to replicate with new weights.
         loss_function: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
         alpha_init, min_alpha, max_alpha: the first value of α, and its bounds.
-        action_spec: gives the ``"auto"`` target entropy; by default the actor's spec.
+        action_spec: gives the ``"auto"`` target entropy and the bounds of the uniform actions; by default
+            the actor's spec. Without bounds there, they are those of its distribution, or else -1 and 1.
         fixed_alpha: do not train α.
         target_entropy: a number, or ``"auto"`` for minus the number of action dimensions.
         delay_actor, delay_qvalue: which networks have a target. No term reads the actor's.
@@ -162,10 +163,13 @@ class CQLLoss(MaxEntropyLoss):
         with torch.no_grad():
             stored = read(batch, self._tensor_keys.action)
             uniform = q.new_empty(*batch.shape[:-1], batch.shape[-1] * self.num_random, stored.shape[-1])
-            uniform.uniform_(-1, 1)
+            low, high = self._bounds(policy[0], uniform)
+            uniform = torch.addcmul((high + low) / 2, uniform.uniform_(-1, 1), (high - low) / 2)
             actions, log_prob = self._draw_many(policy)
             next_actions, next_log_prob = self._draw_many(next_policy)
-            uniform_log_prob = torch.full_like(log_prob, stored.shape[-1] * math.log(0.5))
+            # An action whose bounds are equal is no choice, and adds nothing to the volume.
+            widths = torch.where(high > low, high - low, 1.0).expand_as(uniform)
+            uniform_log_prob = -widths.log().sum(-1).reshape(log_prob.shape)
             log_density = torch.cat([uniform_log_prob, next_log_prob, log_prob], -1)
         proposals = [uniform, next_actions, actions]
         with self._borrowed_frozen("qvalue_network"):
@@ -240,6 +244,26 @@ class CQLLoss(MaxEntropyLoss):
     def _alpha_prime(self) -> Tensor:
         return self.log_alpha_prime.exp().clamp_max(_MAX_ALPHA_PRIME)
 
+    def _keys_changed(self) -> None:
+        super()._keys_changed()
+        spec = self._spec()
+        if hasattr(spec, "keys"):
+            spec = spec.get(self._tensor_keys.action, None)
+        for name, bound in zip(("_low", "_high"), enclosing_bounds(spec) or (None, None), strict=True):
+            self.register_buffer(name, None if bound is None else bound.to(self._device()), persistent=False)
+
+    def _bounds(self, dist: Any, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """``low`` and ``high`` for ``actions``, which has ``num_random`` rows for each state."""
+        bounds = []
+        for name, default in (("low", -1.0), ("high", 1.0)):
+            bound: Any = self._buffers.get(f"_{name}")
+            if bound is None:
+                bound = getattr(dist, name, default)
+                if isinstance(bound, Tensor) and bound.ndim > 1 and bound.shape[-2] > 1:
+                    bound = bound.repeat_interleave(self.num_random, -2)
+            bounds.append(bound.to(actions) if isinstance(bound, Tensor) else actions.new_full((), bound))
+        return bounds[0], bounds[1]
+
     def _next_policy(self, batch: TensorDictBase) -> _Policy:
         require_rows(batch)
         with torch.no_grad():
@@ -247,7 +271,7 @@ class CQLLoss(MaxEntropyLoss):
 
     def _draw(self, policy: _Policy) -> tuple[TensorDictBase, Tensor]:
         acted = policy[1].copy()
-        return acted, _policy.rsample(policy[0], acted, self._tensor_keys.action)
+        return acted, self._rsample(policy[0], acted)
 
     def _draw_many(self, policy: _Policy) -> tuple[Tensor, Tensor]:
         """``num_random`` actions for each state, as repeated rows; and ``log π``, ``[*batch, draws]``."""

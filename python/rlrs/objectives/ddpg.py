@@ -89,7 +89,7 @@ class DDPGLoss(OffPolicyLoss):
         """The critic's loss, with its ``"td_error"`` and the values behind it."""
         key = self._tensor_keys.state_action_value
         with self._borrowed_frozen("value_network"):
-            q = evaluate(self.value_network, key, tensordict)
+            q = evaluate(self.value_network, key, self._recorded(tensordict))
         with torch.no_grad():
             acted = run(self.target_actor_network, tensordict, at_next=True)
             next_q = evaluate(self.target_value_network, key, tensordict, acted, at_next=True)

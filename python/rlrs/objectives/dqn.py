@@ -70,7 +70,7 @@ class DQNLoss(OffPolicyLoss):
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         keys = self._tensor_keys
-        q = self._q(run(_split(self.value_network)[0], tensordict), read(tensordict, keys.action))
+        q = self._q(run(_split(self.value_network)[0], tensordict), read(tensordict, keys.action).detach())
 
         with torch.no_grad():
             if self.double_dqn:

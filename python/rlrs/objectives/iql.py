@@ -135,7 +135,7 @@ class IQLLoss(CriticEnsembleLoss):
         with torch.no_grad():
             q = self._target_q(batch).amin(0)
         with self._borrowed_frozen("value_network"):
-            value = evaluate(self.value_network, self._tensor_keys.value, batch)
+            value = evaluate(self.value_network, self._tensor_keys.value, self._recorded(batch))
         require_same_shape(value, "The state value", q, "the action value")
         return q - value
 

@@ -268,4 +268,8 @@ class ClipPPOLoss(PPOLoss):
         if name.startswith("clip_epsilon") and name not in self._buffers:
             kept = [key for key in self._buffers if key.startswith("clip_epsilon")]
             raise AttributeError(f"Setting {name} would have no effect: this loss clips with {kept}.")
+        if name == "clip_value" and value is True:
+            if self._has_two_epsilons:
+                raise ValueError("clip_value=True needs a single clip_epsilon. Assign a number.")
+            value = self.clip_epsilon.clone()
         super().__setattr__(name, value)

@@ -12,7 +12,7 @@ from tensordict.nn import dispatch
 from torch import Tensor, nn
 
 from rlrs.objectives import _policy
-from rlrs.objectives._batch import evaluate, next_key, per_row, read, require_rows, run, select
+from rlrs.objectives._batch import evaluate, lookup, next_key, per_row, read, require_rows, run, select
 from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._max_entropy import MaxEntropyLoss
 from rlrs.objectives._off_policy import TransitionKeys
@@ -163,7 +163,7 @@ class SACLoss(MaxEntropyLoss):
             features = self._features(self.target_actor_network, tensordict)
             next_value = evaluate(self.target_value_network, keys.value, tensordict, features, at_next=True)
             target = self._bootstrap(tensordict, next_value)
-        shares = tensordict.chunk(len(critics))
+        shares = self._recorded(tensordict).chunk(len(critics))
         with self._borrowed_frozen("qvalue_network"):
             q = torch.cat([evaluate(c, keys.state_action_value, shares[i]) for i, c in enumerate(critics)])
         loss = self._average(self._distance(q, target), tensordict)
@@ -174,7 +174,7 @@ class SACLoss(MaxEntropyLoss):
         if self.value_network is None:
             raise RuntimeError("This SACLoss has no value_network, and so no value loss.")
         with self._borrowed_frozen("value_network"):
-            value = evaluate(self.value_network, self._tensor_keys.value, tensordict)
+            value = evaluate(self.value_network, self._tensor_keys.value, self._recorded(tensordict))
         with torch.no_grad():
             acted, log_prob = self._sample(self.target_actor_network, tensordict)
             target = self._soft_value(self._target_q(tensordict, acted).amin(0), self._alpha, log_prob)
@@ -192,17 +192,22 @@ class SACLoss(MaxEntropyLoss):
         keys, actor = self._tensor_keys, self.actor_network
         done = read(batch, next_key(keys.done))
 
-        def unless_done(value: Tensor, otherwise: Tensor | float) -> Tensor:
+        def unless_done(value: Tensor, otherwise: Tensor | float = 0.0) -> Tensor:
             return torch.where(per_row(done, keys.done, value.shape), otherwise, value)
 
+        own = [key[0] for key in actor.out_keys if isinstance(key, tuple)]
+        # A group that the actor fills and then reads whole, as that of its heads' parameters, is no input.
+        inputs = [k for k in actor.in_keys if k not in own or lookup(batch, next_key(k)) is not None]
+        following = select(inputs, batch, at_next=True)
         # The actor sees s in place of such an s', which keeps every shape fixed.
-        following = select(actor.in_keys, batch, at_next=True)
         shown = following.named_apply(lambda key, s: unless_done(s, read(batch, key)), nested_keys=True)
         acted, log_prob = self._sample(actor, shown)
         acted.update(following)
         for key in keys.action if isinstance(keys.action, list) else [keys.action]:
-            acted.set(key, unless_done(acted.get(key), 0.0))
-        return acted, unless_done(log_prob, 0.0)
+            action = acted.get(key)
+            is_group = not isinstance(action, Tensor)
+            acted.set(key, action.apply(unless_done) if is_group else unless_done(action))
+        return acted, unless_done(log_prob)
 
     def _keys_changed(self) -> None:
         super()._keys_changed()

@@ -11,6 +11,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
+from rlrs.modules._bounds import fitted, repeated_dims
 from rlrs.objectives._batch import assemble, evaluate, output, run
 from rlrs.objectives._encoders import encoding_once
 from rlrs.objectives._off_policy import CriticEnsembleLoss, TransitionKeys
@@ -35,7 +36,8 @@ class TD3Loss(CriticEnsembleLoss):
         action_spec: a bounded spec that gives ``low`` and ``high``. Give this or ``bounds``.
         bounds: ``(low, high)``.
         num_qvalue_nets: the number of critics.
-        policy_noise: the standard deviation of the noise: a number, or a tensor with one for each action.
+        policy_noise: the standard deviation of the noise, in the action's own units: a number, or a tensor
+            with one for each action.
         noise_clip: the largest size of the noise, likewise.
         loss_function: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
         delay_actor, delay_qvalue: which networks have a target.
@@ -51,6 +53,8 @@ class TD3Loss(CriticEnsembleLoss):
         state_action_value: NestedKey = "state_action_value"
 
     _estimator_value_field = "state_action_value"
+    # The leading dimensions of the bounds that only repeat, as those of several environments do.
+    _repeats = 0
 
     def __init__(
         self,
@@ -83,6 +87,7 @@ class TD3Loss(CriticEnsembleLoss):
         self._add_network(
             "qvalue_network", qvalue_network, copies=num_qvalue_nets, target=delay_qvalue, borrowed=borrowed
         )
+        self._repeats = repeated_dims(low, high)
         self.register_buffer("min_action", low.to(self._device()))
         self.register_buffer("max_action", high.to(self._device()))
         self.out_keys = [
@@ -123,7 +128,8 @@ class TD3Loss(CriticEnsembleLoss):
             action = output(acted, key)
             limit: Any = self.noise_clip
             noise = (torch.randn_like(action) * self.policy_noise).clamp(-limit, limit)
-            acted.set(key, (action + noise).clamp(self.min_action, self.max_action))
+            low, high = (fitted(bound, self._repeats, action) for bound in (self.min_action, self.max_action))
+            acted.set(key, (action + noise).clamp(low, high))
             next_q = self._target_q(tensordict, acted, at_next=True).amin(0)
             target = self._bootstrap(tensordict, next_q)
         q = self._q(tensordict)
@@ -153,7 +159,9 @@ def _action_bounds(spec: Any, bounds: tuple[Any, Any] | None) -> tuple[Tensor, T
         space = getattr(spec, "space", None)
         if space is None or not hasattr(space, "low") or type(spec).__name__.startswith("Unbounded"):
             raise ValueError(f"action_spec must be a Bounded spec, got {type(spec).__name__}.")
-        bounds = space.low[(0,) * batch_dims], space.high[(0,) * batch_dims]
+        first = (0,) * batch_dims
+        alike = all((bound == bound[first]).all() for bound in (space.low, space.high))
+        bounds = (space.low[first], space.high[first]) if alike else (space.low, space.high)
     low, high = (torch.as_tensor(bound, dtype=torch.get_default_dtype()).clone() for bound in bounds)
     if not (low <= high).all():
         raise ValueError(f"The action's low bound {low} must not exceed its high bound {high}.")

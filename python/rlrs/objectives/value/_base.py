@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase, composite_lp_aggregate, dispatch, set_skip_existing
+from tensordict.nn import composite_lp_aggregate, dispatch, set_skip_existing
 from tensordict.utils import NestedKey, unravel_key
 from torch import Tensor
 
 from rlrs._arguments import require_defaults
+from rlrs.modules._base import ScheduledModule
 from rlrs.objectives._batch import lookup
 
+from ._discounts import check_discount
 from ._networks import expand_right, held_out, network_inputs, shifted_values
 
 __all__ = ["ValueEstimatorBase", "entry", "promoted", "standardized"]
@@ -50,7 +52,7 @@ def standardized(values: Tensor, min_std: float, valid: Tensor | None = None) ->
     return centred / (centred.square().sum() / (count - 1).clamp_min(1)).clamp_min(min_std**2).sqrt()
 
 
-class ValueEstimatorBase(TensorDictModuleBase):
+class ValueEstimatorBase(ScheduledModule):
     """Base of the estimators: a module that writes ``advantage`` and ``value_target`` into a batch.
 
     Args:
@@ -86,6 +88,9 @@ class ValueEstimatorBase(TensorDictModuleBase):
     value_network: Any
     gamma: Tensor
     time_dim: int | None = None
+    # What ``check_discount`` last compared, and the gamma that it last warned of.
+    _compared: Any = None
+    _warned_of: float | None = None
 
     def __init__(
         self,
@@ -231,6 +236,7 @@ class ValueEstimatorBase(TensorDictModuleBase):
         steps = lookup(tensordict, self.tensor_keys.steps_to_next_obs)
         if steps is None:
             return gamma
+        check_discount(self)
         if steps.numel() == reward.numel():
             return gamma ** steps.reshape(reward.shape)
         return gamma ** expand_right(steps, reward.shape)

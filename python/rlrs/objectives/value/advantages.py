@@ -312,11 +312,11 @@ class VTrace(_AdvantageEstimator):
         with held_out(actor, inputs):
             dist = actor.get_dist(inputs)
             if isinstance(dist, CompositeDistribution):
-                log_pi = dist.log_prob(tensordict.select(*actor.dist_sample_keys))
+                log_pi = dist.log_prob(tensordict.select(*actor.dist_sample_keys).detach())
             else:
-                log_pi = dist.log_prob(entry(tensordict, actor.dist_sample_keys[0]))
+                log_pi = dist.log_prob(entry(tensordict, actor.dist_sample_keys[0]).detach())
         log_mu = tensordict.select(*key) if isinstance(key, list) else entry(tensordict, key)
-        return _joint(log_pi), _joint(log_mu)
+        return _joint(log_pi), _joint(log_mu).detach()
 
     def _estimate(
         self, tensordict: TensorDictBase, value: Tensor, next_value: Tensor, dim: int

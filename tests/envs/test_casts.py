@@ -119,8 +119,9 @@ def test_observations_follow_the_rule_for_every_pair_of_dtypes():
                     env.reset()
 
 
-def test_a_final_observation_is_checked_too():
-    make = lambda: Fixed(seen=np.array([2**40]), terminated=True)  # noqa: E731
+@pytest.mark.parametrize("final", [False, True])
+def test_what_a_sync_vector_env_would_wrap_around_is_refused(final):
+    make = lambda: Fixed(seen=np.array([2**40]), terminated=final)  # noqa: E731
     with pytest.raises(ValueError, match="observation"):
         GymWrapper(SyncVectorEnv([make] * 2, autoreset_mode=AutoresetMode.SAME_STEP)).rollout(1)
 

@@ -85,11 +85,24 @@ def rewrites_the_count(td):
         td["step_count"] = td["step_count"] + 1
 
 
+def changes_its_inputs(td):
+    td["observation"].mul_(2)
+    td.setdefault("calls", torch.zeros(td.shape)).add_(1)
+
+
 def copies_everything(td):
     td.update(td.clone())
 
 
-TRACEABLE = [group, named_group, flat_group, recurrent_group, rewrites_the_count, copies_everything]
+TRACEABLE = [
+    group,
+    named_group,
+    flat_group,
+    recurrent_group,
+    rewrites_the_count,
+    changes_its_inputs,
+    copies_everything,
+]
 TRANSFORMS = [
     lambda: StepCounter(4),
     RewardSum,
@@ -138,7 +151,7 @@ def with_initial_memory(policy):
     return call
 
 
-@pytest.mark.filterwarnings("error::rlrs.CaptureWarning")
+@pytest.mark.filterwarnings("error:The policy")
 @pytest.mark.parametrize("seed", range(30))
 def test_every_path_gives_the_steps_of_a_plain_loop(seed):
     rng = random.Random(seed)
@@ -170,6 +183,18 @@ def test_random_actions_give_the_steps_of_a_plain_loop(seed):
 def test_a_policys_group_keeps_its_dimension(capture):
     steps = counter().rollout(4, policy_of(group), capture_policy=capture)
     assert steps["agents"].shape == (4, 3)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, general])
+@pytest.mark.parametrize("capture", [False, True])
+def test_a_policy_may_reuse_the_memory_of_its_outputs(wrap, capture):
+    calls, action = torch.zeros(()), torch.zeros((), dtype=torch.int64)
+
+    def policy(td):
+        return td.set("calls", calls.add_(1)).set("action", action.copy_(calls % 3))
+
+    steps = wrap(counter(6)).rollout(6, policy, capture_policy=capture)
+    assert (steps["calls"].tolist(), steps["action"].tolist()) == ([1, 2, 3, 4, 5, 6], [1, 2, 0] * 2)
 
 
 def test_a_group_may_hold_the_action_or_come_with_the_start():

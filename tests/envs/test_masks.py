@@ -119,10 +119,12 @@ def test_a_mask_in_info_comes_from_worker_processes():
     env.close()
 
 
-def test_the_warm_up_uses_the_mask_that_the_policy_names():
+@pytest.mark.parametrize("computed", [False, True])
+def test_the_warm_up_uses_the_mask_that_the_policy_names(computed):
+    key = "computed" if computed else "legal"
     policy = TensorDictSequential(
-        TensorDictModule(lambda legal: (torch.rand(5), legal.bool()), ["legal"], ["action_value", "legal"]),
-        QValueModule("one_hot", action_mask_key="legal"),
+        TensorDictModule(lambda legal: (torch.rand(5), legal.bool()), ["legal"], ["action_value", key]),
+        QValueModule("one_hot", action_mask_key=key),
     )
     env = GymWrapper(Strict("observation", name="legal"))
     list(Collector(env, policy, frames_per_batch=20, total_frames=40, init_random_frames=20))
@@ -152,5 +154,6 @@ def test_a_mask_may_list_combinations_and_one_that_fits_nothing_warns():
     env = GymWrapper(Strict("info", spaces.MultiDiscrete([2, 3])), True)
     start = env.reset().set("action_mask", torch.tensor([[0, 0, 0], [0, 0, 1]]))
     assert env.rand_action(start)["action"].tolist() == [1, 2]
-    with pytest.warns(UserWarning, match="has 4 entries"):
-        env.rand_action(start.set("action_mask", torch.ones(4)))
+    for mask in (torch.ones(4), torch.tensor([0, -torch.inf, 0, 0, 0])):
+        with pytest.warns(UserWarning, match="ignore the mask"):
+            env.rand_action(start.set("action_mask", mask))

@@ -20,7 +20,7 @@ from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds, frames_written
 from rlrs.collectors._weights import SharedWeights
 from rlrs.data.replay_buffers._episodes import writing_as
-from rlrs.envs._frames import leaves, name_time, path, to_array
+from rlrs.envs._frames import Key, leaves, name_time, path, to_array
 from rlrs.envs._policies import Policy, RandomActions, as_tensordict_policy, device_of, prepare, stand_in
 from rlrs.envs._steppers import Allocator, make_stepper
 from rlrs.envs.common import _truncate_last_step
@@ -165,6 +165,7 @@ class Collector(BaseCollector):
         self._adopt_policy(own_copy=device_of(self.policy) not in (None, self.policy_device))
         self._ids, self._recycler = TrajectoryIds(), Recycler()
         self._stepper: Any = None
+        self._observed: set[Key] = set()
         # The frames that the buffer was last seen to have, which tells nothing once postproc has added some.
         self._buffered, self._adds_frames = 0, False
         # A batch that a rate limiter held back, and its number of frames. It is written before any other.

@@ -11,6 +11,8 @@ import numpy as np
 __all__: list[str] = []
 
 _BOOL, _FLOAT32, _FLOAT64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float64)
+# So many integers, such as a step's rewards, are quicker to compare as lists.
+_FEW = 64
 
 
 @functools.cache
@@ -32,6 +34,10 @@ def cast(key: Any, value: Any, dtype: np.dtype) -> np.ndarray:
     array = np.asarray(value)
     if _is_always_allowed(array.dtype, dtype):
         return array.astype(dtype, order="C")
+    if array.dtype.kind in "iu" and array.size <= _FEW and dtype != np.float16:
+        result = array.astype(dtype, order="C")
+        if result.tolist() == array.tolist():
+            return result
     if array.dtype.hasobject:
         array = np.array(array.tolist())
         if not array.dtype.hasobject:

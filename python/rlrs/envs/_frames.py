@@ -114,6 +114,17 @@ def dense_leaves(tensordict: Any) -> dict[Key, torch.Tensor] | None:
     return found if all(map(is_dense, found.values())) else None
 
 
+def with_own_tensors(value: Any) -> Any:
+    """A copy of a tensor, or of a TensorDict and its tensors. Non-tensor data is shared."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if type(value) is not TensorDict:
+        return value if is_non_tensor(value) else value.clone()
+    new = empty_like(value)
+    new._tensordict = {name: with_own_tensors(each) for name, each in value._tensordict.items()}
+    return new
+
+
 def nest(values: Mapping[Key, Any], batch_size: torch.Size, device: Any = None) -> TensorDict:
     """The inverse of ``leaves``."""
     root = new_tensordict(batch_size, device)

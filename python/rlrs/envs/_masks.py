@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -65,12 +65,14 @@ def _pick(allowed: Tensor) -> Tensor:
 
 
 def _draw(spec: Any, mask: Tensor, ndim: int) -> Tensor | None:
-    """An action from ``mask``, which is ``[*batch, options]``. None if it has another number of options."""
+    """An action from ``mask``, which is ``[*batch, options]``. None if it is no mask for ``spec``."""
     counts, batch, width = _counts(spec, ndim), mask.shape[:-1], mask.shape[-1]
     shape = batch + spec.shape[ndim:]
     if isinstance(spec, Binary) and width == len(counts):  # Gymnasium's rule: 0 and 1 are fixed, 2 is free.
         return torch.where(mask == 2, torch.randint(2, mask.shape, device=mask.device), mask).reshape(shape)
-    allowed = mask != 0
+    allowed = mask == 1
+    if not (allowed | (mask == 0)).all():
+        return None
     if width == sum(counts) or set(counts) == {width}:
         allowed = allowed.tile(sum(counts) // width)
         if getattr(spec, "mask", None) is not None:
@@ -97,26 +99,36 @@ class ActionMasks:
     Args:
         env: The environment.
         named: For some actions, the key of the mask, where a policy has its own name for it.
+        compute: If a step lacks those masks until the policy has run, a function that runs it on a copy.
     """
 
-    def __init__(self, env: EnvBase, named: Mapping[Key, Key] | None = None) -> None:
+    def __init__(
+        self,
+        env: EnvBase,
+        named: Mapping[Key, Key] | None = None,
+        compute: Callable[[Any], Any] | None = None,
+    ) -> None:
         self._env = weakref.proxy(env)  # The environment keeps this, and ends its workers when it is dropped.
+        self._compute = compute
         kinds = (Categorical, OneHot, MultiCategorical, MultiOneHot)
         self._specs = {
             key: spec for key, spec in env._leaf_specs("action").items() if isinstance(spec, kinds)
         }
         self._places: dict[Key, list[Path]] = {}
+        named = named or {}
         for key in self._specs:
             own = tuple(MASK if name == "action" else name for name in path(key))
             places = [own if MASK in own else (MASK, *own)]
             if len(self._specs) == 1:
                 places += [path(sibling(key, MASK)), (MASK,)]
-            self._places[key] = list(dict.fromkeys([path(named[key])] if key in (named or ()) else places))
+            self._places[key] = list(dict.fromkeys([path(named[key])] if key in named else places))
 
     def exist(self, keys: Any) -> bool:
         """Whether a step with these ``keys`` has a mask."""
         if not self._specs:
             return False
+        if self._compute is not None:
+            return True
         known = dict.fromkeys(map(path, keys)) | (simulator_masks(self._env) or {})
         return any(_under(known, place) for places in self._places.values() for place in places)
 
@@ -130,7 +142,7 @@ class ActionMasks:
 
     def draw(self, step: Any) -> dict[Key, Tensor]:
         """An allowed value for each action that has a mask. ``step`` is a TensorDict, or None."""
-        actions = {}
+        actions, step = {}, step if self._compute is None else self._compute(step)
         for key, spec in self._specs.items():
             parts, batch = self._find(step, self._places[key])
             if not parts:
@@ -140,8 +152,8 @@ class ActionMasks:
             action = _draw(spec, mask, self._env.ndim)
             if action is None:
                 warnings.warn(
-                    f"The mask of {key!r} has {mask.shape[-1]} entries, but the action has "
-                    f"{_counts(spec, self._env.ndim)} options, so random actions ignore it.",
+                    f"Random actions ignore the mask of {key!r}. It has {mask.shape[-1]} entries, and "
+                    f"needs a 0 or a 1 for each of {_counts(spec, self._env.ndim)} options.",
                     stacklevel=1,
                 )
             else:

@@ -85,15 +85,16 @@ def stand_in(
 
     ``act`` is tried on ``now``. The keys in ``observed`` keep the environment's values, whatever it writes.
     """
-    given = observed.difference(env.action_keys)
-    outputs = {key: value for key, value in written_by(act, now.clone()).items() if key not in given}
+    written, given = written_by(act, now.clone()), observed.difference(env.action_keys)
+    outputs = {key: value for key, value in written.items() if key not in given}
     named = {
         action: mask
         for part in (module.modules() if isinstance(module, nn.Module) else [module])
         for mask in as_keys(getattr(part, "action_mask_key", None))
         for action in as_keys(list(getattr(part, "out_keys", env.action_keys)))
     }
-    masks = ActionMasks(env, named) if named else None
+    compute = (lambda step: act(step.clone())) if written.keys() & named.values() else None
+    masks = ActionMasks(env, named, compute) if named else None
     return RandomActions(env.rand_action, env.full_action_spec, outputs, masks)
 
 

@@ -26,6 +26,7 @@ from rlrs.envs._frames import (
     stack,
     to_array,
     to_tensor,
+    with_own_tensors,
 )
 from rlrs.envs._groups import blank, flatten, unflatten, write
 from rlrs.envs._limits import check_batch_fits
@@ -82,6 +83,7 @@ class ArrayStepper:
     def _act(self, policy: Policy, now: Frame) -> dict[Key, Any]:
         """Put the policy's actions in ``now``; return the step's entries that are not in frames."""
         others = policy.replay(self._carried, now) if type(policy) is CapturedPolicy else None
+        replayed = others is not None
         if others is None:
             others = self._call(policy, now)
         for key in self._actions:
@@ -98,6 +100,8 @@ class ArrayStepper:
                 now[key] = to_array(action)
         if others:
             self._carry(others, now)
+            if not replayed:  # The policy may change them in place at a later step.
+                return {key: with_own_tensors(value) for key, value in others.items()}
         return others
 
     def _call(self, policy: Policy, now: Frame) -> dict[Key, Any]:
@@ -265,7 +269,7 @@ class TensorDictStepper:
         step = self._env.step(now)
         step.set("next", step.get("next").clone())
         self.current = self._env.step_mdp(step)
-        return step
+        return with_own_tensors(step)  # The policy may change its inputs, or its last outputs, in place.
 
     def run(
         self,

@@ -100,7 +100,7 @@ def numbers(key: Key, low: Any, high: Any, shape: Shape, dtype: Any, batch: Shap
     size = shape or (1,)
     if unbounded:
         return Numbers(key, Unbounded(size, dtype=dtype), batch, dtype, shape)
-    stored = _COMPARABLE.get(dtype.name)
+    stored: Any = _COMPARABLE.get(dtype.name)
     if stored is not None:
         top = dtype.type(min(np.iinfo(dtype).max, np.iinfo(stored).max))
         low, high = (np.minimum(bound, top).astype(stored) for bound in (low, high))

@@ -22,7 +22,7 @@ from gymnasium.vector import (
 from gymnasium.vector.utils import iterate
 from gymnasium.wrappers.vector import NormalizeObservation
 
-from rlrs.envs._casts import flag
+from rlrs.envs._casts import cast, flag
 from rlrs.envs._frames import widen
 from rlrs.envs._masks import MASK
 
@@ -47,6 +47,17 @@ def _join(space: spaces.Space, items: Sequence[Any]) -> Any:
     if isinstance(space, spaces.Tuple):
         return tuple(_join(part, [item[i] for item in items]) for i, part in enumerate(space))
     return tuple(items) if isinstance(items[0], str) else np.array(items)
+
+
+def _check_casts(space: spaces.Space, items: Sequence[Any]) -> None:
+    """Raise if ``concatenate`` has changed one of these observations."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        for name in space if isinstance(space, spaces.Dict) else range(len(space)):
+            _check_casts(space[name], [item[name] for item in items])
+    elif space.dtype is not None and space.dtype.kind in "biuf":
+        for item in items:
+            if getattr(item, "dtype", None) is not space.dtype:
+                cast("observation", item, space.dtype)
 
 
 def _entry(info: Any, name: str, index: int) -> Any:
@@ -147,6 +158,8 @@ class Vector:
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", None) or declared)
         self._tell_wrappers_the_mode()
+        # It keeps the observations that it has cast, so its casts can be checked.
+        self._casting: Any = env.unwrapped if type(env.unwrapped) is SyncVectorEnv else None
         self._ended = np.zeros(env.num_envs, bool)
         #: Each environment's latest action mask, if a reset's info had one.
         self.masks: list[Any] | None = None
@@ -186,6 +199,10 @@ class Vector:
                 "restarted without a false step. Make it with vectorization_mode='sync' or 'async'."
             )
 
+    def _check_casts(self) -> None:
+        if self._casting is not None:
+            _check_casts(self._casting.single_observation_space, self._casting._env_obs)
+
     def _seed(self, seed: Any) -> Any:
         count = self.env.num_envs
         is_ale = type(self.env.unwrapped).__module__.startswith("ale_py")
@@ -209,6 +226,7 @@ class Vector:
             if self.masks is not None:
                 for i in np.flatnonzero(mask).tolist():
                     self.masks[i] = _entry(info, MASK, i)
+        self._check_casts()
         self._ended = self._ended & ~wanted
         if self._restarted is not None:
             self._restarted = observations
@@ -230,6 +248,7 @@ class Vector:
                 )
             self.reset(self._ended)
         observations, reward, terminated, truncated, info = self.env.step(actions)
+        self._check_casts()
         terminated, truncated = _flags("terminated", terminated), _flags("truncated", truncated)
         self._ended = terminated | truncated
         if self.masks is not None:

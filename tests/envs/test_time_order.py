@@ -132,3 +132,14 @@ def test_environments_without_ids_stay_apart_when_flattened_or_transposed():
     steps = collector(track_traj_ids=False).next()
     for batch in (steps.reshape(-1), steps.transpose(0, 1)):
         assert torch.equal(split_trajectories(batch)["observation"], steps["observation"])
+
+
+def test_a_plain_buffers_slices_of_rows_without_next_values_are_stacked_each_by_itself():
+    rb = ReplayBuffer(
+        storage=LazyTensorStorage(50),
+        sampler=SliceSampler(slice_len=3),
+        transform=CatFrames(2, -1, in_keys=["t"]),
+    )
+    done = torch.zeros(50, 1, dtype=torch.bool)
+    rb.extend(TensorDict(t=torch.arange(50.0)[:, None], next={"done": done}, batch_size=50))
+    assert rb.sample(30)["t"].diff().reshape(10, 3).tolist() == [[0, 1, 1]] * 10

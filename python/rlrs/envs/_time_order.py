@@ -79,7 +79,7 @@ def _as_a_buffer_orders(steps: TensorDictBase, links: Tensor) -> bool:
     """Whether a buffer gave these steps as slices, whole rows or a range of slots; or they are from none."""
     index = steps.get("index", None)
     if not isinstance(index, Tensor) or index.shape != steps.batch_size:
-        return steps.ndim > 1 or not DRAWN.get()
+        return steps.ndim > 1 or DRAWN.get() is None
     last = flag(steps, ("next", "truncated"))
     if last is not None and last[..., -1].all():
         return True
@@ -107,15 +107,21 @@ def steps_before(steps: TensorDictBase, done: Tensor | None, owner: str, remedy:
     same = links
     if isinstance(ids, Tensor) and not ids.is_floating_point():
         same = links & ~_by_step(steps, ids).diff(dim=-2).bool().any(-1).to(now.device)
+    slices = DRAWN.get() or []
+    are_slices = steps.shape == (sum(slices),)
+    if are_slices:
+        links, same = links.clone(), same.clone()
+        ends = now.new_tensor(slices[:-1]).cumsum(0) - 1
+        links[ends] = same[ends] = False
     denied, ordered = testimony(twins(steps), links)
     if (
-        not ordered
+        not (ordered or are_slices)
         and links.any()
         and (2 * same.sum() < links.sum() or not _as_a_buffer_orders(steps, links))
     ):
         raise ValueError(
             f"{owner} needs consecutive steps, but nothing shows that these rows follow each other. {remedy} "
-            "draw slices, with a SliceSampler in a TensorDictReplayBuffer."
+            "draw slices, with a SliceSampler."
         )
     starts = torch.nn.functional.pad(~same | denied, (1, 0))[..., : len(now)]
     return now - (now * starts).cummax(-1).values

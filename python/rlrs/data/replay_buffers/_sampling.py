@@ -295,9 +295,17 @@ class Sampling:
             batch = map_tensors(lambda each: each.pin_memory(), batch)
         if storage.device is not None and storage.device != CPU:
             batch = storage._deliver(batch, non_blocking=self._pin_memory and out is None)
-        for transform in self._transforms.on_read:
-            batch = transform(batch)
+        if self._transforms.on_read:
+            batch = self._transforms.of_drawn(batch, self._slice_sizes(lengths, info["index"]))
         return batch, info
+
+    def _slice_sizes(self, lengths: list[int] | None, index: Any) -> list[int]:
+        """The rows of each run that a batch has in the table's order, padding included."""
+        if lengths is None:
+            in_order = isinstance(self._sampler, SamplerWithoutReplacement) and not self._sampler.shuffle
+            return [len(index)] if in_order else []
+        rows = torch.Size(index.shape).numel()
+        return lengths if sum(lengths) == rows else [rows // len(lengths)] * len(lengths)
 
     def _ask_sampler(self, size: int, layout: Layout, out: Any) -> tuple[Any, dict[Any, Any], None]:
         if not self._table.used():

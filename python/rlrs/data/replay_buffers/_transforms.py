@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -13,16 +12,8 @@ __all__ = ["DRAWN", "Transforms"]
 
 Transform = Callable[[Any], Any]
 
-#: True while a transform has rows that a sampler chose, whose order is therefore not the caller's.
-DRAWN = ContextVar("drawn", default=False)
-
-
-def _of_drawn(transform: Transform, rows: Any) -> Any:
-    token = DRAWN.set(True)
-    try:
-        return transform(rows)
-    finally:
-        DRAWN.reset(token)
+#: While a transform has rows that a sampler chose: the rows in each of its slices, or [] if it draws none.
+DRAWN: ContextVar[list[int] | None] = ContextVar("drawn", default=None)
 
 
 class Transforms:
@@ -33,7 +24,6 @@ class Transforms:
 
     def __init__(self) -> None:
         self._items: list[tuple[Transform, bool]] = []
-        #: For a sampler's batches. Rows that were indexed go through ``__call__``.
         self.on_read: list[Transform] = []
         self.on_write: list[Transform] = []
 
@@ -43,21 +33,24 @@ class Transforms:
         if isinstance(transform, nn.Module):
             transform.eval()
         self._items.insert(index, (transform, invert))
-        pairs = self._pairs()
-        self.on_read = [functools.partial(_of_drawn, read) for read, _ in pairs if read is not None]
-        self.on_write = [write for _, write in reversed(pairs) if write is not None]
-
-    def _pairs(self) -> list[tuple[Any, Any]]:
-        """What each does on reading and on writing."""
-        return [
+        pairs = [
             (getattr(t, "inv", None), t) if flipped else (t, getattr(t, "inv", None))
             for t, flipped in self._items
         ]
+        self.on_read = [read for read, _ in pairs if read is not None]
+        self.on_write = [write for _, write in reversed(pairs) if write is not None]
 
     def __call__(self, rows: Any) -> Any:
-        for read, _ in self._pairs():
-            rows = rows if read is None else read(rows)
+        for transform in self.on_read:
+            rows = transform(rows)
         return rows
+
+    def of_drawn(self, batch: Any, slices: list[int]) -> Any:
+        token = DRAWN.set(slices)
+        try:
+            return self(batch)
+        finally:
+            DRAWN.reset(token)
 
     def inv(self, rows: Any) -> Any:
         for transform in self.on_write:

@@ -81,7 +81,9 @@ def replays(calls=1_000_000):
     for count in (calls // 100, calls):
         for _ in range(count):
             update()
-        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize())
+        # Less the libraries' pages, which the kernel takes back when it likes.
+        pages, shared = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+        resident.append((pages - shared) * resource.getpagesize())
     growth = f"{(resident[1] - resident[0]) / 2**20:.1f} MiB more than after the first {calls // 100:,}"
     return f"{calls:,} captured SAC updates", growth, "flat"
 

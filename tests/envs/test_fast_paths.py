@@ -197,6 +197,12 @@ def test_a_policy_may_reuse_the_memory_of_its_outputs(wrap, capture):
     assert (steps["calls"].tolist(), steps["action"].tolist()) == ([1, 2, 3, 4, 5, 6], [1, 2, 0] * 2)
 
 
+def test_outputs_of_different_shapes_make_a_lazy_stack():
+    policy = policy_of(group, lambda td: td.set("plan", torch.ones(int(td["observation"][1]) + 1)))
+    steps, expected = (env.rollout(4, policy) for env in (counter(), general(counter())))
+    assert list(map(described, steps)) == list(map(described, expected))
+
+
 def test_a_group_may_hold_the_action_or_come_with_the_start():
     simulator = Counter()
     simulator.action_space = spaces.Dict(agents=spaces.Dict(action=spaces.Box(0, 1, (3, 1))))

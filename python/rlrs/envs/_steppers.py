@@ -6,6 +6,7 @@ stops at an episode's end leaves the environment there.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,7 @@ Allocator = Callable[[Key, tuple[int, ...], np.dtype], np.ndarray]
 _PIECE = 1024
 # An entry of this many bytes is quicker to copy while it is in the cache than with its whole column later.
 _COPIED_AT_ONCE = 4096
+_SHAPE = operator.attrgetter("shape")
 
 
 def allocate_fresh(key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -228,11 +230,12 @@ class ArrayStepper:
             index = (*[slice(None)] * len(size), slice(taken))
             batch = {key: column[index].copy() for key, column in batch.items()}
         tensors: dict[Key, Any] = {key: torch.from_numpy(column) for key, column in batch.items()}
+        ragged: dict[Key, list[Any]] = {}
         for key in {key: None for row in others for key in row}:
             if key in tensors and path(key)[0] == "next":
                 continue  # What the environment returned has precedence.
             values: list[Any] = [row.get(key) for row in others]
-            if set(map(type, values)) == {np.ndarray}:
+            if set(map(type, values)) == {np.ndarray} and len(set(map(_SHAPE, values))) == 1:
                 column = np.array(values)
                 tensors[key] = torch.from_numpy(np.moveaxis(column, 0, len(size)).copy() if size else column)
                 continue
@@ -245,8 +248,18 @@ class ArrayStepper:
                     else [blank(next(value for value in values if value is not None))] * taken
                 )
                 values = [absent[t] if value is None else value for t, value in enumerate(values)]
-            tensors[key] = torch.stack(values, len(size))
-        return unflatten(tensors, torch.Size((*size, taken)), self._env.device, stacked=True)
+            if len(set(map(_SHAPE, values))) == 1:
+                tensors[key] = torch.stack(values, len(size))
+            else:
+                ragged[key] = values
+                tensors.pop(key, None)
+        whole = unflatten(tensors, torch.Size((*size, taken)), self._env.device, stacked=True)
+        if not ragged:
+            return whole
+        rows = enumerate(whole.unbind(-1))
+        return stack(
+            [write(row, {key: each[t] for key, each in ragged.items()}) for t, row in rows], len(size)
+        )
 
 
 class TensorDictStepper:

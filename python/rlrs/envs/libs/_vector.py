@@ -49,11 +49,11 @@ def _join(space: spaces.Space, items: Sequence[Any]) -> Any:
     return tuple(items) if isinstance(items[0], str) else np.array(items)
 
 
-def _check_casts(space: spaces.Space, items: Sequence[Any]) -> None:
+def _check_casts(space: Any, items: Sequence[Any]) -> None:
     """Raise if ``concatenate`` has changed one of these observations."""
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        for name in space if isinstance(space, spaces.Dict) else range(len(space)):
-            _check_casts(space[name], [item[name] for item in items])
+        for name, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            _check_casts(part, [item[name] for item in items])
     elif space.dtype is not None and space.dtype.kind in "biuf":
         for item in items:
             if getattr(item, "dtype", None) is not space.dtype:

@@ -1,7 +1,9 @@
 """Rewards, observations, losses and weights that are not finite."""
 
 import json
+import logging
 import math
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,6 +52,8 @@ def strict_json(text):
 )
 def test_a_bad_step_stops_the_run_which_can_go_on(algorithm, spoil, options, monkeypatch, capsys):
     monkeypatch.setenv("SPOIL", f"{spoil} 235")
+    # The library's own handler holds the stream that it found when it was imported.
+    monkeypatch.setattr(logging.getLogger("rlrs"), "handlers", [logging.StreamHandler(sys.stderr)])
     line = one_line(spoiled(algorithm, eval_every=64, **options), 1, capsys)
     assert all(word in line for word in ["Spoiled", *spoil.split(), f"at frame {saved_frames()}."])
     assert not (RUN / "result.json").exists()

@@ -51,8 +51,8 @@ class FiniteSteps(gymnasium.Wrapper):
         return result
 
     def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        observation, reward = result[0], result[1]
+        result: Any = self.env.step(action)
+        observation, reward = result[:2]
         if (self._floats and not _is_finite(observation)) or not abs(reward) <= _LARGEST_REWARD:
             raise self._refusal(observation, reward, action)
         return result

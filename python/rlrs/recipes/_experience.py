@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -155,6 +156,11 @@ def replay(
         ) from error
 
 
+def _not_raised_too(record: logging.LogRecord) -> bool:
+    """A collector logs a failure in the background, and raises it later. Once is enough here."""
+    return record.exc_info is None
+
+
 def _batches(
     run: Run, explorer: nn.Module, table: Any, anneal: Callable[[int], Any] | None, postproc: Any
 ) -> Iterator[TensorDictBase]:
@@ -168,6 +174,8 @@ def _batches(
         anneal(run.frames)
     run.workers.callback(table.flush)
     options = {"replay_buffer": table, "init_random_frames": settings.random_frames, "postproc": postproc}
+    logger.addFilter(_not_raised_too)
+    run.workers.callback(logger.removeFilter, _not_raised_too)
     collector = _collector(run, MultiAsyncCollector, 0, explorer, **options)
     if settings.actors:
         collector.start()

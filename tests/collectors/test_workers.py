@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from rlrs.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from rlrs.data import LazyStackStorage, SliceSampler, TensorDictReplayBuffer
-from rlrs.envs import GymWrapper
+from rlrs.envs import GymWrapper, ParallelEnv
 from rlrs.envs.llm import LLMEnv
 from tests.collectors.policies import fill, stamp
 from tests.collectors.test_multi import BOTH
@@ -157,6 +157,12 @@ def failed():
     return collector
 
 
+def over_processes():
+    collector = Collector(ParallelEnv(2, counter), frames_per_batch=2)
+    collector.next()
+    return collector
+
+
 def in_the_background():
     collector = Collector(counter, stamp(), frames_per_batch=2, total_frames=4, replay_buffer=[])
     collector.start()
@@ -166,7 +172,13 @@ def in_the_background():
 
 @pytest.mark.parametrize(
     "use",
-    [lambda: iterated(MultiSyncCollector), lambda: iterated(MultiAsyncCollector), failed, in_the_background],
+    [
+        lambda: iterated(MultiSyncCollector),
+        lambda: iterated(MultiAsyncCollector),
+        failed,
+        in_the_background,
+        over_processes,
+    ],
 )
 def test_a_collector_that_was_shut_down_holds_no_descriptor(use):
     use().shutdown()  # The first starts multiprocessing's own servers.
@@ -174,7 +186,7 @@ def test_a_collector_that_was_shut_down_holds_no_descriptor(use):
     collector = use()
     collector.shutdown()
     assert descriptors() <= before
-    collector.update_policy_weights_(stamp())
+    collector.update_policy_weights_(None if use is over_processes else stamp())
     assert collector.stats()["frames"] >= 0
 
 

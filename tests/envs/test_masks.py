@@ -9,7 +9,15 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from rlrs.collectors import Collector
-from rlrs.envs import ExcludeTransform, GymEnv, GymWrapper, ParallelEnv, SerialEnv, TransformedEnv
+from rlrs.envs import (
+    ExcludeTransform,
+    GymEnv,
+    GymWrapper,
+    NoopResetEnv,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+)
 from rlrs.modules import QValueModule, RandomPolicy
 from tests.envs.toys import general
 
@@ -138,6 +146,12 @@ def test_taxi_takes_only_legal_actions_and_keeps_its_keys(count):
     assert env.observation_keys == ["observation"]
     pairs = zip(steps["observation"].tolist(), steps["action"].tolist(), strict=True)
     assert all(bare.action_mask(state)[action] for state, action in pairs)
+
+
+@WHERE
+def test_the_random_steps_of_a_reset(where):
+    env = TransformedEnv(GymWrapper(Strict(where, length=12), True), NoopResetEnv(8, random=False))
+    assert env.rollout(40, break_when_any_done=False)["next", "done"].sum() == 10
 
 
 def test_allowed_actions_are_equally_likely_and_none_gives_the_first():

@@ -16,11 +16,11 @@ from torch import nn
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._single import Collector, one_policy
 from rlrs.collectors._weights import SharedWeights
-from rlrs.collectors._workers import Actor, Board, Place, SharedBatches, end
+from rlrs.collectors._workers import Actor, Board, Place, SharedBatches
 from rlrs.data import ReplayBuffer
 from rlrs.data.replay_buffers._keys import positive
 from rlrs.envs._frames import stack
-from rlrs.envs._processes import WithSharedTensors, Worker, receive_all, stop_with, with_news
+from rlrs.envs._processes import WithSharedTensors, Worker, receive_all, stop, stop_with, with_news
 from rlrs.envs.env_creator import one_each
 
 __all__ = ["AsyncCollector", "MultiAsyncCollector", "MultiSyncCollector"]
@@ -212,7 +212,7 @@ class _MultiCollector(BaseCollector):
     def _release(self, timeout: float | None, close_env: bool) -> None:
         for actor in self._actors:
             actor.close()
-        end(self._processes, 5.0 if timeout is None else timeout)
+        stop(self._processes, 5.0 if timeout is None else timeout)
         self._board.close()
         self._shared.blocks.clear()
         self._weights, self._early = None, []

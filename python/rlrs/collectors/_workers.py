@@ -26,13 +26,6 @@ __all__: list[str] = []
 _RESTARTS_IN_A_ROW = 3
 
 
-def end(workers: list[Worker], grace: float) -> None:
-    """Stop the workers, and close the pipes that watch them. ``Process.close`` would hide exit codes."""
-    stop(workers, grace)
-    for worker in workers:
-        worker.process._popen.close()
-
-
 class Board:
     """Numbers that the parent and its workers share: a flag to stop, and each worker's count of episodes."""
 
@@ -190,7 +183,7 @@ class Actor:
                 raise death
             logging.getLogger("rlrs").warning("%s Starting another in its place.", str(death))
             self._processes.remove(self.worker)
-            end([self.worker], 0.0)
+            stop([self.worker], 0.0)
             self.restarts += 1
             self._launch()
             try:

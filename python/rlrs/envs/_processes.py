@@ -288,6 +288,8 @@ def stop(workers: Iterable[Worker], grace: float) -> None:
             if worker.process.is_alive():
                 worker.process.kill()
             worker.process.join()
+            # This closes the pipes that watch it. `Process.close` would hide its exit code too.
+            worker.process._popen.close()
 
 
 def stop_with(owner: Any, workers: list[Worker], grace: float = 1.0) -> None:

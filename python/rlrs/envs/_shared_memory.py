@@ -96,9 +96,9 @@ class Block:
         return self._lease() is not None
 
     @contextlib.contextmanager
-    def locked(self, exclusive: bool = True) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Exclude other processes. The kernel releases the lock of one that dies."""
-        fcntl.lockf(self.descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
         try:
             yield
         finally:

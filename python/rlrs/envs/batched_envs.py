@@ -178,11 +178,14 @@ class _BatchedEnv(ArrayEnv):
         self._columns: Frame = {}
         if has_layout and use_buffers is not False:
             layout = Layout.of({key: spec.zero().numpy() for key, spec in self._leaf_specs().items()})
-            self._columns = layout.view(self._attach(layout).lease())
-            inputs = self._leaf_specs("action", "state").items()
-            self._inputs = [(key, self._columns[key], spec) for key, spec in inputs]
-            self._outputs = [item for item in self._columns.items() if item[0] not in self.action_keys]
+            self._use_columns(layout.view(self._attach(layout).lease()))
         self.device = first.device if device is None else device
+
+    def _use_columns(self, columns: Frame) -> None:
+        inputs = self._leaf_specs("action", "state").items()
+        self._inputs = [(key, columns[key], spec) for key, spec in inputs]
+        self._outputs = [item for item in columns.items() if item[0] not in self.action_keys]
+        self._columns = columns
 
     def _fits_arrays(self) -> bool:
         return bool(self._columns)
@@ -379,6 +382,8 @@ class ParallelEnv(_BatchedEnv):
     def _stop(self, grace: float) -> None:
         self.is_closed = True
         stop(self._workers, grace)
+        if vars(self).get("_columns"):  # Let go of the shared memory.
+            self._use_columns({key: np.empty_like(column) for key, column in self._columns.items()})
 
     def _attach(self, layout: Layout) -> Block:
         block = Block.shared(layout.size)

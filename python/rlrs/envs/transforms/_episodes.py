@@ -264,7 +264,8 @@ class NoopResetEnv(_EpisodeTransform):
                     return None
             return now
         for action in RandomActions(env.rand_action, env.full_action_spec).items(steps):
-            now = now | env._step_arrays(now | dict(action))
+            allowed = {key: to_array(value) for key, value in env._action_masks().draw(None).items()}
+            now = now | env._step_arrays(now | dict(action) | allowed)
             if now["done"].any():
                 return None
         return {key: value for key, value in now.items() if key not in env.reward_keys}

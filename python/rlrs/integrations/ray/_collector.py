@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import ray
 import torch
 from ray.exceptions import ActorUnschedulableError, RayActorError, RayError
@@ -22,6 +23,7 @@ from rlrs.collectors._single import one_policy
 from rlrs.collectors._weights import SharedWeights, weights_of
 from rlrs.data.replay_buffers._keys import positive
 from rlrs.envs._processes import seed_everything
+from rlrs.envs._registry import register_ids, registered_ids
 from rlrs.envs.env_creator import one_each
 from rlrs.integrations.ray._buffer import RayReplayBuffer
 from rlrs.integrations.ray._table import LostNodeWarning, connect, pinned_to
@@ -43,8 +45,9 @@ _NOT_IMPLEMENTED = {
 class _Actor:
     """It is told the latest weights and counts with every call, so that a restart needs nothing else."""
 
-    def __init__(self, index: int, workers: int, arguments: dict[str, Any]) -> None:
+    def __init__(self, index: int, workers: int, arguments: dict[str, Any], ids: dict[str, Any]) -> None:
         torch.set_num_threads(1)
+        register_ids(ids)
         self._collector, self._version = Collector(**arguments), 0
         self._collector._ids = TrajectoryIds(index, workers)
 
@@ -168,12 +171,13 @@ class RayCollector(BaseCollector):
 
     def _start(self, arguments: list[dict[str, Any]], options: list[Mapping[str, Any]]) -> None:
         buffer, count, actor = self.replay_buffer, self.num_collectors, ray.remote(_Actor)
+        ids = registered_ids(cloudpickle.dumps)
         nodes = [] if buffer is None else [buffer.nodes[shard] for shard in buffer._shards.states()]
         defaults = {"num_cpus": 1, "max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
         for index in range(count):
             place = pinned_to(nodes[index % len(nodes)]) if nodes else {"scheduling_strategy": "SPREAD"}
             placed = actor.options(**{**defaults, **place, **options[index]})
-            self._workers.append(_Worker(index, placed.remote(index, count, arguments[index])))
+            self._workers.append(_Worker(index, placed.remote(index, count, arguments[index], ids)))
         sizes = ray.get([worker.actor.frames_per_batch.remote() for worker in self._workers])
         for worker, frames in zip(self._workers, sizes, strict=True):
             worker.frames = frames

@@ -33,7 +33,7 @@ demo: build
 	$(BIN)/rlrs train dqn CartPole-v1 --actors 2
 
 test: build $(VENV)/all.stamp
-	cargo test --release --package rlrs-core --package rlrs-tape
+	cargo test --release --package rlrs-core --package rlrs-tape --features rlrs-core/failpoints
 	$(BIN)/pytest --numprocesses 2
 
 lint: $(VENV)/all.stamp
@@ -41,7 +41,7 @@ lint: $(VENV)/all.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets -- -D warnings
+	cargo clippy --workspace --all-targets --features rlrs-core/failpoints -- -D warnings
 
 bench: build $(VENV)/all.stamp
 	cargo bench --package rlrs-core
@@ -56,6 +56,7 @@ bench-runs: build $(VENV)/all.stamp
 learn: build
 	$(BIN)/python benches/learn.py $(ARGS)
 
+# RLRS_STRESS_SCALE=0.05 makes a twentieth of the kills and stops.
 stress: build $(VENV)/all.stamp
 	$(BIN)/pytest tests/stress/campaigns.py --timeout 1800 $(ARGS)
 

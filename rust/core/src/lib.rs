@@ -1,5 +1,14 @@
 //! The engine of rlrs. It knows nothing of Python.
 
+/// Names a step of a change, at which tests/failpoints kills and stops a process. Without the feature it is
+/// nothing.
+macro_rules! fail_point {
+    ($name:literal) => {
+        #[cfg(feature = "failpoints")]
+        fail::fail_point!($name);
+    };
+}
+
 mod buffer;
 mod error;
 mod fork;
@@ -10,6 +19,7 @@ pub mod returns;
 pub mod row;
 mod sample;
 mod table;
+mod update;
 mod write;
 
 /// The atomics of the modules that the loom tests compile with loom's instead.

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::error::Result;
 use crate::table::Table;
+use crate::update::update;
 
 /// Keeps `samples_per_insert * (written - min_size) - sampled` within `slack` of zero.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +44,6 @@ impl Table {
                 .checked_add(rows)
                 .filter(|&total| total as f64 <= samples_per_insert * self.written() as f64)
         };
-        Ok(self.header().sampled.fetch_update(Relaxed, Relaxed, within).is_ok())
+        Ok(update(&self.header().sampled, Relaxed, Relaxed, within).is_some())
     }
 }

@@ -1,6 +1,7 @@
 //! The table through its Rust interface, which is also what runs on platforms that have no torch here.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -70,35 +71,40 @@ fn threads_tear_no_row_and_leave_the_tree_right() {
     for heterogeneous in [false, true] {
         let (writer, done) = (writer(Table::in_memory(32).unwrap(), heterogeneous), AtomicBool::new(false));
         let table = writer.table();
+        let len = |byte: u8| if heterogeneous { 600 + 97 * usize::from(byte) } else { 600 };
         write(&writer, 0, 600, 1.0);
         std::thread::scope(|scope| {
             for _ in 0..2 {
                 scope.spawn(|| {
                     for byte in (0..=255).cycle().take_while(|_| !done.load(Relaxed)) {
-                        write(
-                            &writer,
-                            byte,
-                            if heterogeneous { 600 + 97 * usize::from(byte) } else { 600 },
-                            2.0,
-                        );
+                        write(&writer, byte, len(byte), 2.0);
                     }
                 });
             }
             let recipe = Recipe { order: Order::Prioritized, ..Recipe::default() };
-            let whole = (0..3000).all(|seed| {
-                match table.sample(
-                    &recipe,
-                    Request { size: 16, seed, collation: Collation::Rows, ..Request::default() },
-                ) {
+            let (mut batches, mut bytes) = (0, BTreeSet::new());
+            // Writers can hide all of so small a table for a moment, and may be slow to start.
+            let whole = (0..1_000_000).find_map(|seed| {
+                let request = Request { size: 16, seed, collation: Collation::Rows, ..Request::default() };
+                match table.sample(&recipe, request) {
                     Ok(Some(batch)) => {
-                        table.update_priorities(&[0], None, vec![seed as f64 + 1.0], Reduction::Max).is_ok()
-                            && rows(batch.value).iter().all(|row| row.iter().all(|&byte| byte == row[0]))
+                        let rows = rows(batch.value);
+                        let is_whole = |row: &Vec<u8>| *row == vec![row[0]; len(row[0])];
+                        let priority = vec![(seed % 7) as f64 + 1.0];
+                        let sound = rows.len() == 16
+                            && rows.iter().all(is_whole)
+                            && table.update_priorities(&[0], None, priority, Reduction::Max).is_ok();
+                        batches += 1;
+                        bytes.extend(rows.iter().map(|row| row[0]));
+                        // More rows than the table holds, so some were overwritten between the draws.
+                        (!sound || (batches >= 3000 && bytes.len() > 64)).then_some(sound)
                     }
-                    other => matches!(other, Err(Error::Empty(_))),
+                    Err(Error::Empty(_)) if seed - batches < 300 => None,
+                    _ => Some(false),
                 }
             });
             done.store(true, Relaxed);
-            assert!(whole);
+            assert_eq!(whole, Some(true), "after {batches} batches of {} different rows", bytes.len());
         });
         assert_eq!(table.verify().unwrap().faults, Vec::<String>::new());
     }

@@ -21,6 +21,7 @@ use crate::buffer::{Buffer, afford};
 use crate::error::{Error, Result, refuse};
 use crate::row::{Array, DType, Flat, Number, Path, Value};
 use crate::table::Table;
+use crate::update::update;
 pub use epoch::Progress;
 pub use lease::Lease;
 pub(crate) use reader::Patience;
@@ -214,10 +215,9 @@ impl Table {
     /// Counts rows as sampled, for the rate limiters.
     pub fn count_sampled(&self, rows: i64) {
         if self.require_writable().is_ok() {
-            let _ = self
-                .header()
-                .sampled
-                .fetch_update(Relaxed, Relaxed, |sampled| Some(sampled.saturating_add_signed(rows)));
+            update(&self.header().sampled, Relaxed, Relaxed, |sampled| {
+                Some(sampled.saturating_add_signed(rows))
+            });
         }
     }
 

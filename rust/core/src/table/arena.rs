@@ -212,6 +212,7 @@ impl<'a> Ring<'a> {
         seen.holder().filter(|last| last.seat == holder.seat && *last != holder)?;
         let fill = Some(map.word(segment * SEGMENT + FILL).load(Relaxed) as usize)
             .filter(|fill| (DATA..SEGMENT).contains(fill))?;
+        fail_point!("arena.inheriting");
         Some(Cursor { segment, held: seen.take(word, holder)?, fill, lasting: true })
     }
 
@@ -224,6 +225,7 @@ impl<'a> Ring<'a> {
                 let word = map.word(segment * SEGMENT);
                 let seen = Stamp::load(word);
                 if let Some(held) = seen.is_empty().then(|| seen.take(word, holder)).flatten() {
+                    fail_point!("arena.segment_taken");
                     self.header.rover.store(segment as u64 + 1, Relaxed);
                     return Ok((segment, held));
                 }
@@ -243,11 +245,13 @@ impl<'a> Ring<'a> {
             if count > known {
                 self.table
                     .grow(self.arena_start() + known * SEGMENT, self.arena_start() + count * SEGMENT)?;
+                fail_point!("arena.file_grown");
                 self.header.segments.fetch_max(count as u64, AcqRel);
             }
             Ok(())
         };
         grow(needed.max(in_use + (in_use / 16).max(for_slots))).or_else(|_: Error| grow(needed))?;
+        fail_point!("arena.room_made");
         self.header.rover.store(0, Relaxed);
         Ok(())
     }
@@ -271,6 +275,7 @@ impl<'a> Ring<'a> {
             in_use += usize::from(held);
             candidates.push((!held && !stamp.is_empty()).then_some(stamp));
         }
+        fail_point!("sweep.stamps_read");
         let oldest = self.window().start;
         let mut mark = |slot: usize| {
             // A held slot counts too: a rewrite may keep its blob.
@@ -285,8 +290,11 @@ impl<'a> Ring<'a> {
             ((oldest % self.capacity) as usize, (self.window().end - oldest).min(self.capacity) as usize);
         let before_wrap = rows.min(self.capacity as usize - first);
         (first..first + before_wrap).chain(0..rows - before_wrap).for_each(&mut mark);
+        fail_point!("sweep.rows_marked");
         for (segment, stamp) in candidates.into_iter().enumerate() {
-            stamp.map(|stamp| stamp.free(map.word(segment * SEGMENT)));
+            let Some(stamp) = stamp else { continue };
+            stamp.free(map.word(segment * SEGMENT));
+            fail_point!("sweep.segment_freed");
         }
         Ok(in_use)
     }
@@ -307,6 +315,7 @@ impl Log<'_> {
                         .word(previous * SEGMENT + NEXT)
                         .store(segment as u64, Relaxed);
                 }
+                fail_point!("arena.segment_chained");
                 Ok(self.cursor.insert(Cursor { segment, held, fill: DATA, lasting: self.lasting }))
             }
         }
@@ -326,6 +335,7 @@ impl Log<'_> {
                 let (start, map) = (cursor.segment * SEGMENT, ring.arena(cursor.segment + 1)?);
                 let (now, later) = part.split_at(part.len().min(SEGMENT - cursor.fill));
                 map.write(start + cursor.fill, now);
+                fail_point!("arena.piece_written");
                 cursor.fill += now.len();
                 map.word(start + FILL).store(cursor.fill as u64, Relaxed);
                 self.expected = self.expected.saturating_sub(now.len());
@@ -335,6 +345,7 @@ impl Log<'_> {
         if let Some(cursor) = self.cursor.as_ref().filter(|_| self.lasting) {
             ring.header.seats[self.holder.seat].segment.store(cursor.segment as u64 + 1, Release);
         }
+        fail_point!("arena.blob_written");
         Ok(Blob { position, len: len as u32, hash: hasher.map_or(0, |hasher| hasher.digest() as u32) })
     }
 
@@ -342,6 +353,7 @@ impl Log<'_> {
     pub fn release(&mut self) {
         for cursor in self.full.drain(..) {
             if let Ok(map) = self.ring.arena(cursor.segment + 1) {
+                fail_point!("arena.releasing");
                 cursor.held.publish(map.word(cursor.segment * SEGMENT));
             }
         }

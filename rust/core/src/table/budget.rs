@@ -14,6 +14,7 @@ impl Ring<'_> {
     pub fn charge(&self, slot: usize, blob: Blob) {
         if self.layout.mark != 0 {
             let before = self.header.bytes.fetch_add(blob.len.into(), Relaxed);
+            fail_point!("budget.charged");
             self.word(slot, self.layout.mark).store(before, Relaxed);
         }
     }
@@ -28,6 +29,7 @@ impl Ring<'_> {
             for older in from..=ticket.0 {
                 self.word(self.slot_of(Ticket(older)), self.layout.mark).fetch_sub(growth as u64, Relaxed);
             }
+            fail_point!("budget.recharged");
             (from, growth) = (from.max(ticket.0 + 1), growth - own);
         }
     }
@@ -43,7 +45,9 @@ impl Ring<'_> {
             })
             .last();
         if let Some(last) = last {
+            fail_point!("evict.decided");
             self.header.evicted.raise(last.ticket.0 + 1);
+            fail_point!("evict.expired");
             let slots = (window.start..=last.ticket.0).map(|ticket| self.slot_of(Ticket(ticket)) as u32);
             self.reconcile(&slots.collect::<Vec<_>>());
         }

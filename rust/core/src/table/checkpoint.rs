@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::*;
 
 use super::copy::Extent;
-use super::directory::{FILE_NAME, claim, make_directory, sync_directory};
+use super::directory::{FILE_NAME, make_directory, require_closed, sync_directory};
 use super::header::{Identity, LANES};
 use super::ring::{Ring, Ticket};
 use super::schema::{Schema, Settings};
@@ -61,7 +61,7 @@ impl Table {
                 extent.window.clone().filter_map(|ticket| from.needed_blob(from.slot_of(Ticket(ticket))));
             ring.make_room(live.map(|blob| blob.len as usize).sum())?;
         }
-        let _busy = self.busy(holder, 0);
+        fail_point!("copy.room_made");
         header.pickled.fetch_or(saved.pickled.load(Acquire), SeqCst);
         let copied = ring.copy_from(from.with_layout(&layout), extent, holder)?;
         if extent.keeps_slots(self.capacity()) || header.home_capacity.get() != 0 {
@@ -116,12 +116,17 @@ impl Table {
         if fs::metadata(&path).is_ok_and(|found| Some(file_id(&found)) == self.id().ok()) {
             return self.flush_in(directory);
         }
-        drop(claim(&path)?);
+        require_closed(&path)?;
         let extent = self.extent()?;
         let (copy, name) = Self::unfinished(directory, self.checkpoint_identity(&extent, true))?;
+        fail_point!("save.created");
         self.fill(&copy, &extent, Some(notes))?;
+        fail_point!("save.filled");
         copy.flush()?;
+        copy.withdraw()?;
+        fail_point!("save.flushed");
         name.persist(&path).map_err(|failed| failed.error).during(action)?;
+        fail_point!("save.renamed");
         sync_directory(directory)
     }
 
@@ -179,7 +184,9 @@ impl Table {
                 "Cannot load while another process writes to this table. Stop it first.".into(),
             ));
         }
+        fail_point!("restore.checked");
         self.copy_from(checkpoint, &checkpoint.extent()?, lanes)?;
+        fail_point!("restore.copied");
         match (self.priorities()?, checkpoint.priorities()?) {
             (Some(own), Some(saved)) if (own.alpha, own.eps) != (saved.alpha, saved.eps) => {
                 self.prioritize(saved.alpha, saved.eps)

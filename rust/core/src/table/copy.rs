@@ -12,6 +12,7 @@ use super::stamp::Holder;
 use super::tree::Leaf;
 use crate::error::Result;
 use crate::sample::Patience;
+use crate::update::update;
 
 /// The tickets that a copy covers, and where their rows belong.
 #[derive(Clone, Default)]
@@ -142,6 +143,7 @@ impl Ring<'_> {
     }
 
     fn sign_and_publish(&self, held: Pick, scratch: &mut Vec<u8>) {
+        fail_point!("copy.row_placed");
         if self.table.identity.checksums {
             self.checksum(held.slot).store(self.digest(held, None, scratch), Relaxed);
         }
@@ -149,17 +151,39 @@ impl Ring<'_> {
     }
 
     /// Replaces every row by those of `source`, in their slots if they fit there. Returns how many it copied.
-    ///
-    /// Writers may outrun the copy. Each slot then gives the row that it holds by that time, under the ticket
-    /// that it had in `extent`, and only rows that are the same number of laps late stay linked.
     pub(super) fn copy_from(&self, source: Ring, extent: &Extent, holder: Holder) -> Result<u64> {
-        let window = extent.window.clone();
+        let count = extent.window.end - extent.window.start;
+        let _busy = self.table.busy(holder, count as usize);
+        let first = self.start_afresh(extent, count, holder);
+        self.copy_rows(source, extent.window.clone(), first, holder)
+            .inspect_err(|_| self.doubt(first + count))
+    }
+
+    /// Empties the table, and returns the first of `count` tickets for the rows of `extent`. They are claimed
+    /// before anything else, so that a writer that comes during the copy gets none of them.
+    fn start_afresh(&self, extent: &Extent, count: u64, holder: Holder) -> u64 {
         let first_slot =
             if extent.keeps_slots(self.capacity) { extent.home_first % extent.home_capacity } else { 0 };
         let lap = if extent.home_capacity == self.capacity { extent.generation * self.capacity } else { 0 };
-        let shift = (self.empty(lap) + first_slot).wrapping_sub(window.start);
-        self.header.evicted.raise(window.start.wrapping_add(shift));
+        // Until they have expired, the tickets that the head jumps over are without rows too.
+        let _skipped = self.table.busy(holder, self.capacity as usize);
+        let (least, mut origin) = (self.next_origin().max(lap), 0);
+        update(&self.header.head, SeqCst, SeqCst, |head| {
+            origin = least.max(head.next_multiple_of(self.capacity));
+            Some(origin + first_slot + count)
+        });
+        fail_point!("copy.tickets_claimed");
+        self.empty(origin);
+        self.header.evicted.raise(origin + first_slot);
+        origin + first_slot
+    }
 
+    /// Copies the rows in `window` to the tickets from `first` on.
+    ///
+    /// Writers may outrun the copy. Each slot then gives the row that it holds by that time, under the ticket
+    /// that it had in `window`, and only rows that are the same number of laps late stay linked.
+    fn copy_rows(&self, source: Ring, window: Range<u64>, first: u64, holder: Holder) -> Result<u64> {
+        let shift = first.wrapping_sub(window.start);
         let mut log: Option<Log> = (self.layout.blob != 0).then(|| self.log(holder, true, 0));
         let (mut row, mut scratch, mut copied) = (Carried::default(), Vec::new(), 0);
         let mut patience = Patience::new(Duration::from_millis(100));
@@ -167,7 +191,7 @@ impl Ring<'_> {
         let mut lateness = vec![(0, 0)];
         // The rows whose `next` values are in a row that is yet to come, if it ever does, and those values.
         let mut waiting = BTreeMap::new();
-        for ticket in window.clone() {
+        for ticket in window {
             let moved = Ticket(ticket.wrapping_add(shift));
             let found = source.carry(Ticket(ticket), &mut row, &mut patience)?;
             let late = found.map_or(0, |found| found.0 - ticket);
@@ -185,7 +209,7 @@ impl Ring<'_> {
                 Some(log) if found.is_some() && !waits => log.append([&row.blob[..]].into_iter())?,
                 _ => Blob::default(),
             };
-            self.header.head.fetch_max(moved.0 + 1, SeqCst);
+            fail_point!("copy.row_carried");
             match found.and_then(|_| self.take(self.slot_of(moved), moved, holder)) {
                 Some(held) => {
                     self.place(&row, held, blob, shift.wrapping_sub(late), &mut scratch);
@@ -202,7 +226,7 @@ impl Ring<'_> {
             }
             log.iter_mut().for_each(Log::release);
         }
-        self.header.head.fetch_max(window.end.wrapping_add(shift), SeqCst);
+        fail_point!("copy.rows_done");
         if let Some(log) = &mut log {
             for (ticket, values) in waiting {
                 self.reopen(ticket, log.append([&values[..]].into_iter())?, holder, &mut scratch);
@@ -217,6 +241,7 @@ impl Ring<'_> {
     fn reopen(&self, ticket: Ticket, blob: Blob, holder: Holder, scratch: &mut Vec<u8>) {
         let Some(row) = self.find(ticket, 0) else { return };
         let Some(stamp) = row.stamp.take(self.stamp(row.slot), holder) else { return };
+        fail_point!("copy.reopening");
         self.set_blob(row.slot, blob);
         self.next_word(row.slot).store(Next::Open(ticket).encode(), Relaxed);
         self.sign_and_publish(Pick { stamp, ..row }, scratch);

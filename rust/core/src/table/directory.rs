@@ -1,7 +1,7 @@
 //! Tables that have a name: creating, opening and replacing the file in a directory.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -31,17 +31,28 @@ pub(super) fn sync_directory(directory: &Path) -> Result<()> {
         .during(|| format!("Cannot flush {directory:?}"))
 }
 
-/// Locks the file at `path`, if there is one, so that it can be replaced. Fails if any process has it open.
-pub(super) fn claim(path: &Path) -> Result<Option<File>> {
+/// Opens the file at `path`, if there is one, to replace it. Fails unless this process has it closed and
+/// `is_free` says that the others do.
+fn open_unused(path: &Path, is_free: impl FnOnce(&File) -> io::Result<bool>) -> Result<Option<File>> {
     let Ok(metadata) = fs::metadata(path) else { return Ok(None) };
     if already_open(file_id(&metadata)).is_none() {
         let action = || format!("Cannot replace {path:?}");
         let file = File::options().read(true).write(true).open(path).during(action)?;
-        if os::try_lock(&file, locks::OPEN, Lock::Exclusive).during(action)? {
+        if is_free(&file).during(action)? {
             return Ok(Some(file));
         }
     }
     Err(Error::Busy(format!("Cannot replace the table {path:?} while it is open. Close it first.")))
+}
+
+/// Locks a byte of the file at `path`, if there is one, so that it can be replaced.
+fn claim(path: &Path, byte: u64) -> Result<Option<File>> {
+    open_unused(path, |file| os::try_lock(file, byte, Lock::Exclusive))
+}
+
+/// Fails if any process has the table at `path` open. It takes no lock, which could hold up another saver.
+pub(super) fn require_closed(path: &Path) -> Result<()> {
+    open_unused(path, |file| Ok(!os::is_locked(file, locks::OPEN))).map(drop)
 }
 
 impl Table {
@@ -51,8 +62,9 @@ impl Table {
         let action = || format!("Cannot create a table in {directory:?}");
         for entry in fs::read_dir(directory).during(action)?.flatten() {
             if entry.file_name().to_string_lossy().starts_with(UNFINISHED)
-                && let Ok(_held) = claim(&entry.path())
+                && let Ok(_held) = claim(&entry.path(), locks::MAKER)
             {
+                fail_point!("file.leftover_claimed");
                 let _ = fs::remove_file(entry.path());
             }
         }
@@ -62,8 +74,10 @@ impl Table {
                 .tempfile_in(directory)
                 .during(action)?
                 .into_parts();
+            fail_point!("file.named");
             // Until it is locked, another process may take it for a leftover.
-            if os::try_lock(&file, locks::OPEN, Lock::Shared).during(action)? && name.exists() {
+            if os::try_lock(&file, locks::MAKER, Lock::Shared).during(action)? && name.exists() {
+                fail_point!("file.locked");
                 return Ok((Self::create(file, identity)?, name));
             }
         }
@@ -86,7 +100,7 @@ impl Table {
         if settings != Settings::default() {
             table.configure(settings)?;
         }
-        let named = match if replace { claim(&path)? } else { None } {
+        let named = match if replace { claim(&path, locks::OPEN)? } else { None } {
             Some(_old) => name.persist(&path),
             None => name.persist_noclobber(&path),
         };
@@ -134,6 +148,14 @@ impl Table {
             true => Ok(()),
             false => Err(Error::Busy("Another process is replacing this table.".into())),
         }
+    }
+
+    /// Undoes `announce` for a finished checkpoint, so that the next save can replace it whatever becomes of
+    /// this process.
+    pub(super) fn withdraw(&self) -> Result<()> {
+        os::try_lock(&self.file, locks::OPEN, Lock::Released)
+            .map(drop)
+            .during(|| "Cannot unlock the table".into())
     }
 
     /// `flush`, and the directory entry that leads to the file.

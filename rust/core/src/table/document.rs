@@ -14,6 +14,7 @@ use super::header::HEADER_LEN;
 use super::schema::{Form, Layout, PAGE, Schema, Settings};
 use crate::error::{Error, Result, refuse};
 use crate::memory::Mapping;
+use crate::update::update;
 
 const UNIT: usize = 64;
 /// A description's length and checksum stand before it.
@@ -80,15 +81,18 @@ impl Table {
         let word = &self.header().document;
         let units = (PREFIX + text.len()).div_ceil(UNIT) as u64;
         let overtaken = |now: u64| Place(now).is_sealed() || now as u32 != base.0 as u32;
-        let Ok(before) =
-            word.fetch_update(AcqRel, Acquire, |now| (!overtaken(now)).then(|| now + (units << 32)))
+        let Some(before) =
+            update(word, AcqRel, Acquire, |now| (!overtaken(now)).then(|| now + (units << 32)))
         else {
             return Ok(false);
         };
         let start = Place(before).end();
+        fail_point!("description.claimed");
         self.grow(HEADER_LEN + start, HEADER_LEN + start + units as usize * UNIT)?;
+        fail_point!("description.reserved");
         let prefix = [(text.len() as u64).to_le_bytes(), xxh3_64(&text).to_le_bytes()];
         self.write_at(HEADER_LEN + start, &[prefix.as_flattened(), &text].concat())?;
+        fail_point!("description.written");
         loop {
             let now = word.load(Acquire);
             if overtaken(now) {
@@ -97,8 +101,10 @@ impl Table {
             if let Some(len) = body {
                 self.grow(HEADER_LEN, Place(now).body() + len)?;
             }
+            fail_point!("description.body_reserved");
             let next = u64::from(body.is_some()) << 63 | now >> 32 << 32 | (start / UNIT + 1) as u64;
             if word.compare_exchange(now, next, AcqRel, Acquire).is_ok() {
+                fail_point!("description.current");
                 return Ok(true);
             }
         }

@@ -1,9 +1,10 @@
 //! The start of a table's file: the words that exist before the first row. docs/format.md lists them.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::floor::Floor;
 use super::stamp::SEATS;
 use crate::error::{Error, Result};
 use crate::memory::Shared;
@@ -70,34 +71,6 @@ impl Identity {
     }
 }
 
-/// 56 bits above a check byte, so that a changed byte shows. Order is kept, so `fetch_max` works.
-pub(crate) fn guard(value: u64) -> u64 {
-    value << 8 | u64::from((value << 8).to_le_bytes().iter().fold(0, |check, byte| check ^ byte))
-}
-
-pub(crate) fn is_guarded(word: u64) -> bool {
-    guard(word >> 8) == word
-}
-
-/// A guarded ticket that only rises.
-#[repr(transparent)]
-pub(crate) struct Floor(AtomicU64);
-
-impl Floor {
-    #[inline(always)]
-    pub fn get(&self) -> u64 {
-        self.0.load(Acquire) >> 8
-    }
-
-    pub fn raise(&self, ticket: u64) {
-        self.0.fetch_max(guard(ticket), SeqCst);
-    }
-
-    pub fn is_sound(&self) -> bool {
-        is_guarded(self.0.load(Relaxed)) && self.get() < MAX_TICKET
-    }
-}
-
 /// Words that change together share a cache line, and no other does.
 #[repr(C)]
 pub(crate) struct Header {
@@ -146,7 +119,7 @@ pub(crate) struct Header {
     pub segments: AtomicU64,
     /// Where the search for a free segment goes on.
     pub rover: AtomicU64,
-    /// The most slots that were in use before the table was emptied.
+    /// The most slots that have been in use. Those in use now may not be counted yet.
     pub slots_touched: AtomicU64,
     /// In a checkpoint whose rows have moved up to slot zero: the capacity of their table, and how many tickets
     /// after its origin they started there.

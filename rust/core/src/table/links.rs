@@ -1,9 +1,10 @@
 //! The links between the rows of an episode. Each is checked by ticket when it is followed.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::AtomicU32;
 
-use super::header::guard;
+use super::floor::guard;
 use super::ring::{Pick, Ring, Ticket};
+use crate::sync::{AtomicU64, Ordering::*};
 
 /// What comes after a row. It starts as `Open` or `End`, and `Open` changes at most once.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,6 +81,7 @@ impl<'a> Ring<'a> {
 
     /// Says what follows the row `ticket`, if that row is still there.
     pub fn close_link(&self, ticket: Ticket, next: Next) {
+        fail_point!("link.closing");
         let word = self.next_word(self.slot_of(ticket));
         let _ = word.compare_exchange(Next::Open(ticket).encode(), next.encode(), AcqRel, Relaxed);
     }
@@ -93,6 +95,14 @@ impl<'a> Ring<'a> {
         let slot = if slot < self.capacity as usize { slot } else { slot - self.capacity as usize };
         self.observe(slot, oldest)
             .filter(|next| next.ticket == ticket && u64::from(self.back(slot).load(Relaxed)) == distance)
+    }
+
+    /// Whether the row's `next` values are stored once, and the write that was to bring them has not.
+    pub fn lacks_next_values(&self, row: Pick) -> bool {
+        self.layout.blob != 0
+            && self.layout.next != 0
+            && self.needed_blob(row.slot).is_none()
+            && self.successor(row, 0).is_none()
     }
 
     pub fn starts_episode(&self, row: Pick) -> bool {

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 /// Shared by every process that has the table open.
 pub const OPEN: u64 = 0;
+/// Held by the process that is making a file, until it closes it.
+pub const MAKER: u64 = 8193;
 /// Each process that opens the table shares the one of these that its boot id picks.
 pub const BOOTS: Range<u64> = 1 << 30..1 << 31;
 

@@ -6,6 +6,7 @@ mod checkpoint;
 mod copy;
 mod directory;
 mod document;
+mod floor;
 pub(crate) mod header;
 mod lanes;
 pub(crate) mod links;

@@ -10,6 +10,7 @@ use super::stamp::Stamp;
 use super::tree::{Leaf, MAX_MASS, Shaping, Tree};
 use crate::buffer::afford;
 use crate::error::{Error, Result, refuse};
+use crate::update::update;
 
 /// Whether this can be a priority, an alpha or an eps.
 pub(super) fn is_allowed(value: f64) -> bool {
@@ -130,7 +131,9 @@ impl Ring<'_> {
             };
             Stamp::end_reads();
             if wanted != leaf && stamp.is_current(self.stamp(slot)) {
+                fail_point!("reconcile.decided");
                 let _ = tree.leaf(slot).compare_exchange(leaf.0, wanted.0, SeqCst, Relaxed);
+                fail_point!("reconcile.leaf_set");
                 if wanted != Leaf(0) && ticket.0 < self.window().start {
                     let _ = tree.leaf(slot).compare_exchange(wanted.0, 0, SeqCst, Relaxed);
                 }
@@ -166,8 +169,10 @@ impl Table {
         let early: Option<_> = flag()?;
         let header = self.header();
         header.alpha.store(alpha.to_bits(), SeqCst);
+        fail_point!("prioritize.alpha_set");
         header.eps.store(eps.to_bits(), SeqCst);
         header.prioritized.store(1, SeqCst);
+        fail_point!("prioritize.announced");
         let _busy = if early.is_some() { early } else { flag()? };
         if let Some(ring) = self.ring()? {
             // Makes passes that read the old exponent look again.
@@ -239,17 +244,19 @@ impl Table {
         let _busy = self.busy(self.holder()?, 0);
         let (mut changed, mut greatest) = (Vec::with_capacity(slots.len()), 0f32);
         for (position, (&slot, &priority)) in slots.iter().zip(&priorities).enumerate() {
-            let update = |word| {
+            let change = |word| {
                 let given = generations.map(|all| all[position]).filter(|&given| given != i64::MIN);
                 let generation = given.map_or(Leaf(word).generation(), |given| given as u64);
                 Leaf(word).belongs_to(generation).then(|| Leaf::new(generation, priority).0)
             };
-            if tree.leaf(slot as usize).fetch_update(AcqRel, Relaxed, update).is_ok() {
+            if update(tree.leaf(slot as usize), AcqRel, Relaxed, change).is_some() {
+                fail_point!("priority.leaf_set");
                 changed.push(slot as u32);
                 greatest = greatest.max(priority);
             }
         }
         ring.note_priority(greatest);
+        fail_point!("priority.all_set");
         tree.refresh(&changed);
         Ok(())
     }

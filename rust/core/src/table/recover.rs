@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::*;
 
 use super::Table;
 use super::arena::SEGMENT;
-use super::header::is_guarded;
+use super::floor::is_guarded;
 use super::links::Next;
 use super::locks;
 use super::ring::Ring;

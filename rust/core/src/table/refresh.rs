@@ -24,12 +24,14 @@ pub fn refresh<T: Levels>(tree: &T, passes: &AtomicU64, leaves: &[u32]) {
     let mut nodes = leaves.to_vec();
     for level in 0..tree.depth() {
         tree.recompute(level, &nodes, |_| ());
+        fail_point!("refresh.level_done");
         to_parents::<T>(&mut nodes);
     }
     let mut stored: Vec<Vec<u32>> = Vec::new();
     loop {
         // Release publishes this pass; acquire shows the next one all that ended before it.
         let ended = passes.fetch_add(1, AcqRel);
+        fail_point!("refresh.pass_ended");
         if ended == seen {
             return;
         }

@@ -1,7 +1,7 @@
 //! The ring of slots: which tickets are live, and how one slot is read.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::sync::atomic::AtomicU32;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -12,6 +12,8 @@ use super::{Body, Table};
 use crate::error::Result;
 use crate::fork::lock;
 use crate::memory::Mapping;
+use crate::sync::{AtomicU64, Ordering::*};
+use crate::update::update;
 
 /// A row's place in the order of all writes. Tickets never repeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,7 +72,7 @@ impl<'a> Ring<'a> {
 
     /// How many slots have ever been used.
     pub fn touched(&self) -> usize {
-        self.used().max(self.header.slots_touched.load(Acquire).min(self.capacity) as usize)
+        self.used().max(self.header.slots_touched.load(SeqCst).min(self.capacity) as usize)
     }
 
     #[inline(always)]
@@ -140,6 +142,40 @@ impl<'a> Ring<'a> {
         })
     }
 
+    /// Claims the next `count` tickets. The caller's seat must be flagged busy with as many.
+    #[inline(always)]
+    pub fn claim(&self, count: usize) -> Range<u64> {
+        let mut first = 0;
+        update(&self.header.head, SeqCst, SeqCst, |head| {
+            first = head.max(self.header.origin.get()).max(self.header.evicted.get());
+            Some(first + count as u64)
+        });
+        fail_point!("tickets.claimed");
+        first..first + count as u64
+    }
+
+    /// Takes those slots of claimed `tickets` that are free, and returns whether none was ever used before.
+    #[inline(always)]
+    pub fn take_all(&self, tickets: Range<u64>, holder: Holder, held: &mut Vec<Pick>) -> bool {
+        let (mut slot, count) = (self.slot_of(Ticket(tickets.start)), (tickets.end - tickets.start) as usize);
+        // An emptying cannot count these slots itself: they may be claimed just after it has looked.
+        let (touched, end) = (&self.header.slots_touched, self.capacity.min((slot + count) as u64));
+        let fresh = touched.load(SeqCst) < end && touched.fetch_max(end, SeqCst) <= slot as u64;
+        // One slot more, for the next call.
+        self.map.prefetch(self.at(slot, 0), (count + 1) * self.stride);
+        held.clear();
+        for ticket in tickets.clone() {
+            if let Some(row) = self.take(slot, Ticket(ticket), holder) {
+                held.push(row);
+            }
+            slot = if slot + 1 == self.capacity as usize { 0 } else { slot + 1 };
+        }
+        if held.len() < count {
+            self.doubt(tickets.end);
+        }
+        fresh
+    }
+
     /// Takes the slot of `ticket`, unless a live writer holds it or a later row has it already.
     #[inline(always)]
     pub fn take(&self, slot: usize, ticket: Ticket, holder: Holder) -> Option<Pick> {
@@ -149,7 +185,9 @@ impl<'a> Ring<'a> {
         if overtaken || seen.holder().is_some_and(|other| self.table.is_alive(other)) {
             return None;
         }
+        fail_point!("slot.seen_free");
         let stamp = seen.take(self.stamp(slot), holder)?;
+        fail_point!("slot.held");
         self.ticket(slot).store(ticket.0, Relaxed);
         Some(Pick { slot, ticket, stamp })
     }
@@ -157,6 +195,7 @@ impl<'a> Ring<'a> {
     /// Records that tickets below `until` may have no row.
     pub fn doubt(&self, until: u64) {
         self.header.doubt_until.raise(until);
+        fail_point!("doubt.raised");
         self.header.doubts.fetch_add(1, SeqCst);
     }
 
@@ -194,7 +233,8 @@ impl<'a> Ring<'a> {
         if !doubted.is_empty() {
             let mut holes = lock(&self.table.local.get().holes);
             let is_hole = |&ticket: &u64| {
-                ticket >= window.start && self.observe(self.slot_of(Ticket(ticket)), ticket).is_none()
+                let row = || self.observe(self.slot_of(Ticket(ticket)), ticket);
+                ticket >= window.start && row().is_none_or(|row| self.lacks_next_values(row))
             };
             if holes.doubts == Some(doubts) {
                 holes.tickets.retain(is_hole);
@@ -206,15 +246,21 @@ impl<'a> Ring<'a> {
         Ok((window.end - window.start).saturating_sub(missing + pending))
     }
 
-    /// Expires every row in one atomic step, and returns the new first ticket, which is `at_least` or later.
-    pub(super) fn empty(&self, at_least: u64) -> u64 {
+    /// Where the table can start afresh: the first ticket of a lap that nobody has begun.
+    pub(super) fn next_origin(&self) -> u64 {
         self.header.slots_touched.fetch_max(self.used() as u64, SeqCst);
-        let origin = self.window().end.max(at_least).next_multiple_of(self.capacity);
+        self.window().end.next_multiple_of(self.capacity)
+    }
+
+    /// Expires every row before `origin` in one atomic step.
+    pub(super) fn empty(&self, origin: u64) {
+        fail_point!("empty.decided");
         self.header.origin.raise(origin);
+        fail_point!("empty.expired");
         self.header.lanes.iter().for_each(|lane| lane.abandon());
         self.header.largest.store(0, Relaxed);
         self.rebuild_priorities(self.touched());
-        origin
+        fail_point!("empty.tree_rebuilt");
     }
 }
 
@@ -237,7 +283,7 @@ impl Table {
     pub fn clear(&self, counts: bool) -> Result<()> {
         let Some(ring) = self.ring()? else { return Ok(()) };
         let _busy = self.busy(self.holder()?, 0);
-        ring.empty(0);
+        ring.empty(ring.next_origin());
         if counts {
             ring.header.written.store(0, Relaxed);
             ring.header.sampled.store(0, Relaxed);

@@ -3,7 +3,6 @@
 //! A process that changes rows or priorities locks one byte of the file for as long as it lives. The kernel
 //! releases the lock at its death, and only then.
 
-use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -13,6 +12,7 @@ use super::stamp::{Holder, SEATS};
 use crate::error::{During, Error, Result};
 use crate::fork::lock;
 use crate::os::{self, Lock, Locks};
+use crate::sync::{AtomicU64, Ordering::*};
 
 const ONE_CHANGE: u64 = 1 << 40;
 const PATROL_EVERY: Duration = Duration::from_millis(1);
@@ -92,14 +92,19 @@ impl Table {
             return Ok(None);
         }
         let (header, seat) = (self.header(), &self.header().seats[number]);
+        fail_point!("seat.locked");
         header.seats_used.fetch_max(number as u64 + 1, SeqCst);
         // From here on the last holder's stamps count as dead, even if this process stalls.
         let holder = Holder::new(number, seat.incarnation.fetch_add(1, SeqCst).wrapping_add(1));
+        fail_point!("seat.taken");
         if seat.busy.load(Acquire) != 0 {
             if let Some(ring) = self.ring()? {
                 ring.doubt(ring.window().end);
+                fail_point!("repair.doubted");
                 seat.busy.store(ONE_CHANGE, SeqCst);
+                fail_point!("repair.tickets_dropped");
                 ring.rebuild_priorities(ring.touched());
+                fail_point!("repair.tree_rebuilt");
             }
             seat.busy.store(0, SeqCst);
         }
@@ -133,6 +138,7 @@ impl Table {
                 continue;
             }
             if self.writable && !self.is_occupied(number) && self.occupy(number)?.is_some() {
+                fail_point!("repair.finished");
                 self.set_lock(number, false)?;
             } else {
                 *pending.get_or_insert(0) += busy % ONE_CHANGE;

@@ -305,6 +305,7 @@ impl<'a> Remainder<'a> {
 fn store(word: &AtomicU32, bits: u32) -> bool {
     let differs = word.load(Relaxed) != bits;
     if differs {
+        fail_point!("refresh.node_computed");
         word.store(bits, Relaxed);
     }
     differs

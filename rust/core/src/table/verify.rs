@@ -7,7 +7,8 @@ use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::arena::{Blob, SEGMENT};
-use super::header::{FORMAT_VERSION, MAX_TICKET, is_guarded};
+use super::floor::is_guarded;
+use super::header::{FORMAT_VERSION, MAX_TICKET};
 use super::ring::{Pick, Ring, Ticket};
 use super::stamp::Stamp;
 use super::{Field, Priorities, Settings, Table};
@@ -153,7 +154,7 @@ impl Table {
             for row in
                 window.clone().filter_map(|ticket| ring.observe(ring.slot_of(Ticket(ticket)), window.start))
             {
-                rows += 1;
+                rows += u64::from(!ring.lacks_next_values(row));
                 row_bytes += width + ring.needed_blob(row.slot).map_or(0, |blob| u64::from(blob.len));
             }
         }

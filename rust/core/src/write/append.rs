@@ -55,7 +55,8 @@ pub(super) fn append(
         }
         let (done, count) = (slots.len(), chunk.min(staged.rows - slots.len()));
         let _busy = ring.table.busy(holder, count);
-        claim(ring, holder, count, &mut held);
+        fail_point!("append.flagged");
+        let fresh = claim(ring, holder, count, &mut held);
         if held.is_empty() {
             skipped += count as u64;
             continue;
@@ -65,7 +66,8 @@ pub(super) fn append(
         if plan.is_some() {
             tickets.extend(held.iter().map(|row| row.ticket));
         }
-        staged.copy(ring, &held, done, true);
+        fail_point!("append.held");
+        staged.copy(ring, &held, done, fresh);
         for (row, &blob) in held.iter().zip(staged.blobs.get(done..).unwrap_or_default()) {
             ring.set_blob(row.slot, blob);
             ring.charge(row.slot, blob);
@@ -75,7 +77,9 @@ pub(super) fn append(
                 ring.start_links(row, plan.previous(index, &tickets), plan.steps[index].ends);
             }
         }
+        fail_point!("append.copied");
         staged.sign(ring, &held, done);
+        fail_point!("append.signed");
         publish(ring, staged, &held, done, default);
         if let Some(plan) = plan {
             for (index, row) in (done..).zip(&held) {
@@ -87,38 +91,22 @@ pub(super) fn append(
                 }
             }
         }
+        fail_point!("append.linked");
         ring.header.written.fetch_add(held.len() as u64, Relaxed);
         ring.evict();
     }
     Ok((slots, tickets))
 }
 
-/// Claims `count` tickets and takes those of their slots that are free.
+/// Claims `count` tickets and takes those of their slots that are free. Returns whether the slots are new.
 #[inline]
-fn claim(ring: Ring, holder: Holder, count: usize, held: &mut Vec<Pick>) {
-    let (header, capacity) = (ring.header, ring.capacity as usize);
-    let mut first = 0;
-    let _ = header.head.fetch_update(SeqCst, SeqCst, |head| {
-        first = head.max(header.origin.get()).max(header.evicted.get());
-        Some(first + count as u64)
-    });
-    let start = ring.slot_of(Ticket(first));
-    if first < header.origin.get() + ring.capacity && !ring.table.is_on_disk() {
-        enlarge_pages(ring, start..capacity.min(start + count));
+fn claim(ring: Ring, holder: Holder, count: usize, held: &mut Vec<Pick>) -> bool {
+    let tickets = ring.claim(count);
+    if tickets.start < ring.header.origin.get() + ring.capacity && !ring.table.is_on_disk() {
+        let start = ring.slot_of(Ticket(tickets.start));
+        enlarge_pages(ring, start..(ring.capacity as usize).min(start + count));
     }
-    // One slot more, for the next call.
-    ring.map.prefetch(ring.at(start, 0), (count + 1) * ring.layout.stride);
-    held.clear();
-    let mut slot = start;
-    for ticket in first..first + count as u64 {
-        if let Some(row) = ring.take(slot, Ticket(ticket), holder) {
-            held.push(row);
-        }
-        slot = if slot + 1 == capacity { 0 } else { slot + 1 };
-    }
-    if held.len() < count {
-        ring.doubt(first + count as u64);
-    }
+    ring.take_all(tickets, holder, held)
 }
 
 /// Prepares the memory of slots that are being filled for the first time.
@@ -159,12 +147,14 @@ fn publish(ring: Ring, staged: &Staged, held: &[Pick], done: usize, default: f32
                 staged.priorities.get(index).copied().filter(|given| !given.is_nan()).unwrap_or(default);
             greatest = greatest.max(priority);
             tree.leaf(row.slot).store(Leaf::new(ring.generation(row.ticket), priority).0, Release);
+            fail_point!("append.leaf_set");
         }
         ring.note_priority(greatest);
         tree.refresh(&slots());
     }
     for row in held {
         row.stamp.publish(ring.stamp(row.slot));
+        fail_point!("append.row_published");
     }
     // Whoever expired these rows, or began to keep priorities, while they were held had to pass them over.
     std::sync::atomic::fence(SeqCst);
@@ -174,15 +164,16 @@ fn publish(ring: Ring, staged: &Staged, held: &[Pick], done: usize, default: f32
 }
 
 impl Staged<'_> {
-    /// Copies the rows from `first` on into the held slots. `appending` rows have consecutive tickets.
+    /// Copies the rows from `first` on into the held slots. `fresh` slots have never been written.
     #[inline]
-    pub(super) fn copy(&self, ring: Ring, held: &[Pick], first: usize, appending: bool) {
+    pub(super) fn copy(&self, ring: Ring, held: &[Pick], first: usize, fresh: bool) {
         for (field, column) in ring.layout.fields.iter().zip(&self.columns) {
             if field.follows.is_some() || field.width == 0 {
                 continue;
             }
+            fail_point!("fields.copying");
             let bytes = &column[first * field.width..][..held.len() * field.width];
-            let whole = appending && field.is_column() && bytes.len() >= 1 << 15 && is_fresh_run(ring, held);
+            let whole = fresh && field.is_column() && bytes.len() >= 1 << 15 && is_run(held);
             if whole && ring.table.write_at(ring.body.start + field.at(held[0].slot), bytes).is_ok() {
                 continue;
             }
@@ -215,11 +206,7 @@ impl Staged<'_> {
     }
 }
 
-/// Whether the slots are adjacent and have never been written.
-fn is_fresh_run(ring: Ring, held: &[Pick]) -> bool {
-    let (first, last) = (held[0], held[held.len() - 1]);
-    os::PWRITE_FILLS_FASTER
-        && last.slot.wrapping_sub(first.slot) == held.len() - 1
-        && last.ticket.0 < ring.header.origin.get() + ring.capacity
-        && first.slot as u64 >= ring.header.slots_touched.load(Relaxed)
+/// Whether the slots are adjacent, so that one system call can fill them.
+fn is_run(held: &[Pick]) -> bool {
+    os::PWRITE_FILLS_FASTER && held[held.len() - 1].slot.wrapping_sub(held[0].slot) == held.len() - 1
 }

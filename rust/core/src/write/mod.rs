@@ -112,7 +112,9 @@ impl Writer {
         if let Some(plan) = &plan {
             plan.store_blobs(ring, holder, &mut staged)?;
         }
+        fail_point!("write.staged");
         let written = append::append(ring, holder, &staged, plan.as_ref(), &self.options);
+        fail_point!("write.appended");
         if let Some((plan, streams)) = plan.zip(streams.as_deref_mut()) {
             streams.commit(
                 ring,

@@ -35,6 +35,7 @@ impl Writer {
         let holder = self.table.holder()?;
         staged.store_blobs(ring, holder, parts)?;
         let _busy = self.table.busy(holder, 0);
+        fail_point!("rewrite.staged");
         let mut grown = Vec::new();
         let outcome = targets.into_iter().enumerate().try_for_each(|(index, target)| {
             // If the ring has overwritten the row meanwhile, the change counts as having come before that.
@@ -45,18 +46,23 @@ impl Writer {
                         false => return Err(no_row(target.slot)),
                     }
                 };
+                fail_point!("rewrite.row_seen");
                 if let Some(stamp) = row.stamp.take(ring.stamp(row.slot), holder) {
                     break Some(Pick { stamp, ..row });
                 }
             };
             let Some(held) = held else { return Ok(()) };
+            fail_point!("rewrite.held");
             staged.copy(ring, &[held], index, false);
             if let Some(&blob) = staged.blobs.get(index) {
                 grown.push((held.ticket, i64::from(blob.len) - i64::from(ring.blob(held.slot).len)));
                 ring.set_blob(held.slot, blob);
             }
+            fail_point!("rewrite.copied");
             staged.sign(ring, &[held], index);
+            fail_point!("rewrite.signed");
             held.stamp.publish(ring.stamp(held.slot));
+            fail_point!("rewrite.published");
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
             ring.reconcile(&[held.slot as u32]);
             Ok(())

@@ -1,0 +1,80 @@
+//! The arena: a sweep beside a writer, and a reader beside the reuse of its blob's segment.
+
+use crate::ring::append;
+use crate::sync::Ordering::*;
+use crate::table::arena::SEGMENT;
+use crate::table::ring::Pick;
+use crate::table::stamp::Stamp;
+use crate::table::{DATA, Table};
+use crate::{race, with_preemptions};
+
+/// Each blob fills one segment.
+const LEN: usize = SEGMENT - DATA;
+
+/// Writes a row of `byte`, and then ends the process if it is the `last`.
+fn write(table: &Table, byte: u8, last: bool) {
+    let mut log = table.rows().log(table.holder().unwrap(), true, LEN);
+    let mut bytes = vec![0; LEN];
+    bytes[0] = byte;
+    let blob = log.append([&bytes[..]].into_iter()).unwrap();
+    let fill = |row: Pick| {
+        table.rows().set_blob(row.slot, blob);
+        true
+    };
+    append(table, fill).unwrap();
+    drop(log);
+    if last {
+        table.die();
+    }
+}
+
+/// The byte of the live row in `slot`.
+fn read(table: &Table, slot: usize) -> Option<u8> {
+    let (ring, mut byte) = (table.rows(), [0]);
+    let row = ring.observe(slot, ring.window().start)?;
+    let copied = ring.read_blob(ring.blob(slot), 0, &mut byte);
+    ring.is_intact(&[row]).then(|| copied.map(|()| byte[0]).unwrap())
+}
+
+fn is_free(table: &Table, slot: usize) -> bool {
+    Stamp::load(table.segment_stamp(table.rows().blob(slot).position as usize / SEGMENT)).is_empty()
+}
+
+fn sweep(table: &Table) {
+    table.rows().make_room(0).unwrap();
+}
+
+#[test]
+fn a_sweep_frees_no_segment_of_a_row_that_is_published_meanwhile() {
+    with_preemptions(2, || {
+        let table = Table::new(1, true);
+        table.rows().make_room(2 * LEN).unwrap();
+        race(&table, sweep, &table.writer(), |own| write(own, 1, true));
+        assert_eq!((is_free(&table, 0), read(&table, 0)), (false, Some(1)));
+    });
+}
+
+#[test]
+fn a_late_sweep_frees_no_segment_that_has_been_used_again() {
+    with_preemptions(2, || {
+        let table = Table::new(1, true);
+        write(&table.writer(), 1, true);
+        table.clear(false).unwrap();
+        race(&table, sweep, &table.writer(), |own| write(own, 2, true));
+        assert_eq!((is_free(&table, 0), read(&table, 0)), (false, Some(2)));
+    });
+}
+
+#[test]
+fn a_reader_drops_an_expired_row_whose_segment_is_used_again() {
+    with_preemptions(2, || {
+        let table = Table::new(2, true);
+        write(&table.writer(), 1, true);
+        let evict_and_write = |own: &Table| {
+            own.rows().header.evicted.raise(1);
+            write(own, 2, false);
+        };
+        assert_ne!(race(&table, |own| read(own, 0), &table.writer(), evict_and_write).0, Some(2));
+        assert_eq!((read(&table, 1), table.rows().header.segments.load(Relaxed)), (Some(2), 1));
+    });
+}

@@ -1,0 +1,230 @@
+//! The engine's ring, seats and arena, in a stand-in for the table around them. A `Table` is one process.
+
+#[path = "../../src/table/arena.rs"]
+pub mod arena;
+#[path = "../../src/table/floor.rs"]
+mod floor;
+#[path = "../../src/table/links.rs"]
+mod links;
+#[path = "../../src/table/locks.rs"]
+mod locks;
+#[path = "../../src/table/refresh.rs"]
+pub mod refresh;
+#[path = "../../src/table/ring.rs"]
+pub mod ring;
+#[path = "../../src/table/seat.rs"]
+mod seat;
+#[path = "../../src/table/stamp.rs"]
+pub mod stamp;
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
+
+use crate::error::Result;
+use crate::sync::AtomicU64;
+use crate::system::{File, Lock, Mapping, try_lock};
+use arena::SEGMENT;
+use header::Header;
+use ring::Ring;
+use schema::{Layout, Schema, Settings};
+
+/// A slot is its stamp, its ticket, and two words: a row's halves, or where its blob is.
+pub const ROW: usize = 16;
+const STRIDE: usize = 32;
+const ARENA: usize = 4096;
+const SEGMENTS: usize = 6;
+/// Where a segment's bytes start.
+pub const DATA: usize = 64;
+
+mod header {
+    use super::floor::Floor;
+    use crate::sync::AtomicU64;
+
+    pub const MAX_TICKET: u64 = 1 << 52;
+
+    #[derive(Default)]
+    pub struct Header {
+        pub origin: Floor,
+        pub evicted: Floor,
+        pub doubt_until: Floor,
+        pub doubts: AtomicU64,
+        pub seats_used: AtomicU64,
+        pub head: AtomicU64,
+        pub written: AtomicU64,
+        pub sampled: AtomicU64,
+        pub starved: AtomicU64,
+        pub largest: AtomicU64,
+        pub segments: AtomicU64,
+        pub rover: AtomicU64,
+        pub slots_touched: AtomicU64,
+        pub lanes: [Lane; 0],
+        pub seats: [Seat; 4],
+    }
+
+    pub struct Lane;
+
+    impl Lane {
+        pub fn abandon(&self) {}
+    }
+
+    #[derive(Default)]
+    pub struct Seat {
+        pub incarnation: AtomicU64,
+        pub busy: AtomicU64,
+        pub segment: AtomicU64,
+    }
+}
+
+mod schema {
+    pub struct Schema {
+        pub settings: Settings,
+        pub layout: Layout,
+    }
+
+    pub struct Settings {
+        pub heterogeneous: bool,
+    }
+
+    #[derive(Default)]
+    pub struct Layout {
+        pub next: usize,
+        pub check: usize,
+        pub blob: usize,
+        pub used: usize,
+        pub stride: usize,
+        pub fields: [Field; 0],
+        pub arena: usize,
+    }
+
+    pub struct Field {
+        pub width: usize,
+    }
+
+    impl Field {
+        pub fn at(&self, _slot: usize) -> usize {
+            0
+        }
+
+        pub fn is_column(&self) -> bool {
+            false
+        }
+    }
+}
+
+pub struct Body {
+    schema: Schema,
+    start: usize,
+    map: Mapping,
+    arena: arena::Windows,
+}
+
+#[derive(Clone, Copy)]
+struct Identity {
+    capacity: u64,
+    checksums: bool,
+}
+
+#[derive(Default)]
+struct Local {
+    tenure: seat::Tenure,
+    holes: Mutex<ring::Holes>,
+    cursors: Mutex<Vec<arena::Cursor>>,
+    short_lived: AtomicUsize,
+}
+
+impl Local {
+    fn get(&self) -> &Self {
+        self
+    }
+}
+
+pub struct Table {
+    file: Arc<File>,
+    header: Arc<Header>,
+    identity: Identity,
+    writable: bool,
+    body: Body,
+    local: Local,
+}
+
+impl Table {
+    pub fn new(capacity: u64, heterogeneous: bool) -> Arc<Self> {
+        let segments = (0..SEGMENTS * usize::from(heterogeneous)).map(|segment| ARENA + segment * SEGMENT);
+        let offsets = (0..capacity as usize * STRIDE)
+            .step_by(8)
+            .chain(segments.flat_map(|start| [0, 8, 16, DATA].map(|offset| start + offset)));
+        let words = offsets.map(|offset| (offset, AtomicU64::default())).collect();
+        Self::map(
+            Arc::new(File { words, locks: Default::default() }),
+            Arc::default(),
+            capacity,
+            heterogeneous,
+        )
+    }
+
+    fn map(file: Arc<File>, header: Arc<Header>, capacity: u64, heterogeneous: bool) -> Arc<Self> {
+        let blob = if heterogeneous { ROW } else { 0 };
+        let layout = Layout { blob, stride: STRIDE, arena: ARENA, ..Layout::default() };
+        let schema = Schema { settings: Settings { heterogeneous }, layout };
+        let map = Mapping::new(&file, 0, ARENA, true).unwrap();
+        let body = Body { schema, start: 0, map, arena: arena::Windows::default() };
+        let identity = Identity { capacity, checksums: false };
+        Arc::new(Self { file, header, identity, writable: true, body, local: Local::default() })
+    }
+
+    /// The same table in another process, which has no seat yet.
+    pub fn visitor(&self) -> Arc<Self> {
+        let heterogeneous = self.body.schema.settings.heterogeneous;
+        Self::map(self.file.clone(), self.header.clone(), self.capacity(), heterogeneous)
+    }
+
+    /// The same table in another process, which has taken a seat.
+    pub fn writer(&self) -> Arc<Self> {
+        let table = self.visitor();
+        table.holder().unwrap();
+        table
+    }
+
+    /// What the kernel does when a process ends.
+    pub fn die(&self) {
+        try_lock(&self.file, locks::seat(self.holder().unwrap().seat), Lock::Released).unwrap();
+    }
+
+    pub fn rows(&self) -> Ring<'_> {
+        Ring::new(self, &self.body)
+    }
+
+    pub fn segment_stamp(&self, segment: usize) -> &AtomicU64 {
+        &self.file.words[&(ARENA + segment * SEGMENT)]
+    }
+
+    fn ring(&self) -> Result<Option<Ring<'_>>> {
+        Ok(Some(self.rows()))
+    }
+
+    fn header(&self) -> &Header {
+        &self.header
+    }
+
+    fn capacity(&self) -> u64 {
+        self.identity.capacity
+    }
+
+    fn require_writable(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn file_len(&self) -> Result<usize> {
+        Ok(ARENA + SEGMENTS * SEGMENT)
+    }
+
+    fn grow(&self, _start: usize, end: usize) -> Result<()> {
+        assert!(end <= self.file_len()?, "the arena has outgrown the model");
+        Ok(())
+    }
+}
+
+impl Ring<'_> {
+    /// The models keep no priorities.
+    fn rebuild_priorities(&self, _slots: usize) {}
+}

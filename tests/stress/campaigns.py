@@ -4,6 +4,7 @@ import collections
 import contextlib
 import errno
 import json
+import math
 import os
 import random
 import resource
@@ -17,7 +18,7 @@ import numpy as np
 import pytest
 
 from rlrs.data import LazyTensorStorage, ListStorage, ReplayBuffer
-from tests.data.replay.campaign import KINDS, Campaign, write
+from tests.data.replay.campaign import COUNTERS, KINDS, Campaign, write
 from tests.data.replay.damage import (
     BOOT,
     fill,
@@ -31,6 +32,8 @@ from tests.data.replay.damage import (
 )
 from tests.data.replay.rows import FORK, Child, buffer, in_child, numbered
 
+SCALE = float(os.environ.get("RLRS_STRESS_SCALE", "1"))
+
 
 @pytest.fixture
 def tally(request, capsys):
@@ -43,9 +46,13 @@ def tally(request, capsys):
 @pytest.mark.parametrize("place", ["memory", "directory"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_kills_and_stops(kind, place, tmp_path, tally):
+    """Six tables, so 10,200 strikes in all."""
     on_disk = {"directory": tmp_path / "table", "saves": tmp_path / "saved"} if place == "directory" else {}
-    kills, rows = (200, 10**7) if (kind, place) == ("fixed", "memory") else (100, 0)
-    tally.update(Campaign(kind, 128, seed=1, **on_disk).run(kills, 50, rows))
+    rows = 10**7 if (kind, place) == ("fixed", "memory") else 0
+    kills, stops, rows, aimed = (math.ceil(SCALE * count) for count in (500, 1200, rows, 50))
+    tally.update(Campaign(kind, 128, seed=1, **on_disk).run(kills, stops, rows, aimed))
+    assert tally["audited"] > 10 * (tally["kills"] + tally["stops"])
+    assert tally["kills that met a held slot"] > 0
 
 
 def test_64_writers(tally):
@@ -95,7 +102,7 @@ def test_the_first_write_and_arena_growth(kind, tmp_path, tally):
     chance = random.Random(0)
     for round_ in range(30):
         rb = kind.make(200, tmp_path / str(round_) if round_ % 2 else None)
-        child, how = strike(chance, 0.002, write, kind, rb, np.zeros(3, np.int64), 1)
+        child, how = strike(chance, 0.002, write, kind, rb, np.zeros(COUNTERS, np.int64), 1)
         fill(kind, rb, 0, 46)
         child.signal(signal.SIGCONT)
         time.sleep(0.002)

@@ -6,9 +6,11 @@ Row ``n`` of writer ``w`` is a function of ``(w, n)``, so any process can tell w
 import collections
 import json
 import mmap
+import os
 import random
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,7 +27,13 @@ from rlrs.data import (
 from tests.data.replay.rows import Child
 
 EPISODE = 23
-PROGRESS, ACKNOWLEDGED, SAMPLED = range(3)
+# A process's counters. It rests once its progress reaches a limit that is not zero. A writer's end with the
+# table's head just before each of its latest rows was written.
+PROGRESS, LIMIT, ACKNOWLEDGED, SAMPLED, HEADS = range(5)
+LOGGED = 256
+COUNTERS = HEADS + LOGGED
+# Offsets in a table's file, from docs/format.md.
+DESCRIPTION, HEAD, SEATS, HEADER_LEN = 40, 128, 20_480, 151_552
 
 
 def noise(ids, width):
@@ -56,6 +64,11 @@ class Fixed:
     def stored_ids(self, rb):
         return rb["id"]
 
+    def checked_ids(self, rb):
+        rows = rb[:]
+        self.check(rows)
+        return rows["id"]
+
     def sample(self, rb):
         return rb.sample(64, return_info=True)
 
@@ -83,6 +96,11 @@ class Heterogeneous(Fixed):
             expected = self.row(row["id"])
             assert row["text"] == expected["text"], "torn row"
             assert np.array_equal(row["data"], expected["data"]), "torn row"
+
+    def checked_ids(self, rb):
+        rows = rb[:]
+        self.check(rows)
+        return np.array([row["id"] for row in rows], np.int64)
 
     def sample(self, rb):
         return rb.sample(8, return_info=True)
@@ -134,18 +152,56 @@ KINDS = {"fixed": Fixed(), "heterogeneous": Heterogeneous(), "trajectories": Tra
 STRIDE = EPISODE << 24
 
 
-def write(kind, rb, counters, name):
-    random.seed(name)
-    for_ever = iter(lambda: random.randint(1, 12), None)
-    for size in for_ever:
-        ids = name * STRIDE + counters[ACKNOWLEDGED] + np.arange(size)
-        rb.extend(kind.rows(ids), priority=1.0 + ids % 5)
-        counters[ACKNOWLEDGED] += size
+class File:
+    """A table's file, read without the engine."""
+
+    def __init__(self, rb):
+        self.table = rb._table
+        self.header = np.frombuffer(mmap.mmap(self.table.fileno(), HEADER_LEN), np.uint64)
+
+    def head(self):
+        return int(self.header[HEAD // 8])
+
+    def read(self, offset, size):
+        return os.pread(self.table.fileno(), size, offset)
+
+    def holders(self, dead):
+        """The seats and incarnations in the slots' stamps: of writers known to be dead, or of the others."""
+        place = int(self.header[DESCRIPTION // 8])
+        if not place >> 63:
+            return set()
+        start = HEADER_LEN + ((place & 0xFFFF_FFFF) - 1) * 64
+        description = json.loads(self.read(start + 16, int.from_bytes(self.read(start, 8), "little")))
+        stride, end = description["layout"]["stride"], HEADER_LEN + (place >> 32 & 0x7FFF_FFFF) * 64
+        slots = self.read(end + -end % 4096, self.table.used() * stride)
+        states = np.frombuffer(slots, np.uint32)[:: stride // 4]
+        holders = {(state >> 2 & 0xFFF, state >> 14) for state in states[states & 3 == 1].tolist()}
+        current = self.header[SEATS // 8 :: 8]
+        return {(seat, own) for seat, own in holders if (own != int(current[seat]) % 2**18) == dead}
+
+
+def turns(counters):
+    """Counts the caller's turns, and holds it back at its limit."""
+    while True:
+        while 0 < counters[LIMIT] <= counters[PROGRESS]:
+            time.sleep(0.001)
+        yield
         counters[PROGRESS] += 1
 
 
+def write(kind, rb, counters, name):
+    random.seed(name)
+    file = File(rb)
+    for _ in turns(counters):
+        steps = counters[ACKNOWLEDGED] + np.arange(random.randint(1, 12))
+        ids = name * STRIDE + steps
+        counters[HEADS + steps % LOGGED] = file.head()
+        rb.extend(kind.rows(ids), priority=1.0 + ids % 5)
+        counters[ACKNOWLEDGED] += len(steps)
+
+
 def sample(kind, rb, counters, name):
-    while True:
+    for _ in turns(counters):
         try:
             batch, info = kind.sample(rb)
         except NothingToSampleError:
@@ -154,7 +210,6 @@ def sample(kind, rb, counters, name):
             kind.check(batch)
             rb.update_priority(info["index"], 0.5 + info["index"] % 7, generation=info["index_generation"])
             counters[SAMPLED] += len(info["index"])
-        counters[PROGRESS] += 1
 
 
 class Campaign:
@@ -163,58 +218,112 @@ class Campaign:
     def __init__(self, kind, capacity, directory=None, saves=None, writers=2, samplers=1, seed=0):
         self.kind, self.capacity, self.saves = KINDS[kind], capacity, saves
         self.rb = self.kind.make(capacity, directory)
-        self.random = random.Random(seed)
-        self.counters = np.frombuffer(mmap.mmap(-1, 8 * 8 * 4096), np.int64).reshape(-1, 8)
+        self.file, self.random = File(self.rb), random.Random(seed)
+        self.counters = np.frombuffer(mmap.mmap(-1, 8 * COUNTERS * 4095), np.int64).reshape(-1, COUNTERS)
         self.counts = collections.Counter()
-        self.roles, self.live = [], {}
+        # The last holds the writers whose rows may still be in the table.
+        self.roles, self.live, self.dead_holders, self.authors = [], {}, set(), set()
         for role in [write] * writers + [sample] * samplers + [self.save] * (saves is not None):
             self.start(role)
 
     def save(self, kind, rb, counters, name):
-        while True:
+        for _ in turns(counters):
             rb.dumps(self.saves)
-            counters[PROGRESS] += 1
-            time.sleep(0.002)
 
     def start(self, role):
         name = len(self.roles)
         self.roles.append(role)
+        self.authors |= {name} if role is write else set()
         self.live[name] = Child(role, self.kind, self.rb, self.counters[name], name)
 
-    def wait_for_progress(self, names):
-        """Fails if one of these processes hangs or has failed."""
-        before, deadline = self.counters[:, PROGRESS].copy(), time.monotonic() + 60
-        for name in names:
-            while self.counters[name, PROGRESS] < before[name] + 2:
-                if not self.live[name].process.is_alive():
-                    self.live[name].result()
-                assert time.monotonic() < deadline, f"{self.roles[name].__name__} hangs"
-                time.sleep(0.0005)
+    def wait_until(self, holds, complaint):
+        deadline = time.monotonic() + 60
+        while not holds():
+            assert time.monotonic() < deadline, complaint
+            time.sleep(0.0002)
 
-    def strike(self, kill):
-        victim = self.random.choice(list(self.live))
-        time.sleep(self.random.random() * 0.004)
-        if not self.live[victim].process.is_alive():
-            self.live[victim].result()
+    def has_reached(self, name, progress):
+        """Fails with the process's own error, if it has failed."""
+        if not self.live[name].process.is_alive():
+            self.live[name].result()
+        return self.counters[name, PROGRESS] >= progress
+
+    def advance(self, names):
+        """Has each of these finish a turn that it begins from now on, and then rest. Fails if one hangs."""
+        limits = self.counters[names, PROGRESS] + 2
+        self.counters[names, LIMIT] = limits
+        for name, limit in zip(names, limits, strict=True):
+            # A saver's turns are slow, so it is waited for only now and then.
+            if self.roles[name] != self.save or self.random.random() < 0.1:
+                self.wait_until(partial(self.has_reached, name, limit), f"{self.roles[name].__name__} hangs")
+
+    def aim(self, victim):
+        """Leaves a writer stopped while it holds a slot, if it can. A blind kill seldom meets one."""
+        self.advance([name for name in self.live if name != victim])
+        child = self.live[victim]
+        for _ in range(500):
+            child.signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, child.process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+            if self.file.holders(dead=False):
+                return
+            child.signal(signal.SIGCONT)
+            time.sleep(self.random.random() * 0.0002)
+
+    def strike(self, kill, aimed):
+        victim = self.random.choice([name for name in self.live if self.roles[name] is write or not aimed])
+        progress = self.counters[victim, PROGRESS]
+        self.counters[list(self.live), LIMIT] = 0
+        if self.roles[victim] != self.save:
+            self.wait_until(lambda: self.has_reached(victim, progress + 1), "a woken process hangs")
+        time.sleep(self.random.random() * (0.004 if self.roles[victim] == self.save else 0.001))
+        self.has_reached(victim, 0)
+        if aimed:
+            self.aim(victim)
         self.live[victim].signal(signal.SIGKILL if kill else signal.SIGSTOP)
-        self.wait_for_progress([name for name in self.live if name != victim])
+        # The others show that they go on, and rest before they have overwritten the victim's last rows.
+        self.advance([name for name in self.live if name != victim])
         if kill:
             self.live.pop(victim).kill()
+            self.wait_until(self.len_is_exact, "len is not exact")
+            holders = self.file.holders(dead=True)
+            self.counts["kills that met a held slot"] += bool(holders - self.dead_holders)
+            self.dead_holders |= holders
+        self.audit()
+        if kill:
             self.start(self.roles[victim])
         else:
             self.live[victim].signal(signal.SIGCONT)
         self.counts["kills" if kill else "stops"] += 1
 
-    def run(self, kills, stops, rows=0):
-        """Strikes, goes on until ``rows`` rows have been sampled, and checks what is left."""
-        strikes = [True] * kills + [False] * stops
+    def len_is_exact(self):
+        return len(self.rb) == json.loads(self.rb._table.summary())["rows"]
+
+    def audit(self):
+        """Every row is whole, and every acknowledged row is there unless the head is a lap past it."""
+        counts = {name: self.counters[name, ACKNOWLEDGED] for name in self.authors}
+        ids = self.kind.checked_ids(self.rb) if any(counts.values()) else []
+        oldest = self.file.head() - self.capacity
+        for name, count in counts.items():
+            steps = np.arange(max(0, count - LOGGED // 2), count)
+            due = steps[self.counters[name, HEADS + steps % LOGGED] >= oldest]
+            assert np.isin(name * STRIDE + due, ids).all(), "an acknowledged row is lost"
+            self.counts["audited"] += len(due)
+            if name not in self.live and not len(due):
+                self.authors.remove(name)
+
+    def run(self, kills, stops, rows=0, aimed=0):
+        """Strikes, goes on until ``rows`` rows have been sampled, and checks what is left. Of the kills,
+        ``aimed`` wait for a held slot."""
+        strikes = [(True, number < aimed) for number in range(kills)] + [(False, False)] * stops
         self.random.shuffle(strikes)
         try:
-            for kill in strikes:
-                self.strike(kill)
-            self.wait_for_progress(self.live)
+            for strike in strikes:
+                self.strike(*strike)
+            self.advance(list(self.live))
+            self.counters[list(self.live), LIMIT] = 0
             while self.counters[:, SAMPLED].sum() < rows:
-                self.wait_for_progress(self.live)
+                self.advance(list(self.live))
+                self.counters[list(self.live), LIMIT] = 0
                 time.sleep(0.05)
         finally:
             for child in self.live.values():
@@ -231,11 +340,13 @@ class Campaign:
 
     def check_remains(self):
         rb, kind = self.rb, self.kind
-        assert len(rb) == json.loads(rb._table.summary())["rows"], "len is not exact"
+        assert self.len_is_exact(), "len is not exact"
         self.check_rows(rb)
-        assert len(rb) == (~rb.sampler.priorities.isnan()).sum(), "a priority has no row"
+        whole = json.loads(rb._table.verify())["rows"]
+        assert whole == (~rb.sampler.priorities.isnan()).sum(), "a priority has no row"
         # The ring overwrites in order, so a writer's remaining rows reach its last acknowledged one.
-        ids = np.sort(kind.stored_ids(rb)) if len(rb) else np.zeros(0, np.int64)
+        ids = np.sort(kind.checked_ids(rb)) if len(rb) else np.zeros(0, np.int64)
+        assert len(rb) == len(ids), "a counted row cannot be read"
         lapped = rb.write_count > self.capacity // 2
         for name in (name for name, role in enumerate(self.roles) if role is write):
             own, count = ids[ids // STRIDE == name] % STRIDE, self.counters[name, ACKNOWLEDGED]

@@ -26,7 +26,7 @@ from rlrs.data import (
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
-from tests.data.replay.campaign import KINDS, write
+from tests.data.replay.campaign import COUNTERS, KINDS, write
 from tests.data.replay.damage import BOOT, flip_and_look, lose_power, patch, small_table
 from tests.data.replay.rows import Child, buffer, episode, in_child, numbered, prioritized
 
@@ -256,7 +256,7 @@ def test_a_damaged_checkpoint_changes_nothing(tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_dumps_works_beside_a_writer_and_loads_refuses(kind, tmp_path):
     kind = KINDS[kind]
-    rb, counters = kind.make(500, None), np.zeros(3, np.int64)
+    rb, counters = kind.make(500, None), np.zeros(COUNTERS, np.int64)
     writer = Child(write, kind, rb, counters, 0)
     try:
         rb.wait_until_sampleable(400)

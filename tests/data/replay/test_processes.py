@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from rlrs.data import LazyTensorStorage, ReplayBuffer
-from tests.data.replay.campaign import KINDS, Campaign
+from tests.data.replay.campaign import KINDS, SEATS, Campaign
 from tests.data.replay.rows import FORK, Child, buffer, in_child, numbered, prioritized
 
 
@@ -83,30 +83,61 @@ def test_threads_write_and_sample_one_handle():
     assert rb.write_count == 1200
 
 
-def test_the_gil_is_released_while_copying():
-    rb, ticks, done = ReplayBuffer(storage=LazyTensorStorage(16)), [0], threading.Event()
-    rows = np.zeros((16, 1 << 20), np.uint8)
+def releases_the_gil(call, prepare=lambda: None):
+    """Whether another thread ever runs during ``call``, which must not make or free a tensor: torch lets go
+    of the GIL for that."""
+    ticks, done = [0], threading.Event()
 
     def tick():
         while not done.is_set():
             ticks[0] += 1
             time.sleep(1e-5)
 
-    rb.extend(rows)
     thread, interval = threading.Thread(target=tick), sys.getswitchinterval()
     sys.setswitchinterval(1000)
+    gc.disable()
     thread.start()
     try:
-        for call in (
-            lambda: rb._port.write(rows, 1),
-            lambda: rb._port.sample(16, 0, 0, None, None, None, True),
-        ):
+        for _ in range(100):
+            prepare()
             before = ticks[0]
-            assert any((call(), ticks[0] > before)[1] for _ in range(500))
+            call()
+            if ticks[0] > before:
+                return True
+        return False
     finally:
         done.set()
+        gc.enable()
         sys.setswitchinterval(interval)
         thread.join()
+
+
+def test_a_copy_that_holds_the_gil_is_noticed():
+    rows = bytes(1 << 22)
+    assert not releases_the_gil(lambda: bytearray(rows))
+
+
+@pytest.mark.parametrize("call", ["write", "sample"])
+def test_the_gil_is_released_while_copying(call):
+    rb, rows = ReplayBuffer(storage=LazyTensorStorage(16), output="numpy"), np.zeros((16, 1 << 20), np.uint8)
+    rb.extend(rows)
+    arguments = (rows, 1) if call == "write" else (16, 0, 0, None, None, None, True)
+    assert releases_the_gil(lambda: getattr(rb._port, call)(*arguments))
+
+
+@pytest.mark.parametrize("query", ["len", "priorities"])
+def test_the_gil_is_released_while_repairing_after_a_kill(query):
+    count = 200_000
+    rb = prioritized(count)
+    in_child(lambda: len(rb.extend(numbered(0, count))))
+    descriptor, flag = rb._table.fileno(), SEATS + 8
+
+    def leave_a_change_unfinished():
+        os.pwrite(descriptor, (1 << 40).to_bytes(8, "little"), flag)
+
+    assert releases_the_gil(getattr(rb._table, query), leave_a_change_unfinished)
+    assert os.pread(descriptor, 8, flag) == bytes(8), "nothing was repaired"
+    assert len(rb) == count
 
 
 def test_a_dead_parent_does_not_live_on_in_its_child():
@@ -152,6 +183,7 @@ def test_kills_and_stops_tear_lose_and_leak_nothing(kind, place, tmp_path):
     on_disk = {"directory": tmp_path / "table", "saves": tmp_path / "saved"} if place == "directory" else {}
     counts = Campaign(kind, 128, **on_disk).run(kills=12, stops=4, rows=2000)
     assert counts["written"] > 128
+    assert counts["audited"] > 128
 
 
 @pytest.mark.parametrize("kind", ["fixed", "trajectories"])

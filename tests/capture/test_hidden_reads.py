@@ -148,3 +148,17 @@ def test_a_plain_tensor_that_starts_to_be_trained(by_hand):
             yield late.detach().clone()
 
     replayed(program)
+
+
+def test_an_optimizer_is_still_replayed_after_torch_compile_has_wrapped_its_methods():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+
+    def program(wrap):
+        weight = torch.ones(4, requires_grad=True)
+        optimizer = torch.optim.AdamW([weight], 0.1)
+        update = wrap(lambda x: (optimizer.zero_grad(), (x * weight).sum().backward(), optimizer.step()))
+        for i in range(CALLS):
+            update(data(i))
+        return [weight.detach()]
+
+    replayed(program)

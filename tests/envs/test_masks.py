@@ -18,7 +18,7 @@ from rlrs.envs import (
     SerialEnv,
     TransformedEnv,
 )
-from rlrs.modules import QValueModule, RandomPolicy
+from rlrs.modules import EGreedyModule, QValueModule, RandomPolicy
 from tests.envs.toys import general
 
 
@@ -152,6 +152,17 @@ def test_taxi_takes_only_legal_actions_and_keeps_its_keys(count):
 def test_the_random_steps_of_a_reset(where):
     env = TransformedEnv(GymWrapper(Strict(where, length=12), True), NoopResetEnv(8, random=False))
     assert env.rollout(40, break_when_any_done=False)["next", "done"].sum() == 10
+
+
+def test_a_q_policy_and_its_exploration_take_gymnasiums_integers():
+    env = GymWrapper(Strict("observation"), True)
+    policy = TensorDictSequential(
+        TensorDictModule(torch.nn.Linear(1, 5), ["x"], ["action_value"]),
+        QValueModule(spec=env.action_spec, action_mask_key="action_mask"),
+        EGreedyModule(env.action_spec, 0.5, 0.5, action_mask_key="action_mask"),
+    )
+    steps = Collector(env, policy, frames_per_batch=200).next()
+    assert steps["action_mask"].gather(-1, steps["action"][:, None]).all()
 
 
 def test_allowed_actions_are_equally_likely_and_none_gives_the_first():

@@ -201,7 +201,9 @@ class Steps:
     def _is_usual(self, optimizer: Any, kind: Any) -> bool:
         if self._state is None:
             return all(id(group) in self._schedules for group in optimizer.param_groups)
-        if id(optimizer) not in self._state.known or type(optimizer)._init_group is not kind._init_group:
+        # torch.compile wraps this method in each class.
+        ours, usual = (inspect.unwrap(each._init_group) for each in (type(optimizer), kind))
+        if id(optimizer) not in self._state.known or ours is not usual:
             return False
         for group in optimizer.param_groups:
             others = [value for name, value in group.items() if name not in ("params", "lr")] + [

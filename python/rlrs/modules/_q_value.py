@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase, dispatch
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Binary, Categorical, Composite, MultiOneHot, OneHot, TensorSpec
+from rlrs.data.tensor_specs._discrete import as_mask
 from rlrs.modules._output_specs import HasSpec, SpecSequential, required
 
 _SPACES: dict[Any, str] = {
@@ -102,7 +103,7 @@ class QValueModule(HasSpec, TensorDictModuleBase):
         values = required(tensordict, value_key, self)
         if self.action_mask_key is not None:
             mask = required(tensordict, self.action_mask_key, self)
-            values = torch.where(mask, values, torch.finfo(values.dtype).min)
+            values = torch.where(as_mask(mask), values, torch.finfo(values.dtype).min)
             tensordict.set(value_key, values)
         if self.action_space == "mult_one_hot":
             parts = values.split(self.var_nums, -1)

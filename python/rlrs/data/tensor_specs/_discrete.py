@@ -38,6 +38,11 @@ def _rounded(val: Tensor) -> Tensor:
     return val.nan_to_num().round() if val.is_floating_point() else val
 
 
+def as_mask(mask: Tensor) -> Tensor:
+    """A mask of integers, as Gymnasium's are, as bool. Floats may be meant to be added, so they stay."""
+    return mask if mask.is_floating_point() else mask.bool()
+
+
 def _draw_allowed(mask: Tensor, size: torch.Size) -> Tensor:
     """For each element of ``size``, the index of one true entry of ``mask``, drawn uniformly."""
     n = mask.shape[-1]
@@ -73,9 +78,11 @@ class _Choice(TensorSpec):
     def update_mask(self, mask: Tensor | None) -> None:
         """Allow only the choices at which ``mask``, bool ``[..., n]``, is true. None allows all."""
         if mask is not None:
+            mask = as_mask(mask)
             if mask.dtype != torch.bool or mask.shape[-1:] != (self.n,):
                 raise ValueError(
-                    f"A mask must be bool and end with {self.n}, but got {mask.dtype} {list(mask.shape)}."
+                    f"A mask must be bool or integers, and end with {self.n}, but got {mask.dtype} "
+                    f"{list(mask.shape)}."
                 )
             mask = mask.expand(self._mask_shape())
         self.mask = mask

@@ -143,3 +143,20 @@ def test_a_plain_buffers_slices_of_rows_without_next_values_are_stacked_each_by_
     done = torch.zeros(50, 1, dtype=torch.bool)
     rb.extend(TensorDict(t=torch.arange(50.0)[:, None], next={"done": done}, batch_size=50))
     assert rb.sample(30)["t"].diff().reshape(10, 3).tolist() == [[0, 1, 1]] * 10
+
+
+@pytest.mark.parametrize("size", [1, 2, 64])
+def test_no_uniform_draw_passes_for_a_slice(size):
+    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(50), transform=CatFrames(2, -1, in_keys=["t"]))
+    t, ends = torch.arange(50.0)[:, None], torch.arange(50)[:, None] % 2 == 1
+    rb.extend(TensorDict(t=t, next={"t": t + 1, "done": ends, "truncated": ends}, batch_size=50))
+    for _ in range(30):
+        with pytest.raises(ValueError, match="frame_stack"):
+            rb.sample(size)
+
+
+def test_an_entry_that_is_derived_anew_for_each_batch_splits_no_trajectory():
+    t = torch.arange(12.0)[:, None]
+    after = {"observation": t + 1, "latent": (t + 1) * (t // 4 + 1), "done": t < 0}
+    steps = TensorDict(observation=t, latent=t * (t // 4 + 1), traj_ids=[0] * 12, next=after, batch_size=12)
+    assert split_trajectories(steps).shape == (1, 12)

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib
 import math
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +30,8 @@ def _one_line(error: BaseException | None) -> str | None:
     """What to say of a user's mistake, of divergence, or of the system's refusal; else None."""
     if isinstance(error, OSError) and error.strerror and error.filename is None:
         return error.strerror
+    if isinstance(error, SettingsError) and (named := re.match(r"([a-z]+(_[a-z]+)+) must ", str(error))):
+        return f"{error} The option is --{named[1].replace('_', '-')}."
     if isinstance(error, (SettingsError, DivergedError, DamagedTableError, OSError)):
         return str(error)
     # torch's allocator for the CPU has no exception of its own.

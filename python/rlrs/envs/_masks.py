@@ -69,6 +69,8 @@ def _draw(spec: Any, mask: Tensor, ndim: int) -> Tensor | None:
     counts, batch, width = _counts(spec, ndim), mask.shape[:-1], mask.shape[-1]
     shape = batch + spec.shape[ndim:]
     if isinstance(spec, Binary) and width == len(counts):  # Gymnasium's rule: 0 and 1 are fixed, 2 is free.
+        if mask.dtype is torch.bool:  # It says which may be set.
+            return (torch.randint(2, mask.shape, device=mask.device) * mask).reshape(shape)
         return torch.where(mask == 2, torch.randint(2, mask.shape, device=mask.device), mask).reshape(shape)
     allowed = mask == 1
     if not (allowed | (mask == 0)).all():
@@ -145,7 +147,7 @@ class ActionMasks:
         actions, step = {}, step if self._compute is None else self._compute(step)
         for key, spec in self._specs.items():
             parts, batch = self._find(step, self._places[key])
-            if not parts:
+            if not parts or any(isinstance(part, str) for part in parts):
                 continue
             tensors = (part if isinstance(part, Tensor) else torch.tensor(np.array(part)) for part in parts)
             mask = torch.cat([part.reshape(*batch, -1) for part in tensors], -1)

@@ -1,7 +1,7 @@
 """Telling which stored steps follow each other.
 
-A step starts from the ``next`` values of the step before. An entry that keeps to this in most of a batch is
-a witness: where it does not, the two steps are not consecutive, whatever their ids and flags say.
+A step starts from the ``next`` observation of the step before. An entry that keeps to this in most of a batch
+is a witness: where none of them does, the two steps are not consecutive, whatever their ids and flags say.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ __all__: list[str] = []
 
 # Of a larger entry, such as an image, about this many evenly spaced numbers are compared.
 _COMPARED = 1024
+# If steps have entries of these names, only they count: others may be derived anew for each batch.
+_OBSERVED = {"observation", "observations", "observation_vector", "obs", "pixels", "state"}
 _COMPUTED = {"reward", "state_value", "state_action_value"}
 
 
@@ -39,7 +41,8 @@ def twins(steps: TensorDictBase) -> Iterator[Tensor]:
     """Each entry that is also under "next": its own values and those, ``[2, *batch, features]``."""
     if "next" not in steps or "steps_to_next_obs" in steps:
         return
-    for key in steps["next"].keys(True, True):
+    keys = list(steps["next"].keys(True, True))
+    for key in [key for key in keys if _OBSERVED.intersection(path(key))] or keys:
         own = after = None
         with contextlib.suppress(RuntimeError):  # A lazy stack's rows may differ in shape.
             own, after = steps.get(key, None), steps.get(("next", key), None)
@@ -61,32 +64,31 @@ def _mostly(yes: Tensor, no: Tensor) -> bool:
 
 
 def testimony(pairs: Iterator[Tensor], links: Tensor) -> tuple[Tensor, bool]:
-    """Where a witness denies that step ``t + 1`` follows step ``t``; and whether the values show an order.
+    """Where the witnesses deny that step ``t + 1`` follows step ``t``; and whether the values show an order.
 
     ``links`` is ``[*batch, time - 1]``, and true where nothing else denies it.
     """
-    denied, has_witness, quiet = torch.zeros_like(links), False, []
+    denied, has_witness, quiet = torch.ones_like(links), False, []
     for own, after in pairs:
         own, after, following = own[..., :-1, :], after[..., :-1, :], own[..., 1:, :]
         agrees = _equal(after, following).to(links.device)
         quiet.append(not (links & ~agrees).any())
         if _mostly(links & agrees & ~_equal(own, after).to(links.device), links & ~agrees):
-            denied, has_witness = denied | ~agrees, True
-    return denied, has_witness or (bool(quiet) and all(quiet))
+            denied, has_witness = denied & ~agrees, True
+    return denied & has_witness, has_witness or (bool(quiet) and all(quiet))
 
 
 def _as_a_buffer_orders(steps: TensorDictBase, links: Tensor) -> bool:
     """Whether a buffer gave these steps as slices, whole rows or a range of slots; or they are from none."""
     index = steps.get("index", None)
     if not isinstance(index, Tensor) or index.shape != steps.batch_size:
-        return steps.ndim > 1 or DRAWN.get() is None
-    last = flag(steps, ("next", "truncated"))
-    if last is not None and last[..., -1].all():
         return True
-    strides = index.diff()[links]
-    regular = (strides == strides.median()) & (strides >= 0)
-    marked = ("collector", "mask") in steps or ("collector", "slice_end") in steps
-    return marked or _mostly(regular, ~regular)
+    if ("collector", "mask") in steps or ("collector", "slice_end") in steps:
+        return True
+    strides, last = index.diff()[links], flag(steps, ("next", "truncated"))
+    are_slices = last is not None and bool(last[..., -1].all())
+    regular = (strides >= 0) & (are_slices | (strides == strides.median()))
+    return _mostly(regular, ~regular)
 
 
 def steps_before(steps: TensorDictBase, done: Tensor | None, owner: str, remedy: str) -> Tensor:
@@ -107,14 +109,14 @@ def steps_before(steps: TensorDictBase, done: Tensor | None, owner: str, remedy:
     same = links
     if isinstance(ids, Tensor) and not ids.is_floating_point():
         same = links & ~_by_step(steps, ids).diff(dim=-2).bool().any(-1).to(now.device)
-    slices = DRAWN.get() or []
-    are_slices = steps.shape == (sum(slices),)
-    if are_slices:
+    rows, runs = DRAWN.get() or (None, None)
+    are_slices = runs is not None and steps.shape == (rows,)
+    if runs is not None and are_slices:
         links, same = links.clone(), same.clone()
-        ends = now.new_tensor(slices[:-1]).cumsum(0) - 1
+        ends = now.new_tensor(runs[:-1]).cumsum(0) - 1
         links[ends] = same[ends] = False
     denied, ordered = testimony(twins(steps), links)
-    if (
+    if (runs is None and steps.numel() == rows) or (
         not (ordered or are_slices)
         and links.any()
         and (2 * same.sum() < links.sum() or not _as_a_buffer_orders(steps, links))

@@ -33,12 +33,13 @@ pub struct Lease(rlrs_core::Lease);
 
 #[pymethods]
 impl Lease {
-    /// Of `lane`, or else of one that nobody has.
+    /// Of `lane`, or else of one that nobody has, from `first` on.
     #[new]
-    fn new(table: &Table, lane: Option<usize>) -> PyResult<Self> {
+    #[pyo3(signature = (table, lane, first=0))]
+    fn new(table: &Table, lane: Option<usize>, first: usize) -> PyResult<Self> {
         let lease = match lane {
             Some(lane) => rlrs_core::Lease::join(&table.engine, lane),
-            None => rlrs_core::Lease::take(&table.engine),
+            None => rlrs_core::Lease::take(&table.engine, first),
         };
         lease.map(Self).map_err(exception)
     }

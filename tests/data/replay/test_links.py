@@ -76,6 +76,32 @@ def test_rollouts_that_each_start_anew(write):
     assert_consecutive(rb)
 
 
+def test_rollouts_that_are_joined_into_one_write():
+    rb, simulator = buffer(200, sampler=SliceSampler(slice_len=2)), SerialEnv(3, env)
+    for _ in range(5):
+        rb.extend(simulator.rollout(2).reshape(-1))
+    assert_consecutive(rb)
+
+
+def test_an_early_restart_does_not_hide_later_ones():
+    rb, simulator = buffer(200, sampler=SliceSampler(slice_len=2)), env()
+    for steps in [1] + [4] * 5:
+        for row in simulator.rollout(steps):
+            rb.add(row)
+    rb.empty()
+    for _ in range(5):
+        rb.extend(simulator.rollout(3))
+    assert_consecutive(rb)
+
+
+def test_a_new_rollout_after_an_emptying_has_all_its_stacks():
+    rb, simulator = buffer(200, frame_stack={"observation": 4}), env()
+    rb.extend(simulator.rollout(10))
+    rb.empty()
+    rb.extend(simulator.rollout(3))
+    assert len(rb.sample(200)["index"].unique()) == 3
+
+
 def test_a_batch_that_is_lost_leaves_a_gap():
     calls = itertools.count()
 
@@ -103,11 +129,12 @@ def test_rows_whose_next_values_never_repeat_are_linked_by_their_ids_alone():
     assert rb.sample(12)["t"].tolist() == list(range(12))
 
 
-def test_values_that_are_estimated_again_for_each_batch_break_no_link():
+@pytest.mark.parametrize("key", ["state_value", "latent"])
+def test_values_that_are_derived_again_for_each_batch_break_no_link(key):
     rb = buffer(100, sampler=SliceSampler(slice_len=12))
     for start in range(0, 12, 3):
         rows = episode(1, start, start + 3)
-        rows["state_value"], rows["next", "state_value"] = rows["obs"] * start, rows["next", "obs"] * start
+        rows[key], rows["next", key] = rows["obs"] * start, rows["next", "obs"] * start
         rb.extend(rows)
     assert rb.sample(12)["t"].tolist() == list(range(12))
 

@@ -86,6 +86,19 @@ def test_samplers_of_two_processes_have_an_epoch_each():
     assert process.result() == list(range(10))
 
 
+def test_a_table_that_is_opened_again_leaves_later_samplers_alone(tmp_path):
+    storage = LazyMemmapStorage(20, scratch_dir=tmp_path)
+    epochs(storage).extend(numbered(0, 20))
+    seen = [batch for batch in epochs(storage) if len(rlrs.open(tmp_path).sample())]
+    assert sorted(values(seen)) == list(range(20))
+
+
+def test_a_module_that_serves_as_a_transform_keeps_its_mode():
+    encoder = torch.nn.BatchNorm1d(2)
+    ReplayBuffer(storage=LazyTensorStorage(4), transform=encoder)
+    assert encoder.training
+
+
 def test_more_live_samplers_than_the_limit_are_refused():
     live = [filled(10)]
     live += [epochs(live[0].storage) for _ in range(15)]

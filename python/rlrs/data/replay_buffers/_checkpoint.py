@@ -48,7 +48,9 @@ def _set_handle_state(buffer: ReplayBuffer, state: dict[str, Any]) -> None:
     buffer.transform.load_state_dict(state["transforms"])
     if state["generator"] is not None and buffer._seeds.generator is not None:
         buffer._seeds.generator.set_state(state["generator"].cpu())
-    buffer._seeds.unused = list(state.get("seeds", []))
+    # Where no batch is drawn ahead, they would only get in the way of `torch.manual_seed`.
+    is_wanted = buffer._prefetch or buffer._seeds.generator is not None
+    buffer._seeds.unused = list(state.get("seeds", []) if is_wanted else [])
 
 
 def _restore(

@@ -19,14 +19,13 @@ from rlrs.data.replay_buffers._limits import wait_until
 from rlrs.data.replay_buffers._objects import CPU
 from rlrs.data.replay_buffers._prefetch import Prefetcher
 from rlrs.data.replay_buffers._seeds import Seeds
-from rlrs.data.replay_buffers._transforms import Transforms
+from rlrs.data.replay_buffers._transforms import Drawn, Transforms
 from rlrs.data.replay_buffers.samplers import Sampler, SamplerWithoutReplacement, SliceSampler
 from rlrs.data.replay_buffers.storages import Storage
 
 __all__ = ["Sampling", "eagerly"]
 
 Layout = tuple[str, Any, bool] | None
-Drawn = tuple[Any, dict[Any, Any]]
 
 _PYTHON_SAMPLER_TRIES = 100
 
@@ -296,16 +295,15 @@ class Sampling:
         if storage.device is not None and storage.device != CPU:
             batch = storage._deliver(batch, non_blocking=self._pin_memory and out is None)
         if self._transforms.on_read:
-            batch = self._transforms.of_drawn(batch, self._slice_sizes(lengths, info["index"]))
+            batch = self._transforms.of_drawn(batch, self._order_of(lengths, info["index"]))
         return batch, info
 
-    def _slice_sizes(self, lengths: list[int] | None, index: Any) -> list[int]:
-        """The rows of each run that a batch has in the table's order, padding included."""
-        if lengths is None:
-            in_order = isinstance(self._sampler, SamplerWithoutReplacement) and not self._sampler.shuffle
-            return [len(index)] if in_order else []
-        rows = torch.Size(index.shape).numel()
-        return lengths if sum(lengths) == rows else [rows // len(lengths)] * len(lengths)
+    def _order_of(self, lengths: list[int] | None, index: Any) -> Drawn | None:
+        rows, sampler = torch.Size(index.shape).numel(), self._sampler
+        if lengths is not None:  # Padding makes them equal.
+            return Drawn(rows, lengths if sum(lengths) == rows else [rows // len(lengths)] * len(lengths))
+        in_order = isinstance(sampler, SamplerWithoutReplacement) and not sampler.shuffle
+        return Drawn(rows, [rows] if in_order else None) if self._native else None
 
     def _ask_sampler(self, size: int, layout: Layout, out: Any) -> tuple[Any, dict[Any, Any], None]:
         if not self._table.used():

@@ -4,22 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-__all__ = ["DRAWN", "Transforms"]
+__all__ = ["DRAWN", "Drawn", "Transforms"]
 
 Transform = Callable[[Any], Any]
 
-#: While a transform has rows that a sampler chose: the rows in each of its slices, or [] if it draws none.
-DRAWN: ContextVar[list[int] | None] = ContextVar("drawn", default=None)
+
+class Drawn(NamedTuple):
+    rows: int
+    #: The rows in each run that is in the table's order. None if there is no order.
+    runs: list[int] | None
+
+
+#: What one of our samplers drew, while a transform has it.
+DRAWN: ContextVar[Drawn | None] = ContextVar("drawn", default=None)
 
 
 class Transforms:
     """Callables applied in order to what is read. Any ``inv`` is applied, in reverse, to what is written.
 
-    Modules are put in evaluation mode.
+    Modules are put in evaluation mode, but for a bare network with weights, which a loss may be training.
     """
 
     def __init__(self) -> None:
@@ -30,7 +37,9 @@ class Transforms:
     def insert(self, index: int, transform: Transform, invert: bool) -> None:
         if not callable(transform):
             raise TypeError(f"A transform must be callable, but got {transform!r}.")
-        if isinstance(transform, nn.Module):
+        if isinstance(transform, nn.Module) and (
+            hasattr(transform, "inv") or not any(each.requires_grad for each in transform.parameters())
+        ):
             transform.eval()
         self._items.insert(index, (transform, invert))
         pairs = [
@@ -45,8 +54,8 @@ class Transforms:
             rows = transform(rows)
         return rows
 
-    def of_drawn(self, batch: Any, slices: list[int]) -> Any:
-        token = DRAWN.set(slices)
+    def of_drawn(self, batch: Any, drawn: Drawn | None) -> Any:
+        token = DRAWN.set(drawn)
         try:
             return self(batch)
         finally:

@@ -86,7 +86,11 @@ class Numbers(_Leaf):
         array = frame[self.key]
         if array.shape != self._native_shape:
             array = self._shaped(array, self._native_shape)
-        return array.copy() if array.dtype is self._dtype else cast(self.key, array, self._dtype)
+        if array.dtype is self._dtype:
+            return array.copy()
+        # A network's floats are rounded to the precision at which the simulator takes them.
+        rounds = array.dtype.kind == self._dtype.kind == "f"
+        return array.astype(self._dtype) if rounds else cast(self.key, array, self._dtype)
 
 
 def numbers(key: Key, low: Any, high: Any, shape: Shape, dtype: Any, batch: Shape = ()) -> Numbers:

@@ -199,7 +199,7 @@ pub(crate) struct Skeleton {
     paths: OnceCell<Vec<(Path, bool)>>,
     blanks: OnceCell<Vec<Blank>>,
     by_path: OnceCell<HashMap<Path, usize>>,
-    pub twins: OnceCell<Vec<(u64, [usize; 2])>>,
+    pub witnesses: OnceCell<Vec<crate::write::continuity::Witness>>,
 }
 
 impl Skeleton {
@@ -216,7 +216,7 @@ impl Skeleton {
                     paths: OnceCell::new(),
                     blanks: OnceCell::new(),
                     by_path: OnceCell::new(),
-                    twins: OnceCell::new(),
+                    witnesses: OnceCell::new(),
                 })
             }
             _ => Err(Error::damaged("the description of a row cannot be read")),

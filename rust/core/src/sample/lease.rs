@@ -24,9 +24,9 @@ impl Lease {
         Ok(Self { share, table: table.clone(), lane })
     }
 
-    /// The first lane that nobody has.
-    pub fn take(table: &Arc<Table>) -> Result<Self> {
-        for lane in 0..LANES {
+    /// The first lane that nobody has, counting round from `first`.
+    pub fn take(table: &Arc<Table>, first: usize) -> Result<Self> {
+        for lane in (0..LANES).map(|step| first % LANES + step) {
             // Locking comes before looking, so two that race can both pass a lane over, but not both keep it.
             let lease = Self::join(table, lane)?;
             if lease.share.is_alone() {

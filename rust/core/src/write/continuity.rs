@@ -1,130 +1,143 @@
-//! Noticing that a write does not go on where its stream stopped, though its ids say so.
+//! Noticing that a row does not go on where its stream stopped, though its ids say so.
 //!
 //! Two collectors both number their episodes from zero, and a rollout has no id at all. But an environment's
-//! step starts from the `next` values of the step before. So an entry that has kept to this rule in all the
-//! links seen so far, and breaks it between two writes, shows that those rows are not consecutive.
+//! step starts from the `next` observation of the step before. So among rows that have mostly kept to this
+//! rule, one that breaks it does not follow the row before.
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::row::skeleton::{Leaf, Skeleton};
 use crate::row::{DType, Flat, Path};
 
-/// How many links within writes are looked at, and how many entries are followed.
-const LINKS: usize = 64;
-const ENTRIES: usize = 64;
-/// Agreements between writes that count as much as one within a write, where the link is certain.
-const CONVINCING: u32 = 4;
+/// If a row has entries of these names, only they count: others may be derived anew for each batch.
+const OBSERVED: [&str; 6] = ["observation", "observations", "observation_vector", "obs", "pixels", "state"];
+const COMPUTED: [&str; 3] = ["reward", "state_value", "state_action_value"];
 
-/// For each entry that a row has both at its root and under `next`: its name, and hashes of the two values.
-#[derive(Default)]
-pub(super) struct Fingerprint(Vec<(u64, [u64; 2])>);
-
-impl Fingerprint {
-    /// Only the `sides` that are asked for are read: the root's, and the `next` one.
-    pub fn of(skeleton: &Skeleton, part: &Flat, row: usize, sides: [bool; 2]) -> Self {
-        let hash = |leaves: [usize; 2], side: usize| {
-            if sides[side] { xxh3_64(part.cell(leaves[side], row)) } else { 0 }
-        };
-        Self(
-            skeleton
-                .twins()
-                .iter()
-                .map(|&(name, leaves)| (name, [hash(leaves, 0), hash(leaves, 1)]))
-                .collect(),
-        )
-    }
-
-    /// Each entry that `later` has too: its name, whether it changed in this step, and whether `later` starts
-    /// from its `next` value.
-    fn compare(&self, later: &Self) -> impl Iterator<Item = (u64, bool, bool)> {
-        self.0.iter().filter_map(move |&(name, [own, next])| {
-            let &(_, [start, _]) = later.0.iter().find(|(other, _)| *other == name)?;
-            Some((name, own != next, start == next))
-        })
-    }
+/// An entry that a row has both at its root and under `next`.
+pub(crate) struct Witness {
+    name: u64,
+    /// Its two leaves.
+    leaves: [usize; 2],
+    is_float: bool,
 }
 
 impl Skeleton {
-    /// A name for each of the first few entries that are also under `next`, and their two leaves.
-    pub(super) fn twins(&self) -> &[(u64, [usize; 2])] {
-        self.twins.get_or_init(|| {
-            // Flags say nothing, and values are estimated again for each batch.
-            let twin = |(own, (path, _)): (&Leaf, &(Path, bool))| {
-                let computed =
-                    ["reward", "state_value", "state_action_value"].iter().any(|name| path.has(name));
-                let next = self.find(&path.next()).filter(|next| next.dtype == own.dtype)?;
-                let name = xxh3_64_with_seed(path.to_string().as_bytes(), own.dtype as u64);
-                (!computed && own.dtype != DType::Bool).then_some((name, [own.index, next.index]))
+    pub(super) fn witnesses(&self) -> &[Witness] {
+        self.witnesses.get_or_init(|| {
+            let witness =
+                |(own, (path, _)): (&Leaf, &(Path, bool))| {
+                    let next = self.find(&path.next()).filter(|next| next.dtype == own.dtype)?;
+                    let name = xxh3_64_with_seed(path.to_string().as_bytes(), own.dtype as u64);
+                    let is_float = matches!(own.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
+                    (own.dtype != DType::Bool && !COMPUTED.iter().any(|name| path.has(name)))
+                        .then_some(Witness { name, leaves: [own.index, next.index], is_float })
+                };
+            let first = |only_observed: bool| -> Vec<_> {
+                let counts = |path: &Path| !only_observed || OBSERVED.iter().any(|name| path.has(name));
+                let entries = self.leaves.iter().zip(self.paths()).filter(|(_, (path, _))| counts(path));
+                entries.filter_map(witness).take(16).collect()
             };
-            self.leaves.iter().zip(self.paths()).filter_map(twin).take(16).collect()
+            Some(first(true)).filter(|observed| !observed.is_empty()).unwrap_or_else(|| first(false))
         })
     }
 }
 
-#[derive(Default)]
-struct Record {
-    name: u64,
-    agreements: u32,
-    /// It has changed in a step, so its agreements are more than a placeholder's.
-    moves: bool,
-    broken: bool,
+/// What the witnesses say of a link. One that agrees is enough.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Testimony {
+    Differs,
+    /// As a constant would.
+    Agrees,
+    /// As small integers might by chance.
+    Follows,
+    SurelyFollows,
 }
 
-impl Record {
-    fn is_trusted(&self) -> bool {
-        !self.broken && self.agreements >= CONVINCING
-    }
-}
-
-/// What one handle has seen of its rows' entries.
-#[derive(Default)]
-pub(super) struct Evidence {
-    records: Vec<Record>,
-    links: usize,
-}
-
-impl Evidence {
-    /// Whether to show it another link within a write.
-    pub fn is_learning(&self) -> bool {
-        self.links < LINKS
-    }
-
-    /// Whether it could ever deny a link.
-    pub fn is_watching(&self) -> bool {
-        self.records.is_empty() || self.records.iter().any(|record| !record.broken)
-    }
-
-    pub fn note_link_within(&mut self, earlier: &Fingerprint, later: &Fingerprint) {
-        self.links += 1;
-        self.note(earlier, later, CONVINCING);
-    }
-
-    /// Whether the first row of a write can follow the last of an earlier one.
-    pub fn allows(&mut self, earlier: &Fingerprint, later: &Fingerprint) -> bool {
-        let trusted = |name| self.records.iter().any(|record| record.name == name && record.is_trusted());
-        if self.has_moved() && earlier.compare(later).any(|(name, _, agrees)| !agrees && trusted(name)) {
-            return false;
+impl Testimony {
+    fn of<T: PartialEq>([own, next]: [T; 2], following: T, is_unlikely: bool) -> Self {
+        match (next == following, is_unlikely) {
+            (false, _) => Self::Differs,
+            _ if own == next => Self::Agrees,
+            (_, false) => Self::Follows,
+            (_, true) => Self::SurelyFollows,
         }
-        self.note(earlier, later, 1);
-        true
+    }
+}
+
+/// A row of the write in hand.
+#[derive(Clone, Copy)]
+pub(super) struct Row<'a>(pub &'a Skeleton, pub &'a Flat<'a>, pub usize);
+
+impl<'a> Row<'a> {
+    /// Each witness's name, its two values, and whether they could hardly recur by chance.
+    fn values(self) -> impl Iterator<Item = (u64, [&'a [u8]; 2], bool)> {
+        self.0.witnesses().iter().map(move |witness| {
+            let values = witness.leaves.map(|leaf| self.1.cell(leaf, self.2));
+            (witness.name, values, witness.is_float || values[0].len() >= 64)
+        })
     }
 
-    /// Whether fingerprints of earlier rows can do without their root values.
-    pub fn has_moved(&self) -> bool {
-        self.records.iter().any(|record| record.moves && record.is_trusted())
+    fn own(self, name: u64) -> Option<&'a [u8]> {
+        let witness = self.0.witnesses().iter().find(|witness| witness.name == name)?;
+        Some(self.1.cell(witness.leaves[0], self.2))
     }
 
-    fn note(&mut self, earlier: &Fingerprint, later: &Fingerprint, weight: u32) {
-        let known = self.has_moved();
-        for (name, moves, agrees) in earlier.compare(later) {
-            if self.records.len() < ENTRIES && self.records.iter().all(|record| record.name != name) {
-                self.records.push(Record { name, ..Record::default() });
-            }
-            if let Some(record) = self.records.iter_mut().find(|record| record.name == name) {
-                record.agreements = record.agreements.saturating_add(weight);
-                record.moves |= moves && !known;
-                record.broken |= !agrees;
-            }
+    /// None if the two rows have no witness in common.
+    pub fn testify(self, later: Row) -> Option<Testimony> {
+        let each = |(name, values, sure)| Some(Testimony::of(values, later.own(name)?, sure));
+        self.values().filter_map(each).max()
+    }
+}
+
+/// What is kept of a row for the next write: its witnesses, with a hash of each `next` value.
+#[derive(Default)]
+pub(super) struct Fingerprint(Vec<(u64, u64, Testimony)>);
+
+impl Fingerprint {
+    pub fn of(row: Row) -> Self {
+        let each = |(name, values, sure): (u64, [&[u8]; 2], bool)| {
+            (name, xxh3_64(values[1]), Testimony::of(values, values[1], sure))
+        };
+        Self(row.values().map(each).collect())
+    }
+
+    pub fn testify(&self, later: Row) -> Option<Testimony> {
+        let each = |&(name, next, if_equal): &(u64, u64, Testimony)| {
+            Some(if xxh3_64(later.own(name)?) == next { if_equal } else { Testimony::Differs })
+        };
+        self.0.iter().filter_map(each).max()
+    }
+}
+
+/// How well one handle's rows have kept to the rule lately. Above zero it is believed.
+pub(super) struct Credit(i32);
+
+impl Default for Credit {
+    fn default() -> Self {
+        Self(-7)
+    }
+}
+
+impl Credit {
+    /// Whether a link may be made, given what is said of it.
+    pub fn allows(&mut self, testimony: Option<Testimony>) -> bool {
+        let is_denied = testimony == Some(Testimony::Differs) && self.0 > 0;
+        match is_denied {
+            // Rows that stop keeping to the rule are not cut apart for ever.
+            true => self.0 -= 1,
+            false => self.add(testimony),
         }
+        !is_denied
+    }
+
+    /// Notes what is said of a link that is made in any case.
+    pub fn add(&mut self, testimony: Option<Testimony>) {
+        let change = match testimony {
+            Some(Testimony::Differs) => -8,
+            Some(Testimony::Follows) => 2,
+            Some(Testimony::SurelyFollows) => 8,
+            _ => 0,
+        };
+        self.0 = (self.0 + change).clamp(-16, 64);
     }
 }

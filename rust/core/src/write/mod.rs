@@ -1,7 +1,7 @@
 //! Writing rows. All that can refuse a batch happens before its first slot is claimed.
 
 mod append;
-mod continuity;
+pub(crate) mod continuity;
 mod fit;
 mod rewrite;
 mod streams;
@@ -104,7 +104,7 @@ impl Writer {
         let episodes = ring.body.schema.settings.episodes.as_ref();
         let mut streams = episodes.map(|_| lock(self.streams.get()));
         let plan = (episodes.zip(streams.as_deref_mut()))
-            .map(|(episodes, streams)| streams.plan(episodes, ring.layout, parts, &staged.columns, origin))
+            .map(|(episodes, streams)| streams.plan(episodes, ring, parts, &staged.columns, origin))
             .transpose()?;
 
         let holder = self.table.holder()?;

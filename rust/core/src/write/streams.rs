@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Staged;
-use super::continuity::{Evidence, Fingerprint};
+use super::continuity::{Credit, Fingerprint, Row};
 use crate::error::{Result, refuse};
 use crate::row::skeleton::{Leaf, Skeleton};
 use crate::row::{Flat, Number};
@@ -20,6 +20,8 @@ use crate::table::stamp::Holder;
 
 /// How many streams may be remembered after the ring has overwritten their last row.
 const IDLE_STREAMS: usize = 4096;
+/// How many of a write's first rows show whether its steps start from the `next` values before them.
+const SAMPLED_LINKS: usize = 16;
 
 /// Where the rows of a write come from.
 #[derive(Clone, Copy, Default)]
@@ -72,7 +74,7 @@ pub(super) struct Streams {
     prune_at: usize,
     /// The names between which streams have been forgotten while they were open.
     forgotten: HashMap<(u64, Naming), RangeInclusive<i64>>,
-    evidence: Evidence,
+    credit: Credit,
     /// Those of the tails, and perhaps more.
     sources: HashSet<u64>,
 }
@@ -129,11 +131,12 @@ impl Streams {
     pub fn plan(
         &mut self,
         keys: &Episodes,
-        layout: &Layout,
+        ring: Ring,
         parts: &[Flat],
         columns: &[Cow<[u8]>],
         origin: Origin,
     ) -> Result<Plan> {
+        let (layout, emptied) = (ring.layout, ring.header.origin.get());
         let rows: usize = parts.iter().map(Flat::rows).sum();
         let mut plan = Plan {
             steps: Vec::with_capacity(rows),
@@ -142,11 +145,7 @@ impl Streams {
             cut: Vec::new(),
         };
         // A stream that the caller names is taken at its word.
-        let watches = origin.streams.is_none() && self.evidence.is_watching();
-        let fingerprint = |(part, row): (usize, usize), sides| {
-            let part: &Flat = &parts[part];
-            Skeleton::cached(&part.skeleton).map(|skeleton| Fingerprint::of(&skeleton, part, row, sides))
-        };
+        let watches = origin.streams.is_none();
         let once = layout.fields.iter().any(|field| field.follows.is_some());
         // The stream of the row before. Rows come in runs, so the map is touched only between them.
         let mut running: Option<Stream> = None;
@@ -159,7 +158,8 @@ impl Streams {
             }
             let id = keys.id_keys.iter().find_map(|key| skeleton.find(key));
             let ends: Vec<_> = keys.end_keys.iter().filter_map(|key| skeleton.find(key)).collect();
-            let (init, watches) = (skeleton.find(&keys.init_key), watches && !skeleton.twins().is_empty());
+            let (init, watches) =
+                (skeleton.find(&keys.init_key), watches && !skeleton.witnesses().is_empty());
             for own in 0..part.rows() {
                 let row = plan.steps.len();
                 let is_set = |leaf: &Leaf| leaf.dtype.any(part.cell(leaf.index, own));
@@ -179,27 +179,36 @@ impl Streams {
                         plan.last.get(&stream).copied()
                     }
                 };
+                let this = Row(&skeleton, part, own);
                 let starts = init.is_some_and(is_set);
                 let (mut previous, mut repeats) = (Previous::Outside(Before::Nothing), false);
                 let values = || shared(layout, columns, row, false);
                 if let Some(before) = before {
                     let step = &mut plan.steps[before];
                     step.ends |= starts || step.id != id;
+                    // Within a write, ids are believed, and so are the values that `store_once` compares.
+                    let is_certain = naming == Naming::Trajectory || once;
+                    if watches && !step.ends && (!is_certain || row < SAMPLED_LINKS) {
+                        let (other, at) = (&parts[step.place.0], step.place.1);
+                        let theirs = (step.place.0 != number)
+                            .then(|| Skeleton::cached(&other.skeleton))
+                            .transpose()?;
+                        let testimony = Row(theirs.as_ref().unwrap_or(&skeleton), other, at).testify(this);
+                        if is_certain {
+                            self.credit.add(testimony);
+                        } else if !self.credit.allows(testimony) {
+                            (step.ends, previous) = (true, Previous::Outside(Before::Unknown));
+                        }
+                    }
                     if !step.ends {
                         repeats = once && values().eq(shared(layout, columns, before, true));
                         (previous, step.repeated) = (Previous::InBatch(before), repeats);
-                        if watches && self.evidence.is_learning() {
-                            let (earlier, later) =
-                                (fingerprint(step.place, [true; 2])?, fingerprint(place, [true, false])?);
-                            self.evidence.note_link_within(&earlier, &later);
-                        }
                     }
                 } else if let Some(tail) = self.tails.get(&stream) {
                     if starts || tail.id != id {
                         plan.cut.extend(tail.ticket);
                     } else if let Some(ticket) = tail.ticket
-                        && (!watches
-                            || self.evidence.allows(&tail.fingerprint, &fingerprint(place, [true, false])?))
+                        && (!watches || self.credit.allows(tail.fingerprint.testify(this)))
                     {
                         previous = Previous::Outside(Before::Row(ticket));
                         repeats = once
@@ -207,7 +216,10 @@ impl Streams {
                                 .try_fold(&tail.next[..], |rest, value| rest.strip_prefix(value))
                                 .is_some();
                     } else {
-                        previous = Previous::Outside(Before::Unknown);
+                        // Rows without ids that come after an emptying are taken for a new rollout.
+                        let is_new = naming == Naming::Position
+                            && tail.ticket.is_some_and(|ticket| ticket.0 < emptied);
+                        previous = Previous::Outside(if is_new { Before::Nothing } else { Before::Unknown });
                         plan.cut.extend(tail.ticket);
                     }
                 } else if !starts
@@ -227,8 +239,9 @@ impl Streams {
         }
         plan.last.extend(running.map(|stream| (stream, rows - 1)));
         for &row in plan.last.values().filter(|&&row| watches && !plan.steps[row].ends) {
+            let (part, at) = (&parts[plan.steps[row].place.0], plan.steps[row].place.1);
             plan.fingerprints
-                .insert(row, fingerprint(plan.steps[row].place, [!self.evidence.has_moved(), true])?);
+                .insert(row, Fingerprint::of(Row(&*Skeleton::cached(&part.skeleton)?, part, at)));
         }
         Ok(plan)
     }

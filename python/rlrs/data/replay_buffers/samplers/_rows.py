@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import math
 import os
@@ -211,11 +212,13 @@ class SamplerWithoutReplacement(EngineSampler):
 
     def _reserve(self, storage: Storage) -> None:
         if self._lease is None:
+            # Lane 0 is left to the storage's first sampler, which `rlrs.open` builds again.
+            take = functools.partial(Lease, storage._table, None, min(storage._lanes, 1))
             try:
-                self._lease = Lease(storage._table, None)
+                self._lease = take()
             except RuntimeError:
                 gc.collect()  # Some of the others may be garbage already.
-                self._lease = Lease(storage._table, None)
+                self._lease = take()
             self._lane = self._lease.lane
             # A storage's first sampler goes on with the epoch that its table was left in.
             if storage._lanes or self._lane:

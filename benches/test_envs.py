@@ -31,7 +31,7 @@ def test_cheetah_rollout(race, kind):
         race(f"cheetah rollout, {label}, a step", calls, targets={"TorchRL": 5}, per=STEPS, rounds=7)
     finally:
         for env in envs.values():
-            env.close()
+            env.close(raise_if_closed=False)
 
 
 def step_mdp_cases():

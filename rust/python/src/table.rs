@@ -58,7 +58,7 @@ impl Table {
     /// Runs a query that takes nanoseconds, unless it has to repair after a kill. Only then is it worth giving
     /// up the GIL, which may take milliseconds to get back.
     fn query<T: Send>(&self, py: Python, query: impl FnOnce() -> rlrs_core::Result<T> + Send) -> PyResult<T> {
-        if self.engine.is_settled() { query().map_err(exception) } else { detached(py, query) }
+        if self.engine.settled_len().is_some() { query().map_err(exception) } else { detached(py, query) }
     }
 }
 
@@ -145,7 +145,7 @@ impl Table {
     }
 
     fn len(&self, py: Python) -> PyResult<u64> {
-        self.query(py, || self.engine.len())
+        self.engine.settled_len().map_or_else(|| detached(py, || self.engine.len()), Ok)
     }
 
     fn origin(&self) -> u64 {

@@ -147,12 +147,14 @@ impl Table {
         Ok(pending)
     }
 
-    /// Whether `len` and `priorities` are sure to have nothing to repair, and no rows to count.
-    pub fn is_settled(&self) -> bool {
+    /// `len`, if there is nothing to repair and no rows to count. It reads in the order that `len` does.
+    pub fn settled_len(&self) -> Option<u64> {
         let header = self.header();
-        let oldest = (header.origin.get().max(header.evicted.get()))
-            .max(header.head.load(SeqCst).saturating_sub(self.capacity()));
-        header.doubt_until.get() <= oldest && self.seats().iter().all(|seat| seat.busy.load(SeqCst) == 0)
+        let floor = header.origin.get().max(header.evicted.get());
+        let head = header.head.load(SeqCst).max(floor);
+        let oldest = floor.max(head.saturating_sub(self.capacity()));
+        let is_quiet = self.seats().iter().all(|seat| seat.busy.load(SeqCst) == 0);
+        (is_quiet && header.doubt_until.get() <= oldest).then_some(head - oldest)
     }
 
     /// `patrol`, for calls too frequent to look at every seat each time.

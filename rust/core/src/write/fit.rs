@@ -59,6 +59,12 @@ fn match_blanks(held: &[Blank], given: &[Blank], optional: Option<&Path>) -> Res
 
 fn fit<'a>(schema: &Schema, part: &'a Flat, optional: Option<&Path>) -> Result<Vec<Cow<'a, [u8]>>> {
     let (fields, skeleton) = (&schema.layout.fields, Skeleton::cached(&part.skeleton)?);
+    // Nearly always the rows are just like the first. Only a Python float is not stored as it came.
+    if (&part.skeleton, &part.dims) == (&schema.form.skeleton, &schema.form.dims)
+        && skeleton.leaves.iter().zip(fields).all(|(leaf, field)| leaf.dtype == field.dtype)
+    {
+        return Ok(part.leaves.iter().map(|bytes| Cow::Borrowed(&**bytes)).collect());
+    }
     let mut columns: Vec<Option<Cow<[u8]>>> = vec![None; fields.len()];
     let mut expected = 0;
     for (leaf, (path, numeric)) in skeleton.leaves.iter().zip(skeleton.paths()) {

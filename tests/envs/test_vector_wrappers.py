@@ -1,5 +1,6 @@
 """Vector environments with wrappers that keep state, and with modes and seeds of their own."""
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -23,7 +24,8 @@ def run(simulator, steps=10):
 def test_episode_statistics_are_those_of_whole_episodes(mode):
     inner = wrappers.RecordEpisodeStatistics(pair(mode))
     outer = wrappers.RecordEpisodeStatistics(inner, stats_key="again")
-    run(wrappers.DictInfoToList(outer))
+    # The oldest Gymnasium cannot list these infos.
+    run(outer if gymnasium.__version__.startswith("1.1.") else wrappers.DictInfoToList(outer))
     for each in (inner, outer):
         assert sorted(each.length_queue) == sorted(each.return_queue) == [2] * 5 + [5] * 2
 

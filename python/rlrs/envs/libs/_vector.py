@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from gymnasium.vector import (
     VectorWrapper,
 )
 from gymnasium.vector.utils import iterate
-from gymnasium.wrappers.vector import NormalizeObservation
+from gymnasium.wrappers.vector import NormalizeObservation, RecordEpisodeStatistics
 
 from rlrs.envs._casts import cast, flag
 from rlrs.envs._frames import widen
@@ -257,7 +258,16 @@ class Vector:
             self._restarted = observations
             if self._ended.any():
                 observations = self._with_finals(observations, info)
+                self._restart_statistics()
         return observations, reward, terminated, truncated
+
+    def _restart_statistics(self) -> None:
+        """Older versions of this wrapper take the step after an end for a reset, in any mode."""
+        for wrapper in self._wrappers:
+            if isinstance(wrapper, RecordEpisodeStatistics):
+                wrapper.episode_returns[self._ended] = wrapper.episode_lengths[self._ended] = 0
+                wrapper.episode_start_times[self._ended] = time.perf_counter()
+                wrapper.prev_dones = np.zeros_like(self._ended)
 
     def _with_finals(self, observations: Any, info: Any) -> Any:
         chosen = list(iterate(self.env.observation_space, observations))

@@ -2,7 +2,9 @@
 
 import math
 
+import pytest
 import torch
+from torch.nn import functional as N
 from torch.utils._pytree import tree_leaves
 
 import rlrs
@@ -95,3 +97,25 @@ def accepted(function, *makers):
     except (RuntimeError, TypeError, IndexError):
         return False
     return True
+
+
+X, FLAGS, INTS = tensor(4, 5), tensor(4, 5, dtype=B), tensor(4, 5, dtype=I)
+CUBE, ODD = tensor(3, 4, 5), tensor(9, 40, values=SPECIAL)
+UNIT, POSITIVE = tensor(4, 5, low=0.05, high=0.95), tensor(4, 5, low=0.2, high=3)
+CLASSES = tensor(4, dtype=I, low=0, high=5)
+
+
+def cases(name, **named):
+    return pytest.mark.parametrize(name, list(named.values()), ids=list(named))
+
+
+def methods(names):
+    return {name: getattr(torch, name, None) or getattr(N, name) for name in names.split()}
+
+
+def together(*functions):
+    return lambda *arguments: [function(*arguments) for function in functions]
+
+
+def index(*shape, size, negative=False):
+    return tensor(*shape, dtype=I, low=-size if negative else 0, high=size)

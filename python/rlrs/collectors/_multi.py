@@ -13,12 +13,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from rlrs._arguments import positive
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._single import Collector, one_policy
 from rlrs.collectors._weights import SharedWeights
 from rlrs.collectors._workers import Actor, Board, Place, SharedBatches
 from rlrs.data import ReplayBuffer
-from rlrs.data.replay_buffers._keys import positive
 from rlrs.envs._frames import stack
 from rlrs.envs._processes import WithSharedTensors, Worker, receive_all, stop, stop_with, with_news
 from rlrs.envs.env_creator import one_each

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rlrs._arguments import require_defaults
+from rlrs._arguments import positive, require_defaults
 from rlrs.data import LazyMemmapStorage, LazyTensorStorage, NothingToSampleError, ReplayBuffer
-from rlrs.data.replay_buffers._keys import positive
 from rlrs.integrations._extras import require
 
 require("stable_baselines3", "sb3")

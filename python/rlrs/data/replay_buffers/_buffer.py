@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from rlrs._arguments import require_defaults
+from rlrs._arguments import positive, require_defaults
 from rlrs._core import MAX_BATCH, NeedsRows
 from rlrs.data.replay_buffers import _checkpoint, _indexing
 from rlrs.data.replay_buffers._episodes import DISCOUNTS, SOURCE, Steps, merge_links
-from rlrs.data.replay_buffers._keys import Key, as_numbers, as_path, is_key, positive
+from rlrs.data.replay_buffers._keys import Key, as_numbers, as_path, is_key
 from rlrs.data.replay_buffers._limits import RateLimiter, wait_until
 from rlrs.data.replay_buffers._objects import split_rows
 from rlrs.data.replay_buffers._prefetch import Prefetcher

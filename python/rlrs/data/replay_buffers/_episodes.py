@@ -11,7 +11,8 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from rlrs.data.replay_buffers._keys import Key, as_key, as_path, positive
+from rlrs._arguments import positive
+from rlrs.data.replay_buffers._keys import Key, as_key, as_path
 
 __all__ = ["DISCOUNTS", "SOURCE", "Steps", "merge_links", "writing_as"]
 

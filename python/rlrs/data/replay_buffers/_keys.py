@@ -1,13 +1,12 @@
-"""Checks and conversions of the keys and counts that buffers take as arguments."""
+"""Checks and conversions of the keys and numbers that buffers take as arguments."""
 
 from __future__ import annotations
 
-import operator
 from typing import Any, TypeAlias
 
 import torch
 
-__all__ = ["Key", "as_key", "as_numbers", "as_path", "is_key", "positive"]
+__all__ = ["Key", "as_key", "as_numbers", "as_path", "is_key"]
 
 Key: TypeAlias = "str | tuple[Any, ...]"
 
@@ -39,16 +38,3 @@ def as_numbers(values: Any) -> Any:
     if isinstance(values, range):
         return torch.arange(len(values)) * values.step + values.start
     return torch.as_tensor(values, dtype=torch.float64 if any(isinstance(v, float) for v in values) else None)
-
-
-def positive(name: str, value: Any, most: int = 2**63 - 1) -> int:
-    """``value`` as an int from 1 to ``most``. A float such as ``1e6`` is accepted if it is whole."""
-    try:
-        number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, but got {value!r}.") from None
-    if number <= 0 or isinstance(value, bool):
-        raise ValueError(f"{name} must be a positive number, but got {value!r}.")
-    if number > most:
-        raise ValueError(f"{name} is {number}, which is over the limit of {most}.")
-    return number

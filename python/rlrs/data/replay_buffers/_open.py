@@ -8,10 +8,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from rlrs._arguments import positive
 from rlrs._core import DamagedTableError, Lease, Table
 from rlrs.data.replay_buffers import _presets, samplers, storages
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
-from rlrs.data.replay_buffers._keys import as_key, positive
+from rlrs.data.replay_buffers._keys import as_key
 from rlrs.data.replay_buffers._limits import RateLimiter
 from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 

@@ -12,9 +12,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import IterableDataset, get_worker_info
 
+from rlrs._arguments import positive
 from rlrs._core import MAX_BATCH, NothingToSampleError, Port, Table
 from rlrs.data.replay_buffers._indexing import ROWS, is_batch, map_tensors, stack_lazily
-from rlrs.data.replay_buffers._keys import positive
 from rlrs.data.replay_buffers._limits import wait_until
 from rlrs.data.replay_buffers._objects import CPU
 from rlrs.data.replay_buffers._prefetch import Prefetcher

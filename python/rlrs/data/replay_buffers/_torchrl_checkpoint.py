@@ -19,9 +19,10 @@ import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
 from torch.utils import _pytree
 
+from rlrs._arguments import positive
 from rlrs._core import FILE_NAME, DamagedTableError, NeedsRows, Table
 from rlrs.data.replay_buffers._indexing import is_batch, map_tensors
-from rlrs.data.replay_buffers._keys import as_path, positive
+from rlrs.data.replay_buffers._keys import as_path
 from rlrs.data.replay_buffers._objects import split_rows
 
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from rlrs._arguments import require_defaults
+from rlrs._arguments import positive, require_defaults
 from rlrs._core import Port, Table
 from rlrs.data.replay_buffers import _indexing
-from rlrs.data.replay_buffers._keys import Key, is_key, positive
+from rlrs.data.replay_buffers._keys import Key, is_key
 from rlrs.data.replay_buffers._objects import CODEC, CPU, as_dtype
 from rlrs.data.replay_buffers._sharing import copy_table
 

@@ -15,13 +15,12 @@ from ray.exceptions import ActorUnschedulableError, RayActorError, RayError
 from tensordict import TensorDictBase
 from torch import nn
 
-from rlrs._arguments import require_defaults
+from rlrs._arguments import positive, require_defaults
 from rlrs.collectors import Collector
 from rlrs.collectors._base import BaseCollector
 from rlrs.collectors._batches import TrajectoryIds
 from rlrs.collectors._single import one_policy
 from rlrs.collectors._weights import SharedWeights, weights_of
-from rlrs.data.replay_buffers._keys import positive
 from rlrs.envs._processes import seed_everything
 from rlrs.envs._registry import register_ids, registered_ids
 from rlrs.envs.env_creator import one_each

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from rlrs._arguments import require_defaults
+from rlrs._arguments import positive, require_defaults
 from rlrs._core import MAX_BATCH, Lease, Table
-from rlrs.data.replay_buffers._keys import as_numbers, positive
+from rlrs.data.replay_buffers._keys import as_numbers
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers.storages import Storage
 

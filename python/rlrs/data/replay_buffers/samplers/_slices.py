@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from rlrs._arguments import require_defaults
-from rlrs.data.replay_buffers._keys import Key, as_key, as_path, positive
+from rlrs._arguments import positive, require_defaults
+from rlrs.data.replay_buffers._keys import Key, as_key, as_path
 from rlrs.data.replay_buffers.samplers._rows import (
     EngineSampler,
     PrioritizedSampler,

@@ -1,0 +1,73 @@
+"""The private members of tensordict that rlrs uses for speed, each with the public way behind it.
+
+The layout is checked once, at import. Every function here takes a plain ``TensorDict``, not a subclass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, MutableMapping
+from operator import attrgetter
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+
+__all__ = ["KNOWN_LAYOUT", "Names", "batch_size_of", "device_of", "entries", "make", "names_of"]
+
+Names = list[str | None] | None
+
+
+def _make(entries: dict[str, Any], batch_size: Any, device: Any = None, names: Names = None) -> TensorDict:
+    made = object.__new__(TensorDict)
+    made.__dict__ = {
+        "_tensordict": entries,
+        "_device": device,
+        "_batch_size": batch_size if type(batch_size) is torch.Size else torch.Size(batch_size),
+        "_td_dim_names": names,
+    }
+    return made
+
+
+def _construct(entries: dict[str, Any], batch_size: Any, device: Any = None, names: Names = None) -> Any:
+    return TensorDict(entries, batch_size, device=device, names=names)
+
+
+class _PublicEntries(MutableMapping[str, Any]):
+    def __init__(self, tensordict: TensorDict) -> None:
+        self.tensordict = tensordict
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self.tensordict.keys():  # noqa: SIM118
+            raise KeyError(key)
+        return self.tensordict.get(key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.tensordict.set(key, value)
+
+    def __delitem__(self, key: str) -> None:
+        del self.tensordict[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self.tensordict.keys()))
+
+    def __len__(self) -> int:
+        return len(self.tensordict.keys())
+
+
+def _has_known_layout() -> bool:
+    leaf = torch.zeros(1)
+    theirs, ours = _construct({"a": leaf}, [1], None, ["b"]), _make({"a": leaf}, [1], None, ["b"])
+    return vars(theirs) == vars(ours) and type(theirs._tensordict) is dict
+
+
+KNOWN_LAYOUT = _has_known_layout()
+
+#: A TensorDict of entries that are known to fit it, without the constructor's checks. Leave the dict that it
+#: is given alone afterwards: write through ``entries``.
+make: Callable[..., TensorDict] = _make if KNOWN_LAYOUT else _construct
+#: The top-level entries. What is set in them is set in the TensorDict, and must be known to fit it.
+entries: Callable[[Any], Any] = attrgetter("_tensordict") if KNOWN_LAYOUT else _PublicEntries
+batch_size_of: Callable[[Any], torch.Size] = attrgetter("_batch_size" if KNOWN_LAYOUT else "batch_size")
+device_of: Callable[[Any], Any] = attrgetter("_device" if KNOWN_LAYOUT else "device")
+#: The names of the batch dimensions: None, or a list that may hold nothing but None.
+names_of: Callable[[Any], Names] = attrgetter("_td_dim_names" if KNOWN_LAYOUT else "names")

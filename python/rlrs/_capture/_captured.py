@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from rlrs._capture import _torch
+from rlrs import _torch
 from rlrs._capture._arguments import Arguments
 from rlrs._capture._observation import Observation, modes
 from rlrs._capture._recording import Recording
@@ -122,6 +122,8 @@ class Captured:
             return self._function(*args, **kwargs)
         self._replayed = None
         if _torch.is_observed():
+            if _torch.MISSING:
+                self._refuse(f"torch {torch.__version__} lacks {_torch.MISSING[0]}, which recording needs")
             return self._function(*args, **kwargs)
         self._calls += 1
         try:

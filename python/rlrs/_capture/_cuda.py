@@ -16,8 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlrs import _core
-from rlrs._capture import _torch
+from rlrs import _core, _torch
 from rlrs._capture._expansions import expand
 from rlrs._capture._native import overlapping
 from rlrs._capture._trace import Buffer, Op, PythonCall, Ref, Rerun, Stale, Trace, Unreplayable, flat
@@ -48,7 +47,7 @@ def _graph_of(work: Callable[[], None], device: torch.device, earlier: Any) -> A
 
 
 def _normal(mean: Any, std: Tensor, *, generator: Any = None) -> Tensor:
-    aten._assert_async((std >= 0).all())
+    _torch.ASSERT((std >= 0).all())
     shape = torch.broadcast_shapes(torch.as_tensor(mean).shape, std.shape)
     return std.new_empty(shape).normal_(generator=generator) * std + mean
 
@@ -149,7 +148,7 @@ class GraphRunner:
             raise Unreplayable(f"it copies from the GPU to the CPU, at {op.where}")
         elif any(isinstance(each, torch.Generator) for each in flat(list(op.mapped(id)[1].values()))):
             raise Unreplayable(f"it draws from a generator of its own on the GPU, at {op.where}")
-        elif op.func is aten._assert_async.default:
+        elif op.func is _torch.ASSERT:
             stage.checks.append(op)
         else:
             stage.on_device.append(

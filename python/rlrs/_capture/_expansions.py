@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlrs._capture import _recorder, _torch
+from rlrs import _torch
+from rlrs._capture import _recorder
 from rlrs._capture._trace import Op, Ref, Trace, Unreplayable, flat
 
 aten = torch.ops.aten

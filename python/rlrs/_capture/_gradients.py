@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlrs._capture._torch import storage_holders, storage_key, tensor_holders
+from rlrs._torch import storage_holders, storage_key, tensor_holders
 
 
 class _Kept:

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlrs import _core
-from rlrs._capture import _torch
+from rlrs import _core, _torch
 from rlrs._capture._lowering import Lowering
 from rlrs._capture._trace import CaptureError, Op, PythonCall, Ref, Rerun, Stale, Trace, Unreplayable, flat
 from rlrs._capture._values import Draw

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rlrs._capture import _places, _torch
+from rlrs import _torch
+from rlrs._capture import _places
 from rlrs._capture._arguments import Arguments, Edit, Template, Templates
 from rlrs._capture._optimizers import Schedule, Steps
 from rlrs._capture._recorder import Recorder, is_plain

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, RMSprop
 
-from rlrs._capture import _torch
+from rlrs import _torch
 from rlrs._capture._recorder import Recorder
 from rlrs._capture._state import State
 
@@ -202,7 +202,7 @@ class Steps:
         if self._state is None:
             return all(id(group) in self._schedules for group in optimizer.param_groups)
         # torch.compile wraps this method in each class.
-        ours, usual = (inspect.unwrap(each._init_group) for each in (type(optimizer), kind))
+        ours, usual = (inspect.unwrap(_torch.state_initializer(each)) for each in (type(optimizer), kind))
         if id(optimizer) not in self._state.known or ours is not usual:
             return False
         for group in optimizer.param_groups:

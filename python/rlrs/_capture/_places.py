@@ -13,6 +13,8 @@ import numpy
 import tensordict
 import torch
 
+from rlrs import _torch
+
 
 class Author(enum.IntEnum):
     #: This package and the dispatcher's own Python, which are never watched.
@@ -30,8 +32,8 @@ def _folder(file: str) -> str:
 
 _OURS = _folder(__file__)
 _FOLDERS = (
-    ((_OURS, _folder(torch._library.__file__), torch.utils._python_dispatch.__file__), Author.CAPTURE),
-    ((_folder(torch.__file__), _folder(tensordict.__file__)), Author.TORCH),
+    ((_OURS, *_torch.DISPATCHER_FILES), Author.CAPTURE),
+    ((_folder(torch.__file__), _folder(tensordict.__file__), _torch.__file__), Author.TORCH),
     ((_folder(os.path.dirname(__file__)), _folder(numpy.__file__)), Author.LIBRARY),
     (sysconfig.get_path("purelib"), Author.USER),
     ((_folder(os.__file__), "<frozen "), Author.LIBRARY),

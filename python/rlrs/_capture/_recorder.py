@@ -13,10 +13,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
-from rlrs._capture import _places, _torch
-from rlrs._capture._trace import Buffer, Op, Opaque, PythonCall, Ref, Trace, Unreplayable, flat
+from rlrs import _torch
+from rlrs._capture import _places
+from rlrs._capture._trace import (
+    Buffer,
+    Op,
+    Opaque,
+    Operator,
+    PythonCall,
+    Ref,
+    Trace,
+    Unreplayable,
+    flat,
+    operator_of,
+    written_arguments,
+)
 
 aten = torch.ops.aten
 
@@ -148,7 +162,7 @@ class Recorder(_torch.TorchDispatchMode):
             offset = offset - self.inputs[number].storage_offset()
         else:
             number = self.trace.add_buffer(Buffer(tensor.dtype, tensor.device))
-            self._storages[key] = number, _torch.StorageWeakRef(tensor.untyped_storage())
+            self._storages[key] = number, StorageWeakRef(tensor.untyped_storage())
         ref, buffer = Ref.of(number, tensor, offset), self.trace.buffers[number]
         if ref.dtype is not buffer.dtype:
             raise Unreplayable("it views a tensor's memory as another dtype")
@@ -191,7 +205,7 @@ class Recorder(_torch.TorchDispatchMode):
             self.refuse(str(reason))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, operator = kwargs or {}, _torch.operator(func)
+        kwargs, operator = kwargs or {}, operator_of(func)
         records = not (self.paused or self.refusal or operator.namespace == "profiler")
         if records and operator.is_composite:  # Inference mode does not open these.
             with self:
@@ -204,7 +218,7 @@ class Recorder(_torch.TorchDispatchMode):
         try:
             sizes = [each.numel() for each in args[:1]] if operator.name.startswith("resize") else []
             result = func(*args, **kwargs)
-            written = list(_torch.written_arguments(func, args, kwargs))
+            written = list(written_arguments(func, args, kwargs))
             if written and operator.name.startswith("_foreach_"):
                 # Under a dispatch mode, these leave the counters alone.
                 torch.autograd.graph.increment_version(written)
@@ -225,13 +239,13 @@ class Recorder(_torch.TorchDispatchMode):
             sys.setprofile(profile)
 
     def _record(
-        self, func: Any, operator: _torch.Operator, args: Any, kwargs: Any, result: Any, written: list[Tensor]
+        self, func: Any, operator: Operator, args: Any, kwargs: Any, result: Any, written: list[Tensor]
     ) -> None:
         made = [each for each in flat(result) if isinstance(each, Tensor)]
         is_aten = operator.namespace == "aten"
         if func is aten.lift_fresh.default:
             return self._record_constant(result)
-        if func is aten._local_scalar_dense.default:
+        if func is _torch.ITEM:
             return self._record_reading(args[0], result)
         if any(isinstance(each, (int, float)) for each in flat(result)):
             if torch.Tag.data_dependent_output in func.tags or not is_aten:
@@ -250,7 +264,7 @@ class Recorder(_torch.TorchDispatchMode):
             if only_views and all(_torch.storage_key(each) == key for each in made):
                 return self._record_views(args[0], made)
         self.add(func, args, kwargs, result, written)
-        if func is aten._is_all_true.default:
+        if func is _torch.ALL_TRUE:
             self._verdicts.add(self.ref(result).buffer)
         return None
 
@@ -280,7 +294,7 @@ class Recorder(_torch.TorchDispatchMode):
         )
         if not (validates and value is True):
             raise Unreplayable(_READS_VALUE)
-        self.add(aten._assert_async.default, [tensor])
+        self.add(_torch.ASSERT, [tensor])
 
 
 class _Functions(TorchFunctionMode):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlrs import _core
-from rlrs._capture import _arguments, _torch
+from rlrs import _core, _torch
+from rlrs._capture import _arguments
 from rlrs._capture._cuda import GraphRunner
 from rlrs._capture._gradients import Gradients
 from rlrs._capture._native import NativeRunner

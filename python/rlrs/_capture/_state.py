@@ -23,8 +23,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from rlrs import _core
-from rlrs._capture import _torch
+from rlrs import _core, _torch
 from rlrs._capture._objects import (
     CACHE,
     CODE,

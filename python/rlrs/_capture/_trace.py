@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlrs._capture import _torch
+from rlrs import _torch
 
 
 class CaptureError(RuntimeError):
@@ -123,8 +123,8 @@ class Op:
     where: str = dataclasses.field(compare=False)
 
     @property
-    def operator(self) -> _torch.Operator | None:
-        return _torch.operator(self.func) if hasattr(self.func, "overloadpacket") else None
+    def operator(self) -> Operator | None:
+        return operator_of(self.func) if hasattr(self.func, "overloadpacket") else None
 
     @property
     def name(self) -> str:
@@ -167,3 +167,45 @@ class Trace:
     def add_buffer(self, buffer: Buffer) -> int:
         self.buffers.append(buffer)
         return len(self.buffers) - 1
+
+
+class Operator(NamedTuple):
+    """What an operator's schema and tags say."""
+
+    #: Without its namespace and overload.
+    name: str
+    namespace: str
+    arguments: tuple[str, ...]
+    written: tuple[str, ...]
+    #: Those of the written arguments that only receive a result.
+    outs: tuple[str, ...]
+    is_composite: bool
+    is_random: bool
+
+
+@functools.cache
+def operator_of(func: Any) -> Operator:
+    schema = _torch.schema_of(func)
+    namespace, _, name = schema.name.partition("::")
+    written = [each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    if "batch_norm" in name and "backward" not in name and not written:
+        written = ["running_mean", "running_var"]  # These schemas do not say so.
+    return Operator(
+        name,
+        namespace,
+        tuple(each.name for each in schema.arguments),
+        tuple(written),
+        tuple(each.name for each in schema.arguments if each.is_out),
+        _torch.is_composite(func),
+        torch.Tag.nondeterministic_seeded in func.tags,
+    )
+
+
+def written_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The tensors that a call changes."""
+    schema = operator_of(func)
+    if schema.written:
+        given = dict(zip(schema.arguments, args, strict=False)) | kwargs
+        for name in schema.written if given.get("training", True) else ():
+            value = given.get(name)
+            yield from value if type(value) is list else () if value is None else (value,)

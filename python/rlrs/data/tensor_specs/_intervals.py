@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlrs._torch import has_dispatch_mode
 from rlrs.data.tensor_specs._base import (
     Device,
     S,
@@ -143,7 +144,7 @@ class Bounded(_Interval):
             draw = (torch.rand(size, dtype=torch.float64, device=self.device) * span).floor() + low64
             return self.project(draw.clamp(max=2.0**63 - 1024).long()).to(self.dtype)
         fraction, span = torch.rand(size, dtype=self.dtype, device=self.device), high - low
-        is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+        is_traced = torch.compiler.is_compiling() or has_dispatch_mode()
         if not is_traced and self.device.type == "cpu" and span.sum().isfinite():
             return torch.minimum(fraction * span + low, high)
         # The normal values come from the same draw, so finite bounds give the same values on both paths.

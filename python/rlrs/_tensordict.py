@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-__all__ = ["KNOWN_LAYOUT", "Names", "batch_size_of", "device_of", "entries", "make", "names_of"]
+__all__ = ["KNOWN_LAYOUT", "Names", "batch_size_of", "device_of", "entries", "make", "names_of", "set_names"]
 
 Names = list[str | None] | None
 
@@ -71,3 +71,11 @@ batch_size_of: Callable[[Any], torch.Size] = attrgetter("_batch_size" if KNOWN_L
 device_of: Callable[[Any], Any] = attrgetter("_device" if KNOWN_LAYOUT else "device")
 #: The names of the batch dimensions: None, or a list that may hold nothing but None.
 names_of: Callable[[Any], Names] = attrgetter("_td_dim_names" if KNOWN_LAYOUT else "names")
+
+
+def set_names(tensordict: TensorDict, names: Names) -> None:
+    """Name the batch dimensions. The caller names those of its groups, which may be left as they are."""
+    if KNOWN_LAYOUT:
+        tensordict._td_dim_names = names
+    else:
+        tensordict.names = names

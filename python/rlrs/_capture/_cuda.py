@@ -68,7 +68,10 @@ def _without_waiting(op: Op) -> Any:
     return None if op.operator or isinstance(op.func, PythonCall) else op.func
 
 
-def _execute(op: Op, memory: Memory) -> None:
+def _execute(op: Op, memory: Memory, trace: Trace) -> None:
+    for target in op.written:
+        if target.buffer not in memory:  # An expansion copies into results that no operation has made.
+            memory[target.buffer] = _empty(trace.buffers[target.buffer])
     args, kwargs = op.mapped(lambda ref: ref.within(memory[ref.buffer]))
     given = {ref.buffer for ref in op.inputs()}
     for ref, made in zip(op.results, flat(op.func(*args, **kwargs)), strict=False):
@@ -110,11 +113,6 @@ class GraphRunner:
             steps = [op] if (other := _without_waiting(op)) is None else expand(op, other, trace)
             if steps is None:
                 raise Unreplayable(f"{op.name} has no form for a CUDA graph, at {op.where}")
-            for ref in filter(None, op.results) if other is _normal else ():
-                options = {"dtype": ref.dtype, "device": trace.buffers[ref.buffer].device}
-                self._add(
-                    Op(aten.empty_strided.default, [ref.shape, ref.strides], options, [ref], [], op.where)
-                )
             for step in steps:
                 self._add(step)
         self._copied: list[tuple[int, Ref]] | None = None
@@ -188,7 +186,7 @@ class GraphRunner:
 
         def work(stage: _Stage) -> None:
             for op in stage.on_device:
-                _execute(op, self._memory)
+                _execute(op, self._memory, self._trace)
                 for buffer in {ref.buffer for ref in op.inputs() if last_use[ref.buffer] is op} - kept:
                     del self._memory[buffer]
             if stage.checks:
@@ -251,7 +249,7 @@ class GraphRunner:
     def _run_stage(self, stage: _Stage, memory: Memory) -> None:
         with _torch.below_autograd():
             for op in stage.on_host:
-                _execute(op, memory)
+                _execute(op, memory, self._trace)
         if stage.graph is not None:
             stage.graph.replay()
         if stage.checks and not all(verdicts := stage.verdicts.tolist()):

@@ -12,8 +12,6 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-__all__ = ["KNOWN_LAYOUT", "Names", "batch_size_of", "device_of", "entries", "make", "names_of", "set_names"]
-
 Names = list[str | None] | None
 
 
@@ -55,9 +53,13 @@ class _PublicEntries(MutableMapping[str, Any]):
 
 
 def _has_known_layout() -> bool:
-    leaf = torch.zeros(1)
-    theirs, ours = _construct({"a": leaf}, [1], None, ["b"]), _make({"a": leaf}, [1], None, ["b"])
-    return vars(theirs) == vars(ours) and type(theirs._tensordict) is dict
+    leaf = torch.zeros(1, device="cpu")
+    try:
+        theirs, ours = (way({"a": leaf}, [1], leaf.device, ["b"]) for way in (_construct, _make))
+        is_same = vars(theirs) == vars(ours) and type(theirs._tensordict) is dict
+        return is_same and not ours._is_locked and bool(theirs.lock_()._is_locked)
+    except (AttributeError, TypeError):
+        return False
 
 
 KNOWN_LAYOUT = _has_known_layout()
@@ -79,3 +81,11 @@ def set_names(tensordict: TensorDict, names: Names) -> None:
         tensordict._td_dim_names = names
     else:
         tensordict.names = names
+
+
+def metadata_of(tensordict: Any) -> tuple[Any, ...]:
+    """All but the entries, hashable: the batch size, the device, the names, and whether it is locked."""
+    if not KNOWN_LAYOUT:
+        return tensordict.batch_size, tensordict.device, tuple(tensordict.names), tensordict.is_locked
+    names = tensordict._td_dim_names
+    return tensordict._batch_size, tensordict._device, names and tuple(names), bool(tensordict._is_locked)

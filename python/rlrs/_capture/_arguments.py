@@ -15,6 +15,7 @@ from tensordict import TensorDict, is_tensor_collection, is_tensorclass
 from torch import Tensor, nn
 
 from rlrs._capture._trace import Unreplayable
+from rlrs._tensordict import entries, make, metadata_of
 
 _CONSTANTS = (
     int,
@@ -32,11 +33,6 @@ _CONSTANTS = (
 _DICTS = (dict, collections.OrderedDict)
 
 
-def _metadata(value: Any) -> tuple[Any, ...]:
-    names = value._td_dim_names
-    return value._batch_size, value._device, names and tuple(names), bool(value._is_locked)
-
-
 def _is_record(value: Any) -> bool:
     """Whether it is a dataclass of tensors. Other objects are taken to be the same ones from call to call."""
     if not (dataclasses.is_dataclass(value) or type(value) is types.SimpleNamespace) or isinstance(
@@ -52,7 +48,7 @@ def _is_record(value: Any) -> bool:
 def _entries(container: Any) -> dict[Any, Any]:
     kind = type(container)
     if kind is TensorDict:
-        return container._tensordict
+        return entries(container)
     return container if kind in _DICTS else dict(enumerate(container)) if kind is list else vars(container)
 
 
@@ -81,8 +77,8 @@ class Arguments:
             key += len(tensors), kind
             if kind is TensorDict:
                 self.containers.append(value)
-                key += _metadata(value), tuple(value._tensordict)
-                self._add(value._tensordict.values())
+                key += metadata_of(value), tuple(parts := entries(value))
+                self._add(parts.values())
             elif isinstance(value, _CONSTANTS):
                 # As text, the two zeros differ and NaN equals itself.
                 key.append(repr(value) if isinstance(value, (float, np.floating)) else value)
@@ -91,8 +87,8 @@ class Arguments:
                 self._add(value)
             elif kind in _DICTS or kind is list or _is_record(value):
                 self.containers.append(value)
-                key.append(tuple(entries := _entries(value)))
-                self._add(entries.values())
+                key.append(tuple(parts := _entries(value)))
+                self._add(parts.values())
             elif kind is slice:
                 self._add((value.start, value.stop, value.step))
             elif isinstance(value, (Tensor, np.ndarray)) or (
@@ -107,7 +103,7 @@ class Arguments:
 
     def snapshot(self) -> list[tuple[dict[Any, Any], Any]]:
         return [
-            (dict(_entries(each)), type(each) is TensorDict and _metadata(each)) for each in self.containers
+            (dict(_entries(each)), type(each) is TensorDict and metadata_of(each)) for each in self.containers
         ]
 
 
@@ -164,7 +160,7 @@ class Templates:
             return Built(kind, {index: self.of(item) for index, item in enumerate(value)})
         if kind in (TensorDict, list, *_DICTS) or _is_record(value):
             parts = {key: self.of(item) for key, item in _entries(value).items()}
-            return Built(kind, parts, _metadata(value) if kind is TensorDict else None)
+            return Built(kind, parts, metadata_of(value) if kind is TensorDict else None)
         raise Unreplayable(f"it returns a {kind.__name__}, which a replay cannot build")
 
     def edits(self, before: list[tuple[dict[Any, Any], Any]]) -> list[Edit]:
@@ -175,7 +171,7 @@ class Templates:
             found += [
                 (number, key, self.of(v)) for key, v in new.items() if key not in old or old[key] is not v
             ]
-            if (found and type(container) is list) or (metadata and metadata != _metadata(container)):
+            if (found and type(container) is list) or (metadata and metadata != metadata_of(container)):
                 raise Unreplayable(
                     f"it changes a {type(container).__name__} that it is given, beyond its entries"
                 )
@@ -197,9 +193,8 @@ def build(template: Any, values: list[Any], containers: list[Any]) -> Any:
         for key, each in templates.items()
     }
     if kind is TensorDict:
-        new = object.__new__(TensorDict)
-        new._batch_size, new._device, names, locked = metadata
-        new._tensordict, new._td_dim_names = parts, names and list(names)
+        batch_size, device, names, locked = metadata
+        new = make(parts, batch_size, device, names and list(names))
         return new.lock_() if locked else new
     if kind in _DICTS:
         return kind(parts)

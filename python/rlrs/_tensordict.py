@@ -6,7 +6,6 @@ The layout is checked once, at import. Every function here takes a plain ``Tenso
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, MutableMapping
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -67,12 +66,25 @@ KNOWN_LAYOUT = _has_known_layout()
 #: A TensorDict of entries that are known to fit it, without the constructor's checks. Leave the dict that it
 #: is given alone afterwards: write through ``entries``.
 make: Callable[..., TensorDict] = _make if KNOWN_LAYOUT else _construct
-#: The top-level entries. What is set in them is set in the TensorDict, and must be known to fit it.
-entries: Callable[[Any], Any] = attrgetter("_tensordict") if KNOWN_LAYOUT else _PublicEntries
-batch_size_of: Callable[[Any], torch.Size] = attrgetter("_batch_size" if KNOWN_LAYOUT else "batch_size")
-device_of: Callable[[Any], Any] = attrgetter("_device" if KNOWN_LAYOUT else "device")
-#: The names of the batch dimensions: None, or a list that may hold nothing but None.
-names_of: Callable[[Any], Names] = attrgetter("_td_dim_names" if KNOWN_LAYOUT else "names")
+
+
+# These are Python, and not ``attrgetter``s, so that a recording and the compiler see what they read.
+def entries(tensordict: Any) -> Any:
+    """The top-level entries. What is set in them is set in the TensorDict, and must be known to fit it."""
+    return tensordict._tensordict if KNOWN_LAYOUT else _PublicEntries(tensordict)
+
+
+def batch_size_of(tensordict: Any) -> torch.Size:
+    return tensordict._batch_size if KNOWN_LAYOUT else tensordict.batch_size
+
+
+def device_of(tensordict: Any) -> Any:
+    return tensordict._device if KNOWN_LAYOUT else tensordict.device
+
+
+def names_of(tensordict: Any) -> Names:
+    """The names of the batch dimensions: None, or a list that may hold nothing but None."""
+    return tensordict._td_dim_names if KNOWN_LAYOUT else tensordict.names
 
 
 def set_names(tensordict: TensorDict, names: Names) -> None:

@@ -8,7 +8,10 @@ import types
 
 import pytest
 import torch
+from tensordict import TensorDict
 
+import rlrs
+from rlrs._tensordict import entries
 from tests.capture.twins import CALLS, data, refused, replayed
 
 beta = 1.0
@@ -162,3 +165,19 @@ def test_an_optimizer_is_still_replayed_after_torch_compile_has_wrapped_its_meth
         return [weight.detach()]
 
     replayed(program)
+
+
+def test_an_entry_that_rlrs_reads_from_a_lasting_tensordict_may_be_replaced():
+    def program(wrap):
+        first, second = torch.ones(3), torch.zeros(3)
+        lasting = TensorDict({"a": first}, [3])
+        # Ours, and so followed as a library is.
+        reader = {"entries": entries}
+        exec(compile("read = lambda held: entries(held)['a']", rlrs.__file__, "exec"), reader)
+        read = reader["read"]
+        total = wrap(lambda: read(lasting) + first * second)
+        for i in range(CALLS):
+            lasting["a"] = first if i < 11 else second
+            yield total()
+
+    replayed(program, at_least=8)

@@ -271,5 +271,5 @@ def test_a_batch_that_cannot_fit_in_memory_is_refused_at_once(wrap):
 def test_the_number_of_environments_has_a_limit():
     for make in (lambda n: GymEnv("CartPole-v1", num_envs=n), lambda n: SerialEnv(n, counter)):
         for count in (-1, 10**15):
-            with pytest.raises(ValueError, match="at most 65,536"):
+            with pytest.raises(ValueError, match=r"positive number|limit of 65536"):
                 make(count)

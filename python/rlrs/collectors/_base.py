@@ -15,8 +15,6 @@ from torch.utils.data import IterableDataset
 from rlrs._arguments import require_defaults
 from rlrs.collectors.utils import split_trajectories
 
-__all__ = ["BaseCollector"]
-
 # TorchRL's other arguments, and the values at which they are accepted.
 _NOT_IMPLEMENTED = {
     **dict.fromkeys(

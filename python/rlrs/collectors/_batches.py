@@ -14,8 +14,6 @@ from rlrs.data import ReplayBuffer
 from rlrs.envs._frames import Frame, Key, dense_leaves
 from rlrs.envs._shared_memory import Block
 
-__all__: list[str] = []
-
 TRAJECTORY_KEY = ("collector", "traj_ids")
 
 # Smaller arrays come from the allocator's own heap, whose pages are mapped already.

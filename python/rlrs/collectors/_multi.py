@@ -23,8 +23,6 @@ from rlrs.envs._frames import stack
 from rlrs.envs._processes import WithSharedTensors, Worker, receive_all, stop, stop_with, with_news
 from rlrs.envs.env_creator import one_each
 
-__all__ = ["AsyncCollector", "MultiAsyncCollector", "MultiSyncCollector"]
-
 _FOR_EACH_WORKER = ("device", "storing_device", "policy_device", "env_device", "create_env_kwargs")
 # Of workers, and of the threads of one process.
 _MOST = 4096

@@ -20,15 +20,14 @@ from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds, frames_written
 from rlrs.collectors._weights import SharedWeights
 from rlrs.data.replay_buffers._episodes import writing_as
+from rlrs.envs._columns import Allocator
 from rlrs.envs._frames import Key, leaves, name_time, path, to_array
 from rlrs.envs._policies import Policy, RandomActions, as_tensordict_policy, device_of, prepare, stand_in
-from rlrs.envs._steppers import Allocator, make_stepper
-from rlrs.envs.common import _truncate_last_step
+from rlrs.envs._steppable import episode_ends
+from rlrs.envs._steppers import make_stepper, truncate_last_step
 from rlrs.envs.env_creator import make_env
 from rlrs.envs.transforms import StepCounter, TransformedEnv
 from rlrs.envs.utils import ExplorationType, set_exploration_type
-
-__all__ = ["Collector"]
 
 # How long a write waits for a rate limiter before it looks whether the collector is being shut down.
 _WRITE_SECONDS = 0.1
@@ -239,7 +238,7 @@ class Collector(BaseCollector):
         if self.track_traj_ids:
             batch.set(TRAJECTORY_KEY, self._ids.label(self._ends(batch)))
         if self.set_truncated:
-            _truncate_last_step(batch, self.env.done_keys)
+            truncate_last_step(batch, self.env.done_keys)
         name_time(batch)
         return batch
 
@@ -248,7 +247,7 @@ class Collector(BaseCollector):
         if self.env._has_arrays():
             done = to_array(batch.get(("next", "done"))).reshape(*batch.shape, -1)
             return done[..., 0] if done.shape[-1] == 1 else done.any(-1)
-        return to_array(self.env._episode_ends(batch.get("next")))
+        return to_array(episode_ends(self.env, batch.get("next")))
 
     def rollout(self) -> TensorDictBase:
         """The next steps, neither counted, post-processed nor written to the replay buffer."""

@@ -17,8 +17,6 @@ from torch import Tensor, nn
 from rlrs.envs._frames import path
 from rlrs.envs._shared_memory import Block, Layout
 
-__all__: list[str] = []
-
 # A slot's lock keeps out other processes, and this one keeps out other threads.
 _THREADS = threading.Lock()
 _HEADER = 64

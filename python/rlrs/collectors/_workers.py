@@ -20,8 +20,6 @@ from rlrs.envs._frames import Frame, Key, to_tensordict
 from rlrs.envs._processes import Worker, WorkerDied, seed_everything, stop
 from rlrs.envs._shared_memory import Block, Layout
 
-__all__: list[str] = []
-
 # A worker that dies this often in a row, with no batch between, would die for ever.
 _RESTARTS_IN_A_ROW = 3
 

@@ -10,23 +10,11 @@ import torch
 from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import TensorSpec
-from rlrs.envs._frames import Frame, Key, to_array, to_frame, to_tensordict, widen
-from rlrs.envs.common import EnvBase
+from rlrs.envs._frames import Frame, Key, any_flag_set, to_array, to_frame, to_tensordict, widen
+from rlrs.envs._overrides import MayTakeArrays
+from rlrs.envs._steppable import Steppable
 
-__all__: list[str] = []
-
-# What the array loop does not call. An environment that redefines one of these is stepped through them.
-_BYPASSED = ("_step", "_reset", "step", "reset", "step_mdp", "any_done", "maybe_reset", "rand_action")
 _NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype for code in (*"?bBhHiIefd", "i8", "u8")}
-
-
-def is_ours(instance: Any, names: tuple[str, ...]) -> bool:
-    """Whether none of these methods has been redefined outside this package."""
-    kind = type(instance)
-    return all(
-        name not in vars(instance) and getattr(kind, name).__module__.startswith("rlrs.envs.")
-        for name in names
-    )
 
 
 def fits_numpy(spec: Any) -> bool:
@@ -39,8 +27,14 @@ def fits_numpy(spec: Any) -> bool:
     )
 
 
-class ArrayEnv(EnvBase):
-    """An environment whose steps are frames. Its end flags are at the root."""
+class ArrayEnv(MayTakeArrays, Steppable):
+    """Comes before ``EnvBase`` in an environment whose steps are frames. Its end flags are at the root."""
+
+    # What steps on frames do not call.
+    _HOOKS = (
+        *("_step", "step", "step_mdp", "step_and_maybe_reset", "rand_action"),
+        *("_reset", "reset", "maybe_reset", "any_done"),
+    )
 
     @abc.abstractmethod
     def _reset_arrays(self, mask: np.ndarray | None, **kwargs: Any) -> Frame:
@@ -56,7 +50,7 @@ class ArrayEnv(EnvBase):
     def _has_arrays(self) -> bool:
         def find() -> bool:
             on_host = self.device is None or self.device.type == "cpu"
-            plain = on_host and not self.run_type_checks and is_ours(self, _BYPASSED)
+            plain = on_host and not self.run_type_checks and self._has_array_hooks()
             return plain and self.reset_keys == ["_reset"] and self._fits_arrays()
 
         return self._derived_value("has_arrays", find)
@@ -80,7 +74,7 @@ class ArrayEnv(EnvBase):
         return to_tensordict(self._step_arrays(now), self.batch_size, self.device)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        mask = None if tensordict is None else self._any_flag_set(tensordict, self.reset_keys)
+        mask = None if tensordict is None else any_flag_set(tensordict, self.reset_keys)
         if mask is not None and not mask.any():
             return self.full_observation_spec.zero()
         frame = self._reset_arrays(None if mask is None or mask.all() else to_array(mask), **kwargs)

@@ -13,11 +13,10 @@ from torch import nn
 
 from rlrs import modules
 from rlrs._capture import Captured
+from rlrs._torch import forward_hooks
 from rlrs.envs._frames import Frame, Key, nest
 from rlrs.envs._groups import describes_group, flatten, unflatten
 from rlrs.modules import _networks, _output_specs, _probabilistic
-
-__all__: list[str] = []
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
@@ -36,14 +35,12 @@ _CALLED = ("module", "function", "distribution_class", "scale_mapping")
 
 def _is_known(module: Any) -> bool:
     state = vars(module)
-    hooks = [*state["_forward_pre_hooks"].values(), *state["_forward_hooks"].values()]
     called = [state[name] for name in _CALLED if name in state and state[name] is not nn.functional.softplus]
     return (
         type(module) in _KNOWN
-        and all(hook is _output_specs._project_outputs for hook in hooks)
+        and all(hook is _output_specs._project_outputs for hook in forward_hooks(module))
         and all(isinstance(each, type) and each in _KNOWN for each in called)
-        and not {"forward", "_compiled_call_impl"}
-        & {name for name, value in state.items() if value is not None}
+        and state.get("forward") is None
     )
 
 
@@ -51,7 +48,6 @@ def has_only_known_modules(policy: Any) -> bool:
     """Whether ``policy`` is on the CPU, and is only torch's, tensordict's and our modules, unhooked."""
     return (
         isinstance(policy, nn.Module)
-        and not (nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
         and all(map(_is_known, policy.modules()))
         and all(each.is_cpu for each in policy.parameters())
     )

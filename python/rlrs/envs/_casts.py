@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-__all__: list[str] = []
-
 _BOOL, _FLOAT32, _FLOAT64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float64)
 # So many integers, such as a step's rewards, are quicker to compare as lists.
 _FEW = 64

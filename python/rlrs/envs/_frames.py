@@ -1,8 +1,7 @@
 """Frames: one step's values as a flat dict of NumPy arrays, and their conversion to and from TensorDicts.
 
 A frame's keys are a TensorDict's nested keys. Whoever returns a frame gives up its arrays, and nobody changes
-them afterwards: they are new, or else read-only constants, which ``to_tensor`` copies. All use of
-tensordict's private fields is in this module.
+them afterwards: they are new, or else read-only constants, which ``to_tensor`` copies.
 """
 
 from __future__ import annotations
@@ -23,9 +22,8 @@ from tensordict import (
 )
 from tensordict.utils import is_non_tensor
 
+from rlrs._tensordict import batch_size_of, device_of, entries, make, names_of, set_names
 from rlrs.envs._casts import flag
-
-__all__: list[str] = []
 
 Key = Any
 Frame = dict[Key, np.ndarray]
@@ -51,40 +49,27 @@ def as_keys(keys: Any) -> list[Key]:
     return [unravel_key(key) for key in ([keys] if isinstance(keys, (str, tuple)) else keys)]
 
 
-def new_tensordict(batch_size: torch.Size, device: torch.device | None, names: Any = None) -> TensorDict:
-    """An empty TensorDict, without the constructor's checks, which cost more than a simple step."""
-    new = object.__new__(TensorDict)
-    new._tensordict, new._batch_size, new._device, new._td_dim_names = {}, batch_size, device, names
-    return new
-
-
 def empty_like(tensordict: TensorDictBase) -> TensorDict:
     if type(tensordict) is not TensorDict:
-        return new_tensordict(tensordict.batch_size, tensordict.device)
-    return new_tensordict(tensordict._batch_size, tensordict._device, tensordict._td_dim_names)
+        return make({}, tensordict.batch_size, tensordict.device)
+    return make({}, batch_size_of(tensordict), device_of(tensordict), names_of(tensordict))
 
 
 def name_time(steps: TensorDictBase) -> None:
     """Name the last batch dimension "time", and no other."""
-    groups = [steps]
+    groups, size = [steps], steps.batch_size
+    names = [*[None] * (len(size) - 1), "time"]
     for group in groups:
-        if type(group) is not TensorDict or group._batch_size != steps.batch_size or group._td_dim_names:
-            steps.names = [*[None] * (steps.ndim - 1), "time"]
+        if type(group) is not TensorDict or batch_size_of(group) != size or names_of(group):
+            steps.names = names
             return
-        groups += [value for value in group._tensordict.values() if not isinstance(value, torch.Tensor)]
+        groups += [value for value in entries(group).values() if not isinstance(value, torch.Tensor)]
     for group in groups:
-        group._td_dim_names = [*[None] * (len(group._batch_size) - 1), "time"]
+        set_names(group, [*names])
 
 
-def own_names(tensordict: TensorDictBase) -> list[str | None] | None:
-    """The names of a plain TensorDict's dimensions, if any has one."""
-    names = tensordict._td_dim_names if type(tensordict) is TensorDict else None
-    return list(names) if names and any(names) else None
-
-
-def entries(tensordict: TensorDictBase) -> dict[str, Any]:
-    """The top-level entries. For a plain TensorDict this is its own dict, which may be written to."""
-    return tensordict._tensordict if type(tensordict) is TensorDict else dict(tensordict.items())
+def top_level(tensordict: TensorDictBase) -> Mapping[str, Any]:
+    return entries(tensordict) if type(tensordict) is TensorDict else dict(tensordict.items())
 
 
 def is_group(value: Any) -> bool:
@@ -94,7 +79,7 @@ def is_group(value: Any) -> bool:
 def leaves(tensordict: TensorDictBase, prefix: tuple[str, ...] = ()) -> dict[Key, Any]:
     """The entries by nested key. Anything but a plain TensorDict counts as a leaf."""
     found: dict[Key, Any] = {}
-    for name, value in entries(tensordict).items():
+    for name, value in top_level(tensordict).items():
         if type(value) is TensorDict:
             found.update(leaves(value, (*prefix, name)))
         else:
@@ -120,15 +105,14 @@ def with_own_tensors(value: Any) -> Any:
         return value.clone()
     if type(value) is not TensorDict:
         return value if is_non_tensor(value) else value.clone()
-    new = empty_like(value)
-    new._tensordict = {name: with_own_tensors(each) for name, each in value._tensordict.items()}
-    return new
+    copies = {name: with_own_tensors(each) for name, each in entries(value).items()}
+    return make(copies, batch_size_of(value), device_of(value), names_of(value))
 
 
 def nest(values: Mapping[Key, Any], batch_size: torch.Size, device: Any = None) -> TensorDict:
     """The inverse of ``leaves``."""
-    root = new_tensordict(batch_size, device)
-    top = root._tensordict
+    root = make({}, batch_size, device)
+    top = entries(root)
     for key, value in values.items():
         if type(key) is str:
             top[key] = value
@@ -136,8 +120,8 @@ def nest(values: Mapping[Key, Any], batch_size: torch.Size, device: Any = None) 
         level = top
         for name in key[:-1]:
             if name not in level:
-                level[name] = new_tensordict(batch_size, device)
-            level = level[name]._tensordict
+                level[name] = make({}, batch_size, device)
+            level = entries(level[name])
         level[key[-1]] = value
     return root
 
@@ -190,6 +174,18 @@ def set_end_flags(frame: Frame, terminated: Any, truncated: Any) -> Frame:
 def widen(mask: Any, ndim: int) -> Any:
     """``mask`` with trailing dimensions of size 1, to broadcast against a value of ``ndim`` dimensions."""
     return mask.reshape((*mask.shape, *[1] * (ndim - mask.ndim)))
+
+
+def any_flag_set(tensordict: TensorDictBase, keys: list[Key]) -> torch.Tensor | None:
+    """For each environment, whether a flag among the outermost of ``keys`` is set. None without any."""
+    found, depth = None, None
+    for key in keys:
+        flags = tensordict.get(key, None)
+        if flags is None or depth not in (None, len(path(key))):
+            continue
+        flags, depth = flags.reshape(*tensordict.batch_size, -1).any(-1), len(path(key))
+        found = flags if found is None else found | flags
+    return found
 
 
 def choose(mask: torch.Tensor, new: TensorDictBase, old: TensorDictBase) -> TensorDictBase:

@@ -14,9 +14,8 @@ import torch
 from tensordict import NonTensorData, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 
-from rlrs.envs._frames import Key, entries, nest, own_names, path
-
-__all__: list[str] = []
+from rlrs._tensordict import names_of
+from rlrs.envs._frames import Key, nest, path, top_level
 
 _MARK = "\0"
 
@@ -29,11 +28,12 @@ def flatten(tensordict: TensorDictBase) -> dict[Key, Any]:
 
 
 def _flatten(group: TensorDictBase, prefix: tuple[str, ...], size: torch.Size, found: dict[Key, Any]) -> None:
-    names = own_names(group)
+    names = names_of(group) if type(group) is TensorDict else None
+    names = names if names and any(names) else None
     if names or (prefix and group.batch_size != size):
         name = _MARK + json.dumps(names)
         found[(*prefix, name) if prefix else name] = torch.zeros(group.batch_size, dtype=torch.bool)
-    for name, value in entries(group).items():
+    for name, value in top_level(group).items():
         if type(value) is TensorDict:
             _flatten(value, (*prefix, name), size, found)
         else:

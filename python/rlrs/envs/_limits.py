@@ -4,21 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import os
 from pathlib import Path
-from typing import Any
-
-__all__: list[str] = []
 
 MOST_ENVIRONMENTS = 2**16
 MOST_PROCESSES = 2**10
-
-
-def check_count(name: str, value: Any, most: int) -> int:
-    if not hasattr(value, "__index__") or not 1 <= value <= most:
-        raise ValueError(f"{name} must be an integer of at least 1 and at most {most:,}, but got {value!r}.")
-    return operator.index(value)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +14,7 @@ from torch import Tensor
 
 from rlrs.data.tensor_specs import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
 from rlrs.envs._frames import Key, is_group, path, sibling
-
-if TYPE_CHECKING:
-    from rlrs.envs.common import EnvBase
-
-__all__: list[str] = []
+from rlrs.envs._specs import EnvSpecs, leaf_specs
 
 MASK = "action_mask"
 Path = tuple[str, ...]
@@ -41,13 +37,6 @@ def stack_masks(each: list[dict[Path, Any]]) -> dict[Path, Any]:
     return {
         key: np.stack([parts.get(key, np.ones_like(part)) for parts in each]) for key, part in like.items()
     }
-
-
-def simulator_masks(env: Any) -> dict[Path, Any] | None:
-    """``_latest_masks`` of the environment beneath any transforms."""
-    while "base_env" in env._modules and "transform" in env._modules:
-        env = env.base_env
-    return env._latest_masks()
 
 
 def _counts(spec: Any, ndim: int) -> list[int]:
@@ -106,7 +95,7 @@ class ActionMasks:
 
     def __init__(
         self,
-        env: EnvBase,
+        env: EnvSpecs,
         named: Mapping[Key, Key] | None = None,
         compute: Callable[[Any], Any] | None = None,
     ) -> None:
@@ -114,7 +103,7 @@ class ActionMasks:
         self._compute = compute
         kinds = (Categorical, OneHot, MultiCategorical, MultiOneHot)
         self._specs = {
-            key: spec for key, spec in env._leaf_specs("action").items() if isinstance(spec, kinds)
+            key: spec for key, spec in leaf_specs(env, "action").items() if isinstance(spec, kinds)
         }
         self._places: dict[Key, list[Path]] = {}
         named = named or {}
@@ -131,14 +120,14 @@ class ActionMasks:
             return False
         if self._compute is not None:
             return True
-        known = dict.fromkeys(map(path, keys)) | (simulator_masks(self._env) or {})
+        known = dict.fromkeys(map(path, keys)) | (self._env._latest_masks() or {})
         return any(_under(known, place) for places in self._places.values() for place in places)
 
     def _find(self, step: Any, places: list[Path]) -> tuple[list[Any], torch.Size]:
         for place in places if step is not None else ():
             if (mask := step.get(place, None)) is not None:
                 return _under(mask_parts(mask, place), place), step.batch_size
-        latest = simulator_masks(self._env)
+        latest = self._env._latest_masks()
         found = (_under(latest, place) for place in places) if latest else ()
         return next(filter(None, found), []), self._env.batch_size
 

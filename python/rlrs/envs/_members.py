@@ -13,11 +13,10 @@ from tensordict import TensorDictBase
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._array_env import fits_numpy
 from rlrs.envs._casts import cast
-from rlrs.envs._frames import Frame, leaves, to_frame, to_tensordict
+from rlrs.envs._frames import Frame, any_flag_set, leaves, to_frame, to_tensordict
 from rlrs.envs._shared_memory import Block, Layout
+from rlrs.envs._specs import leaf_specs
 from rlrs.envs.env_creator import make_env
-
-__all__: list[str] = []
 
 
 class Description(NamedTuple):
@@ -33,15 +32,15 @@ class Member:
     """Reads its actions from its row of the batch's arrays, and writes its outputs there."""
 
     def __init__(self, maker: Any, kwargs: dict[str, Any] | None) -> None:
-        self._env: Any = make_env(maker, kwargs)
+        self.env: Any = make_env(maker, kwargs)
         self._last: TensorDictBase | None = None
 
     def describe(self) -> Description:
-        env = self._env
+        env = self.env
         has_layout = (
             bool(env.observation_keys and env.action_keys)
             and env.reset_keys == ["_reset"]
-            and all(map(fits_numpy, env._leaf_specs().values()))
+            and all(map(fits_numpy, leaf_specs(env).values()))
             and not any(
                 isinstance(group, Composite) and group.shape != env.batch_size
                 for group in env.specs.values(True)
@@ -52,7 +51,7 @@ class Member:
         )
 
     def attach(self, block: Block, layout: Layout, index: int) -> None:
-        env = self._env
+        env = self.env
         self._row = {key: column[index, ...] for key, column in layout.view(block.lease()).items()}
         self._inputs = {key: self._row[key] for key in (*env.action_keys, *env.state_keys)}
         self._has_arrays = env._has_arrays()
@@ -74,7 +73,7 @@ class Member:
         frame = to_frame(tensordict, self._row)
         for key in needed:
             if key not in frame:
-                raise KeyError(f"The specs have {key!r}, but {type(self._env).__name__} did not return it.")
+                raise KeyError(f"The specs have {key!r}, but {type(self.env).__name__} did not return it.")
         for key, value in frame.items():
             if value.shape != self._row[key].shape:
                 raise ValueError(
@@ -83,13 +82,13 @@ class Member:
         self._write(frame)
 
     def _tensordict(self) -> TensorDictBase:
-        env = self._env
+        env = self.env
         frame = {key: value.copy() for key, value in self._row.items() if key not in env.reward_keys}
         return to_tensordict(frame, env.batch_size, env.device)
 
     def tick(self) -> None:
         """Take one step."""
-        env = self._env
+        env = self.env
         if self._has_arrays:
             self._write(env._step_arrays(self._inputs))
         else:
@@ -106,7 +105,7 @@ class Member:
             del self._inputs["_step"], self._row["_step"]
 
     def reset(self, mask: np.ndarray | None, kwargs: dict[str, Any]) -> None:
-        env = self._env
+        env = self.env
         if self._has_arrays:
             self._write(env._reset_arrays(mask, **kwargs))
         elif mask is None:
@@ -118,18 +117,18 @@ class Member:
     def step_tensordict(self, tensordict: TensorDictBase) -> TensorDictBase | None:
         running = tensordict.get("_step", None)
         if running is None or running.any():
-            self._last = self._env.step(tensordict).get("next")
+            self._last = self.env.step(tensordict).get("next")
         return self._last
 
     def reset_tensordict(self, tensordict: TensorDictBase | None, kwargs: dict[str, Any]) -> TensorDictBase:
-        env = self._env
-        mask = None if tensordict is None else env._any_flag_set(tensordict, env.reset_keys)
+        env = self.env
+        mask = None if tensordict is None else any_flag_set(tensordict, env.reset_keys)
         if mask is None or mask.any() or self._last is None:
-            self._last = env._check_returned("_reset", tensordict, env._reset(tensordict, **kwargs))
+            self._last = env._reset_as_part(tensordict, **kwargs)
         return self._last.exclude(*env.reward_keys)
 
     def apply(self, function: Callable[[Any], Any]) -> Any:
-        return function(self._env)
+        return function(self.env)
 
     def close(self) -> None:
-        self._env.close()
+        self.env.close()

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import weakref
-from collections.abc import Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,19 +18,11 @@ from rlrs.envs._captured_policy import CapturedPolicy, Policy, has_only_known_mo
 from rlrs.envs._frames import Key, as_keys, is_dense, leaves, path, to_array
 from rlrs.envs._groups import blank, flatten, write
 from rlrs.envs._masks import ActionMasks
-from rlrs.modules import _direct
-
-if TYPE_CHECKING:
-    from rlrs.envs.common import EnvBase
-
-__all__: list[str] = []
+from rlrs.envs._overrides import overrides
+from rlrs.envs._steppable import Steppable
+from rlrs.modules import RandomPolicy, _direct
 
 _DRAWS_AT_ONCE = 256
-# For each environment, the last policy that was captured for it, so that short rollouts share their
-# recordings.
-_captured: weakref.WeakKeyDictionary[Any, tuple[tuple[Any, ...], CapturedPolicy]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 class RandomActions:
@@ -79,7 +70,7 @@ class RandomActions:
 
 
 def stand_in(
-    act: Policy, module: Any, env: EnvBase, now: TensorDictBase, observed: set[Key]
+    act: Policy, module: Any, env: Steppable, now: TensorDictBase, observed: set[Key]
 ) -> RandomActions:
     """Random actions whose steps have the entries of ``act``'s, which calls the user's ``module``.
 
@@ -98,10 +89,9 @@ def stand_in(
     return RandomActions(env.rand_action, env.full_action_spec, outputs, masks)
 
 
-def _random_spec(policy: Any, env: EnvBase) -> Composite | None:
+def _random_spec(policy: Any, env: Steppable) -> Composite | None:
     """The spec that a ``RandomPolicy`` draws from, if it covers the environment's actions."""
-    kind = type(policy)
-    if kind.__name__ != "RandomPolicy" or not kind.__module__.startswith("rlrs.modules"):
+    if not isinstance(policy, RandomPolicy) or overrides(policy, RandomPolicy, "__call__"):
         return None
     spec = policy.action_spec
     if spec is None:
@@ -133,7 +123,7 @@ def _reads_tensordicts(policy: Any) -> bool:
     )
 
 
-def as_tensordict_policy(policy: Any, env: EnvBase, trusted: bool | None = False) -> Any:
+def as_tensordict_policy(policy: Any, env: Steppable, trusted: bool | None = False) -> Any:
     """``policy`` itself if it reads TensorDicts; otherwise a module that hands it the observations."""
     if not callable(policy):
         raise TypeError(f"A policy must be callable, but got {type(policy).__name__}.")
@@ -194,18 +184,31 @@ def _isolated(policy: Policy, device: Any, home: Any) -> Policy:
     return call
 
 
-def _shared_capture(env: EnvBase, identity: tuple[Any, ...], new: CapturedPolicy) -> CapturedPolicy:
-    """``new``, or an earlier one of the same ``identity``, whose policy's id it has kept unique."""
-    if not isinstance(env, Hashable):
-        return new
-    if env not in _captured or _captured[env][0] != identity:
-        _captured[env] = identity, new
-    return _captured[env][1]
+def _captured(policy: Any, module: Any, env: Steppable, insists: bool) -> CapturedPolicy:
+    """The environment keeps the last policy that was captured for it, so short rollouts share recordings."""
+    last = env._derived_value("captured_policy", dict)
+    options = insists, None if module is policy else (module.in_keys, module.out_keys)
+    if last.get("policy") is not policy or last["options"] != options:
+        last.update(policy=policy, options=options, made=CapturedPolicy(_updating(module), module, insists))
+    return last["made"]
+
+
+def replaying(actions: Iterable[Any], key: Key) -> Policy:
+    """A policy that takes ``actions`` in order."""
+    remaining = iter(actions)
+
+    def policy(tensordict: TensorDictBase) -> TensorDictBase:
+        action = next(remaining, None)
+        if action is None:
+            raise ValueError("The actions ran out before max_steps.")
+        return tensordict.set(key, action if isinstance(action, str) else torch.as_tensor(action))
+
+    return policy
 
 
 def prepare(
     policy: Any,
-    env: EnvBase,
+    env: Steppable,
     *,
     trusted: bool | None = False,
     device: Any = None,
@@ -232,10 +235,8 @@ def prepare(
             return RandomActions(env.rand_action, spec)
         return RandomActions(policy, spec, masks=env._action_masks())
     module = as_tensordict_policy(policy, env, trusted)
-    call = _updating(module)
-    if capture or (capture is None and has_only_known_modules(module)):
-        keys = None if module is policy else (module.in_keys, module.out_keys)
-        call = _shared_capture(env, (id(policy), keys, capture), CapturedPolicy(call, module, bool(capture)))
+    captures = capture or (capture is None and has_only_known_modules(module))
+    call = _captured(policy, module, env, bool(capture)) if captures else _updating(module)
     if copy_outputs or (device is not None and torch.device(device) != (env.device or torch.device("cpu"))):
         return _isolated(call, device, env.device)
     return call

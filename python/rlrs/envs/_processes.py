@@ -29,8 +29,6 @@ import torch
 from rlrs.envs._registry import register_ids, registered_ids
 from rlrs.envs._shared_memory import Block
 
-__all__: list[str] = []
-
 _TICK, _CALL, _BLOCK, _CLOSE = b"t", b"c", b"b", b"x"
 _NOTHING, _VALUE, _ERROR = b"n", b"v", b"e"
 # A worker's own children can hold its pipe open after it dies, so a wait also asks whether it is alive.

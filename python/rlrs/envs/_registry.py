@@ -11,8 +11,6 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-__all__: list[str] = []
-
 
 def _refuse(name: str, reason: str, **kwargs: Any) -> Any:
     raise RuntimeError(

@@ -18,8 +18,6 @@ import numpy as np
 
 from rlrs.envs._frames import Frame, Key
 
-__all__: list[str] = []
-
 _CACHE_LINE = 64
 
 

@@ -12,8 +12,6 @@ from torch import nn
 from rlrs.data.tensor_specs import Categorical, Composite, Unbounded
 from rlrs.envs._frames import Key, path, sibling
 
-__all__: list[str] = []
-
 _GROUPS = {
     "observation": "output_spec",
     "reward": "output_spec",
@@ -25,6 +23,12 @@ _GROUPS = {
 
 def flag_spec(shape: Any, device: Any = None) -> Categorical:
     return Categorical(2, shape=shape, dtype=torch.bool, device=device)
+
+
+def leaf_specs(env: EnvSpecs, *kinds: str) -> dict[Key, Any]:
+    """The specs of single entries by key: of these kinds, such as "action", or of all."""
+    specs = (getattr(env, f"full_{kind}_spec") for kind in kinds or _GROUPS)
+    return {key: leaf for spec in specs for key, leaf in spec.items(True, True)}
 
 
 def _with_both_flags(spec: Composite) -> Composite:
@@ -234,9 +238,9 @@ class EnvSpecs(nn.Module):
             "reset", lambda: [sibling(key, "_reset") for key in self.done_keys if path(key)[-1] == "done"]
         )
 
-    def _leaf_specs(self, *kinds: str) -> dict[Key, Any]:
-        specs = (getattr(self, f"full_{kind}_spec") for kind in kinds or _GROUPS)
-        return {key: leaf for spec in specs for key, leaf in spec.items(True, True)}
+    def _latest_masks(self) -> dict[tuple[str, ...], Any] | None:
+        """The action masks that a simulator gave last, stored or not. None before its first reset."""
+        return {}
 
     def fake_tensordict(self) -> TensorDictBase:
         """Zeros with the keys, shapes and dtypes of one step."""

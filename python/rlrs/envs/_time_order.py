@@ -18,8 +18,6 @@ from torch import Tensor
 from rlrs.data.replay_buffers._transforms import DRAWN
 from rlrs.envs._frames import Key, path
 
-__all__: list[str] = []
-
 # Of a larger entry, such as an image, about this many evenly spaced numbers are compared.
 _COMPARED = 1024
 # If steps have entries of these names, only they count: others may be derived anew for each batch.

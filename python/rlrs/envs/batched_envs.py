@@ -14,16 +14,18 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from rlrs._arguments import require_defaults
+from rlrs._arguments import positive, require_defaults
 from rlrs.data.tensor_specs import Bounded, Composite, MultiOneHot, OneHot
 from rlrs.envs._array_env import ArrayEnv
 from rlrs.envs._casts import cast
 from rlrs.envs._frames import Frame, Key, stack
-from rlrs.envs._limits import MOST_ENVIRONMENTS, MOST_PROCESSES, check_count
-from rlrs.envs._masks import Path, simulator_masks, stack_masks
+from rlrs.envs._limits import MOST_ENVIRONMENTS, MOST_PROCESSES
+from rlrs.envs._masks import Path, stack_masks
 from rlrs.envs._members import Description, Member
 from rlrs.envs._processes import Worker, receive_all, stop, stop_with
 from rlrs.envs._shared_memory import Block, Layout
+from rlrs.envs._specs import leaf_specs
+from rlrs.envs.common import EnvBase
 from rlrs.envs.env_creator import one_each
 
 __all__ = ["ParallelEnv", "SerialEnv"]
@@ -76,7 +78,7 @@ def _fitted(key: Key, value: np.ndarray, column: np.ndarray, spec: Any) -> np.nd
     return cast(key, value, column.dtype)
 
 
-class _BatchedEnv(ArrayEnv):
+class _BatchedEnv(ArrayEnv, EnvBase, arrays=True):
     """The arguments and the logic of both batches. A subclass only says how a member's method is called."""
 
     _MOST_WORKERS = MOST_ENVIRONMENTS
@@ -118,7 +120,7 @@ class _BatchedEnv(ArrayEnv):
             non_blocking=(non_blocking, False),
             consolidate=(consolidate, True),
         )
-        num_workers = check_count("num_workers", num_workers, self._MOST_WORKERS)
+        num_workers = positive("num_workers", num_workers, self._MOST_WORKERS)
         super().__init__()
         self.num_workers = num_workers
         self._makers = one_each("create_env_fn", create_env_fn, num_workers)
@@ -177,12 +179,12 @@ class _BatchedEnv(ArrayEnv):
             raise ValueError("use_buffers=True needs specs that describe every entry as an array on the CPU.")
         self._columns: Frame = {}
         if has_layout and use_buffers is not False:
-            layout = Layout.of({key: spec.zero().numpy() for key, spec in self._leaf_specs().items()})
+            layout = Layout.of({key: spec.zero().numpy() for key, spec in leaf_specs(self).items()})
             self._use_columns(layout.view(self._attach(layout).lease()))
         self.device = first.device if device is None else device
 
     def _use_columns(self, columns: Frame) -> None:
-        inputs = self._leaf_specs("action", "state").items()
+        inputs = leaf_specs(self, "action", "state").items()
         self._inputs = [(key, columns[key], spec) for key, spec in inputs]
         self._outputs = [item for item in columns.items() if item[0] not in self.action_keys]
         self._columns = columns
@@ -193,11 +195,14 @@ class _BatchedEnv(ArrayEnv):
     def _latest_masks(self) -> dict[Path, Any] | None:
         if self._has_masks is False:
             return {}
-        each = self._each(simulator_masks)
+        each = self._each(operator.methodcaller("_latest_masks"))
         if any(masks is None for masks in each):
             return None
         self._has_masks = self._has_masks or any(each)
         return stack_masks(each)
+
+    def _ask_simulators(self, function: Callable[[Any], Any]) -> Any:
+        return self._each(operator.methodcaller("_ask_simulators", function))
 
     def _step_arrays(self, now: Frame) -> Frame:
         for key, column, spec in self._inputs:
@@ -309,7 +314,7 @@ class SerialEnv(_BatchedEnv):
         self._members: list[Member] = []
         for maker, kwargs in zip(self._makers, self._maker_kwargs, strict=True):
             self._members.append(Member(maker, kwargs))
-        if len({id(member._env) for member in self._members}) < self.num_workers:
+        if len({id(member.env) for member in self._members}) < self.num_workers:
             self._members.clear()
             raise ValueError(
                 "The same environment is in the batch twice. Pass a function that makes a new one."

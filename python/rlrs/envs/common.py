@@ -1,47 +1,30 @@
-"""The base class of environments."""
+"""``EnvBase`` and ``TransformedEnv``. They share a file since each is made from the other."""
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase
 
-from rlrs._arguments import require_defaults
-from rlrs.envs._frames import Key, choose, is_dense, path, sibling
-from rlrs.envs._groups import write
-from rlrs.envs._masks import ActionMasks, Path
-from rlrs.envs._policies import Policy, device_of, is_trained, prepare
-from rlrs.envs._specs import EnvSpecs
-from rlrs.envs._steppers import TensorDictStepper, make_stepper
-from rlrs.envs.utils import check_env_specs, step_mdp
+from rlrs.data.tensor_specs import Composite
+from rlrs.envs._array_env import ArrayEnv, fits_numpy
+from rlrs.envs._compose import Compose, as_transform, taken_apart
+from rlrs.envs._frames import Frame, path, sibling
+from rlrs.envs._overrides import overrides
+from rlrs.envs._policies import device_of, is_trained, prepare, replaying
+from rlrs.envs._specs import leaf_specs
+from rlrs.envs._steppable import Steppable
+from rlrs.envs._steppers import AllDoneStepper, Stepper, make_stepper, truncate_last_step
+from rlrs.envs._transform import Transform
+from rlrs.envs.utils import check_env_specs
 
 __all__ = ["EnvBase"]
 
 
-def _next_seed(seed: int) -> int:
-    return int.from_bytes(np.random.default_rng(seed).bytes(8), "big") % (2**32 - 1)
-
-
-def _truncate_last_step(steps: TensorDictBase, done_keys: list[Key]) -> None:
-    keys = [key for key in done_keys if path(key)[-1] == "truncated"]
-    if not keys:
-        raise RuntimeError(
-            'set_truncated=True needs a "truncated" entry in the done spec. Call env.add_truncated_keys().'
-        )
-    last = (*[slice(None)] * (steps.ndim - 1), -1)
-    for key in keys:
-        for name in ("truncated", "done"):
-            full = ("next", *path(sibling(key, name)))
-            flags = steps.get(full).clone()
-            flags[last] = True
-            steps.set(full, flags)
-
-
-class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
+class EnvBase(Steppable):
     """An environment that reads and writes TensorDicts.
 
     A subclass sets ``observation_spec`` and ``action_spec`` (``reward_spec`` and ``done_spec`` have
@@ -56,239 +39,6 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
         spec_locked: Specs are never locked, so both values are accepted.
         auto_reset: Not implemented.
     """
-
-    _batch_locked = True
-    _allow_done_after_reset = False
-    _supports_set_state = False
-    run_type_checks = False
-    is_closed = False
-
-    def __init__(
-        self,
-        *,
-        device: Any = None,
-        batch_size: Any = None,
-        run_type_checks: bool = False,
-        allow_done_after_reset: bool = False,
-        spec_locked: bool = True,
-        auto_reset: bool = False,
-    ) -> None:
-        require_defaults(type(self).__name__, auto_reset=(auto_reset, False))
-        super().__init__()
-        if device is not None:
-            self.device = device
-        if batch_size is not None:
-            self.batch_size = batch_size
-        self.run_type_checks = run_type_checks
-        self._allow_done_after_reset = allow_done_after_reset
-
-    @abc.abstractmethod
-    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        """The first observations. If there is a ``"_reset"``, only the environments it marks start again."""
-
-    @abc.abstractmethod
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """The observations, reward and end flags that follow the action in ``tensordict``."""
-
-    @abc.abstractmethod
-    def _set_seed(self, seed: int | None) -> Any:
-        """Seed the environment's random numbers."""
-
-    def _has_arrays(self) -> bool:
-        """Whether steps can be taken on frames instead, with the same results: see ``ArrayEnv``."""
-        return False
-
-    def _latest_masks(self) -> dict[Path, Any] | None:
-        """The action masks that a simulator gave last, stored or not. None before its first reset."""
-        return {}
-
-    def _action_masks(self) -> ActionMasks:
-        return self._derived_value("action_masks", lambda: ActionMasks(self))
-
-    @property
-    def batch_locked(self) -> bool:
-        """Whether inputs must have exactly the environment's batch size."""
-        return self._batch_locked
-
-    @batch_locked.setter
-    def batch_locked(self, locked: bool) -> None:
-        self.__dict__["_batch_locked"] = locked
-
-    def _check_given(self, tensordict: TensorDictBase) -> None:
-        if not is_tensor_collection(tensordict):
-            raise TypeError(f"An environment takes a TensorDict, but got {type(tensordict).__name__}.")
-        if self.batch_locked and tensordict.batch_size != self.batch_size:
-            raise RuntimeError(
-                f"The TensorDict has batch size {list(tensordict.batch_size)}, but the environment has "
-                f"{list(self.batch_size)}."
-            )
-
-    def _check_returned(self, method: str, given: Any, out: Any) -> TensorDictBase:
-        if not is_tensor_collection(out) or (out is given and method == "_reset"):
-            got = "its input" if out is given else type(out).__name__
-            raise RuntimeError(
-                f"{type(self).__name__}.{method} must return a new TensorDict, but returned {got}."
-            )
-        return self._complete_done(out.copy() if out is given else out)
-
-    def _fit_to_spec(self, out: TensorDictBase, key: Key, spec: Any) -> torch.Tensor | None:
-        """Give a reward or flag the shape of its spec, which an environment may leave a dimension off."""
-        value = out.get(key, None)
-        if is_dense(value):
-            shape = out.batch_size[: out.ndim - self.ndim] + spec.shape
-            if value.shape != shape:
-                if value.numel() != shape.numel():
-                    raise RuntimeError(
-                        f"{key!r} has shape {list(value.shape)}, but its spec says {list(shape)}."
-                    )
-                value = value.reshape(shape)
-                out.set(key, value)
-        return value
-
-    def _complete_done(self, out: TensorDictBase) -> TensorDictBase:
-        """Fill in the end flags that the spec has and ``out`` lacks."""
-        specs = self._derived_value("done_leaves", lambda: self._leaf_specs("done"))
-        flags = {key: self._fit_to_spec(out, key, spec) for key, spec in specs.items()}
-        for key in [key for key, value in flags.items() if value is None]:
-            done, terminated, truncated = (
-                flags.get(near, out.get(near, None))
-                for near in (sibling(key, name) for name in ("done", "terminated", "truncated"))
-            )
-            name = path(key)[-1]
-            value = specs[key].zero(out.batch_size[: out.ndim - self.ndim])
-            if name == "done":
-                for flag in (terminated, truncated):
-                    value = value if flag is None else value | flag.reshape(value.shape)
-            elif name == "terminated" and done is not None:
-                if truncated is not None:
-                    raise RuntimeError(
-                        'The environment returned "done" and "truncated", which do not tell whether the '
-                        'episode terminated too. Return "terminated" as well.'
-                    )
-                value = done.clone()
-            out.set(key, value)
-        return out
-
-    def _complete_step(self, given: TensorDictBase, out: Any) -> TensorDictBase:
-        out = self._check_returned("_step", given, out)
-        for key, spec in self._derived_value("reward_leaves", lambda: self._leaf_specs("reward")).items():
-            if spec is not None:
-                self._fit_to_spec(out, key, spec)
-        if self.run_type_checks:
-            for key, spec in self._leaf_specs("observation", "reward", "done").items():
-                if out.get(key).dtype != spec.dtype:
-                    raise TypeError(
-                        f"{key!r} has dtype {out.get(key).dtype}, but its spec says {spec.dtype}."
-                    )
-        return out
-
-    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Take the action in ``tensordict``, write the outcome under its ``"next"``, and return it."""
-        self._check_given(tensordict)
-        preset = tensordict.get("next", None)
-        after = self._complete_step(tensordict, self._step(tensordict))
-        if preset is not None:
-            after = preset.copy().update(after)
-        tensordict.set("next", after)
-        return tensordict
-
-    def reset(
-        self, tensordict: TensorDictBase | None = None, *, set_state: bool = False, **kwargs: Any
-    ) -> TensorDictBase:
-        """Start an episode, and return its first observations together with the rest of ``tensordict``.
-
-        A boolean ``"_reset"`` entry limits the reset to some of a batch's environments. ``kwargs`` go to the
-        simulator, as in ``reset(seed=0)``.
-        """
-        if tensordict is not None:
-            self._check_given(tensordict)
-        if self._supports_set_state:
-            kwargs["set_state"] = set_state
-        else:
-            require_defaults(f"{type(self).__name__}.reset", set_state=(set_state, False))
-        given = tensordict
-        if kwargs.pop("select_reset_only", False) and tensordict is not None:
-            given = tensordict.select(*self.reset_keys, strict=False)
-        mask = None if tensordict is None else self._any_flag_set(tensordict, self.reset_keys)
-        fresh = self._check_returned("_reset", given, self._reset(given, **kwargs))
-        if not self._allow_done_after_reset:
-            ended = self._episode_ends(fresh)
-            if (ended if mask is None else ended & mask).any():
-                raise RuntimeError(
-                    "The episode has ended at its reset. If that is meant, pass allow_done_after_reset=True."
-                )
-        if tensordict is None:
-            return fresh
-        # Without a flag at the root, each group resets alone, and so does each of its agents.
-        nested = [] if "_reset" in tensordict else [key for key in self.reset_keys if key in tensordict]
-        groups = {key[:-1]: tensordict.get(key) for key in nested}
-        tensordict.exclude(*self.reset_keys, inplace=True)
-        fresh = fresh.exclude(*self.reset_keys)
-        for group, flags in groups.items():
-            if group in fresh and not flags.all():
-                old = tensordict[group]
-                fresh[group] = choose(flags.reshape(*old.batch_size, -1).any(-1), fresh[group], old)
-        if mask is not None and not mask.all():
-            fresh = choose(mask, fresh, tensordict)
-        if type(fresh) is not type(tensordict) or fresh.batch_size != tensordict.batch_size:
-            return fresh if mask is not None or tensordict.is_empty() else tensordict.copy().update(fresh)
-        return tensordict.update(fresh)
-
-    @staticmethod
-    def _any_flag_set(tensordict: TensorDictBase, keys: list[Key]) -> torch.Tensor | None:
-        """For each environment, whether a flag among the outermost of ``keys`` is set. None without any."""
-        found, depth = None, None
-        for key in keys:
-            flags = tensordict.get(key, None)
-            if flags is None or depth not in (None, len(path(key))):
-                continue
-            flags, depth = flags.reshape(*tensordict.batch_size, -1).any(-1), len(path(key))
-            found = flags if found is None else found | flags
-        return found
-
-    def _episode_ends(self, tensordict: TensorDictBase) -> torch.Tensor:
-        ended = self._any_flag_set(tensordict, [sibling(key, "done") for key in self.reset_keys])
-        return torch.zeros(tensordict.batch_size, dtype=torch.bool) if ended is None else ended
-
-    def any_done(self, tensordict: TensorDictBase) -> bool:
-        """Whether the root of ``tensordict`` says that an episode has ended."""
-        return bool(self._episode_ends(tensordict).any())
-
-    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Reset the environments whose episodes have ended at the root of ``tensordict``."""
-        if not self.any_done(tensordict):
-            return tensordict
-        tensordict = tensordict.copy()
-        for key in self.reset_keys:
-            done = tensordict.get(sibling(key, "done"), None)
-            if done is not None:
-                tensordict.set(key, done.clone())
-        return self.reset(tensordict, select_reset_only=True)
-
-    def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:
-        """``step_mdp`` with this environment's keys."""
-        return step_mdp(next_tensordict, reward_keys=self.reward_keys, action_keys=self.action_keys)
-
-    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        """A step, with its true final observations; and the input of the next, after any reset."""
-        step = self.step(tensordict)
-        return step, self.maybe_reset(self.step_mdp(step))
-
-    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Write a random action into ``tensordict``, or into a new one. An ``"action_mask"`` is obeyed."""
-        if tensordict is None:
-            return write(self.full_action_spec.rand(), self._action_masks().draw(None))
-        tensordict.update(self.full_action_spec.rand(tensordict.batch_size[: tensordict.ndim - self.ndim]))
-        return write(tensordict, self._action_masks().draw(tensordict))
-
-    def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Take a random action."""
-        return self.step(self.rand_action(tensordict))
-
-    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seed the environment. Return a seed for the next one: the same with ``static_seed``."""
-        self._set_seed(seed)
-        return seed if seed is None or static_seed else _next_seed(seed)
 
     def rollout(
         self,
@@ -337,7 +87,7 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
             if policy is not None:
                 raise ValueError("Pass a policy or actions, not both.")
             max_steps = min(max_steps, len(actions)) if isinstance(actions, Sized) else max_steps
-            policy = self._replaying(actions)
+            policy = replaying(actions, self.action_key)
         if max_steps < 1:
             raise ValueError(f"A rollout needs at least one step, but got max_steps={max_steps}.")
         if not auto_reset and tensordict is None:
@@ -351,34 +101,22 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
         else:
             start = self.maybe_reset(tensordict).exclude("next")
 
-        max_steps, stop = int(max_steps), break_when_any_done is not False or bool(break_when_all_done)
         if break_when_all_done and start.numel() > 1:
-            steps = TensorDictStepper(self, start).run_until_all_done(act, max_steps, callback)
-        elif callback is not None:
-            steps = TensorDictStepper(self, start).run(act, max_steps, stop_at_done=stop, callback=callback)
+            stepper: Stepper = AllDoneStepper(self, start)
         else:
-            steps = make_stepper(self, start).run(act, max_steps, stop_at_done=stop)
+            stepper = make_stepper(self, start) if callback is None else Stepper(self, start)
+        stop = break_when_any_done is not False or bool(break_when_all_done)
+        steps = stepper.run(act, int(max_steps), stop_at_done=stop, callback=callback)
 
         if return_contiguous:
             steps = steps.contiguous()
         if set_truncated:
-            _truncate_last_step(steps, self.done_keys)
+            truncate_last_step(steps, self.done_keys)
         if storing_device is not None:
             steps = steps.to(storing_device)
         if out is not None:
             steps = out.update(steps, inplace=True)
         return steps.refine_names(..., "time")
-
-    def _replaying(self, actions: Iterable[Any]) -> Policy:
-        remaining, key = iter(actions), self.action_key
-
-        def policy(tensordict: TensorDictBase) -> TensorDictBase:
-            action = next(remaining, None)
-            if action is None:
-                raise ValueError("The actions ran out before max_steps.")
-            return tensordict.set(key, action if isinstance(action, str) else torch.as_tensor(action))
-
-        return policy
 
     def add_truncated_keys(self) -> EnvBase:
         """Give the done spec a ``"truncated"`` entry beside each ``"done"``."""
@@ -390,8 +128,6 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
 
     def append_transform(self, transform: Any) -> EnvBase:
         """This environment, seen through ``transform``."""
-        from rlrs.envs.transforms import TransformedEnv
-
         return TransformedEnv(self, transform)
 
     def check_env_specs(self, *args: Any, **kwargs: Any) -> None:
@@ -418,3 +154,216 @@ class EnvBase(EnvSpecs, metaclass=abc.ABCMeta):
 
     def extra_repr(self) -> str:
         return f"batch_size={list(self.batch_size)}, device={self.device}"
+
+
+class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
+    """``base_env``, with ``transform`` applied to what it returns and inverted on what it is given.
+
+    Args:
+        base_env: The environment. Its public attributes are this one's too.
+        transform: A ``Transform``, or a function of a TensorDict. It is put in evaluation mode.
+        cache_specs: Compute the specs once. If False, they are computed whenever they are read.
+        auto_unwrap: Unless False, a ``TransformedEnv`` as the base gives its own base and clones of its
+            transforms.
+        device: Moves the base.
+        **kwargs: The other arguments of ``EnvBase``.
+
+    >>> from rlrs.envs import GymEnv, StepCounter
+    >>> env = TransformedEnv(GymEnv("Pendulum-v1"), StepCounter(3))
+    >>> env.rollout(10)["next", "step_count"].flatten()
+    tensor([1, 2, 3])
+    """
+
+    base_env: Any
+    transform: Any
+
+    def __init__(
+        self,
+        base_env: EnvBase,
+        transform: Any = None,
+        cache_specs: bool = True,
+        *,
+        auto_unwrap: bool | None = None,
+        device: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(base_env, EnvBase):
+            raise TypeError(
+                f"TransformedEnv takes an environment from rlrs.envs, but got {type(base_env).__module__}."
+                f"{type(base_env).__name__}. Wrap a Gymnasium environment in GymWrapper."
+            )
+        kwargs.setdefault("allow_done_after_reset", base_env._allow_done_after_reset)
+        super().__init__(batch_size=base_env.batch_size, **kwargs)
+        transform = Compose() if transform is None else as_transform(transform)
+        unwrap = type(base_env) is type(self) is TransformedEnv and auto_unwrap is not False
+        # Specs that were assigned to the base belong to none of its transforms, and would be lost.
+        if unwrap and not base_env._lazy_dict("_declared_specs"):
+            inner: Any = base_env
+            transform = Compose(*taken_apart(inner.transform.clone()), *taken_apart(transform))
+            base_env = inner.base_env
+        self.base_env, self.cache_specs = base_env, cache_specs
+        self.__dict__["_device"] = base_env.device
+        self.transform = transform
+        self.to(device)
+
+    def _part(self, name: str) -> Any:
+        """The base or the transform; or None, before it is there."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "transform":
+            return super().__setattr__(name, value)
+        value = as_transform(value)
+        value.set_container(self)
+        value.eval()
+        previous = self._part("transform")
+        if isinstance(previous, Transform) and previous is not value and previous._container is self:
+            previous.reset_parent()
+        super().__setattr__(name, value)
+        self.empty_cache()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            base = self._part("base_env")
+            if hasattr(type(self), name):  # A property raised it: let that error through.
+                return object.__getattribute__(self, name)
+            if name.startswith("_") or base is None:
+                raise
+            return getattr(base, name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.transform.__dict__["_container"] = self
+
+    def _seen_by(self, predecessors: list[Transform]) -> TransformedEnv:
+        """The base through some of the transforms. They are the same objects, and stay this environment's."""
+        view = TransformedEnv(self.base_env, auto_unwrap=False)
+        view.transform.transforms.extend(predecessors)
+        return view
+
+    def empty_cache(self) -> None:
+        super().empty_cache()
+        transform = self._part("transform")
+        if transform is not None:
+            transform.empty_cache()
+
+    def _assemble_specs(self, group: str) -> Composite:
+        specs = getattr(self.transform, f"transform_{group}")(getattr(self.base_env, group).clone())
+        for kind, spec in self._lazy_dict("_declared_specs").items():
+            if f"full_{kind}_spec" in specs:
+                specs[f"full_{kind}_spec"] = spec
+        return specs
+
+    def _derived_value(self, name: str, compute: Any) -> Any:
+        if name in ("input_spec", "output_spec") and not self.cache_specs:
+            return compute()
+        return super()._derived_value(name, compute)
+
+    @property  # type: ignore[misc]
+    def batch_locked(self) -> bool:
+        return self.base_env.batch_locked
+
+    @property
+    def is_closed(self) -> bool:  # type: ignore[override]
+        return self.base_env.is_closed
+
+    @property
+    def _supports_set_state(self) -> bool:  # type: ignore[override]
+        return self.base_env._supports_set_state
+
+    def _latest_masks(self) -> Any:
+        return self.base_env._latest_masks()
+
+    def _ask_simulators(self, function: Callable[[Any], Any]) -> Any:
+        return self.base_env._ask_simulators(function)
+
+    def _fits_arrays(self) -> bool:
+        parts = self.transform._leaf_transforms()
+        if not (self.base_env._has_arrays() and all(part._takes_arrays() for part in parts)):
+            return False
+        specs = [leaf_specs(env) for env in (self, *[part.parent for part in parts])]
+        groups = {path(key)[:depth] for each in specs for key in each for depth in range(1, len(path(key)))}
+        named = {path(key) for part in parts for key in part._named_keys()}
+        return not named & groups and all(fits_numpy(spec) for each in specs for spec in each.values())
+
+    def _make_plan(self) -> tuple[Any, ...]:
+        parts = self.transform._leaf_transforms()
+        inverses = [part._inv_call for part in reversed(parts) if part._has_inverse()]
+        return inverses, self.base_env._step_arrays, [part._step for part in parts]
+
+    def _step_arrays(self, now: Frame) -> Frame:
+        inverses, base_step, steps = self._derived_values.get("plan") or self._derived_value(
+            "plan", self._make_plan
+        )
+        if inverses:
+            now = dict(now)
+            for inverse in inverses:
+                now = inverse(now)
+        after = base_step(now)
+        for step in steps:
+            after = step(now, after)
+        return after
+
+    def _reset_arrays(self, mask: np.ndarray | None, **kwargs: Any) -> Frame:
+        given = {} if mask is None else {"_reset": mask}
+        return self.transform._reset(given, self.base_env._reset_arrays(mask, **kwargs))
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self._has_arrays():
+            return super()._step(tensordict)
+        inner = self.transform.inv(tensordict)
+        return self.transform._step(inner, self.base_env.step(inner.copy()).get("next"))
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        if self._has_arrays():
+            return super()._reset(tensordict, **kwargs)
+        given = self.transform._reset_env_preprocess(None if tensordict is None else tensordict.copy())
+        fresh = self.base_env._reset_as_part(given, **kwargs)
+        return self.transform._reset(fresh.empty() if given is None else given, fresh)
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.base_env._set_seed(seed)
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        return self.base_env.set_seed(seed, static_seed=static_seed)
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        if overrides(self.base_env, Steppable, "rand_action") and self._derived_value(
+            "same_actions", lambda: self.full_action_spec == self.base_env.full_action_spec
+        ):
+            return self.base_env.rand_action(tensordict)
+        return super().rand_action(tensordict)
+
+    def _composed(self) -> Compose:
+        single = self.transform
+        if not isinstance(single, Compose):
+            single.reset_parent()
+            self.transform = Compose(single)
+        return self.transform
+
+    def append_transform(self, transform: Any) -> TransformedEnv:
+        """Add a transform after the others, or each of a ``Compose``'s, and return this environment."""
+        self._composed().append(transform)
+        return self
+
+    def insert_transform(self, index: int, transform: Any) -> TransformedEnv:
+        """Add a transform before position ``index``, and return this environment."""
+        self._composed().insert(index, transform)
+        return self
+
+    def to(self, device: Any) -> TransformedEnv:  # type: ignore[override]
+        if device is not None:
+            self.base_env.to(device)
+            self.transform.to(torch.device(device))
+            self.device = device
+        return self
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        if not self.is_closed:
+            self.transform.close()
+            self.base_env.close()

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
-from rlrs.envs._frames import Key, as_keys, empty_like, entries, is_dense, is_group, path
+from rlrs._tensordict import entries
+from rlrs.envs._frames import Key, as_keys, empty_like, is_dense, is_group, path, top_level
+from rlrs.envs._specs import leaf_specs
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
-
-if TYPE_CHECKING:
-    from rlrs.envs.common import EnvBase
 
 __all__ = ["ExplorationType", "check_env_specs", "exploration_type", "set_exploration_type", "step_mdp"]
 
@@ -38,7 +37,7 @@ def _keys_in(tree: _Tree) -> list[tuple[str, ...]]:
 
 
 def _merge(source: TensorDictBase, into: dict[str, Any], dropped: _Tree) -> None:
-    for name, value in entries(source).items():
+    for name, value in top_level(source).items():
         rule = dropped.get(name, _NOTHING)
         if rule is True:
             continue
@@ -90,7 +89,7 @@ def step_mdp(
         out = LazyStackedTensorDict.lazy_stack(parts, tensordict.stack_dim)
         return out if next_tensordict is None else next_tensordict.update(out)
 
-    after = entries(tensordict).get("next")
+    after = top_level(tensordict).get("next")
     if after is None:
         raise KeyError(f'step_mdp needs a "next" entry, but the keys are {list(tensordict.keys())}.')
     actions = action_keys if isinstance(action_keys, list) else [action_keys]
@@ -118,7 +117,7 @@ def step_mdp(
 
 
 def _take(source: TensorDictBase, into: dict[str, Any], wanted: _Tree) -> None:
-    found = entries(source)
+    found = top_level(source)
     for name, rule in wanted.items():
         value = found.get(name)
         if value is None:
@@ -131,7 +130,7 @@ def _take(source: TensorDictBase, into: dict[str, Any], wanted: _Tree) -> None:
 
 
 def check_env_specs(
-    env: EnvBase,
+    env: Any,
     return_contiguous: bool | None = None,
     check_dtype: bool = True,
     seed: int | None = None,
@@ -163,9 +162,9 @@ def check_env_specs(
                 _check_step(env, step, check_dtype)
 
 
-def _check_step(env: EnvBase, step: TensorDictBase, check_dtype: bool) -> None:
-    specs = env._leaf_specs("state", "action", "observation", "done")
-    outputs = env._leaf_specs("observation", "reward", "done")
+def _check_step(env: Any, step: TensorDictBase, check_dtype: bool) -> None:
+    specs = leaf_specs(env, "state", "action", "observation", "done")
+    outputs = leaf_specs(env, "observation", "reward", "done")
     specs.update({("next", *path(key)): spec for key, spec in outputs.items()})
     found = set(step.keys(True, True))
     optional = {("next", *path(key)) for key in env.state_keys}

@@ -6,10 +6,9 @@ from typing import Any
 
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._array_env import ArrayEnv
-from rlrs.envs._specs import flag_spec
+from rlrs.envs._specs import flag_spec, leaf_specs
+from rlrs.envs.common import EnvBase
 from rlrs.envs.libs._text import Text
-
-__all__: list[str] = []
 
 BASE_ARGUMENTS = ("device", "batch_size", "allow_done_after_reset", "spec_locked")
 _READ_HOOKS = ("read_action", "read_obs", "read_reward", "read_done", "_output_transform", "_build_env")
@@ -21,7 +20,7 @@ def check_frame_skip(frame_skip: Any) -> int:
     return frame_skip
 
 
-class Simulator(ArrayEnv):
+class Simulator(ArrayEnv, EnvBase, arrays=True):
     """Holds a simulator as ``_env``, whose public attributes it shows as its own."""
 
     def __init__(self, env: Any, shape: tuple[int, ...], batch_size: Any = None, **kwargs: Any) -> None:
@@ -39,7 +38,7 @@ class Simulator(ArrayEnv):
         self.done_spec = Composite(flags, shape=shape)
 
     def _fits_arrays(self) -> bool:
-        return all(not isinstance(spec, Text) for spec in self._leaf_specs().values())
+        return all(not isinstance(spec, Text) for spec in leaf_specs(self).values())
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -23,8 +23,6 @@ from rlrs.envs._casts import cast
 from rlrs.envs._frames import Frame, Key, path
 from rlrs.envs.libs._text import Text, strings
 
-__all__: list[str] = []
-
 Shape = tuple[int, ...]
 
 # torch cannot compare these types with bounds, so bounded values are stored in a signed one.

@@ -14,8 +14,6 @@ from rlrs.data.tensor_specs import TensorSpec
 from rlrs.data.tensor_specs._base import Shape, as_size
 from rlrs.envs._frames import Key, to_non_tensor
 
-__all__: list[str] = []
-
 
 def strings(key: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     array = np.array(value, object)

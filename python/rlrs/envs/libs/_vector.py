@@ -27,8 +27,6 @@ from rlrs.envs._casts import cast, flag
 from rlrs.envs._frames import widen
 from rlrs.envs._masks import MASK
 
-__all__: list[str] = []
-
 # ALE's vector environment takes its seeds as int32.
 _ALE_SEEDS = 2**31
 
@@ -206,7 +204,7 @@ class Vector:
 
     def _seed(self, seed: Any) -> Any:
         count = self.env.num_envs
-        is_ale = type(self.env.unwrapped).__module__.startswith("ale_py")
+        is_ale = hasattr(self.env.unwrapped, "ale")
         return seed % (_ALE_SEEDS - count + 1) if is_ale and isinstance(seed, int) and seed > 0 else seed
 
     def reset(self, mask: np.ndarray | None, **kwargs: Any) -> Any:

@@ -14,10 +14,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from rlrs._arguments import require_defaults
+from rlrs._arguments import positive, require_defaults
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Frame, path, set_end_flags
-from rlrs.envs._limits import MOST_ENVIRONMENTS, check_count
+from rlrs.envs._limits import MOST_ENVIRONMENTS
 from rlrs.envs._masks import MASK, Path, mask_parts, stack_masks
 from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Simulator, check_frame_skip
 from rlrs.envs.libs._spaces import gym_codec, numbers
@@ -73,7 +73,8 @@ def _is_image(space: gymnasium.Space) -> bool:
 
 def _may_change_rewards(wrapper: Any) -> bool:
     changers = (gymnasium.RewardWrapper, gymnasium.vector.VectorRewardWrapper)
-    return isinstance(wrapper, changers) or not type(wrapper).__module__.startswith(("gymnasium.", "rlrs."))
+    known = [_FrameSkip, *vars(gymnasium.wrappers).values(), *vars(gymnasium.wrappers.vector).values()]
+    return isinstance(wrapper, changers) or not any(type(wrapper) is each for each in known)
 
 
 def _reward_shape(env: Any, batch: tuple[int, ...]) -> tuple[int, ...]:
@@ -286,7 +287,7 @@ class GymEnv(GymWrapper):
         if from_pixels:
             kwargs.setdefault("render_mode", "rgb_array")
         make = functools.partial(_make, env_name, check_frame_skip(frame_skip), kwargs)
-        env = InTurn(make, check_count("num_envs", num_envs, MOST_ENVIRONMENTS)) if num_envs else make()
+        env = InTurn(make, positive("num_envs", num_envs, MOST_ENVIRONMENTS)) if num_envs else make()
         super().__init__(
             env, categorical_action_encoding, from_pixels=from_pixels, pixels_only=pixels_only, **ours
         )

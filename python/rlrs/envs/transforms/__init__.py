@@ -1,8 +1,8 @@
 """Transforms of environments and of stored data."""
 
-from rlrs.envs.transforms._base import ObservationTransform, Transform
-from rlrs.envs.transforms._compose import Compose
-from rlrs.envs.transforms._env import TransformedEnv
+from rlrs.envs._compose import Compose
+from rlrs.envs._transform import ObservationTransform, Transform
+from rlrs.envs.common import TransformedEnv
 from rlrs.envs.transforms._episodes import (
     EndOfLifeTransform,
     InitTracker,

@@ -12,16 +12,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Bounded, Composite, Unbounded
-from rlrs.envs._frames import Key, is_group, path, sibling, to_tensor
-from rlrs.envs.transforms._base import Transform
-
-__all__: list[str] = []
+from rlrs.envs._frames import Key, any_flag_set, is_group, path, sibling, to_tensor
+from rlrs.envs._transform import Transform
 
 
 class ArrayTransform(Transform):
     """A transform whose hooks take frames of arrays as well as TensorDicts of tensors.
 
-    They use only what the two have in common. A subclass from outside this package is given TensorDicts.
+    They use only what the two have in common. Each class that is written so says ``arrays=True``.
     """
 
     def _named_keys(self) -> list[Key]:
@@ -31,8 +29,8 @@ class ArrayTransform(Transform):
     def _has_inverse(self) -> bool:
         return bool(self.in_keys_inv)
 
-    def _fits_arrays(self) -> bool:
-        return True
+    def _takes_arrays(self) -> bool:
+        return self._has_array_hooks()
 
     def _tensor(self, key: Key, value: Any) -> Tensor:
         """The entry ``key`` as a tensor, for a transform that cannot take a whole group."""
@@ -178,7 +176,5 @@ def reset_mask(tensordict: Any, parent: Any) -> Tensor | None:
     if isinstance(tensordict, dict):
         mask = tensordict.get("_reset")
         return None if mask is None else torch.from_numpy(mask)
-    mask = (
-        None if parent is None or tensordict is None else parent._any_flag_set(tensordict, parent.reset_keys)
-    )
+    mask = None if parent is None or tensordict is None else any_flag_set(tensordict, parent.reset_keys)
     return None if mask is None or mask.all() else mask

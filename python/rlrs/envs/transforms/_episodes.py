@@ -14,10 +14,9 @@ from rlrs._arguments import require_defaults
 from rlrs.data.tensor_specs import Bounded, Composite, Unbounded
 from rlrs.envs._frames import Key, path, sibling, to_array, widen
 from rlrs.envs._policies import RandomActions
+from rlrs.envs._specs import leaf_specs
 from rlrs.envs._time_order import flag, steps_before
 from rlrs.envs.transforms._arrays import ArrayTransform, entry_for, unbounded_like, zeros_like
-
-__all__ = ["EndOfLifeTransform", "InitTracker", "NoopResetEnv", "RewardSum", "StepCounter"]
 
 _NOOP_TRIALS = 10
 _MOST_NOOPS = 2**20
@@ -47,7 +46,7 @@ class _EpisodeTransform(ArrayTransform):
         raise NotImplementedError(f"{type(self).__name__} works only inside a TransformedEnv.")
 
 
-class StepCounter(_EpisodeTransform):
+class StepCounter(_EpisodeTransform, arrays=True):
     """Counts an episode's steps, and truncates it after ``max_steps``.
 
     Args:
@@ -129,7 +128,7 @@ class StepCounter(_EpisodeTransform):
         return f"max_steps={self.max_steps}"
 
 
-class InitTracker(_EpisodeTransform):
+class InitTracker(_EpisodeTransform, arrays=True):
     """Adds a flag, ``init_key``, that is true on an episode's first step."""
 
     def __init__(self, init_key: str = "is_init") -> None:
@@ -154,7 +153,7 @@ class InitTracker(_EpisodeTransform):
         return observation_spec
 
 
-class RewardSum(_EpisodeTransform):
+class RewardSum(_EpisodeTransform, arrays=True):
     """Adds the episode's return so far.
 
     Args:
@@ -180,7 +179,7 @@ class RewardSum(_EpisodeTransform):
 
     @functools.cached_property
     def _zeros(self) -> dict[Key, torch.Tensor]:
-        specs = self._env()._leaf_specs("observation", "reward")
+        specs = leaf_specs(self._env(), "observation", "reward")
         for reward, _ in self._pairs:
             if reward not in specs:
                 raise self._missing_key_error(reward, specs)
@@ -238,7 +237,7 @@ class RewardSum(_EpisodeTransform):
         return self.transform_observation_spec(state_spec)
 
 
-class NoopResetEnv(_EpisodeTransform):
+class NoopResetEnv(_EpisodeTransform, arrays=True):
     """Takes random actions after each reset, so that episodes start in different states.
 
     Args:
@@ -287,18 +286,14 @@ class NoopResetEnv(_EpisodeTransform):
         )
 
 
-def _lives(attribute: str, env: Any) -> np.ndarray:
-    while hasattr(type(env), "_seen_by"):
-        env = env.base_env
-    if hasattr(type(env), "_each"):
-        return np.stack(env._each(functools.partial(_lives, attribute)))
+def _lives(attribute: str, env: Any) -> Any:
     if env.batch_size:
         raise NotImplementedError("EndOfLifeTransform cannot see into a vector environment. Use SerialEnv.")
     lives = operator.attrgetter(attribute)(env)
-    return np.array(lives() if callable(lives) else lives, np.int64)
+    return lives() if callable(lives) else lives
 
 
-class EndOfLifeTransform(_EpisodeTransform):
+class EndOfLifeTransform(_EpisodeTransform, arrays=True):
     """Adds the number of lives, and a flag that is true when one is lost or the episode ends.
 
     Args:
@@ -319,15 +314,16 @@ class EndOfLifeTransform(_EpisodeTransform):
         (self.done_key,), (self.eol_key, self.lives_key) = self.in_keys, self.out_keys
         self.eol_attribute = eol_attribute
 
+    def _lives(self) -> np.ndarray:
+        return np.array(self._env()._ask_simulators(functools.partial(_lives, self.eol_attribute)), np.int64)
+
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        tensordict_reset[self.lives_key] = entry_for(
-            tensordict_reset, _lives(self.eol_attribute, self._env())
-        )
+        tensordict_reset[self.lives_key] = entry_for(tensordict_reset, self._lives())
         tensordict_reset[self.eol_key] = zeros_like(tensordict_reset[self.done_key], "bool")
         return tensordict_reset
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        lives, before = _lives(self.eol_attribute, self._env()), self._before(tensordict, self.lives_key)
+        lives, before = self._lives(), self._before(tensordict, self.lives_key)
         done = next_tensordict[self.done_key]
         lost = np.asarray((before if isinstance(before, np.ndarray) else to_array(before)) > lives)
         next_tensordict[self.lives_key] = entry_for(next_tensordict, lives)

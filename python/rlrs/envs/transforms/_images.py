@@ -21,8 +21,6 @@ from rlrs.envs.transforms._arrays import (
     unbounded_like,
 )
 
-__all__ = ["CatFrames", "GrayScale", "Resize", "ToTensorImage"]
-
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "nearest-exact")
 LONGEST_SIDE = 2**14
 _MOST_FRAMES = 2**16
@@ -35,7 +33,7 @@ def _check_image(owner: Any, image: Tensor) -> None:
         )
 
 
-class ToTensorImage(ValueTransform):
+class ToTensorImage(ValueTransform, arrays=True):
     """Turns ``[..., height, width, channels]`` bytes into ``[..., channels, height, width]`` from 0 to 1.
 
     Args:
@@ -73,7 +71,7 @@ class ToTensorImage(ValueTransform):
         return image[None] if self.unsqueeze and image.ndim == 3 else image
 
 
-class GrayScale(ValueTransform):
+class GrayScale(ValueTransform, arrays=True):
     """Turns ``[..., 3, height, width]`` into its luma, ``[..., 1, height, width]``; by default "pixels"."""
 
     def __init__(self, in_keys: Any = None, out_keys: Any = None) -> None:
@@ -90,7 +88,7 @@ class GrayScale(ValueTransform):
         return (0.2989 * red).add_(0.587 * green).add_(0.114 * blue).to(image.dtype)
 
 
-class Resize(ValueTransform):
+class Resize(ValueTransform, arrays=True):
     """Resizes the last two dimensions to ``[w, h]``, with antialiasing.
 
     Args:
@@ -146,7 +144,7 @@ class Resize(ValueTransform):
         )
 
 
-class CatFrames(ValueTransform):
+class CatFrames(ValueTransform, arrays=True):
     """Concatenates an entry's last ``N`` values along ``dim``, oldest first.
 
     On stored data, time is the dimension of that name or else the last, and a stack stops at

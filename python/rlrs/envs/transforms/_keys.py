@@ -11,16 +11,15 @@ from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Bounded, Composite
 from rlrs.envs._frames import Key, as_keys, path, to_tensor
+from rlrs.envs._specs import leaf_specs
 from rlrs.envs.transforms._arrays import ArrayTransform, ValueTransform, spec_between, unbounded_like, without
-
-__all__ = ["CatTensors", "ExcludeTransform", "RenameTransform"]
 
 
 def _sorted(keys: list[Key]) -> list[Key]:
     return sorted(keys, key=lambda key: "_-|-_".join(path(key)))
 
 
-class CatTensors(ArrayTransform):
+class CatTensors(ArrayTransform, arrays=True):
     """Concatenates entries into one.
 
     Args:
@@ -53,7 +52,7 @@ class CatTensors(ArrayTransform):
     def _sources(self) -> list[Key]:
         if self.in_keys:
             return self.in_keys
-        specs = {} if self.parent is None else self.parent._leaf_specs("observation")
+        specs = {} if self.parent is None else leaf_specs(self.parent, "observation")
         keys = _sorted([key for key, spec in specs.items() if spec.ndim == self.parent.ndim + 1])
         if not keys:
             raise ValueError("CatTensors found no observation that is a vector. Pass in_keys.")
@@ -105,7 +104,7 @@ class CatTensors(ArrayTransform):
         return without(observation_spec.set(self.out_keys[0], joined), self._removed)
 
 
-class ExcludeTransform(ArrayTransform):
+class ExcludeTransform(ArrayTransform, arrays=True):
     """Removes entries from the outputs or, with ``inverse``, from the inputs."""
 
     def __init__(self, *excluded_keys: Key, inverse: bool = False) -> None:
@@ -142,7 +141,7 @@ class ExcludeTransform(ArrayTransform):
         return self.transform_observation_spec(done_spec)
 
 
-class RenameTransform(ValueTransform):
+class RenameTransform(ValueTransform, arrays=True):
     """Renames outputs, and inputs.
 
     Args:

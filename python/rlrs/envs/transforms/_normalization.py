@@ -11,20 +11,19 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlrs._arguments import require_defaults
+from rlrs.envs._compose import Compose
 from rlrs.envs._frames import Key, to_array
 from rlrs.envs._shared_memory import Block, Layout
+from rlrs.envs._specs import leaf_specs
+from rlrs.envs._transform import Transform
 from rlrs.envs.transforms._arrays import ValueTransform, reset_mask, unbounded_like
-from rlrs.envs.transforms._base import Transform
-from rlrs.envs.transforms._compose import Compose
 from rlrs.envs.transforms._values import affine, as_floats
-
-__all__ = ["ObservationNorm", "VecNorm"]
 
 # A feature whose standard deviation is below this counts as constant.
 _ROUNDING = 1e-6
 
 
-class ObservationNorm(ValueTransform):
+class ObservationNorm(ValueTransform, arrays=True):
     """``obs * scale + loc``; with ``standard_normal``, ``(obs - loc) / scale``.
 
     Args:
@@ -166,7 +165,7 @@ class ObservationNorm(ValueTransform):
         return super()._transform_spec(spec) if self.initialized else unbounded_like(as_floats(spec.zero()))
 
 
-class VecNorm(ValueTransform):
+class VecNorm(ValueTransform, arrays=True):
     """Standardizes entries by their running mean and variance, over all of a batch's environments.
 
     Copies made by an ``EnvCreator`` share their statistics, in any process.
@@ -233,7 +232,7 @@ class VecNorm(ValueTransform):
     def _share(self) -> tuple[Block, Layout]:
         """Move the statistics to shared memory, for other copies to ``_attach`` to."""
         env = self.parent
-        for key, spec in env._leaf_specs("observation", "reward").items():
+        for key, spec in leaf_specs(env, "observation", "reward").items():
             if key in self.in_keys:
                 self._sums_of(key, tuple(spec.shape[env.ndim :]))
         before, layout = dict(self._sums), Layout.of(self._sums)

@@ -13,16 +13,8 @@ from torch import Tensor
 
 from rlrs.data.tensor_specs import Bounded, Composite
 from rlrs.envs._frames import Key, leaves, to_tensor
+from rlrs.envs._specs import leaf_specs
 from rlrs.envs.transforms._arrays import ValueTransform, spec_between
-
-__all__ = [
-    "ClipTransform",
-    "DoubleToFloat",
-    "RewardClipping",
-    "RewardScaling",
-    "SignTransform",
-    "UnsqueezeTransform",
-]
 
 
 def affine(value: Any, loc: Tensor, scale: Tensor, standardize: bool) -> Any:
@@ -42,7 +34,7 @@ def _cast(value: Any, dtype: str) -> Any:
     return value.astype(dtype) if type(value) is np.ndarray else value.to(getattr(torch, dtype))
 
 
-class DoubleToFloat(ValueTransform):
+class DoubleToFloat(ValueTransform, arrays=True):
     """Casts float64 outputs to float32, and float32 actions back.
 
     Args:
@@ -61,7 +53,7 @@ class DoubleToFloat(ValueTransform):
 
     @functools.cached_property
     def _double_inputs(self) -> list[Key]:
-        specs = {} if self.parent is None else self.parent._leaf_specs("action", "state")
+        specs = {} if self.parent is None else leaf_specs(self.parent, "action", "state")
         return [key for key, spec in specs.items() if spec is not None and spec.dtype == torch.float64]
 
     def _has_inverse(self) -> bool:
@@ -119,7 +111,7 @@ class DoubleToFloat(ValueTransform):
         return (self._all_cast if self._every_input else super().transform_action_spec)(action_spec)
 
 
-class ClipTransform(ValueTransform):
+class ClipTransform(ValueTransform, arrays=True):
     """Clips outputs, or actions, to ``[low, high]``.
 
     Args:
@@ -177,7 +169,7 @@ class RewardClipping(ClipTransform):
         super().__init__("reward" if in_keys is None else in_keys, out_keys, low=clamp_min, high=clamp_max)
 
 
-class SignTransform(ValueTransform):
+class SignTransform(ValueTransform, arrays=True):
     """Replaces outputs (``in_keys``), or actions (``in_keys_inv``), by their signs: -1, 0 or 1."""
 
     def _apply_transform(self, obs: Any) -> Any:
@@ -193,7 +185,7 @@ class SignTransform(ValueTransform):
         return spec
 
 
-class RewardScaling(ValueTransform):
+class RewardScaling(ValueTransform, arrays=True):
     """``reward * scale + loc``; with ``standard_normal``, ``(reward - loc) / scale``."""
 
     loc: Tensor
@@ -220,7 +212,7 @@ def as_floats(value: Any) -> Tensor:
     return torch.as_tensor(value, dtype=torch.get_default_dtype())
 
 
-class UnsqueezeTransform(ValueTransform):
+class UnsqueezeTransform(ValueTransform, arrays=True):
     """Inserts a dimension of size 1 into outputs, and takes it out of inputs.
 
     Args:

@@ -10,9 +10,7 @@ from tensordict import TensorDictBase
 from torch import nn
 
 from rlrs.data.tensor_specs import Composite
-from rlrs.envs.transforms._base import Transform
-
-__all__ = ["Compose"]
+from rlrs.envs._transform import Transform
 
 
 class _Function(Transform):
@@ -51,7 +49,7 @@ def taken_apart(transform: Transform) -> list[Transform]:
     return list(transform)
 
 
-class Compose(Transform):
+class Compose(Transform, arrays=True):
     """Transforms applied in order, and their inverses in the opposite order. It is indexed like a list."""
 
     def __init__(self, *trsfs: Any, transforms: Any = None) -> None:
@@ -192,5 +190,5 @@ class Compose(Transform):
 
     def _leaf_transforms(self) -> list[Transform]:
         return (
-            [leaf for part in self for leaf in part._leaf_transforms()] if type(self) is Compose else [self]
+            [leaf for part in self for leaf in part._leaf_transforms()] if self._has_array_hooks() else [self]
         )

@@ -13,8 +13,7 @@ from torch import nn
 
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Key, as_keys
-
-__all__ = ["ObservationTransform", "Transform"]
+from rlrs.envs._overrides import MayTakeArrays
 
 
 class _KeyList:
@@ -27,7 +26,7 @@ class _KeyList:
         instance.__dict__[self._name] = as_keys(keys)
 
 
-class Transform(nn.Module):
+class Transform(MayTakeArrays, nn.Module):
     """Changes what an environment returns, and what it is given; or the rows of a replay buffer.
 
     A subclass writes ``_apply_transform(tensor)``, or ``_call(tensordict)`` for a whole step, or
@@ -50,6 +49,11 @@ class Transform(nn.Module):
     enable_inv_on_reset = False
     missing_tolerance = False
     _container: Any = None
+    # What is given frames, or not called at all, where an environment steps on those.
+    _HOOKS = (
+        *("_step", "_call", "_reset", "_apply_transform"),
+        *("inv", "_inv_call", "_inv_apply_transform", "_reset_env_preprocess"),
+    )
 
     def __init__(
         self, in_keys: Any = None, out_keys: Any = None, in_keys_inv: Any = None, out_keys_inv: Any = None
@@ -226,6 +230,10 @@ class Transform(nn.Module):
 
     def close(self) -> None:
         """Called when the environment closes."""
+
+    def _takes_arrays(self) -> bool:
+        """See ``ArrayTransform``."""
+        return False
 
     def _leaf_transforms(self) -> list[Transform]:
         return [self]

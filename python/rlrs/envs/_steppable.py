@@ -1,0 +1,259 @@
+"""Single steps and resets: the part of an environment that the rollout loop runs."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase, is_tensor_collection
+
+from rlrs._arguments import require_defaults
+from rlrs.envs._frames import Key, any_flag_set, choose, is_dense, path, sibling
+from rlrs.envs._groups import write
+from rlrs.envs._masks import ActionMasks
+from rlrs.envs._overrides import overrides
+from rlrs.envs._specs import EnvSpecs, leaf_specs
+from rlrs.envs.utils import step_mdp
+
+
+def _next_seed(seed: int) -> int:
+    return int.from_bytes(np.random.default_rng(seed).bytes(8), "big") % (2**32 - 1)
+
+
+def episode_ends(env: EnvSpecs, tensordict: TensorDictBase) -> torch.Tensor:
+    """For each environment, whether the root of ``tensordict`` says that its episode has ended."""
+    ended = any_flag_set(tensordict, [sibling(key, "done") for key in env.reset_keys])
+    return torch.zeros(tensordict.batch_size, dtype=torch.bool) if ended is None else ended
+
+
+class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
+    """The part of ``EnvBase`` that steps and resets."""
+
+    _batch_locked = True
+    _allow_done_after_reset = False
+    _supports_set_state = False
+    run_type_checks = False
+    is_closed = False
+
+    def __init__(
+        self,
+        *,
+        device: Any = None,
+        batch_size: Any = None,
+        run_type_checks: bool = False,
+        allow_done_after_reset: bool = False,
+        spec_locked: bool = True,
+        auto_reset: bool = False,
+    ) -> None:
+        require_defaults(type(self).__name__, auto_reset=(auto_reset, False))
+        super().__init__()
+        if device is not None:
+            self.device = device
+        if batch_size is not None:
+            self.batch_size = batch_size
+        self.run_type_checks = run_type_checks
+        self._allow_done_after_reset = allow_done_after_reset
+
+    @abc.abstractmethod
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        """The first observations. If there is a ``"_reset"``, only the environments it marks start again."""
+
+    @abc.abstractmethod
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The observations, reward and end flags that follow the action in ``tensordict``."""
+
+    @abc.abstractmethod
+    def _set_seed(self, seed: int | None) -> Any:
+        """Seed the environment's random numbers."""
+
+    def _has_arrays(self) -> bool:
+        """Whether steps can be taken on frames instead, with the same results: see ``ArrayEnv``."""
+        return False
+
+    def _ask_simulators(self, function: Callable[[Any], Any]) -> Any:
+        """``function`` of the environment beneath any transforms. A batch gives a list of its members'."""
+        return function(self)
+
+    def _action_masks(self) -> ActionMasks:
+        return self._derived_value("action_masks", lambda: ActionMasks(self))
+
+    @property
+    def batch_locked(self) -> bool:
+        """Whether inputs must have exactly the environment's batch size."""
+        return self._batch_locked
+
+    @batch_locked.setter
+    def batch_locked(self, locked: bool) -> None:
+        self.__dict__["_batch_locked"] = locked
+
+    def _check_given(self, tensordict: TensorDictBase) -> None:
+        if not is_tensor_collection(tensordict):
+            raise TypeError(f"An environment takes a TensorDict, but got {type(tensordict).__name__}.")
+        if self.batch_locked and tensordict.batch_size != self.batch_size:
+            raise RuntimeError(
+                f"The TensorDict has batch size {list(tensordict.batch_size)}, but the environment has "
+                f"{list(self.batch_size)}."
+            )
+
+    def _check_returned(self, method: str, given: Any, out: Any) -> TensorDictBase:
+        if not is_tensor_collection(out) or (out is given and method == "_reset"):
+            got = "its input" if out is given else type(out).__name__
+            raise RuntimeError(
+                f"{type(self).__name__}.{method} must return a new TensorDict, but returned {got}."
+            )
+        return self._complete_done(out.copy() if out is given else out)
+
+    def _fit_to_spec(self, out: TensorDictBase, key: Key, spec: Any) -> torch.Tensor | None:
+        """Give a reward or flag the shape of its spec, which an environment may leave a dimension off."""
+        value = out.get(key, None)
+        if is_dense(value):
+            shape = out.batch_size[: out.ndim - self.ndim] + spec.shape
+            if value.shape != shape:
+                if value.numel() != shape.numel():
+                    raise RuntimeError(
+                        f"{key!r} has shape {list(value.shape)}, but its spec says {list(shape)}."
+                    )
+                value = value.reshape(shape)
+                out.set(key, value)
+        return value
+
+    def _complete_done(self, out: TensorDictBase) -> TensorDictBase:
+        """Fill in the end flags that the spec has and ``out`` lacks."""
+        specs = self._derived_value("done_leaves", lambda: leaf_specs(self, "done"))
+        flags = {key: self._fit_to_spec(out, key, spec) for key, spec in specs.items()}
+        for key in [key for key, value in flags.items() if value is None]:
+            done, terminated, truncated = (
+                flags.get(near, out.get(near, None))
+                for near in (sibling(key, name) for name in ("done", "terminated", "truncated"))
+            )
+            name = path(key)[-1]
+            value = specs[key].zero(out.batch_size[: out.ndim - self.ndim])
+            if name == "done":
+                for flag in (terminated, truncated):
+                    value = value if flag is None else value | flag.reshape(value.shape)
+            elif name == "terminated" and done is not None:
+                if truncated is not None:
+                    raise RuntimeError(
+                        'The environment returned "done" and "truncated", which do not tell whether the '
+                        'episode terminated too. Return "terminated" as well.'
+                    )
+                value = done.clone()
+            out.set(key, value)
+        return out
+
+    def _complete_step(self, given: TensorDictBase, out: Any) -> TensorDictBase:
+        out = self._check_returned("_step", given, out)
+        for key, spec in self._derived_value("reward_leaves", lambda: leaf_specs(self, "reward")).items():
+            if spec is not None:
+                self._fit_to_spec(out, key, spec)
+        if self.run_type_checks:
+            for key, spec in leaf_specs(self, "observation", "reward", "done").items():
+                if out.get(key).dtype != spec.dtype:
+                    raise TypeError(
+                        f"{key!r} has dtype {out.get(key).dtype}, but its spec says {spec.dtype}."
+                    )
+        return out
+
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Take the action in ``tensordict``, write the outcome under its ``"next"``, and return it."""
+        self._check_given(tensordict)
+        preset = tensordict.get("next", None)
+        after = self._complete_step(tensordict, self._step(tensordict))
+        if preset is not None:
+            after = preset.copy().update(after)
+        tensordict.set("next", after)
+        return tensordict
+
+    def reset(
+        self, tensordict: TensorDictBase | None = None, *, set_state: bool = False, **kwargs: Any
+    ) -> TensorDictBase:
+        """Start an episode, and return its first observations together with the rest of ``tensordict``.
+
+        A boolean ``"_reset"`` entry limits the reset to some of a batch's environments. ``kwargs`` go to the
+        simulator, as in ``reset(seed=0)``.
+        """
+        if tensordict is not None:
+            self._check_given(tensordict)
+        if self._supports_set_state:
+            kwargs["set_state"] = set_state
+        else:
+            require_defaults(f"{type(self).__name__}.reset", set_state=(set_state, False))
+        given = tensordict
+        if kwargs.pop("select_reset_only", False) and tensordict is not None:
+            given = tensordict.select(*self.reset_keys, strict=False)
+        mask = None if tensordict is None else any_flag_set(tensordict, self.reset_keys)
+        fresh = self._check_returned("_reset", given, self._reset(given, **kwargs))
+        if not self._allow_done_after_reset:
+            ended = episode_ends(self, fresh)
+            if (ended if mask is None else ended & mask).any():
+                raise RuntimeError(
+                    "The episode has ended at its reset. If that is meant, pass allow_done_after_reset=True."
+                )
+        if tensordict is None:
+            return fresh
+        # Without a flag at the root, each group resets alone, and so does each of its agents.
+        nested = [] if "_reset" in tensordict else [key for key in self.reset_keys if key in tensordict]
+        groups = {key[:-1]: tensordict.get(key) for key in nested}
+        tensordict.exclude(*self.reset_keys, inplace=True)
+        fresh = fresh.exclude(*self.reset_keys)
+        for group, flags in groups.items():
+            if group in fresh and not flags.all():
+                old = tensordict[group]
+                fresh[group] = choose(flags.reshape(*old.batch_size, -1).any(-1), fresh[group], old)
+        if mask is not None and not mask.all():
+            fresh = choose(mask, fresh, tensordict)
+        if type(fresh) is not type(tensordict) or fresh.batch_size != tensordict.batch_size:
+            return fresh if mask is not None or tensordict.is_empty() else tensordict.copy().update(fresh)
+        return tensordict.update(fresh)
+
+    def _reset_as_part(self, given: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        """A reset inside a batch or under transforms, which do the rest of what ``reset`` does."""
+        if overrides(self, Steppable, "reset"):
+            return self.reset(None if given is None else given.copy(), **kwargs)
+        return self._check_returned("_reset", given, self._reset(given, **kwargs))
+
+    def any_done(self, tensordict: TensorDictBase) -> bool:
+        """Whether the root of ``tensordict`` says that an episode has ended."""
+        return bool(episode_ends(self, tensordict).any())
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Reset the environments whose episodes have ended at the root of ``tensordict``."""
+        if not self.any_done(tensordict):
+            return tensordict
+        tensordict = tensordict.copy()
+        for key in self.reset_keys:
+            done = tensordict.get(sibling(key, "done"), None)
+            if done is not None:
+                tensordict.set(key, done.clone())
+        return self.reset(tensordict, select_reset_only=True)
+
+    def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        """``step_mdp`` with this environment's keys."""
+        return step_mdp(next_tensordict, reward_keys=self.reward_keys, action_keys=self.action_keys)
+
+    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        """A step, with its true final observations; and the input of the next, after any reset."""
+        step = self.step(tensordict)
+        following = self.step_mdp(step)
+        if self.any_done(following):  # An environment may hand out its own state, which a reset changes.
+            step.set("next", step.get("next").clone())
+        return step, self.maybe_reset(following)
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Write a random action into ``tensordict``, or into a new one. An ``"action_mask"`` is obeyed."""
+        if tensordict is None:
+            return write(self.full_action_spec.rand(), self._action_masks().draw(None))
+        tensordict.update(self.full_action_spec.rand(tensordict.batch_size[: tensordict.ndim - self.ndim]))
+        return write(tensordict, self._action_masks().draw(tensordict))
+
+    def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Take a random action."""
+        return self.step(self.rand_action(tensordict))
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seed the environment. Return a seed for the next one: the same with ``static_seed``."""
+        self._set_seed(seed)
+        return seed if seed is None or static_seed else _next_seed(seed)

@@ -63,6 +63,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def untyped(holder: Any) -> Any:
+    """A ``TypedStorage``'s memory, which its public methods give with a warning; anything else as it is."""
+    return getattr(holder, "_untyped_storage", holder)
+
+
 def assume_constant_result(function: Any) -> Any:
     """``torch.compiler.assume_constant_result``, without the cost of importing the compiler."""
     if MISSING:
@@ -103,6 +108,11 @@ def forward_hooks(module: nn.Module) -> list[Any]:
     tables = (*_global_hooks, module._forward_pre_hooks, module._forward_hooks)
     compiled = [] if module._compiled_call_impl is None else [module._compiled_call_impl]
     return [hook for table in tables for hook in table.values()] + compiled
+
+
+def event_writer(summary_writer: Any) -> Any:
+    """The writer of a ``SummaryWriter``'s file, opened again if it has been closed."""
+    return getattr(summary_writer, "_get_file_writer", lambda: summary_writer.file_writer)()
 
 
 # What else takes part in this thread's operations.

@@ -43,7 +43,7 @@ def train_recipe(row, **changes):
 
 
 def rlrs(row, tick, **changes):
-    from rlrs.recipes._run import Run
+    from rlrs.recipes import Run
 
     advance = Run.advance
 

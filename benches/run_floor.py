@@ -9,7 +9,7 @@ import torch
 from run_contestants import train_recipe
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rlrs.recipes._run import Run
+from rlrs.recipes import Run
 
 _aten = torch.ops.aten
 # Each product, and where its two factors start among its arguments.

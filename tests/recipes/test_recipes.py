@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import rlrs
-from rlrs.recipes import SettingsError, dqn, evaluate, make_env, td3
+from rlrs.recipes import SettingsError, dqn, evaluate, make_env
 from tests.recipes.short import metrics, train
 from tests.record.stand_ins import install_wandb
 
@@ -185,7 +185,7 @@ for name, high in {"Unequal": [1, 100], "Stuck": [1, 0], "Endless": [1, np.inf]}
 
 @pytest.mark.filterwarnings("ignore:.*precision lowered")
 def test_td3_smooths_each_target_action_by_its_own_range(tmp_path, monkeypatch):
-    actions, make_critic = [], td3.critic
+    actions, make_critic = [], rlrs.recipes.critic
 
     def watched(settings, env):
         critic = make_critic(settings, env)
@@ -194,7 +194,7 @@ def test_td3_smooths_each_target_action_by_its_own_range(tmp_path, monkeypatch):
         )
         return critic
 
-    monkeypatch.setattr(td3, "critic", watched)
+    monkeypatch.setattr(rlrs.recipes, "critic", watched)
     # With weights of zero that never learn, only the noise moves a target action.
     monkeypatch.setattr(
         torch.nn.Linear, "reset_parameters", lambda layer: [p.data.zero_() for p in layer.parameters()]

@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlrs import __version__
-from rlrs.cli._words import whole_number
-
-__all__ = ["ALGORITHMS", "main"]
 
 ALGORITHMS = ("dqn", "sac", "td3", "ddpg", "ppo")
 
 
 def _whole_number(word: str) -> int:
+    from rlrs.recipes._words import whole_number
+
     try:
         return whole_number(word)
     except ValueError as error:
@@ -31,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
     train = command("train", "Train an agent, as in: rlrs train dqn CartPole-v1 --actors 2")
-    train.add_argument("algorithm", type=str.lower, choices=ALGORITHMS)
+    train.add_argument("algorithm", type=str.lower, choices=ALGORITHMS, help="run a copy as: python FILE ENV")
     train.add_argument(
         "arguments",
         nargs=argparse.REMAINDER,
@@ -45,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     play.add_argument("--seed", type=_whole_number, default=0, help="seeds the episodes (default: 0)")
     play.add_argument("--device", type=str.lower, default="cpu", help="where the policy runs (default: cpu)")
     play.add_argument("--no-capture", dest="capture", action="store_false", help="run the policy in Python")
+    play.add_argument("--env", help="the environment, whose module is imported (default: the run's)")
 
     inspect = command("inspect", "Print a table's fields, rows, bytes, priorities and live writers.")
     verify = command("verify", "Check every row of a table. The exit status is 1 on damage.")
@@ -67,8 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         if given.command == "train":
             return _runs.train(given.algorithm, given.arguments)
-        return _runs.play(given.run, given.episodes, given.seed, given.device, given.capture, json=given.json)
+        return _runs.play(given, ALGORITHMS)
     except KeyboardInterrupt:
-        way_on = " The same command with --resume goes on." if given.command == "train" else ""
-        print(f"rlrs: Interrupted.{way_on}", file=sys.stderr)
+        print("rlrs: Interrupted.", file=sys.stderr)
         return 130

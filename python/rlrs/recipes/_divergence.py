@@ -13,8 +13,6 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-__all__ = ["DivergedError", "FiniteSteps", "bad_rows", "has_diverged", "without_bad_rows"]
-
 _LARGEST_REWARD = float(np.finfo(np.float32).max)
 _LEARNED_FROM = ("observation", "action", ("next", "observation"), ("next", "reward"))
 _NUMBERS_AT_ONCE = 2**22

@@ -30,8 +30,7 @@ from rlrs.envs.libs.gym import InTurn
 from rlrs.recipes._divergence import DivergedError, FiniteSteps
 from rlrs.recipes._settings import MOST_COPIES, SettingsError
 
-__all__ = ["STACKED_FRAMES", "action_bounds", "action_count", "make_env", "observation_size"]
-
+#: The frames in an observation of images.
 STACKED_FRAMES = 4
 
 

@@ -15,8 +15,6 @@ from rlrs.envs._steppers import make_stepper
 from rlrs.recipes._environments import make_env
 from rlrs.recipes._settings import MOST_EPISODES, SettingsError
 
-__all__ = ["Player", "check_episodes", "evaluate", "mean_and_std"]
-
 _SIDE_BY_SIDE = 100
 # The steps between two looks at whether every episode has ended.
 _STRETCH = 16

@@ -30,8 +30,6 @@ from rlrs.recipes._environments import make_env
 from rlrs.recipes._run import Run
 from rlrs.recipes._settings import ReplaySettings, SettingsError
 
-__all__ = ["open_table", "replay", "rollouts"]
-
 # How long the learner waits for rows before it looks whether the actors are still there.
 _WAIT_SECONDS = 0.2
 # An update pushes the sampler's code and data out of the cache, so several draws in a row cost less.

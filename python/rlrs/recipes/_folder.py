@@ -20,22 +20,7 @@ from typing import Any
 import torch
 
 from rlrs._core import FILE_NAME, DamagedTableError, Table
-from rlrs.recipes._settings import RunSettings, SettingsError
-
-__all__ = [
-    "as_json",
-    "claim",
-    "draw_curve",
-    "find",
-    "has_rows",
-    "is_unused",
-    "loaded",
-    "read_settings",
-    "replace",
-    "save",
-    "write_metrics",
-    "write_settings",
-]
+from rlrs.recipes._settings import RunSettings, SettingsError, kinds_of
 
 _RUNS = Path("runs")
 # A file, since NFS locks only what is open for writing. It stays, or two runs could each lock their own.
@@ -73,11 +58,18 @@ def as_json(values: dict[str, Any], indent: int | None = None) -> str:
     """JSON, with ``null`` for the numbers that it cannot spell."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, list):
+        if isinstance(value, (list, tuple)):
             return list(map(plain, value))
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps({name: plain(value) for name, value in values.items()}, indent=indent, allow_nan=False)
+    def text(value: Any) -> str:
+        if not isinstance(value, Path):
+            raise SettingsError(
+                f"JSON cannot hold {value!r}. Make that setting a number, a string or a tuple."
+            )
+        return str(value)
+
+    return json.dumps({name: plain(v) for name, v in values.items()}, indent=indent, default=text)
 
 
 def has_rows(directory: Path) -> bool:
@@ -121,8 +113,11 @@ def find(settings: RunSettings) -> Path:
     return numbered[max(numbered)]
 
 
-def read_settings(folder: Path) -> tuple[str, dict[str, Any]]:
-    """The algorithm's name, and the arguments of its ``Settings``."""
+def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+
+def _settings_file(folder: Path) -> dict[str, Any]:
     try:
         saved = json.loads((folder / "settings.json").read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -131,13 +126,46 @@ def read_settings(folder: Path) -> tuple[str, dict[str, Any]]:
         raise SettingsError(f"The settings.json in {str(folder)!r} is damaged: {error}.") from error
     if not (isinstance(saved, dict) and "algorithm" in saved):
         raise SettingsError(f"The settings.json in {str(folder)!r} is damaged: it names no algorithm.")
-    algorithm = saved.pop("algorithm")
-    return algorithm, {name: tuple(v) if isinstance(v, list) else v for name, v in saved.items()}
+    return saved
+
+
+def is_first_format(folder: Path) -> bool:
+    """Such a run has no network.pt: only its algorithm's name says what its policy is."""
+    return "run_format" not in _settings_file(folder)
+
+
+def read_settings(folder: Path) -> tuple[str, dict[str, Any]]:
+    """The algorithm's name, and the arguments of its ``Settings``."""
+    saved = _with_tuples(_settings_file(folder))
+    saved.pop("run_format", None)
+    return saved.pop("algorithm"), saved
+
+
+def as_settings(kind: Any, saved: dict[str, Any], folder: Path) -> Any:
+    """The ``saved`` settings as a ``kind``, on the CPU: this machine may lack the run's device."""
+    file = f"The settings.json in {str(folder)!r}"
+    if unknown := sorted(saved.keys() - kinds_of(kind).keys()):
+        raise SettingsError(
+            f"{file} is damaged, or another recipe's: this one has no setting {unknown[0]!r}."
+        )
+    try:
+        return kind(**saved | {"folder": folder, "device": "cpu"})
+    except (SettingsError, TypeError) as error:
+        raise SettingsError(
+            f"{file} is damaged: {str(error).split('__init__() ')[-1].rstrip('.')}."
+        ) from error
 
 
 def write_settings(folder: Path, settings: RunSettings) -> None:
     saved = {name: v for name, v in dataclasses.asdict(settings).items() if name not in _NOT_SAVED}
-    replace(folder / "settings.json", as_json({"algorithm": settings.algorithm, **saved}, 2).encode())
+    saved = {"algorithm": settings.algorithm, "run_format": 2, **saved}
+    replace(folder / "settings.json", as_json(saved, 2).encode())
+
+
+def kept(settings: RunSettings) -> dict[str, Any]:
+    """The settings that a resumed run must keep, as ``read_settings`` gives them."""
+    values = {name: getattr(settings, name) for name in ("algorithm", *settings.kept_on_resume)}
+    return _with_tuples(json.loads(as_json(values)))
 
 
 def _check_usable(folder: Path, settings: RunSettings) -> None:
@@ -147,11 +175,12 @@ def _check_usable(folder: Path, settings: RunSettings) -> None:
         way_out = "Add --resume, or choose" if (folder / "settings.json").exists() else "Choose"
         raise SettingsError(f"{str(folder)!r} is not empty. {way_out} another --folder.")
     algorithm, saved = read_settings(folder)
-    for name, value in {"algorithm": algorithm, **{name: saved.get(name) for name in settings._kept}}.items():
-        if value != getattr(settings, name):
+    saved["algorithm"] = algorithm
+    for name, value in kept(settings).items():
+        if saved.get(name) != value:
             raise SettingsError(
-                f"The run in {str(folder)!r} has {name}={value!r}, and cannot go on with "
-                f"{getattr(settings, name)!r}. Keep it, or start a new run."
+                f"The run in {str(folder)!r} has {name}={saved.get(name)!r}, and cannot go on with "
+                f"{value!r}. Keep it, or start a new run."
             )
 
 

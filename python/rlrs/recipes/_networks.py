@@ -20,8 +20,6 @@ from rlrs.modules import (
 from rlrs.recipes._environments import action_bounds, observation_size
 from rlrs.recipes._settings import RunSettings, SettingsError
 
-__all__ = ["critic", "deterministic_actor", "gaussian_actor", "half_range", "mlp", "with_noise"]
-
 
 def mlp(settings: RunSettings, inputs: int, outputs: int, activation: type[nn.Module] = nn.ReLU) -> MLP:
     """A network with the settings' hidden layers, on their device."""

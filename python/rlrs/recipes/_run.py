@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import importlib
 import math
 import sys
@@ -19,13 +20,12 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import rlrs
-from rlrs.recipes import _folder
+from rlrs.recipes import _folder, _operations
 from rlrs.recipes._divergence import DivergedError, has_diverged
+from rlrs.recipes._environments import make_env
 from rlrs.recipes._evaluation import Player, mean_and_std
-from rlrs.recipes._settings import RunSettings, SettingsError
+from rlrs.recipes._settings import RunSettings, SettingsError, kinds_of
 from rlrs.record.loggers import get_logger
-
-__all__ = ["Result", "Run"]
 
 # Each use of randomness has seeds of its own, so the final episodes played no part in choosing the policy.
 _PURPOSES = ("collecting", "learning", "evaluation", "confirmation", "final")
@@ -58,12 +58,14 @@ class Run:
 
     Args:
         settings: With ``resume``, entering restores ``parts`` from the last checkpoint.
-        policy: What is evaluated. Its best weights are kept in ``policy.pt``.
+        policy: What is evaluated. Its best weights are kept in ``policy.pt``, and what it computes in
+            ``network.pt``.
         **parts: What a checkpoint holds: anything with ``state_dict`` and ``load_state_dict``.
     """
 
     def __init__(self, settings: RunSettings, policy: nn.Module, **parts: Any) -> None:
         self.settings, self._policy, self._parts = settings, policy, parts
+        #: Those so far, a resumed run's earlier ones included.
         self.frames = self.updates = 0
         #: The target has been reached.
         self.solved = False
@@ -137,9 +139,6 @@ class Run:
             return f"Training diverged: the weights or their gradients are not finite. {_WAY_OUT}"
         return reason
 
-    def _kept(self) -> dict[str, Any]:
-        return {name: getattr(self.settings, name) for name in ("algorithm", *self.settings._kept)}
-
     def _restore(self) -> None:
         best, path = self.folder / "policy.pt", self.folder / "checkpoint.pt"
         if best.exists():
@@ -148,11 +147,12 @@ class Run:
             with _folder.loaded(best) as weights:
                 self._policy.load_state_dict(weights)
             _refuse_diverged(best, [self._policy])
+            self._check_network()
             self._policy.load_state_dict(own)
         if not path.exists():
             return
         with _folder.loaded(path) as checkpoint:
-            for name, value in self._kept().items():
+            for name, value in _folder.kept(self.settings).items():
                 if (saved := checkpoint.get("kept", {}).get(name, value)) != value:
                     found = f"it has {name}={saved!r}, not {value!r}"
                     raise SettingsError(f"{str(path)!r} does not fit the run's settings: {found}.")
@@ -210,6 +210,7 @@ class Run:
         score = mean if math.isfinite(mean) else -math.inf
         if self.solved or score >= self._best or not (self.folder / "policy.pt").exists():
             self._best = score
+            self._save_network()
             _folder.save(self.folder / "policy.pt", self._policy.state_dict())
         if self._rows and self._rows[-1]["frames"] == self.frames:
             self._rows.pop()
@@ -221,13 +222,36 @@ class Run:
         if self._logger is not None:
             self._logger.log_metrics(self._rows[-1], step=self.frames)
 
+    @functools.cached_property
+    def _observations(self) -> Any:
+        """A few that the environment gives, on which the policy is recorded and compared."""
+        with _operations.aside(), contextlib.closing(make_env(self.settings.env)) as env:
+            env.set_seed(0)
+            steps = env.rollout(16, break_when_any_done=False)
+            return steps.exclude("next", *env.action_keys).rename(None).to(self.settings.device)
+
+    def _save_network(self) -> None:
+        recorded = _operations.record(self._policy, self._observations)
+        _folder.save(self.folder / "network.pt", recorded | {"settings": list(kinds_of(self.settings))})
+
+    def _check_network(self) -> None:
+        """The best weights must not pass to another network, as they would if the recipe was edited."""
+        if not (path := self.folder / "network.pt").exists():
+            return self._save_network()
+        with _folder.loaded(path) as saved:
+            if "obstacle" not in saved and not _operations.agrees(saved, self._policy, self._observations):
+                raise SettingsError(
+                    f"This recipe's policy is not the network in {str(path)!r}. Resume with the recipe that "
+                    "trained it, or delete that file to go on with this one."
+                )
+
     def _seconds(self) -> float:
         return round(time.monotonic() - self._started, 2)
 
     def _save(self) -> None:
         parts = {name: part.state_dict() for name, part in self._parts.items()}
         state: dict[str, Any] = {"rows": self._rows, "best": self._best, "solved": self.solved}
-        state |= {"parts": parts, "target": self.settings.target, "kept": self._kept()}
+        state |= {"parts": parts, "target": self.settings.target, "kept": _folder.kept(self.settings)}
         _folder.save(self.folder / "checkpoint.pt", state)
         self._saved_frames = self.frames
         _folder.write_metrics(self.folder, self._rows)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 import sys
 from dataclasses import dataclass, field, fields
+from inspect import formatannotation
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from tyro.conf import Positional
 
-__all__ = ["LONGEST", "MOST_COPIES", "MOST_EPISODES", "ReplaySettings", "RunSettings", "SettingsError"]
-
-#: The most frames or updates in a schedule.
-LONGEST = 2**63 - 1
 MOST_COPIES, MOST_EPISODES = 2**16, 10**6
 # What a table can hold, and what a batch of it can.
 _MOST_ROWS = 2**31
@@ -45,16 +43,27 @@ def _plain(name: str, kind: str, value: Any) -> Any:
         return int(value) if kind == "int" else float(value)  # type: ignore[call-overload]
     if kind == "bool" and isinstance(value, str):
         raise SettingsError(f"{name} must be true or false, but got the string {value!r}.")
+    if kind in ("Path", "Path | None") and isinstance(value, str):
+        return Path(value)
     return str(value) if kind in ("str", "Positional[str]") else value
+
+
+def kinds_of(settings: Any) -> dict[str, str]:
+    """Each setting's annotation as text, whether or not its file postpones annotations."""
+    texts = {
+        f.name: f.type if isinstance(f.type, str) else formatannotation(f.type) for f in fields(settings)
+    }
+    return {name: re.sub(r"pathlib[\w.]*\.", "", text) for name, text in texts.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
-    """What every recipe needs."""
+    """What every recipe needs. A subclass is a frozen dataclass too, and each field is an option."""
 
-    algorithm: ClassVar[str]
+    #: The recipe's name, which its runs' folders get.
+    algorithm: ClassVar[str] = "recipe"
     #: The settings that a resumed run must keep, because its checkpoint or its table was made from them.
-    _kept: ClassVar[tuple[str, ...]] = ("env", "seed", "hidden", "gamma", "lr")
+    kept_on_resume: ClassVar[tuple[str, ...]] = ("env", "seed", "hidden", "gamma", "lr")
 
     env: Positional[str] = field(kw_only=False)
     """A Gymnasium name, ALE/GAME-v5, or dm_control/DOMAIN-TASK."""
@@ -102,14 +111,14 @@ class RunSettings:
     @classmethod
     def for_env(cls: type[_Self], env: str, **options: Any) -> _Self:
         """The settings that suit ``env``, with its usual target if it has one; then ``options``."""
-        return cls(**{"env": env, "target": _TARGETS.get(env), **cls._presets(env), **options})
+        return cls(**{"env": env, "target": _TARGETS.get(env), **cls.defaults_for(env), **options})
 
     @classmethod
-    def _presets(cls, env: str) -> dict[str, Any]:
+    def defaults_for(cls, env: str) -> dict[str, Any]:
         """Where the settings for ``env`` differ from the defaults."""
         return {}
 
-    def _require(self, low: float, high: float, *names: str) -> None:
+    def require(self, low: float, high: float, *names: str) -> None:
         """Raise ``SettingsError`` unless each of these settings is from ``low`` to ``high``."""
         for name in names:
             value = getattr(self, name)
@@ -120,17 +129,17 @@ class RunSettings:
                     raise SettingsError(f"{name} must be {span}, but got {value}.")
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            object.__setattr__(self, each.name, _plain(each.name, str(each.type), getattr(self, each.name)))
-        self._require(0, 2**32 - 1, "seed")
-        self._require(0, math.inf, "lr")
-        self._require(0, 1, "gamma")
-        self._require(0, 1024, "actors")
-        self._require(1, 1024, "threads")
-        self._require(1, 2**24, "hidden")
-        self._require(1, _MOST_ROWS, "frames_per_batch")
-        self._require(1, MOST_EPISODES, "eval_episodes", "final_episodes")
-        self._require(1, math.inf, "frames", "batch_size", "eval_every", "eval_steps")
+        for name, kind in kinds_of(self).items():
+            object.__setattr__(self, name, _plain(name, kind, getattr(self, name)))
+        self.require(0, 2**32 - 1, "seed")
+        self.require(0, math.inf, "lr")
+        self.require(0, 1, "gamma")
+        self.require(0, 1024, "actors")
+        self.require(1, 1024, "threads")
+        self.require(1, 2**24, "hidden")
+        self.require(1, _MOST_ROWS, "frames_per_batch")
+        self.require(1, MOST_EPISODES, "eval_episodes", "final_episodes")
+        self.require(1, math.inf, "frames", "batch_size", "eval_every", "eval_steps")
         if self.target is not None and not math.isfinite(self.target):
             raise SettingsError(f"target must be a finite number or None, but got {self.target}.")
         if self.logger not in (None, "tensorboard", "wandb"):
@@ -146,7 +155,7 @@ class RunSettings:
 class ReplaySettings(RunSettings):
     """What the recipes that learn from a replay table need."""
 
-    _kept = (*RunSettings._kept, "capacity", "random_frames", "samples_per_frame", "n_step")
+    kept_on_resume = (*RunSettings.kept_on_resume, "capacity", "random_frames", "samples_per_frame", "n_step")
 
     capacity: int = 100_000
     """The rows that the table holds."""
@@ -159,9 +168,9 @@ class ReplaySettings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(1, _MOST_ROWS, "capacity", "batch_size", "random_frames")
-        self._require(1, 2**16, "n_step")
-        self._require(1e-3, 2**24, "samples_per_frame")
+        self.require(1, _MOST_ROWS, "capacity", "batch_size", "random_frames")
+        self.require(1, 2**16, "n_step")
+        self.require(1e-3, 2**24, "samples_per_frame")
         # With fewer rows, none might have a whole n-step window, and the learner would never start.
-        self._require(self.n_step * max(self.actors, 1), math.inf, "random_frames")
-        self._require(self.random_frames + self.frames_per_batch * max(self.actors, 1), math.inf, "capacity")
+        self.require(self.n_step * max(self.actors, 1), math.inf, "random_frames")
+        self.require(self.random_frames + self.frames_per_batch * max(self.actors, 1), math.inf, "capacity")

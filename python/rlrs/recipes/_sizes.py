@@ -14,8 +14,6 @@ from rlrs.envs import EnvBase
 from rlrs.recipes._environments import STACKED_FRAMES, make_env
 from rlrs.recipes._settings import ReplaySettings, RunSettings, SettingsError
 
-__all__ = ["sized_env"]
-
 # An actor and two critics, each with a gradient, two moments and a target; and a checkpoint's bytes.
 _COPIES_OF_A_WEIGHT = 20
 # The same networks' values before and after the activation, and their gradients.

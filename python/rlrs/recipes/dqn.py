@@ -10,27 +10,23 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
 
+from rlrs import recipes
 from rlrs.data import PrioritizedSampler
 from rlrs.envs import EnvBase
 from rlrs.modules import ConvNet, EGreedyModule, QValueActor
 from rlrs.objectives import DQNLoss, HardUpdate
-from rlrs.recipes._divergence import DivergedError
-from rlrs.recipes._environments import STACKED_FRAMES, action_count, observation_size
-from rlrs.recipes._experience import open_table, replay
-from rlrs.recipes._networks import mlp
-from rlrs.recipes._run import Result, Run
-from rlrs.recipes._settings import LONGEST, ReplaySettings
-from rlrs.recipes._sizes import sized_env
 
 __all__ = ["Settings", "make_policy", "train"]
 
+_STORED_ONCE = {"store_once": ["pixels"], "frame_stack": {"pixels": recipes.STACKED_FRAMES}}
+
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ReplaySettings):
+class Settings(recipes.ReplaySettings):
     """Train DQN: discrete actions, from vectors or pixels."""
 
     algorithm = "dqn"
-    _kept = (*ReplaySettings._kept, "alpha", "beta")
+    kept_on_resume = (*recipes.ReplaySettings.kept_on_resume, "alpha", "beta")
 
     frames: int = 150_000
     hidden: tuple[int, ...] = (128, 128)
@@ -49,7 +45,7 @@ class Settings(ReplaySettings):
     """How much of that bias the importance weights undo."""
 
     @classmethod
-    def _presets(cls, env: str) -> dict[str, Any]:
+    def defaults_for(cls, env: str) -> dict[str, Any]:
         if not env.startswith("ALE/"):
             return {}
         learning = {"hidden": (512,), "lr": 1e-4, "batch_size": 32, "samples_per_frame": 8, "n_step": 3}
@@ -59,8 +55,8 @@ class Settings(ReplaySettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(0, 1, "eps_end", "alpha", "beta")
-        self._require(1, LONGEST, "eps_frames", "target_every")
+        self.require(0, 1, "eps_end", "alpha", "beta")
+        self.require(1, 2**63 - 1, "eps_frames", "target_every")
 
 
 class _FromBytes(nn.Module):
@@ -70,12 +66,12 @@ class _FromBytes(nn.Module):
 
 def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
     """The greedy policy."""
-    actions, spec = action_count(env), env.action_spec.to(settings.device)
+    actions, spec = recipes.action_count(env), env.action_spec.to(settings.device)
     if "pixels" not in env.observation_spec:
-        return QValueActor(mlp(settings, observation_size(env), actions), spec=spec)
+        return QValueActor(recipes.mlp(settings, recipes.observation_size(env), actions), spec=spec)
     layers: dict[str, Any] = {"num_cells": [32, 64, 64], "kernel_sizes": [8, 4, 3], "strides": [4, 2, 1]}
-    trunk = ConvNet(STACKED_FRAMES, **layers, activation_class=nn.ReLU, device=settings.device)
-    network = nn.Sequential(_FromBytes(), trunk, mlp(settings, 64 * 7 * 7, actions))
+    trunk = ConvNet(recipes.STACKED_FRAMES, **layers, activation_class=nn.ReLU, device=settings.device)
+    network = nn.Sequential(_FromBytes(), trunk, recipes.mlp(settings, 64 * 7 * 7, actions))
     return QValueActor(network, in_keys=["pixels"], spec=spec)
 
 
@@ -86,10 +82,10 @@ def _newest_frames(steps: TensorDictBase) -> TensorDictBase:
     return steps.set(("next", "reward"), steps["next", "reward"].clamp(-1, 1))
 
 
-def train(settings: Settings) -> Result:
+def train(settings: Settings) -> recipes.Result:
     """Train a policy, and save it in the run's folder."""
     torch.manual_seed(settings.seed)
-    with sized_env(settings) as env:
+    with recipes.sized_env(settings) as env:
         policy, pixels = make_policy(settings, env), "pixels" in env.observation_spec
         greedy = EGreedyModule(
             env.action_spec, 1.0, settings.eps_end, settings.eps_frames, device=settings.device
@@ -108,15 +104,21 @@ def train(settings: Settings) -> Result:
         updater.step()
         return value.detach()
 
-    with Run(settings, policy, loss=loss, optimizer=optimizer, updater=updater) as run:
-        frames = {"store_once": ["pixels"], "frame_stack": {"pixels": STACKED_FRAMES}} if pixels else {}
+    with recipes.Run(settings, policy, loss=loss, optimizer=optimizer, updater=updater) as run:
+        frames = _STORED_ONCE if pixels else {}
         sampler = PrioritizedSampler(settings.capacity, settings.alpha, settings.beta, eps=1e-3)
-        table, step = open_table(run, sampler=sampler, **frames), run.captured(update)
+        table, step = recipes.open_table(run, sampler=sampler, **frames), run.captured(update)
         explorer, postproc = TensorDictSequential(policy, greedy), _newest_frames if pixels else None
-        for batch in replay(run, explorer, table, anneal=greedy.step, postproc=postproc):
+        for batch in recipes.replay(run, explorer, table, anneal=greedy.step, postproc=postproc):
             run.updated(loss=step(batch))
             try:
                 table.update_tensordict_priority(batch)
             except ValueError as error:
-                raise DivergedError("The TD errors are not finite. Lower the rewards or --lr.") from error
+                raise recipes.DivergedError(
+                    "The TD errors are not finite. Lower the rewards or --lr."
+                ) from error
         return run.finish()
+
+
+if __name__ == "__main__":
+    raise SystemExit(recipes.command(Settings, train))

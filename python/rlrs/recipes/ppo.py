@@ -9,27 +9,22 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
+from rlrs import recipes
 from rlrs.data import Bounded, LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 from rlrs.envs import EnvBase
 from rlrs.modules import ProbabilisticActor, ValueOperator
 from rlrs.objectives import ClipPPOLoss
 from rlrs.objectives.value import GAE
-from rlrs.recipes._environments import action_count, observation_size
-from rlrs.recipes._experience import rollouts
-from rlrs.recipes._networks import gaussian_actor, mlp
-from rlrs.recipes._run import Result, Run
-from rlrs.recipes._settings import MOST_COPIES, RunSettings, SettingsError
-from rlrs.recipes._sizes import sized_env
 
 __all__ = ["Settings", "make_policy", "train"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(RunSettings):
+class Settings(recipes.RunSettings):
     """Train PPO: discrete or continuous actions."""
 
     algorithm = "ppo"
-    _kept = (*RunSettings._kept, "clip", "entropy")
+    kept_on_resume = (*recipes.RunSettings.kept_on_resume, "clip", "entropy")
 
     frames: int = 300_000
     gamma: float = 0.98
@@ -49,11 +44,11 @@ class Settings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(0, 1, "lmbda", "clip", "entropy")
-        self._require(1, MOST_COPIES, "envs")
-        self._require(1, 2**16, "epochs")
+        self.require(0, 1, "lmbda", "clip", "entropy")
+        self.require(1, 2**16, "envs")
+        self.require(1, 2**16, "epochs")
         if self.envs % max(self.actors, 1) or self.frames_per_batch % self.envs:
-            raise SettingsError(
+            raise recipes.SettingsError(
                 f"actors must divide envs, and envs frames_per_batch, but they are {self.actors}, "
                 f"{self.envs} and {self.frames_per_batch}."
             )
@@ -62,8 +57,8 @@ class Settings(RunSettings):
 def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
     """A categorical distribution of actions, or a squashed normal one."""
     if isinstance(env.full_action_spec.get("action", None), Bounded):
-        return gaussian_actor(settings, env, return_log_prob=True)
-    network = mlp(settings, observation_size(env), action_count(env), nn.Tanh)
+        return recipes.gaussian_actor(settings, env, return_log_prob=True)
+    network = recipes.mlp(settings, recipes.observation_size(env), recipes.action_count(env), nn.Tanh)
     return ProbabilisticActor(
         TensorDictModule(network, ["observation"], ["logits"]),
         in_keys=["logits"],
@@ -72,12 +67,12 @@ def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
     )
 
 
-def train(settings: Settings) -> Result:
+def train(settings: Settings) -> recipes.Result:
     """Train a policy, and save it in the run's folder."""
     torch.manual_seed(settings.seed)
-    with sized_env(settings) as env:
+    with recipes.sized_env(settings) as env:
         policy = make_policy(settings, env)
-        value = ValueOperator(mlp(settings, observation_size(env), 1, nn.Tanh))
+        value = ValueOperator(recipes.mlp(settings, recipes.observation_size(env), 1, nn.Tanh))
     advantage = GAE(gamma=settings.gamma, lmbda=settings.lmbda, value_network=value, device=settings.device)
     bonus = {"entropy_bonus": settings.entropy > 0, "entropy_coeff": settings.entropy}
     loss = ClipPPOLoss(policy, value, clip_epsilon=settings.clip, normalize_advantage=True, **bonus)
@@ -100,11 +95,15 @@ def train(settings: Settings) -> Result:
         optimizer.step()
         return {"loss": terms["loss_critic"].detach(), "loss_actor": terms["loss_objective"].detach()}
 
-    with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
+    with recipes.Run(settings, policy, loss=loss, optimizer=optimizer) as run:
         step, estimate = run.captured(update), run.captured(with_advantages)
-        for steps in rollouts(run, policy, settings.envs // max(settings.actors, 1)):
+        for steps in recipes.rollouts(run, policy, settings.envs // max(settings.actors, 1)):
             table.extend(estimate(steps))
             for _ in range(settings.epochs):
                 for batch in table:
                     run.updated(**step(batch))
         return run.finish()
+
+
+if __name__ == "__main__":
+    raise SystemExit(recipes.command(Settings, train))

@@ -9,23 +9,19 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rlrs import recipes
 from rlrs.envs import EnvBase
 from rlrs.objectives import SACLoss, SoftUpdate
-from rlrs.recipes._experience import open_table, replay
-from rlrs.recipes._networks import critic, gaussian_actor
-from rlrs.recipes._run import Result, Run
-from rlrs.recipes._settings import ReplaySettings
-from rlrs.recipes._sizes import sized_env
 
 __all__ = ["Settings", "make_policy", "train"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ReplaySettings):
+class Settings(recipes.ReplaySettings):
     """Train SAC: continuous actions."""
 
     algorithm = "sac"
-    _kept = (*ReplaySettings._kept, "alpha_init")
+    kept_on_resume = (*recipes.ReplaySettings.kept_on_resume, "alpha_init")
 
     frames: int = 30_000
     lr: float = 2e-3
@@ -38,20 +34,20 @@ class Settings(ReplaySettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(0, 1, "tau")
-        self._require(1e-6, math.inf, "alpha_init")
+        self.require(0, 1, "tau")
+        self.require(1e-6, math.inf, "alpha_init")
 
 
 def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
     """A squashed normal distribution of actions."""
-    return gaussian_actor(settings, env)
+    return recipes.gaussian_actor(settings, env)
 
 
-def train(settings: Settings) -> Result:
+def train(settings: Settings) -> recipes.Result:
     """Train a policy, and save it in the run's folder."""
     torch.manual_seed(settings.seed)
-    with sized_env(settings) as env:
-        policy, critics = make_policy(settings, env), [critic(settings, env), critic(settings, env)]
+    with recipes.sized_env(settings) as env:
+        policy, critics = make_policy(settings, env), [recipes.critic(settings, env) for _ in range(2)]
     loss = SACLoss(policy, critics, loss_function="l2", alpha_init=settings.alpha_init)
     loss.make_value_estimator(gamma=settings.gamma)
     updater = SoftUpdate(loss, tau=settings.tau)
@@ -66,8 +62,12 @@ def train(settings: Settings) -> Result:
         terms = terms.detach()
         return {"loss": terms["loss_qvalue"], "loss_actor": terms["loss_actor"], "alpha": terms["alpha"]}
 
-    with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
+    with recipes.Run(settings, policy, loss=loss, optimizer=optimizer) as run:
         step = run.captured(update)
-        for batch in replay(run, policy, open_table(run)):
+        for batch in recipes.replay(run, policy, recipes.open_table(run)):
             run.updated(**step(batch))
         return run.finish()
+
+
+if __name__ == "__main__":
+    raise SystemExit(recipes.command(Settings, train))

@@ -10,20 +10,15 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rlrs import recipes
 from rlrs.envs import EnvBase
 from rlrs.objectives import SoftUpdate, TD3Loss
-from rlrs.recipes._environments import action_bounds
-from rlrs.recipes._experience import open_table, replay
-from rlrs.recipes._networks import critic, deterministic_actor, half_range, with_noise
-from rlrs.recipes._run import Result, Run
-from rlrs.recipes._settings import ReplaySettings
-from rlrs.recipes._sizes import sized_env
 
 __all__ = ["Settings", "make_policy", "train"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(ReplaySettings):
+class Settings(recipes.ReplaySettings):
     """Train TD3: continuous actions."""
 
     algorithm = "td3"
@@ -43,22 +38,22 @@ class Settings(ReplaySettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require(0, 1, "tau", "noise", "target_noise")
-        self._require(1, math.inf, "actor_every")
+        self.require(0, 1, "tau", "noise", "target_noise")
+        self.require(1, math.inf, "actor_every")
 
 
 def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
     """One action for each observation."""
-    return deterministic_actor(settings, env)
+    return recipes.deterministic_actor(settings, env)
 
 
-def train(settings: Settings) -> Result:
+def train(settings: Settings) -> recipes.Result:
     """Train a policy, and save it in the run's folder."""
     torch.manual_seed(settings.seed)
-    with sized_env(settings) as env:
-        policy, spec = make_policy(settings, env), action_bounds(env).to(settings.device)
-        critics = [critic(settings, env), critic(settings, env)]
-    noise: Any = settings.target_noise * half_range(spec)
+    with recipes.sized_env(settings) as env:
+        policy, spec = make_policy(settings, env), recipes.action_bounds(env).to(settings.device)
+        critics = [recipes.critic(settings, env), recipes.critic(settings, env)]
+    noise: Any = settings.target_noise * recipes.half_range(spec)
     loss = TD3Loss(
         policy, critics, action_spec=spec, policy_noise=noise, noise_clip=2.5 * noise, loss_function="l2"
     )
@@ -76,8 +71,12 @@ def train(settings: Settings) -> Result:
             updater.step()
         return value.detach()
 
-    with Run(settings, policy, loss=loss, optimizer=optimizer) as run:
-        step = run.captured(update)
-        for batch in replay(run, with_noise(policy, spec, settings.noise), open_table(run)):
+    with recipes.Run(settings, policy, loss=loss, optimizer=optimizer) as run:
+        step, explorer = run.captured(update), recipes.with_noise(policy, spec, settings.noise)
+        for batch in recipes.replay(run, explorer, recipes.open_table(run)):
             run.updated(loss=step(batch, run.updates % settings.actor_every == 0))
         return run.finish()
+
+
+if __name__ == "__main__":
+    raise SystemExit(recipes.command(Settings, train))

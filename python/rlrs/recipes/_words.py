@@ -8,8 +8,6 @@ import re
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 
-__all__ = ["respelled", "whole_number"]
-
 _NOTHING = ("none", "null")
 _POWERS = {"k": "e3", "m": "e6"}
 # Turning more digits into an int would take long.

@@ -1,0 +1,196 @@
+"""A policy as a list of torch's operators: plain data, which is played without the policy's code.
+
+``torch.export`` is too slow to run at each save, and loading its files can run code that they hold.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from rlrs._torch import TorchDispatchMode, tree_leaves, tree_map
+from rlrs.envs import ExplorationType, set_exploration_type
+from rlrs.recipes._settings import SettingsError
+
+# A stored policy may call these, and the pointwise operators. Others can touch files or unchecked memory.
+_ALLOWED = """
+    alias as_strided cat clone constant_pad_nd copy detach expand flip gather index index_select lift_fresh
+    permute repeat roll scatter select slice split split_with_sizes squeeze stack t transpose unbind unsqueeze
+    view _to_copy _unsafe_view unsafe_split arange empty empty_like fill full full_like new_empty new_full
+    new_ones new_zeros ones ones_like scalar_tensor zero zeros zeros_like bernoulli normal rand_like randn
+    randn_like uniform all amax amin aminmax any argmax argmin cumsum linalg_vector_norm logsumexp max mean
+    min prod sort std sum topk var addmm baddbmm bmm convolution dot embedding mm mv elu gelu glu hardswish
+    hardtanh leaky_relu log_sigmoid_forward masked_fill _prelu_kernel _log_softmax _safe_softmax _softmax
+    native_batch_norm native_group_norm native_layer_norm _weight_norm_interface _adaptive_avg_pool2d
+    avg_pool2d max_pool2d_with_indices _scaled_dot_product_flash_attention_for_cpu
+"""
+_ENUMS = (torch.dtype, torch.layout, torch.memory_format)
+# A policy is recorded on this many rows and on one more, which shows how each size follows the batch's.
+_ROWS = 2
+
+
+def _operator(name: str) -> Any:
+    space, packet, overload = name.split(".")
+    found = getattr(getattr(torch.ops.aten, packet, None), overload, None)
+    tags = getattr(found, "tags", None) if space == "aten" else None
+    if tags is None or not (torch.Tag.pointwise in tags or packet.removesuffix("_") in _ALLOWED.split()):
+        raise SettingsError(f"{name} is not among the operators that a saved policy may use.")
+    return found
+
+
+class _NoReads(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist):
+            raise ValueError("it hands a tensor to NumPy, or reads it in Python")
+        return func(*args, **kwargs or {})
+
+
+class _Recorder(TorchDispatchMode):
+    """Notes each operator's name, arguments and results. A tensor there is ``{"tensor": name}``."""
+
+    def __init__(self, given: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.steps: list[Any] = []
+        self.constants: dict[str, Tensor] = {}
+        self._names = {tensor: name for name, tensor in given.items()}
+        # The memory whose values depend on an observation or a weight.
+        self._varying = {tensor.untyped_storage().data_ptr() for tensor in given.values()}
+
+    def plain(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value not in self._names:
+                self._names[value] = name = f"constant {len(self.constants)}"
+                self.constants[name] = value.clone()
+            return {"tensor": self._names[value]}
+        if isinstance(value, (torch.device, *_ENUMS)):
+            return {"torch": str(value).removeprefix("torch.") if isinstance(value, _ENUMS) else "device"}
+        if not isinstance(value, (int, float, str, type(None))):
+            raise ValueError(f"it passes {value!r} to an operator")
+        return value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if str(func) == "aten._is_all_true.default":  # A distribution checks its arguments.
+            return func(*args)
+        inputs = tree_map(self.plain, (args, kwargs or {}))
+        result = func(*args, **kwargs or {})
+        read, written = (
+            {each.untyped_storage().data_ptr() for each in tree_leaves(tree) if torch.is_tensor(each)}
+            for tree in ((args, kwargs), result)
+        )
+        if read & self._varying:
+            if isinstance(result, (int, float)):
+                raise ValueError("it reads a tensor's value in Python, as `if` and .item() do")
+            self._varying |= written
+        if written:
+            names = [f"step {len(self.steps)} {index}" for index in range(len(tree_leaves(result)))]
+            self._names |= zip(tree_leaves(result), names, strict=True)
+            self.steps.append([str(func), inputs, names])
+        return result
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """Policies act as in an evaluation, any noise is always the same, and the run's own is left as it was."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.no_grad(), torch.random.fork_rng(gpus), set_exploration_type(ExplorationType.DETERMINISTIC):
+        for generator in (torch.default_generator, *torch.cuda.default_generators):
+            generator.manual_seed(0)
+        yield
+
+
+def _tensors(entries: Any) -> dict[str, Tensor]:
+    return {name: each for name, each in entries.items() if torch.is_tensor(each)}
+
+
+def _outputs(policy: nn.Module, step: TensorDictBase) -> dict[str, Tensor]:
+    given = _tensors(step)
+    return {key: each for key, each in policy(step).items() if each is not given.get(key)}
+
+
+def _recording(policy: nn.Module, step: TensorDictBase) -> tuple[Any, dict[str, Tensor]]:
+    inputs = {f"input {key}": each for key, each in step.items()}
+    recorder = _Recorder(_tensors(policy.state_dict(keep_vars=True)) | inputs)
+    with aside(), _NoReads(), recorder:
+        outputs = _outputs(policy, step)
+    if nested := outputs.keys() - _tensors(outputs).keys():
+        raise ValueError(f"it writes {nested.pop()!r}, which is no tensor")
+    return [recorder.steps, tree_map(recorder.plain, outputs)], recorder.constants
+
+
+def _resized(small: Any, large: Any, rows: int) -> Any:
+    return tree_map(lambda a, b: a + (b - a) * (rows - _ROWS) if type(a) is int else a, small, large)
+
+
+class Operations(nn.Module):
+    """The policy that ``record`` has described, with ``weights``. It takes a batch ``[rows]``."""
+
+    def __init__(self, recorded: dict[str, Any], weights: dict[str, Any], device: Any) -> None:
+        super().__init__()
+        if {name: each.shape for name, each in _tensors(weights).items()} != recorded["shapes"]:
+            raise ValueError("These are another network's weights.")
+        self._programs, self._device = recorded["programs"], torch.device(device)
+        self._operators = [_operator(name) for name, _, _ in self._programs[0][0]]
+        self._weights, self._constants = (
+            {name: each.to(device, copy=True) for name, each in _tensors(tensors).items()}
+            for tensors in (weights, recorded["constants"])
+        )
+        self.learned = nn.ParameterList(self._weights[name] for name in recorded["learned"])
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        # An operator may write into a constant, which the policy made anew at each call.
+        values = self._weights | {name: each.clone() for name, each in self._constants.items()}
+        values |= {f"input {key}": each for key, each in tensordict.items()}
+
+        def real(value: Any) -> Any:
+            if not isinstance(value, dict):
+                return list(map(real, value)) if isinstance(value, (list, tuple)) else value
+            if "tensor" in value:
+                return values[value["tensor"]]
+            return found if isinstance(found := vars(torch).get(value["torch"]), _ENUMS) else self._device
+
+        steps, outputs = _resized(self._programs[0], self._programs[1], len(tensordict))
+        for operator, (_, (args, kwargs), names) in zip(self._operators, steps, strict=True):
+            result = operator(*real(args), **{name: real(each) for name, each in kwargs.items()})
+            values |= zip(names, tree_leaves(result), strict=True)
+        return tensordict.update({key: real(each) for key, each in outputs.items()})
+
+
+def agrees(recorded: dict[str, Any], policy: nn.Module, observations: TensorDictBase) -> bool:
+    """Whether the recorded policy, given ``policy``'s weights, has its outputs for ``observations``."""
+    outputs = []
+    for each in (Operations(recorded, policy.state_dict(), observations.device), copy.deepcopy(policy)):
+        with aside():
+            outputs.append(_outputs(each, observations.clone()))
+    old, new = outputs
+    return all(torch.allclose(old[key], new[key], 1e-4, 1e-5, True) for key in old if key in new)
+
+
+def record(policy: nn.Module, observations: TensorDictBase) -> dict[str, Any]:
+    """What ``Operations`` takes; or, under ``"obstacle"``, why the policy is more than its operators."""
+    try:
+        acting = copy.deepcopy(policy)  # Acting may change a module.
+        small, constants = _recording(acting, observations[:_ROWS].clone())
+        # A later step also holds what the policy wrote before.
+        later = observations[-_ROWS - 1 :]
+        with aside():
+            later = later.clone().update(_outputs(acting, later.clone())).update(later.clone())
+        large, again = _recording(acting, later)
+        recorded = {"programs": [small, large], "constants": constants}
+        recorded["shapes"] = {name: each.shape for name, each in _tensors(policy.state_dict()).items()}
+        recorded["learned"] = [name for name, _ in policy.named_parameters()]
+        repeats = (
+            len(tree_leaves(small)) == len(tree_leaves(large)) and _resized(small, large, _ROWS + 1) == large
+        )
+        repeats = repeats and all(map(torch.equal, constants.values(), again.values()))
+        if not (repeats and agrees(recorded, policy, observations)):
+            raise ValueError("it remembers earlier steps, or does something else at each call")
+    except Exception as error:  # Whatever the policy is, its training goes on.
+        return {"obstacle": str(error).partition("\n")[0].rstrip(".")}
+    return recorded

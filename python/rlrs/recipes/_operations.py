@@ -29,7 +29,7 @@ _ALLOWED = """
     min prod sort std sum topk var addmm baddbmm bmm convolution dot embedding mm mv elu gelu glu hardswish
     hardtanh leaky_relu log_sigmoid_forward masked_fill _prelu_kernel _log_softmax _safe_softmax _softmax
     native_batch_norm native_group_norm native_layer_norm _weight_norm_interface _adaptive_avg_pool2d
-    avg_pool2d max_pool2d_with_indices _scaled_dot_product_flash_attention_for_cpu
+    avg_pool2d max_pool2d_with_indices _scaled_dot_product_flash_attention_for_cpu floor_divide vdot
 """
 _ENUMS = (torch.dtype, torch.layout, torch.memory_format)
 # A policy is recorded on this many rows and on one more, which shows how each size follows the batch's.

@@ -187,15 +187,15 @@ def test_settings_may_be_renamed_and_annotated_at_once(capsys):
     assert "has no setting 'notes'" in one_line([*quick("ppo"), "--resume"], 2, capsys)
 
 
-def test_eval_runs_only_the_code_that_the_user_names(capsys, monkeypatch):
+def test_eval_imports_only_the_environments_module_and_runs_only_listed_operators(capsys, monkeypatch):
     assert main(quick("ppo", frames=32)) == 0
     expected, file = played(capsys, "--no-capture"), Path("run/settings.json")
     Path("run/passed_on.py").write_text("open('imported', 'w').close()")
     monkeypatch.syspath_prepend("run")
     file.write_text(file.read_text().replace("CartPole", "passed_on:CartPole"))
-    assert "--env" in one_line(["eval", "run"], 2, capsys)
+    assert played(capsys, "--no-capture", "--env", "CartPole-v1") == expected
     assert not os.path.exists("imported")
-    assert played(capsys, "--no-capture", "--env", "passed_on:CartPole-v1") == expected
+    assert played(capsys, "--no-capture") == expected
     assert sys.modules.pop("passed_on")
 
     network = torch.load("run/network.pt")

@@ -27,7 +27,7 @@ def train(algorithm: str, arguments: list[str]) -> int:
 
 
 def _trained(given: Namespace, ours: tuple[str, ...]) -> tuple[RunSettings, torch.nn.Module]:
-    """A run's settings and its policy. No code is run that the folder holds or names."""
+    """A run's settings and its policy. No code is run that the folder holds."""
     folder, path = given.run, given.run / "network.pt"
     algorithm, saved = _folder.read_settings(folder)
     if not (folder / "policy.pt").exists():
@@ -46,10 +46,6 @@ def _trained(given: Namespace, ours: tuple[str, ...]) -> tuple[RunSettings, torc
         raise SettingsError(f"{str(path)!r} is missing. The recipe's --resume writes it again. {_IN_PYTHON}")
     settings = _folder.as_settings(recipe.Settings if recipe else RunSettings, saved, folder)
     env = given.env or settings.env
-    if not given.env and ":" in env and env.partition(":")[0] not in sys.modules:
-        raise SettingsError(
-            f"The run's environment {env!r} imports a module. To allow that, name it with --env."
-        )
     settings = dataclasses.replace(settings, env=env, device=given.device, seed=given.seed)
     if recipe:
         with contextlib.closing(make_env(env)) as example:

@@ -17,6 +17,10 @@ from rlrs._capture._values import BOOL, FLOAT, INT, Unsupported, Value, promoted
 Rule = Callable[..., Any]
 
 
+def by_name(*rules: Rule) -> dict[str, Rule]:
+    return {rule.__name__: rule for rule in rules}
+
+
 def _primitive(op: str) -> Rule:
     return lambda x, *others: x.builder.map(op, x, *others)
 
@@ -155,14 +159,8 @@ RULES: dict[str, Rule] = {
     **{op: _primitive(op) for op in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf")},
     **{op: _primitive(op) for op in ("neg", "abs", "eq", "ne", "lt", "le")},
     **{op: _rounding(op) for op in ("floor", "trunc", "round")},
-    **{
-        rule.__name__: rule
-        for rule in (add, sub, div, remainder, clamp, lerp, addcmul, sign, sigmoid, _to_copy)
-    },
-    **{
-        rule.__name__: rule
-        for rule in (softplus, softplus_backward, gelu, elu, atanh, logaddexp, xlogy, nan_to_num)
-    },
+    **by_name(add, sub, div, remainder, clamp, lerp, addcmul, sign, sigmoid, _to_copy),
+    **by_name(softplus, softplus_backward, gelu, elu, atanh, logaddexp, xlogy, nan_to_num),
     "sin": lambda x: x.builder.map("sin", x.to(FLOAT)),
     "cos": lambda x: x.builder.map("cos", x.to(FLOAT)),
     "ceil": lambda x: -x.builder.map("floor", -x) if x.dtype is FLOAT else x,

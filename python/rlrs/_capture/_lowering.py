@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlrs._capture import _elementwise, _structured
 from rlrs._capture._expansions import expand, expansion_of, linear_scan
 from rlrs._capture._trace import Op, PythonCall, Ref, Trace, flat
 from rlrs._capture._values import Builder, Unsupported, Value
-
-aten = torch.ops.aten
 
 # Operators whose result is the same at every call.
 _CONSTANT = {"arange", "linspace", "logspace", "eye", "tril_indices", "triu_indices"}

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from rlrs._capture._elementwise import Rule, add, clamp
+from rlrs._capture._elementwise import Rule, add, by_name, clamp
 from rlrs._capture._values import BOOL, FLOAT, INT, Unsupported, Value, broadcast
 
 _OUT_OF_RANGE = "An index is out of range"
@@ -369,17 +369,11 @@ def _fills(number: Any) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    **{
-        rule.__name__: rule
-        for rule in (var_mean, logsumexp, _softmax, _log_softmax, native_layer_norm, cumsum)
-    },
-    **{
-        rule.__name__: rule
-        for rule in (smooth_l1_loss, smooth_l1_loss_backward, huber_loss, addmm, linear_scan)
-    },
-    **{rule.__name__: rule for rule in (index_select, embedding, index_put, cat, roll, flip, repeat)},
-    **{rule.__name__: rule for rule in (binary_cross_entropy, embedding_dense_backward, constant_pad_nd)},
-    **{rule.__name__: rule for rule in (bernoulli, multinomial, randint, normal)},
+    **by_name(var_mean, logsumexp, _softmax, _log_softmax, native_layer_norm, cumsum, linear_scan, addmm),
+    **by_name(smooth_l1_loss, smooth_l1_loss_backward, huber_loss, binary_cross_entropy),
+    **by_name(index_select, embedding, embedding_dense_backward, index_put),
+    **by_name(cat, roll, flip, repeat, constant_pad_nd),
+    **by_name(bernoulli, multinomial, randint, normal),
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "_efficientzerotensor"), _fills(0)),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), _fills(1)),
     **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"), _fills(None)),

@@ -30,7 +30,7 @@ fn table(criterion: &mut Criterion) {
     };
     criterion.bench_function("extend 64", |b| b.iter(|| writer.write(&batch, None, Origin::default())));
     criterion.bench_function("sample 256", |b| b.iter(|| sample(Order::Uniform)));
-    let epoch = Order::Epoch { lane: 0, shuffle: true, drop_last: false };
+    let epoch = Order::Epoch { lane: 0.into(), shuffle: true, drop_last: false };
     criterion.bench_function("sample 256 without replacement", |b| b.iter(|| sample(epoch)));
     table.prioritize(0.7, 1e-8).unwrap();
     criterion.bench_function("sample 256 by priority and update", |b| {

@@ -50,7 +50,7 @@ impl<T, E: Into<io::Error>> During<T> for std::result::Result<T, E> {
 /// Returns `Error::Refused` with a formatted message.
 macro_rules! refuse {
     ($($message:tt)*) => {
-        return Err($crate::Error::Refused(format!($($message)*)))
+        return Err($crate::error::Error::Refused(format!($($message)*)))
     };
 }
 pub(crate) use refuse;

@@ -15,9 +15,11 @@ mod fork;
 mod limiter;
 mod memory;
 mod os;
+mod random;
 pub mod returns;
 pub mod row;
 mod sample;
+mod simd;
 mod table;
 mod update;
 mod write;
@@ -30,9 +32,9 @@ mod sync {
 pub use buffer::{Buffer, afford};
 pub use error::{Error, Result};
 pub use limiter::RateLimiter;
-pub use sample::{Batch, Collation, Destination, Lease, Order, Progress, Recipe, Request, Slicing, Steps};
+pub use sample::{Batch, Collation, Destination, Lease, Order, Recipe, Request, Slicing, Steps};
 pub use table::{
-    Episodes, FILE_NAME, FORMAT_VERSION, Field, LANES, MAX_CAPACITY, Priorities, Reduction, SEATS, Settings,
-    Summary, Table, Verdict,
+    Episodes, FILE_NAME, FORMAT_VERSION, Field, LANES, Lane, MAX_CAPACITY, Priorities, Progress, Reduction,
+    SEATS, Settings, Summary, Table, Verdict, memory_file,
 };
 pub use write::{Origin, WriteOptions, Writer};

@@ -125,7 +125,7 @@ impl Mapping {
     /// `N` aligned 32-bit words in a few vector loads. x86-64 and AArch64 tear no such word, so this is `N`
     /// relaxed loads in all but name.
     #[inline(always)]
-    pub fn lanes<const N: usize>(&self, offset: usize) -> [u32; N] {
+    pub fn u32s<const N: usize>(&self, offset: usize) -> [u32; N] {
         // SAFETY: in bounds, and every bit pattern is a `u32`.
         unsafe { self.pointer(offset, 4 * N).cast::<[u32; N]>().read_unaligned() }
     }

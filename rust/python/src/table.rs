@@ -38,15 +38,15 @@ impl Lease {
     #[pyo3(signature = (table, lane, first=0))]
     fn new(table: &Table, lane: Option<usize>, first: usize) -> PyResult<Self> {
         let lease = match lane {
-            Some(lane) => rlrs_core::Lease::join(&table.engine, lane),
-            None => rlrs_core::Lease::take(&table.engine, first),
+            Some(lane) => rlrs_core::Lease::join(&table.engine, lane.into()),
+            None => rlrs_core::Lease::take(&table.engine, first.into()),
         };
         lease.map(Self).map_err(exception)
     }
 
     #[getter]
     fn lane(&self) -> usize {
-        self.0.lane
+        self.0.lane.index()
     }
 
     fn reset(&self) -> PyResult<()> {
@@ -119,7 +119,7 @@ impl Table {
 
     #[pyo3(signature = (checkpoint, lanes=[0, 0]))]
     fn restore(&self, py: Python, checkpoint: &Self, lanes: [usize; 2]) -> PyResult<()> {
-        detached(py, || self.engine.restore(&checkpoint.engine, lanes))
+        detached(py, || self.engine.restore(&checkpoint.engine, lanes.map(Into::into)))
     }
 
     fn flush(&self, py: Python) -> PyResult<()> {
@@ -207,20 +207,20 @@ impl Table {
 
     /// The size of a lane's epoch, and how many of its slots are left.
     fn progress(&self, lane: usize) -> (usize, usize) {
-        let progress = self.engine.progress(lane);
+        let progress = self.engine.progress(lane.into());
         (progress.size, progress.left)
     }
 
     fn join_epoch(&self, lane: usize, key: u64, needed: usize, worker: Option<usize>) -> PyResult<u32> {
-        self.engine.join_epoch(lane, key, needed, worker).map_err(exception)
+        self.engine.join_epoch(lane.into(), key, needed, worker).map_err(exception)
     }
 
     fn bookmark(&self, lane: usize) -> (u32, usize, usize) {
-        self.engine.bookmark(lane)
+        self.engine.bookmark(lane.into())
     }
 
     fn rewind(&self, lane: usize, bookmark: (u32, usize, usize)) -> PyResult<()> {
-        self.engine.rewind(lane, bookmark).map_err(exception)
+        self.engine.rewind(lane.into(), bookmark).map_err(exception)
     }
 
     fn may_write(&self, py: Python, limits: (f64, u64, f64)) -> PyResult<bool> {

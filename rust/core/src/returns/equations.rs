@@ -2,8 +2,9 @@
 //!
 //! `r` is the reward, `v` the value, and `n` the next value, or zero where the step terminated.
 
-use super::lanes::{Lanes, OneLane, Real};
-use super::{Error, Estimator, Factor, Inputs, check_length};
+use super::inputs::{Error, Estimator, Factor, Inputs, check_length};
+use super::vectors::{Float, Vectors};
+use crate::simd::Plain;
 
 /// Inputs of one length. An array that the estimator does not read stands in as `reward`, so that the
 /// compiler sees a single length and checks an index once.
@@ -28,12 +29,12 @@ pub struct Outputs<'a, T> {
     pub(super) target: &'a mut [T],
 }
 
-impl<T: Real> Factor<'_, T> {
+impl<T: Float> Factor<'_, T> {
     #[inline(always)]
-    fn load<L: Lanes<T>>(self, lanes: L, at: usize) -> L::Vector {
+    fn load<V: Vectors<T>>(self, simd: V, at: usize) -> V::Vector {
         match self {
-            Self::All(value) => lanes.splat(value),
-            Self::Each(values) => lanes.load(values, at),
+            Self::All(value) => simd.splat(value),
+            Self::Each(values) => simd.load(values, at),
         }
     }
 
@@ -46,7 +47,7 @@ impl<T: Real> Factor<'_, T> {
     }
 }
 
-impl<'a, T: Real> Steps<'a, T> {
+impl<'a, T: Float> Steps<'a, T> {
     pub(super) fn checked(estimator: Estimator, inputs: &Inputs<'a, T>, len: usize) -> Result<Self, Error> {
         let &Inputs { gamma, trace, rho_max, reward, done, terminated, .. } = inputs;
         check_length("reward", reward.len(), len)?;
@@ -108,20 +109,20 @@ impl<'a, T: Real> Steps<'a, T> {
 
     /// `n`.
     #[inline(always)]
-    fn bootstrap<L: Lanes<T>>(&self, lanes: L, at: usize) -> L::Vector {
-        lanes.keep(lanes.unset(self.terminated, at), lanes.load(self.next_value, at))
+    fn bootstrap<V: Vectors<T>>(&self, simd: V, at: usize) -> V::Vector {
+        simd.keep(simd.unset(self.terminated, at), simd.load(self.next_value, at))
     }
 
     /// `r + γ n`.
     #[inline(always)]
-    fn one_step<L: Lanes<T>>(&self, lanes: L, at: usize) -> L::Vector {
-        lanes.mul_add(self.gamma.load(lanes, at), self.bootstrap(lanes, at), lanes.load(self.reward, at))
+    fn one_step<V: Vectors<T>>(&self, simd: V, at: usize) -> V::Vector {
+        simd.mul_add(self.gamma.load(simd, at), self.bootstrap(simd, at), simd.load(self.reward, at))
     }
 
     /// `r + γ n - v`.
     #[inline(always)]
-    fn td_error<L: Lanes<T>>(&self, lanes: L, at: usize) -> L::Vector {
-        lanes.sub(self.one_step(lanes, at), lanes.load(self.value, at))
+    fn td_error<V: Vectors<T>>(&self, simd: V, at: usize) -> V::Vector {
+        simd.sub(self.one_step(simd, at), simd.load(self.value, at))
     }
 }
 
@@ -140,27 +141,32 @@ pub trait Equation {
     const RECURRENT: bool = true;
 
     /// `a` and `b`. The scan itself drops the second term where a step is done.
-    fn terms<T: Real, L: Lanes<T>>(l: L, s: &Steps<T>, o: &Outputs<T>, at: usize) -> (L::Vector, L::Vector);
+    fn terms<T: Float, V: Vectors<T>>(
+        simd: V,
+        s: &Steps<T>,
+        o: &Outputs<T>,
+        at: usize,
+    ) -> (V::Vector, V::Vector);
 
     /// Turns `x` into the outputs.
     #[inline(always)]
-    fn emit<T: Real, L: Lanes<T>>(l: L, s: &Steps<T>, o: &mut Outputs<T>, at: usize, x: L::Vector) {
-        l.store(o.out, at, if s.has_value { l.sub(x, l.load(s.value, at)) } else { x });
+    fn emit<T: Float, V: Vectors<T>>(simd: V, s: &Steps<T>, o: &mut Outputs<T>, at: usize, x: V::Vector) {
+        simd.store(o.out, at, if s.has_value { simd.sub(x, simd.load(s.value, at)) } else { x });
     }
 
     /// `x[t + 1]` for the row's last step, which is at `at`.
     #[inline(always)]
-    fn beyond<T: Real>(_: &Steps<T>, _at: usize) -> T {
+    fn beyond<T: Float>(_: &Steps<T>, _at: usize) -> T {
         T::ZERO
     }
 
     /// Runs on a row before its scan.
     #[inline(always)]
-    fn prepare<T: Real>(_: &Steps<T>, _: &mut Outputs<T>) {}
+    fn prepare<T: Float>(_: &Steps<T>, _: &mut Outputs<T>) {}
 
     /// Runs on a row after its scan.
     #[inline(always)]
-    fn finish<T: Real>(_: &Steps<T>, _: &mut Outputs<T>, _width: usize) {}
+    fn finish<T: Float>(_: &Steps<T>, _: &mut Outputs<T>, _width: usize) {}
 }
 
 /// `A[t] = r + γ n - v + γ λ A[t + 1]`, with the target `A + v`.
@@ -170,14 +176,19 @@ impl Equation for Gae {
     const HAS_TARGET: bool = true;
 
     #[inline(always)]
-    fn terms<T: Real, L: Lanes<T>>(l: L, s: &Steps<T>, _: &Outputs<T>, at: usize) -> (L::Vector, L::Vector) {
-        (s.td_error(l, at), l.mul(s.gamma.load(l, at), s.trace.load(l, at)))
+    fn terms<T: Float, V: Vectors<T>>(
+        simd: V,
+        s: &Steps<T>,
+        _: &Outputs<T>,
+        at: usize,
+    ) -> (V::Vector, V::Vector) {
+        (s.td_error(simd, at), simd.mul(s.gamma.load(simd, at), s.trace.load(simd, at)))
     }
 
     #[inline(always)]
-    fn emit<T: Real, L: Lanes<T>>(l: L, s: &Steps<T>, o: &mut Outputs<T>, at: usize, x: L::Vector) {
-        l.store(o.target, at, l.add(x, l.load(s.value, at)));
-        l.store(o.out, at, x);
+    fn emit<T: Float, V: Vectors<T>>(simd: V, s: &Steps<T>, o: &mut Outputs<T>, at: usize, x: V::Vector) {
+        simd.store(o.target, at, simd.add(x, simd.load(s.value, at)));
+        simd.store(o.out, at, x);
     }
 }
 
@@ -188,8 +199,13 @@ impl Equation for Td0 {
     const RECURRENT: bool = false;
 
     #[inline(always)]
-    fn terms<T: Real, L: Lanes<T>>(l: L, s: &Steps<T>, _: &Outputs<T>, at: usize) -> (L::Vector, L::Vector) {
-        (s.one_step(l, at), l.splat(T::ZERO))
+    fn terms<T: Float, V: Vectors<T>>(
+        simd: V,
+        s: &Steps<T>,
+        _: &Outputs<T>,
+        at: usize,
+    ) -> (V::Vector, V::Vector) {
+        (s.one_step(simd, at), simd.splat(T::ZERO))
     }
 }
 
@@ -198,15 +214,20 @@ pub struct TdLambda;
 
 impl Equation for TdLambda {
     #[inline(always)]
-    fn terms<T: Real, L: Lanes<T>>(l: L, s: &Steps<T>, _: &Outputs<T>, at: usize) -> (L::Vector, L::Vector) {
-        let gamma = s.gamma.load(l, at);
-        let b = l.keep(l.unset(s.done, at), l.mul(gamma, s.trace.load(l, at)));
-        (l.mul_add(l.sub(gamma, b), s.bootstrap(l, at), l.load(s.reward, at)), b)
+    fn terms<T: Float, V: Vectors<T>>(
+        simd: V,
+        s: &Steps<T>,
+        _: &Outputs<T>,
+        at: usize,
+    ) -> (V::Vector, V::Vector) {
+        let gamma = s.gamma.load(simd, at);
+        let b = simd.keep(simd.unset(s.done, at), simd.mul(gamma, s.trace.load(simd, at)));
+        (simd.mul_add(simd.sub(gamma, b), s.bootstrap(simd, at), simd.load(s.reward, at)), b)
     }
 
     #[inline(always)]
-    fn beyond<T: Real>(s: &Steps<T>, at: usize) -> T {
-        s.bootstrap(OneLane, at)
+    fn beyond<T: Float>(s: &Steps<T>, at: usize) -> T {
+        s.bootstrap(Plain, at)
     }
 }
 
@@ -215,8 +236,13 @@ pub struct RewardToGo;
 
 impl Equation for RewardToGo {
     #[inline(always)]
-    fn terms<T: Real, L: Lanes<T>>(l: L, s: &Steps<T>, _: &Outputs<T>, at: usize) -> (L::Vector, L::Vector) {
-        (l.load(s.reward, at), s.gamma.load(l, at))
+    fn terms<T: Float, V: Vectors<T>>(
+        simd: V,
+        s: &Steps<T>,
+        _: &Outputs<T>,
+        at: usize,
+    ) -> (V::Vector, V::Vector) {
+        (simd.load(s.reward, at), s.gamma.load(simd, at))
     }
 }
 
@@ -228,32 +254,40 @@ impl Equation for VTrace {
     const HAS_TARGET: bool = true;
 
     #[inline(always)]
-    fn prepare<T: Real>(s: &Steps<T>, o: &mut Outputs<T>) {
+    fn prepare<T: Float>(s: &Steps<T>, o: &mut Outputs<T>) {
         for at in 0..o.out.len() {
             let ratio = (s.log_pi[at] - s.log_mu[at]).exp();
             // Written so that a NaN ratio stays NaN.
             let clip = |ceiling: T| if ratio > ceiling { ceiling } else { ratio };
-            o.out[at] = clip(s.rho_max.load(OneLane, at));
-            o.target[at] = clip(s.trace.load(OneLane, at));
+            o.out[at] = clip(s.rho_max.load(Plain, at));
+            o.target[at] = clip(s.trace.load(Plain, at));
         }
     }
 
     #[inline(always)]
-    fn terms<T: Real, L: Lanes<T>>(l: L, s: &Steps<T>, o: &Outputs<T>, at: usize) -> (L::Vector, L::Vector) {
-        (l.mul(l.load(o.out, at), s.td_error(l, at)), l.mul(s.gamma.load(l, at), l.load(o.target, at)))
+    fn terms<T: Float, V: Vectors<T>>(
+        simd: V,
+        s: &Steps<T>,
+        o: &Outputs<T>,
+        at: usize,
+    ) -> (V::Vector, V::Vector) {
+        (
+            simd.mul(simd.load(o.out, at), s.td_error(simd, at)),
+            simd.mul(s.gamma.load(simd, at), simd.load(o.target, at)),
+        )
     }
 
     #[inline(always)]
-    fn emit<T: Real, L: Lanes<T>>(l: L, s: &Steps<T>, o: &mut Outputs<T>, at: usize, x: L::Vector) {
-        l.store(o.target, at, l.add(x, l.load(s.value, at)));
+    fn emit<T: Float, V: Vectors<T>>(simd: V, s: &Steps<T>, o: &mut Outputs<T>, at: usize, x: V::Vector) {
+        simd.store(o.target, at, simd.add(x, simd.load(s.value, at)));
     }
 
     #[inline(always)]
-    fn finish<T: Real>(s: &Steps<T>, o: &mut Outputs<T>, width: usize) {
+    fn finish<T: Float>(s: &Steps<T>, o: &mut Outputs<T>, width: usize) {
         for at in 0..o.out.len() {
             let later = o.target.get(at + width).filter(|_| s.done[at] == 0).unwrap_or(&s.next_value[at]);
-            let later = OneLane.keep(s.terminated[at] == 0, *later);
-            o.out[at] = o.out[at] * (s.reward[at] + s.gamma.load(OneLane, at) * later - s.value[at]);
+            let later = Plain.keep(s.terminated[at] == 0, *later);
+            o.out[at] = o.out[at] * (s.reward[at] + s.gamma.load(Plain, at) * later - s.value[at]);
         }
     }
 }

@@ -1,84 +1,26 @@
 //! Value estimators as one backward recurrence, `x[t] = a[t] + b[t] * x[t + 1]`.
 //!
-//! `equations` gives each estimator's `a` and `b`, `scan` solves the recurrence for any of them, and `lanes`
+//! `equations` gives each estimator's `a` and `b`, `scan` solves the recurrence for any of them, and `vectors`
 //! holds the vector instructions. Coefficients live in registers: no intermediate array is made.
 
 mod equations;
-mod lanes;
+mod inputs;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod native;
 mod scan;
 #[cfg(test)]
 mod tests;
+mod vectors;
 
 use std::sync::Mutex;
 
 use equations::{Equation, Gae, Outputs, RewardToGo, Steps, Td0, TdLambda, VTrace};
-pub use lanes::Real;
+use inputs::check_length;
+pub use inputs::{Error, Estimator, Factor, Inputs, Shape};
+pub use scan::Real;
 
 /// Starting a thread costs as much as scanning tens of thousands of elements.
 const ELEMENTS_PER_THREAD: usize = 1 << 18;
-
-/// What to compute.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Estimator {
-    /// The advantage, then the value target.
-    Gae,
-    /// The one-step return, less `value` if that is given.
-    Td0,
-    /// The λ-return, less `value` if that is given.
-    TdLambda,
-    /// The advantage, then the value target.
-    VTrace,
-    /// The discounted sum of the episode's remaining rewards.
-    RewardToGo,
-}
-
-impl Estimator {
-    /// Whether the estimator fills the second output of [`estimate`] too.
-    pub fn has_target(self) -> bool {
-        matches!(self, Self::Gae | Self::VTrace)
-    }
-}
-
-/// A number that holds for all steps, or one for each.
-#[derive(Clone, Copy, Debug)]
-pub enum Factor<'a, T> {
-    All(T),
-    Each(&'a [T]),
-}
-
-/// Row-major `[rows, steps, width]`. The recurrence runs along `steps`.
-#[derive(Clone, Copy, Debug)]
-pub struct Shape {
-    pub rows: usize,
-    pub steps: usize,
-    pub width: usize,
-}
-
-/// The arrays of one call, all of one [`Shape`]. A flag is any byte but zero.
-#[derive(Clone, Copy, Debug)]
-pub struct Inputs<'a, T> {
-    pub gamma: Factor<'a, T>,
-    /// λ, or V-trace's ceiling on `c`.
-    pub trace: Factor<'a, T>,
-    /// V-trace's ceiling on `ρ`.
-    pub rho_max: Factor<'a, T>,
-    pub reward: &'a [T],
-    pub done: &'a [u8],
-    pub terminated: &'a [u8],
-    pub value: Option<&'a [T]>,
-    pub next_value: Option<&'a [T]>,
-    pub log_pi: Option<&'a [T]>,
-    pub log_mu: Option<&'a [T]>,
-}
-
-/// Why [`estimate`] refused a call.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Error {
-    #[error("{estimator:?} needs {name}")]
-    Missing { estimator: Estimator, name: &'static str },
-    #[error("{name} has {got} elements, but the shape has {expected}")]
-    Length { name: &'static str, got: usize, expected: usize },
-}
 
 /// Fills `out`, and `target` if the estimator has one (it is empty otherwise), on at most `threads` threads.
 ///
@@ -113,10 +55,6 @@ pub fn estimate<T: Real>(
 /// The most threads that arrays of `len` elements pay for.
 pub fn useful_threads(len: usize) -> usize {
     (len / ELEMENTS_PER_THREAD).max(1)
-}
-
-fn check_length(name: &'static str, got: usize, expected: usize) -> Result<(), Error> {
-    if got == expected { Ok(()) } else { Err(Error::Length { name, got, expected }) }
 }
 
 /// Shares the rows among threads. They end with the call, so there is no pool for a fork to leave behind.

@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use super::skeleton::{MAX_NODES, tag};
-use super::{Container, DType, Kind, MAX_DEPTH};
+use super::dtype::DType;
+use super::skeleton::{Container, Kind, MAX_DEPTH, MAX_NODES, tag};
 use crate::error::{Result, refuse};
 
 pub const MAX_ROW_BYTES: usize = 1 << 31;

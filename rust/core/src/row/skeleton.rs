@@ -10,8 +10,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::DType;
+use super::dtype::DType;
 use crate::error::{Error, Result};
 
 pub const MAX_DEPTH: usize = 64;
@@ -190,6 +191,18 @@ impl Node {
     }
 }
 
+/// If a row has entries of these names, only they count: others may be derived anew for each batch.
+const OBSERVED: [&str; 6] = ["observation", "observations", "observation_vector", "obs", "pixels", "state"];
+const COMPUTED: [&str; 3] = ["reward", "state_value", "state_action_value"];
+
+/// An entry that a row has both at its root and under `next`.
+pub(crate) struct Witness {
+    pub name: u64,
+    /// Its two leaves.
+    pub leaves: [usize; 2],
+    pub is_float: bool,
+}
+
 pub(crate) struct Skeleton {
     pub bytes: Vec<u8>,
     pub root: Node,
@@ -199,7 +212,7 @@ pub(crate) struct Skeleton {
     paths: OnceCell<Vec<(Path, bool)>>,
     blanks: OnceCell<Vec<Blank>>,
     by_path: OnceCell<HashMap<Path, usize>>,
-    pub witnesses: OnceCell<Vec<crate::write::continuity::Witness>>,
+    witnesses: OnceCell<Vec<Witness>>,
 }
 
 impl Skeleton {
@@ -255,6 +268,26 @@ impl Skeleton {
 
     pub fn blanks(&self) -> &[Blank] {
         self.blanks.get_or_init(|| self.root.blanks())
+    }
+
+    /// The entries that can show whether one row goes on where another stopped.
+    pub fn witnesses(&self) -> &[Witness] {
+        self.witnesses.get_or_init(|| {
+            let witness =
+                |(own, (path, _)): (&Leaf, &(Path, bool))| {
+                    let next = self.find(&path.next()).filter(|next| next.dtype == own.dtype)?;
+                    let name = xxh3_64_with_seed(path.to_string().as_bytes(), own.dtype as u64);
+                    let is_float = matches!(own.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
+                    (own.dtype != DType::Bool && !COMPUTED.iter().any(|name| path.has(name)))
+                        .then_some(Witness { name, leaves: [own.index, next.index], is_float })
+                };
+            let first = |only_observed: bool| -> Vec<_> {
+                let counts = |path: &Path| !only_observed || OBSERVED.iter().any(|name| path.has(name));
+                let entries = self.leaves.iter().zip(self.paths()).filter(|(_, (path, _))| counts(path));
+                entries.filter_map(witness).take(16).collect()
+            };
+            Some(first(true)).filter(|observed| !observed.is_empty()).unwrap_or_else(|| first(false))
+        })
     }
 
     pub fn find(&self, path: &Path) -> Option<&Leaf> {

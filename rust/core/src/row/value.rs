@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::skeleton::{Leaf, Names, Node};
-use super::{Container, DType, Key, Kind, Number};
+use super::dtype::{DType, Number};
+use super::skeleton::{Container, Key, Kind, Leaf, Names, Node};
 use crate::buffer::Buffer;
 use crate::error::Result;
 

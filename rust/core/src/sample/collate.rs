@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::Collation;
 use super::ragged::{Ragged, Row};
+use super::request::Collation;
 use crate::error::{Result, refuse};
 use crate::row::skeleton::{Leaf, Names, Node};
 use crate::row::{Array, Container, DType, Key, Kind, Number, Path, Value, shape};

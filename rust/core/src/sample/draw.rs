@@ -9,9 +9,10 @@ use std::time::Duration;
 use rand::RngExt;
 
 use super::reader::Reader;
-use super::{Random, nothing_stored};
+use super::request::nothing_stored;
 use crate::buffer::afford;
 use crate::error::{Error, Result};
+use crate::random::Random;
 use crate::table::ring::Ticket;
 use crate::table::tree::{Remainder, Tree};
 

@@ -1,122 +1,19 @@
 //! Drawing without replacement: one shared cursor over a keyed permutation of the slots.
-//!
-//! An epoch's id is a 24-bit key, which alone decides the order, under an 8-bit serial number.
 
-use std::sync::atomic::{AtomicU64, Ordering::*};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rand::Rng;
 
 use super::draw::nothing_to_draw;
-use super::reader::{Patience, Reader};
-use super::{Random, nothing_stored};
+use super::reader::Reader;
+use super::request::nothing_stored;
 use crate::buffer::afford;
 use crate::error::{Error, Result};
-use crate::table::Table;
-use crate::table::header::{LANES, Lane};
-use crate::table::ring::{Ring, Ticket};
-
-const KEY: u32 = 0xFF_FFFF;
-
-/// An epoch's id, and a number that belongs to that epoch.
-#[derive(Clone, Copy, PartialEq)]
-struct Tagged(u32, u32);
-
-impl Tagged {
-    fn load(word: &AtomicU64) -> Self {
-        let word = word.load(SeqCst);
-        Self((word >> 32) as u32, word as u32)
-    }
-
-    fn bits(self) -> u64 {
-        u64::from(self.0) << 32 | u64::from(self.1)
-    }
-
-    fn replace(self, word: &AtomicU64, new: Self) -> bool {
-        word.compare_exchange(self.bits(), new.bits(), SeqCst, SeqCst).is_ok()
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Progress {
-    pub id: u32,
-    pub size: usize,
-    /// Slots not yet handed out.
-    pub left: usize,
-}
-
-impl Lane {
-    /// The cursor word and the epoch. In this order, the cursor is never of a later epoch.
-    fn state(&self) -> (Tagged, Progress) {
-        let (cursor, Tagged(id, size)) = (Tagged::load(&self.cursor), Tagged::load(&self.epoch));
-        let done = if cursor.0 == id { cursor.1 } else { 0 };
-        (cursor, Progress { id, size: size as usize, left: size.saturating_sub(done) as usize })
-    }
-
-    /// Starts an epoch over the slots filled now, unless somebody has already replaced `ended`.
-    fn begin(&self, ring: Ring, ended: Progress, key: u32) {
-        let window = ring.window();
-        let mut id = (ended.id | KEY).wrapping_add(1) | key & KEY;
-        while [&self.cursor, &self.base].iter().any(|word| Tagged::load(word).0 == id) {
-            id = id.wrapping_add(KEY + 1);
-        }
-        Tagged(ended.id, ended.size as u32)
-            .replace(&self.epoch, Tagged(id, (window.end - window.start) as u32));
-    }
-
-    /// The epoch's first slot, which whoever asks first fixes. None if the epoch has been replaced.
-    fn base(&self, ring: Ring, id: u32) -> Option<usize> {
-        loop {
-            let base = Tagged::load(&self.base);
-            if base.0 == id {
-                return Some(base.1 as usize);
-            }
-            if Tagged::load(&self.epoch).0 != id {
-                return None;
-            }
-            let window = ring.window();
-            let full = window.end - window.start == ring.capacity;
-            base.replace(
-                &self.base,
-                Tagged(id, if full { 0 } else { ring.slot_of(Ticket(window.start)) as u32 }),
-            );
-        }
-    }
-
-    /// Hands out up to `count` positions of epoch `id`. None once it has ended.
-    fn claim(&self, id: u32, count: usize) -> Option<std::ops::Range<usize>> {
-        loop {
-            let (cursor, now) = self.state();
-            if now.id != id || now.left == 0 {
-                return None;
-            }
-            let start = now.size - now.left;
-            let end = start + count.min(now.left);
-            if cursor.replace(&self.cursor, Tagged(id, end as u32)) {
-                return Some(start..end);
-            }
-        }
-    }
-
-    /// Ends the current epoch.
-    pub fn abandon(&self) {
-        self.claim(self.state().1.id, usize::MAX);
-    }
-
-    /// Replaces the current epoch by none.
-    pub fn reset(&self) {
-        self.epoch.store(Tagged((self.state().1.id | KEY).wrapping_add(1), 0).bits(), SeqCst);
-    }
-
-    pub fn copy_from(&self, other: &Self) {
-        let (cursor, saved) = other.state();
-        if saved.size > 0 {
-            self.cursor.store(cursor.bits(), SeqCst);
-            self.base.store(other.base.load(SeqCst), SeqCst);
-            self.epoch.store(Tagged(saved.id, saved.size as u32).bits(), SeqCst);
-        }
-    }
-}
+use crate::random::Random;
+use crate::table::epoch::KEY;
+use crate::table::patience::Patience;
+use crate::table::{Lane, Table};
 
 /// A bijection on `0..size`: a Feistel network on the next power of two, repeated until it lands inside.
 struct Permutation {
@@ -172,13 +69,13 @@ impl Permutation {
 /// Fills the reader from one epoch. False if the request's epoch has no batch left.
 pub(super) fn fill(
     reader: &mut Reader,
-    lane: usize,
+    lane: Lane,
     shuffle: bool,
     drop_last: bool,
     random: &mut Random,
 ) -> Result<bool> {
-    let (ring, claimed) = (reader.ring, reader.ring.table.claimed(lane % LANES));
-    let lane = &ring.header.lanes[lane % LANES];
+    let (ring, claimed) = (reader.ring, reader.ring.table.claimed(lane));
+    let lane = ring.table.epoch(lane);
     reader.patience = Patience::new(Duration::from_millis(2));
     // After a collation that had to be repeated, the reader already has what is left of its rows.
     if reader.missing() < reader.wanted && (!drop_last || reader.missing() == 0) {
@@ -187,7 +84,7 @@ pub(super) fn fill(
     let (mut slots, mut examined) = (Vec::new(), 0);
     loop {
         reader.clear();
-        let mut epoch = lane.state().1;
+        let mut epoch = lane.progress();
         match reader.request.epoch {
             Some(id) if id != epoch.id || epoch.size > ring.capacity as usize => return Ok(false),
             Some(_) => {}
@@ -195,7 +92,7 @@ pub(super) fn fill(
             // Only in a damaged file is an epoch larger than its table.
             None if epoch.left == 0 || epoch.size > ring.capacity as usize => {
                 lane.begin(ring, epoch, random.next_u32());
-                epoch = lane.state().1;
+                epoch = lane.progress();
             }
             None => {}
         }
@@ -241,41 +138,17 @@ pub(super) fn fill(
 }
 
 impl Table {
-    pub fn progress(&self, lane: usize) -> Progress {
-        self.header().lanes[lane % LANES].state().1
-    }
-
-    /// Where a lane's epoch stands, for `rewind`: its id, the slots left, and those this process has taken.
-    pub fn bookmark(&self, lane: usize) -> (u32, usize, usize) {
-        let progress = self.progress(lane);
-        (progress.id, progress.left, self.claimed(lane % LANES).load(SeqCst))
-    }
-
-    /// Gives back the slots taken since a `bookmark`, unless another process has taken some too.
-    pub fn rewind(&self, lane: usize, (id, left, claimed): (u32, usize, usize)) -> Result<()> {
-        self.require_writable()?;
-        let ours = self.claimed(lane % LANES).load(SeqCst).wrapping_sub(claimed);
-        let lane = &self.header().lanes[lane % LANES];
-        let (cursor, now) = lane.state();
-        if now.id == id && left <= now.size && left.checked_sub(now.left) == Some(ours) {
-            cursor.replace(&lane.cursor, Tagged(id, (now.size - left) as u32));
-        }
-        Ok(())
-    }
-
     /// The id of the epoch for a new iterator: the current one if it has `needed` slots left, or else a new one.
     ///
     /// The `worker`s of one `DataLoader` pass give the same `key`, and join one epoch even after it has ended.
     /// A worker that has been in that epoch before belongs to a later pass.
-    pub fn join_epoch(&self, lane: usize, key: u64, needed: usize, worker: Option<usize>) -> Result<u32> {
+    pub fn join_epoch(&self, lane: Lane, key: u64, needed: usize, worker: Option<usize>) -> Result<u32> {
         self.require_writable()?;
         let ring = self.ring()?.filter(|ring| !ring.window().is_empty()).ok_or_else(nothing_stored)?;
-        let (lane, key) = (
-            &ring.header.lanes[lane % LANES],
-            <Random as rand::SeedableRng>::seed_from_u64(key).next_u32() & KEY,
-        );
+        let (lane, key) =
+            (ring.table.epoch(lane), <Random as rand::SeedableRng>::seed_from_u64(key).next_u32() & KEY);
         let joined = worker.map(|worker| &lane.joined[worker % lane.joined.len()]);
-        let epoch = lane.state().1;
+        let epoch = lane.progress();
         let fits = match joined {
             Some(joined) => epoch.id & KEY == key && joined.load(SeqCst) != epoch.id,
             None => epoch.left >= needed.max(1) && epoch.size <= ring.capacity as usize,
@@ -283,7 +156,7 @@ impl Table {
         if !fits {
             lane.begin(ring, epoch, key);
         }
-        let id = if fits { epoch.id } else { lane.state().1.id };
+        let id = if fits { epoch.id } else { lane.progress().id };
         joined.inspect(|joined| joined.store(id, SeqCst));
         Ok(id)
     }

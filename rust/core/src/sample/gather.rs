@@ -2,9 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::Request;
-use super::slices::Walk;
-use super::steps::{After, Context, Steps};
+use super::request::Request;
+use super::steps::{After, Context, Steps, Walk};
 use crate::error::{Result, refuse};
 use crate::row::{Array, DType, Key, Kind, Number, Path, Value};
 use crate::table::Field;

@@ -4,29 +4,27 @@ use std::sync::Arc;
 
 use crate::error::{During, Error, Result};
 use crate::os::Share;
-use crate::table::header::LANES;
-use crate::table::{Table, locks};
+use crate::table::{LANES, Lane, Table, locks};
 
 /// Keeps a lane from being given to another sampler.
 pub struct Lease {
     // Dropped before the table, whose descriptor it may use.
     share: Share,
     table: Arc<Table>,
-    pub lane: usize,
+    pub lane: Lane,
 }
 
 impl Lease {
     /// Joins whoever has `lane`.
-    pub fn join(table: &Arc<Table>, lane: usize) -> Result<Self> {
-        let lane = lane % LANES;
-        let share = Share::new(table.file(), locks::lane(lane))
+    pub fn join(table: &Arc<Table>, lane: Lane) -> Result<Self> {
+        let share = Share::new(table.file(), locks::lane(lane.index()))
             .during(|| "Cannot lock an epoch of the table".into())?;
         Ok(Self { share, table: table.clone(), lane })
     }
 
     /// The first lane that nobody has, counting round from `first`.
-    pub fn take(table: &Arc<Table>, first: usize) -> Result<Self> {
-        for lane in (0..LANES).map(|step| first % LANES + step) {
+    pub fn take(table: &Arc<Table>, first: Lane) -> Result<Self> {
+        for lane in (0..LANES).map(|step| Lane::from(first.index() + step)) {
             // Locking comes before looking, so two that race can both pass a lane over, but not both keep it.
             let lease = Self::join(table, lane)?;
             if lease.share.is_alone() {
@@ -40,6 +38,6 @@ impl Lease {
 
     /// Forgets the epoch of the lane's last sampler.
     pub fn reset(&self) -> Result<()> {
-        self.table.require_writable().map(|()| self.table.header().lanes[self.lane].reset())
+        self.table.require_writable().map(|()| self.table.epoch(self.lane).reset())
     }
 }

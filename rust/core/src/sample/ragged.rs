@@ -6,13 +6,12 @@
 
 use std::rc::Rc;
 
-use super::Collation;
-use super::collate::Collator;
 use crate::buffer::afford;
 use crate::error::{Error, Result};
 use crate::row::skeleton::{Leaf, Skeleton};
 use crate::row::{Array, Value, shape};
-use crate::table::arena::{Blob, SEGMENT};
+use crate::table::arena::Blob;
+use crate::table::local::SEGMENT;
 use crate::table::ring::{Pick, Ring};
 
 pub(super) struct Row {
@@ -128,17 +127,16 @@ impl<'a> Ragged<'a> {
         })
     }
 
-    /// The batch and any masks that have no place in it. None if it must be read again.
-    pub fn finish(
+    /// The batch that `collate` makes of the rows. None if they must be read again.
+    pub fn finish<T>(
         &mut self,
         picks: &[Pick],
-        batch: &[usize],
-        collation: Collation,
-    ) -> Result<Option<(Value, Option<Value>)>> {
+        collate: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<Option<T>> {
         self.rows.truncate(picks.len());
         // Rows that do not stack become an array for each leaf.
         afford(self.offsets.len(), 256)?;
-        let collated = Collator::new(self, batch, collation).run();
+        let collated = collate(self);
         if self.careful || self.ring.is_intact(picks) {
             return collated.map(Some);
         }

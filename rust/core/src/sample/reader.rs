@@ -1,56 +1,21 @@
 //! Turning chosen slots into a batch of whole rows, and turning down those that do not hold one.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::collate::Collator;
 use super::gather::Gather;
 use super::ragged::Ragged;
-use super::slices::Walk;
-use super::{Batch, Collation, Order, Random, Recipe, Request};
+use super::request::{Batch, Collation, Order, Recipe, Request};
+use super::steps::Walk;
 use crate::buffer::afford;
 use crate::error::{Result, refuse};
+use crate::random::Random;
 use crate::row::{Array, DType, MAX_BATCH};
+use crate::table::patience::Patience;
 use crate::table::ring::{Pick, Ring};
-use crate::table::stamp::Stamp;
 
 /// Rows copied between two checks of their stamps.
 const BLOCK: usize = 32;
-
-/// A short, bounded wait for slots that are being written. It is one allowance for a whole call.
-pub(crate) struct Patience(Duration);
-
-impl Patience {
-    pub fn new(allowance: Duration) -> Self {
-        Self(allowance)
-    }
-
-    /// Lets another thread run, unless the allowance is spent.
-    fn pauses(&mut self) -> bool {
-        let left = !self.0.is_zero();
-        if left {
-            let start = Instant::now();
-            std::thread::yield_now();
-            self.0 = self.0.saturating_sub(start.elapsed().max(Duration::from_micros(2)));
-        }
-        left
-    }
-
-    /// Whether to look at `slot` again, which had no row a moment ago.
-    pub fn waits_for(&mut self, ring: Ring, slot: usize) -> bool {
-        if self.0.is_zero() {
-            return false;
-        }
-        let window = ring.window();
-        let coming = match Stamp::load(ring.stamp(slot)).holder() {
-            Some(holder) => ring.table.is_alive(holder),
-            // Its new ticket may have been claimed by a writer that has not reached it yet.
-            None => {
-                ring.observe(slot, window.start).is_some()
-                    || ring.table.patrol().is_ok_and(|busy| busy.is_some())
-            }
-        };
-        coming && self.pauses()
-    }
-}
 
 enum Sink<'a> {
     Fixed(Gather<'a>),
@@ -228,7 +193,9 @@ impl<'a> Reader<'a> {
         let shape = if timed { vec![self.chosen.len(), self.len] } else { vec![self.rows.len()] };
         let (mut value, masks) = match &mut self.sink {
             Sink::Fixed(gather) => (gather.finish(&shape)?, None),
-            Sink::Ragged(ragged) => match ragged.finish(&self.rows, &shape, self.request.collation)? {
+            Sink::Ragged(ragged) => match ragged
+                .finish(&self.rows, |rows| Collator::new(rows, &shape, self.request.collation).run())?
+            {
                 Some(collated) => collated,
                 None => {
                     let (chosen, masses) = (self.chosen.clone(), self.masses.clone());

@@ -3,10 +3,11 @@
 use rand::RngExt;
 use serde::Deserialize;
 
-use super::{Random, Steps};
+use super::steps::Walk;
 use crate::error::{Result, refuse};
+use crate::random::Random;
 use crate::row::{Array, Key, Kind, Path, Value};
-use crate::table::ring::{Pick, Ring, Ticket};
+use crate::table::ring::{Pick, Ticket};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -112,14 +113,6 @@ impl Slicing {
         self.slice_end_key.iter().try_for_each(|key| create(value, &key.0, &column, last))?;
         self.mask_key.iter().try_for_each(|key| create(value, &key.0, shape, real))
     }
-}
-
-/// A look along the links, among the rows that were live when it began.
-#[derive(Clone, Copy)]
-pub(super) struct Walk<'a> {
-    pub ring: Ring<'a>,
-    pub steps: &'a Steps,
-    pub oldest: u64,
 }
 
 impl Walk<'_> {

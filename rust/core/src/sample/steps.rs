@@ -2,11 +2,10 @@
 
 use serde::Deserialize;
 
-use super::slices::Walk;
 use crate::row::Path;
 use crate::table::arena::Blob;
 use crate::table::links::Next;
-use crate::table::ring::Pick;
+use crate::table::ring::{Pick, Ring};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -41,6 +40,14 @@ pub(super) struct Context {
     /// Where the sampled row is among them.
     pub own: usize,
     pub after: After,
+}
+
+/// A look along the links, among the rows that were live when it began.
+#[derive(Clone, Copy)]
+pub(super) struct Walk<'a> {
+    pub ring: Ring<'a>,
+    pub steps: &'a Steps,
+    pub oldest: u64,
 }
 
 impl Walk<'_> {

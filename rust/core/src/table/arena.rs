@@ -6,20 +6,19 @@
 //! points into, and then grows the file so that a sixteenth is free. So a sweep's cost is spread over a
 //! sixteenth of the rows, and no kill can leak anything.
 
-use std::sync::atomic::{AtomicUsize, Ordering::*};
+use std::sync::atomic::Ordering::*;
 
-use once_cell::race::OnceBox;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::links::Next;
-use super::ring::Ring;
+use super::local::{Cursor, SEGMENT};
+use super::ring::{Pick, Ring};
 use super::stamp::{Holder, Stamp};
 use crate::buffer::afford;
 use crate::error::{Error, Result};
 use crate::fork::lock;
 use crate::memory::Mapping;
 
-pub(crate) const SEGMENT: usize = 1 << 16;
 /// A segment starts with its stamp, the number of the segment that continues it, and how full it is.
 const NEXT: usize = 8;
 const FILL: usize = 16;
@@ -32,33 +31,6 @@ pub(crate) struct Blob {
     pub position: u64,
     pub len: u32,
     pub hash: u32,
-}
-
-/// Mappings of the arena, each four times as long as the last. They reach past the end of the file, and old
-/// ones stay until the table closes, so growth never moves memory under another thread.
-#[derive(Default)]
-pub(crate) struct Windows {
-    maps: [OnceBox<Mapping>; 13],
-    /// One more than the index of the longest mapping.
-    longest: AtomicUsize,
-    /// How many segments the file is known to hold.
-    known: AtomicUsize,
-}
-
-impl Windows {
-    pub fn flush(&self) -> Result<()> {
-        let len = self.known.load(Acquire) * SEGMENT;
-        let longest = self.maps.iter().rev().find_map(OnceBox::get).filter(|_| len > 0);
-        longest.map_or(Ok(()), |map| map.flush_start(len))
-    }
-}
-
-/// A segment that this process holds, and where its free part starts.
-pub(super) struct Cursor {
-    segment: usize,
-    held: Stamp,
-    fill: usize,
-    lasting: bool,
 }
 
 /// Appends blobs for one write. Drop it after their rows are published.
@@ -136,6 +108,14 @@ impl<'a> Ring<'a> {
     pub fn needed_blob(&self, slot: usize) -> Option<Blob> {
         let replaced = self.layout.next != 0 && matches!(self.next(slot), Next::Row { same: true, .. });
         (self.layout.blob != 0 && !replaced).then(|| self.blob(slot)).filter(|blob| blob.position != 0)
+    }
+
+    /// Whether the row's `next` values are stored once, and the write that was to bring them has not.
+    pub fn lacks_next_values(&self, row: Pick) -> bool {
+        self.layout.blob != 0
+            && self.layout.next != 0
+            && self.needed_blob(row.slot).is_none()
+            && self.successor(row, 0).is_none()
     }
 
     /// Calls `visit` with each piece of the first `len` bytes at `position`. Garbage in gives an error or

@@ -9,10 +9,10 @@ use std::sync::atomic::Ordering::*;
 
 use super::copy::Extent;
 use super::directory::{FILE_NAME, make_directory, require_closed, sync_directory};
-use super::header::{Identity, LANES};
+use super::file::{Table, file_id};
+use super::header::{Identity, LANES, Lane};
 use super::ring::{Ring, Ticket};
 use super::schema::{Schema, Settings};
-use super::{Table, file_id};
 use crate::error::{During, Error, Result, refuse};
 use crate::os;
 
@@ -23,7 +23,7 @@ impl Table {
 
     /// Replaces this table's rows, counts and epochs by those of `source`. Returns how many rows it copied.
     /// The two `lanes` change places.
-    fn copy_from(&self, source: &Table, extent: &Extent, lanes: [usize; 2]) -> Result<u64> {
+    fn copy_from(&self, source: &Table, extent: &Extent, lanes: [Lane; 2]) -> Result<u64> {
         let (header, saved) = (self.header(), source.header());
         let Some(from) = source.ring()? else { return self.clear(true).map(|()| 0) };
         let form = &from.body.schema.form;
@@ -66,8 +66,8 @@ impl Table {
         let copied = ring.copy_from(from.with_layout(&layout), extent, holder)?;
         if extent.keeps_slots(self.capacity()) || header.home_capacity.get() != 0 {
             let mut order: [usize; LANES] = std::array::from_fn(|lane| lane);
-            order.swap(lanes[0] % LANES, lanes[1] % LANES);
-            header.lanes.iter().zip(order).for_each(|(lane, from)| lane.copy_from(&saved.lanes[from]));
+            order.swap(lanes[0].index(), lanes[1].index());
+            header.epochs.iter().zip(order).for_each(|(epoch, from)| epoch.copy_from(&saved.epochs[from]));
         }
         header.pickled.fetch_or(saved.pickled.load(Acquire), SeqCst);
         for (own, saved) in [
@@ -93,7 +93,7 @@ impl Table {
             blank.header().home_capacity.raise(extent.home_capacity);
             blank.header().home_first.raise(extent.home_first);
         }
-        let copied = blank.copy_from(self, extent, [0, 0])?;
+        let copied = blank.copy_from(self, extent, [Lane::default(); 2])?;
         if copied < stored / 2 && stored >= 16 {
             return Err(Error::Busy(format!(
                 "Only {copied} of {stored} rows could be copied before writers evicted them, so nothing was \
@@ -152,7 +152,7 @@ impl Table {
 
     /// Replaces the rows by those of `checkpoint`, after checking all of it. `lanes` are those of the restoring
     /// sampler and of the saved one, whose epoch it gets.
-    pub fn restore(&self, checkpoint: &Table, lanes: [usize; 2]) -> Result<()> {
+    pub fn restore(&self, checkpoint: &Table, lanes: [Lane; 2]) -> Result<()> {
         if self.id()? == checkpoint.id()? {
             return Ok(());
         }

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use super::arena::{Blob, Log};
 use super::links::Next;
+use super::patience::Patience;
 use super::ring::{Pick, Ring, Ticket};
 use super::stamp::Holder;
 use super::tree::Leaf;
 use crate::error::Result;
-use crate::sample::Patience;
 use crate::update::update;
 
 /// The tickets that a copy covers, and where their rows belong.

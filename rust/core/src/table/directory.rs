@@ -8,8 +8,11 @@ use std::sync::Arc;
 
 use tempfile::TempPath;
 
+use super::file::{Table, file_id};
 use super::header::Identity;
-use super::{Settings, Table, already_open, file_id, locks};
+use super::locks;
+use super::open::already_open;
+use super::schema::Settings;
 use crate::error::{During, Error, Result};
 use crate::os::{self, Lock};
 
@@ -139,23 +142,6 @@ impl Table {
             ring.check_arena_length()?;
         }
         Ok((table.register()?, dropped))
-    }
-
-    /// Shows others that the table is open.
-    pub(super) fn announce(&self) -> Result<()> {
-        self.announce_boot()?;
-        match os::try_lock(&self.file, locks::OPEN, Lock::Shared).during(|| "Cannot lock the table".into())? {
-            true => Ok(()),
-            false => Err(Error::Busy("Another process is replacing this table.".into())),
-        }
-    }
-
-    /// Undoes `announce` for a finished checkpoint, so that the next save can replace it whatever becomes of
-    /// this process.
-    pub(super) fn withdraw(&self) -> Result<()> {
-        os::try_lock(&self.file, locks::OPEN, Lock::Released)
-            .map(drop)
-            .during(|| "Cannot unlock the table".into())
     }
 
     /// `flush`, and the directory entry that leads to the file.

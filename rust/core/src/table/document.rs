@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::*;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Table;
+use super::file::{Body, Table, truncated};
 use super::header::HEADER_LEN;
-use super::schema::{Form, Layout, PAGE, Schema, Settings};
-use crate::error::{Error, Result, refuse};
+use super::local::Windows;
+use super::schema::{Field, Form, Layout, Level, PAGE, Schema, Settings};
+use crate::error::{During, Error, Result, refuse};
 use crate::memory::Mapping;
 use crate::update::update;
 
@@ -108,6 +109,50 @@ impl Table {
                 return Ok(true);
             }
         }
+    }
+
+    #[inline]
+    pub(super) fn body(&self) -> Result<Option<&Body>> {
+        if let Some(body) = self.body.get() {
+            return Ok(Some(body));
+        }
+        let place = self.place();
+        if !place.is_sealed() {
+            return Ok(None);
+        }
+        let load = || {
+            let document = self.document(place)?;
+            let schema =
+                (document.form.and_then(|form| Schema::new(self.identity, document.settings, form).ok()))
+                    .filter(|schema| Some(&schema.layout) == document.layout.as_ref())
+                    .ok_or_else(|| Error::damaged("its layout does not follow from its fields"))?;
+            let (start, len, found) = (place.body(), schema.layout.arena, self.file_len()?);
+            if found < start + len {
+                return Err(truncated(found, start + len));
+            }
+            let map = Mapping::new(&self.file, start, len, self.writable)?;
+            let levels = Level::all(schema.layout.tree, self.capacity() as usize);
+            Ok(Box::new(Body { schema, start, map, arena: Windows::default(), levels }))
+        };
+        self.body.get_or_try_init(load).map(Some)
+    }
+
+    /// A fixed table's fields, and the address and length of the body in which their offsets count.
+    pub fn fields(&self) -> Result<Option<(&[Field], *mut u8, usize)>> {
+        Ok(self.body()?.map(|body| (&body.schema.layout.fields[..], body.map.pointer(0, 0), body.map.len())))
+    }
+
+    /// Makes every row written so far survive a power loss.
+    pub fn flush(&self) -> Result<()> {
+        if !self.identity.checksums {
+            return Ok(());
+        }
+        if let Some(body) = self.body()? {
+            body.arena.flush()?;
+            body.map.flush()?;
+        }
+        self.control.flush()?;
+        self.file.sync_all().during(|| "Cannot flush the table".into())
     }
 
     pub fn settings(&self) -> Result<Settings> {

@@ -4,14 +4,13 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::floor::Floor;
+use super::guarded::Floor;
 use super::stamp::SEATS;
 use crate::error::{Error, Result};
 use crate::memory::Shared;
 
 pub const FORMAT_VERSION: u32 = 1;
 pub const MAX_CAPACITY: u64 = 1 << 31;
-pub(crate) const MAX_TICKET: u64 = 1 << 52;
 pub const LANES: usize = 16;
 const MAGIC: [u8; 8] = *b"RLRSTABL";
 const CHECKSUMS: u32 = 1;
@@ -127,15 +126,32 @@ pub(crate) struct Header {
     pub home_first: Floor,
     _reserved: [AtomicU64; 467],
 
-    pub lanes: [Lane; LANES],
+    pub epochs: [Epoch; LANES],
     pub seats: [Seat; SEATS],
+}
+
+/// Which of a table's epochs a sampler without replacement draws from. It is always below [`LANES`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(from = "usize")]
+pub struct Lane(usize);
+
+impl From<usize> for Lane {
+    fn from(number: usize) -> Self {
+        Self(number % LANES)
+    }
+}
+
+impl Lane {
+    pub fn index(self) -> usize {
+        self.0
+    }
 }
 
 /// The epoch of one sampler without replacement. Each word has the epoch's id in its high half.
 #[repr(C)]
-pub(crate) struct Lane {
+pub(crate) struct Epoch {
     /// How many slots the epoch covers.
-    pub epoch: AtomicU64,
+    pub size: AtomicU64,
     /// How many of them are handed out. One with another id stands for zero.
     pub cursor: AtomicU64,
     /// The first slot.
@@ -160,5 +176,5 @@ pub(crate) struct Seat {
 unsafe impl Shared for Header {}
 
 pub(crate) const HEADER_LEN: usize = size_of::<Header>();
-const _: () = assert!(HEADER_LEN == 151_552 && std::mem::offset_of!(Header, lanes) == 4096);
+const _: () = assert!(HEADER_LEN == 151_552 && std::mem::offset_of!(Header, epochs) == 4096);
 const _: () = assert!(cfg!(target_endian = "little") && usize::BITS == 64);

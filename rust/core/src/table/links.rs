@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU32;
 
-use super::floor::guard;
+use super::guarded::guard;
 use super::ring::{Pick, Ring, Ticket};
 use crate::sync::{AtomicU64, Ordering::*};
 
@@ -95,14 +95,6 @@ impl<'a> Ring<'a> {
         let slot = if slot < self.capacity as usize { slot } else { slot - self.capacity as usize };
         self.observe(slot, oldest)
             .filter(|next| next.ticket == ticket && u64::from(self.back(slot).load(Relaxed)) == distance)
-    }
-
-    /// Whether the row's `next` values are stored once, and the write that was to bring them has not.
-    pub fn lacks_next_values(&self, row: Pick) -> bool {
-        self.layout.blob != 0
-            && self.layout.next != 0
-            && self.needed_blob(row.slot).is_none()
-            && self.successor(row, 0).is_none()
     }
 
     pub fn starts_episode(&self, row: Pick) -> bool {

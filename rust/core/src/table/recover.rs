@@ -6,25 +6,17 @@
 
 use std::sync::atomic::Ordering::*;
 
-use super::Table;
-use super::arena::SEGMENT;
-use super::floor::is_guarded;
+use super::file::Table;
+use super::guarded::is_guarded;
 use super::links::Next;
+use super::local::SEGMENT;
 use super::locks;
 use super::ring::Ring;
 use super::stamp::Stamp;
 use crate::error::{During, Error, Result};
-use crate::os::{self, Lock};
+use crate::os;
 
 impl Table {
-    /// Shows others in which boot this process runs, and returns that boot's id.
-    pub(super) fn announce_boot(&self) -> Result<u64> {
-        let boot = os::boot_id().during(|| "Cannot read the boot id".into())?;
-        os::try_lock(&self.file, locks::boot(boot), Lock::Shared)
-            .during(|| "Cannot lock the table".into())?;
-        Ok(boot)
-    }
-
     /// Refuses a table that is open under another boot id. No power was lost there, and recovery would take
     /// slots from live writers. It announces before it looks, so of two that race at most one goes on.
     pub(super) fn require_one_machine(&self) -> Result<()> {

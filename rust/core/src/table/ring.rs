@@ -5,12 +5,11 @@ use std::sync::atomic::AtomicU32;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::file::{Body, Table};
 use super::header::Header;
-use super::schema::Layout;
+use super::schema::{Layout, Schema, Settings};
 use super::stamp::{Holder, Stamp};
-use super::{Body, Table};
 use crate::error::Result;
-use crate::fork::lock;
 use crate::memory::Mapping;
 use crate::sync::{AtomicU64, Ordering::*};
 use crate::update::update;
@@ -27,11 +26,12 @@ pub(crate) struct Pick {
     pub stamp: Stamp,
 }
 
-/// The tickets that this process found without a row, when `doubts` last changed.
-#[derive(Default)]
-pub(super) struct Holes {
-    doubts: Option<u64>,
-    tickets: Vec<u64>,
+/// The window. A row that is a lap behind the head has expired, even if its slot was skipped.
+#[inline]
+pub(super) fn live_tickets(header: &Header, capacity: u64) -> Range<u64> {
+    let floor = header.origin.get().max(header.evicted.get());
+    let head = header.head.load(SeqCst).max(floor);
+    floor.max(head.saturating_sub(capacity))..head
 }
 
 #[derive(Clone, Copy)]
@@ -56,12 +56,9 @@ impl<'a> Ring<'a> {
         Self { layout, ..self }
     }
 
-    /// The live tickets. A row that is a lap behind the head has expired, even if its slot was skipped.
     #[inline]
     pub fn window(&self) -> Range<u64> {
-        let floor = self.header.origin.get().max(self.header.evicted.get());
-        let head = self.header.head.load(SeqCst).max(floor);
-        floor.max(head.saturating_sub(self.capacity))..head
+        live_tickets(self.header, self.capacity)
     }
 
     /// How many slots have been used since the table was last emptied.
@@ -220,75 +217,23 @@ impl<'a> Ring<'a> {
         };
         all as u32
     }
-
-    /// The live tickets, less those that have no row. No shared count of rows is kept, because a kill
-    /// between a stamp and such a count would leave it wrong for ever.
-    fn len(&self) -> Result<u64> {
-        // In this order, a ticket without a row is seen as pending or as doubted, so this never overcounts.
-        let window = self.window();
-        let pending = self.table.patrol()?.unwrap_or(0);
-        let doubts = self.header.doubts.load(SeqCst);
-        let doubted = window.start..self.header.doubt_until.get().min(window.start + 2 * self.capacity);
-        let mut missing = 0;
-        if !doubted.is_empty() {
-            let mut holes = lock(&self.table.local.get().holes);
-            let is_hole = |&ticket: &u64| {
-                let row = || self.observe(self.slot_of(Ticket(ticket)), ticket);
-                ticket >= window.start && row().is_none_or(|row| self.lacks_next_values(row))
-            };
-            if holes.doubts == Some(doubts) {
-                holes.tickets.retain(is_hole);
-            } else {
-                *holes = Holes { doubts: Some(doubts), tickets: doubted.filter(is_hole).collect() };
-            }
-            missing = holes.tickets.iter().filter(|&&ticket| ticket < window.end).count() as u64;
-        }
-        Ok((window.end - window.start).saturating_sub(missing + pending))
-    }
-
-    /// Where the table can start afresh: the first ticket of a lap that nobody has begun.
-    pub(super) fn next_origin(&self) -> u64 {
-        self.header.slots_touched.fetch_max(self.used() as u64, SeqCst);
-        self.window().end.next_multiple_of(self.capacity)
-    }
-
-    /// Expires every row before `origin` in one atomic step.
-    pub(super) fn empty(&self, origin: u64) {
-        fail_point!("empty.decided");
-        self.header.origin.raise(origin);
-        fail_point!("empty.expired");
-        self.header.lanes.iter().for_each(|lane| lane.abandon());
-        self.header.largest.store(0, Relaxed);
-        self.rebuild_priorities(self.touched());
-        fail_point!("empty.tree_rebuilt");
-    }
 }
 
 impl Table {
-    /// How many rows are stored. Exact when no write is in flight, and otherwise not too high.
-    pub fn len(&self) -> Result<u64> {
-        self.ring()?.map_or(Ok(0), |ring| ring.len())
+    /// The rows, once the first write has fixed their form.
+    #[inline]
+    pub(crate) fn ring(&self) -> Result<Option<Ring<'_>>> {
+        Ok(self.body()?.map(|body| Ring::new(self, body)))
     }
 
-    pub fn is_empty(&self) -> Result<bool> {
-        Ok(self.len()? == 0)
-    }
-
-    /// How many slots have been used since the table was last emptied.
-    pub fn used(&self) -> Result<usize> {
-        Ok(self.ring()?.map_or(0, |ring| ring.used()))
-    }
-
-    /// Forgets every row, and with `counts` how many were written and sampled.
-    pub fn clear(&self, counts: bool) -> Result<()> {
-        let Some(ring) = self.ring()? else { return Ok(()) };
-        let _busy = self.busy(self.holder()?, 0);
-        ring.empty(ring.next_origin());
-        if counts {
-            ring.header.written.store(0, Relaxed);
-            ring.header.sampled.store(0, Relaxed);
-            ring.header.starved.store(0, Relaxed);
+    /// The rows, after fixing their form with `propose` if nobody has yet.
+    pub(crate) fn sealed_ring(&self, propose: impl Fn(Settings) -> Result<Schema>) -> Result<Ring<'_>> {
+        self.require_writable()?;
+        loop {
+            match self.ring()? {
+                Some(ring) => return Ok(ring),
+                None => self.seal(&propose)?,
+            }
         }
-        Ok(())
     }
 }

@@ -104,8 +104,24 @@ pub(crate) struct Schema {
 }
 
 /// How many blocks each level of the priority tree has, from the leaves up.
-pub(crate) fn tree_blocks(capacity: usize) -> impl Iterator<Item = usize> {
+fn tree_blocks(capacity: usize) -> impl Iterator<Item = usize> {
     std::iter::successors(Some(capacity.div_ceil(16)), |&blocks| (blocks > 1).then(|| blocks.div_ceil(16)))
+}
+
+/// Where one level of the priority tree is in the body.
+pub(crate) struct Level {
+    pub offset: usize,
+    pub blocks: usize,
+}
+
+impl Level {
+    pub fn all(mut offset: usize, capacity: usize) -> Vec<Self> {
+        let level = |blocks| {
+            offset += blocks * TREE_BLOCK;
+            Self { offset: offset - blocks * TREE_BLOCK, blocks }
+        };
+        tree_blocks(capacity).map(level).collect()
+    }
 }
 
 pub(crate) fn not_fixed(path: &Path) -> Error {

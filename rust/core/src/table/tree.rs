@@ -8,31 +8,17 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
 use rand::RngExt;
 
+use super::block::{Blocks, INFINITY, PRESENT};
 use super::header::Header;
-use super::lanes::{INFINITY, Lanes, PRESENT, Plain, Work, dispatch};
 use super::refresh::{Levels, refresh};
 use super::ring::Ring;
-use super::schema::{TREE_BLOCK, tree_blocks};
+use super::schema::{Level, TREE_BLOCK};
 use crate::memory::{LINE, Mapping};
-use crate::sample::Random;
+use crate::random::Random;
+use crate::simd::{Plain, dispatch};
 
 /// With this much in every slot of the largest table, the sums still fit an `f32`.
 pub(crate) const MAX_MASS: f32 = 1e28;
-
-pub(crate) struct Level {
-    offset: usize,
-    blocks: usize,
-}
-
-impl Level {
-    pub fn all(mut offset: usize, capacity: usize) -> Vec<Self> {
-        let level = |blocks| {
-            offset += blocks * TREE_BLOCK;
-            Self { offset: offset - blocks * TREE_BLOCK, blocks }
-        };
-        tree_blocks(capacity).map(level).collect()
-    }
-}
 
 /// A row's generation in the high half; in the low half its priority, with the sign bit set. Zero for none.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -145,9 +131,9 @@ impl<'a> Tree<'a> {
     }
 
     #[inline(always)]
-    fn totals(&self, lanes: impl Lanes, level: usize, block: usize) -> Totals {
+    fn totals(&self, simd: impl Blocks, level: usize, block: usize) -> Totals {
         let start = self.block(level, block);
-        Totals(lanes.totals(self.map.lanes(start), self.map.lanes(start + LINE), level == 0))
+        Totals(simd.totals(self.map.u32s(start), self.map.u32s(start + LINE), level == 0))
     }
 
     pub fn root(&self) -> Totals {
@@ -198,20 +184,20 @@ impl<'a> Tree<'a> {
         accepts: &mut impl FnMut(usize) -> Option<bool>,
     ) -> Option<()> {
         let children = if level == 0 { self.ring.capacity as usize } else { self.levels[level - 1].blocks };
-        let mut maxima: [u32; 16] = std::array::from_fn(|lane| match block * 16 + lane {
+        let mut maxima: [u32; 16] = std::array::from_fn(|place| match block * 16 + place {
             child if child >= children => 0,
             child => self.maximum(level, child).min(bound),
         });
         loop {
-            let (lane, &greatest) = maxima.iter().enumerate().max_by_key(|&(_, &greatest)| greatest)?;
+            let (place, &greatest) = maxima.iter().enumerate().max_by_key(|&(_, &greatest)| greatest)?;
             if greatest <= *best {
                 return Some(());
             } else if level > 0 {
-                self.search(level - 1, block * 16 + lane, bound, best, accepts)?;
-            } else if accepts(block * 16 + lane)? {
+                self.search(level - 1, block * 16 + place, bound, best, accepts)?;
+            } else if accepts(block * 16 + place)? {
                 *best = greatest;
             }
-            maxima[lane] = 0;
+            maxima[place] = 0;
         }
     }
 
@@ -234,7 +220,8 @@ impl<'a> Tree<'a> {
         slots.clear();
         slots.resize(count, 0);
         masses.resize(count, 0.0);
-        dispatch(Descent { tree: *self, random, nodes: slots, masses });
+        let (tree, nodes, found) = (*self, &mut slots[..], &mut masses[..]);
+        dispatch!(|simd| tree.descend(simd, random, nodes, found));
         if !masses.iter().all(|&mass| mass > 0.0) {
             let mut kept = masses.iter().map(|&mass| mass > 0.0);
             slots.retain(|_| kept.next() == Some(true));
@@ -277,7 +264,7 @@ impl<'a> Remainder<'a> {
         let (mut node, mut mass) = (slot, 0f32);
         for level in 0..self.tree.levels.len() {
             let block = self.tree.block(level, node / 16);
-            let masses = self.changed.entry(block).or_insert_with(|| self.tree.map.lanes(block));
+            let masses = self.changed.entry(block).or_insert_with(|| self.tree.map.u32s(block));
             masses[node % 16] = mass.to_bits();
             (node, mass) = (node / 16, masses.map(f32::from_bits).iter().sum());
         }
@@ -289,9 +276,9 @@ impl<'a> Remainder<'a> {
         let mut descend = || {
             (0..tree.levels.len()).rev().try_fold((0, 0.0), |(node, _), level| {
                 let block = (node < tree.levels[level].blocks).then(|| tree.block(level, node))?;
-                let masses = self.changed.get(&block).copied().unwrap_or_else(|| tree.map.lanes(block));
-                let lane = Plain.choose(masses, random.random());
-                Some((node * 16 + lane, f32::from_bits(masses[lane]))).filter(|&(_, mass)| mass > 0.0)
+                let masses = self.changed.get(&block).copied().unwrap_or_else(|| tree.map.u32s(block));
+                let place = Plain.choose(masses, random.random());
+                Some((node * 16 + place, f32::from_bits(masses[place]))).filter(|&(_, mass)| mass > 0.0)
             })
         };
         let found =
@@ -311,34 +298,26 @@ fn store(word: &AtomicU32, bits: u32) -> bool {
     differs
 }
 
-/// Takes each of `nodes` from the root down to a slot.
-struct Descent<'a> {
-    tree: Tree<'a>,
-    random: &'a mut Random,
-    nodes: &'a mut [u32],
-    masses: &'a mut [f32],
-}
-
-impl Work for Descent<'_> {
+impl Tree<'_> {
+    /// Takes each of `nodes` from the root down to a slot.
     #[inline(always)]
-    fn run(self, lanes: impl Lanes) {
-        let Self { tree, random, nodes, masses } = self;
+    fn descend(self, simd: impl Blocks, random: &mut Random, nodes: &mut [u32], masses: &mut [f32]) {
         let mut own = random.clone();
-        for level in (0..tree.levels.len()).rev() {
+        for level in (0..self.levels.len()).rev() {
             let last =
-                if level == 0 { tree.ring.capacity as usize } else { tree.levels[level - 1].blocks } - 1;
-            let (blocks, below) = (tree.block(level, 0), tree.block(level.saturating_sub(1), 0));
+                if level == 0 { self.ring.capacity as usize } else { self.levels[level - 1].blocks } - 1;
+            let (blocks, below) = (self.block(level, 0), self.block(level.saturating_sub(1), 0));
             for (node, mass) in nodes.iter_mut().zip(masses.iter_mut()) {
                 let block = blocks + *node as usize * TREE_BLOCK;
                 // A fresh number at each level: rounding cannot build up, nor a stale parent mislead.
-                let chosen = lanes.choose(tree.map.lanes(block), own.random());
+                let chosen = simd.choose(self.map.u32s(block), own.random());
                 let child = *node as usize * 16 + chosen;
                 *node = child.min(last) as u32;
                 if level > 0 {
-                    tree.map.prefetch_line(below + *node as usize * TREE_BLOCK);
+                    self.map.prefetch_line(below + *node as usize * TREE_BLOCK);
                 } else {
                     *mass = if child <= last {
-                        f32::from_bits(tree.map.lanes::<1>(block + 4 * chosen)[0])
+                        f32::from_bits(self.map.u32s::<1>(block + 4 * chosen)[0])
                     } else {
                         0.0
                     };
@@ -347,29 +326,19 @@ impl Work for Descent<'_> {
         }
         *random = own;
     }
-}
 
-/// Recomputes nodes above the lowest level.
-struct Parents<'a, F> {
-    tree: Tree<'a>,
-    level: usize,
-    nodes: &'a [u32],
-    changed: F,
-}
-
-impl<F: FnMut(u32)> Work for Parents<'_, F> {
+    /// Recomputes nodes above the lowest level.
     #[inline(always)]
-    fn run(mut self, lanes: impl Lanes) {
-        let (tree, level) = (self.tree, self.level);
-        for &node in self.nodes {
-            let Totals(bits) = tree.totals(lanes, level - 1, node as usize);
-            let words: &[AtomicU32; 48] = tree.map.at(tree.block(level, node as usize / 16));
-            let lane = node as usize % 16;
-            if store(&words[lane], bits[0])
-                | store(&words[16 + lane], bits[1])
-                | store(&words[32 + lane], bits[2])
+    fn recompute_parents(self, simd: impl Blocks, level: usize, nodes: &[u32], mut changed: impl FnMut(u32)) {
+        for &node in nodes {
+            let Totals(bits) = self.totals(simd, level - 1, node as usize);
+            let words: &[AtomicU32; 48] = self.map.at(self.block(level, node as usize / 16));
+            let place = node as usize % 16;
+            if store(&words[place], bits[0])
+                | store(&words[16 + place], bits[1])
+                | store(&words[32 + place], bits[2])
             {
-                (self.changed)(node);
+                changed(node);
             }
         }
     }
@@ -385,7 +354,8 @@ impl Levels for Tree<'_> {
     #[inline(always)]
     fn recompute(&self, level: usize, nodes: &[u32], mut changed: impl FnMut(u32)) {
         if level > 0 {
-            return dispatch(Parents { tree: *self, level, nodes, changed });
+            let tree = *self;
+            return dispatch!(|simd| tree.recompute_parents(simd, level, nodes, changed));
         }
         let shaping = self.shaping();
         // Rows of one write usually share their priority, and so the cost of its power.

@@ -6,12 +6,15 @@ use std::sync::atomic::Ordering::*;
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::arena::{Blob, SEGMENT};
-use super::floor::is_guarded;
-use super::header::{FORMAT_VERSION, MAX_TICKET};
+use super::arena::Blob;
+use super::file::Table;
+use super::guarded::{MAX_TICKET, is_guarded};
+use super::header::FORMAT_VERSION;
+use super::local::SEGMENT;
+use super::priority::Priorities;
 use super::ring::{Pick, Ring, Ticket};
+use super::schema::{Field, Settings};
 use super::stamp::Stamp;
-use super::{Field, Priorities, Settings, Table};
 use crate::error::Result;
 
 const FAULTS_LISTED: usize = 20;

@@ -3,11 +3,11 @@
 use std::sync::atomic::Ordering::*;
 use std::time::Duration;
 
+use super::options::WriteOptions;
+use super::staged::Staged;
 use super::streams::Plan;
-use super::{Staged, WriteOptions};
 use crate::error::{Error, Result};
 use crate::memory::HUGE_PAGE;
-use crate::os;
 use crate::table::links::{Before, Next};
 use crate::table::ring::{Pick, Ring, Ticket};
 use crate::table::schema::TREE_BLOCK;
@@ -161,52 +161,4 @@ fn publish(ring: Ring, staged: &Staged, held: &[Pick], done: usize, default: f32
     if ring.tree().is_some() && (tree.is_none() || held[0].ticket.0 < ring.window().start) {
         ring.reconcile(&slots());
     }
-}
-
-impl Staged<'_> {
-    /// Copies the rows from `first` on into the held slots. `fresh` slots have never been written.
-    #[inline]
-    pub(super) fn copy(&self, ring: Ring, held: &[Pick], first: usize, fresh: bool) {
-        for (field, column) in ring.layout.fields.iter().zip(&self.columns) {
-            if field.follows.is_some() || field.width == 0 {
-                continue;
-            }
-            fail_point!("fields.copying");
-            let bytes = &column[first * field.width..][..held.len() * field.width];
-            let whole = fresh && field.is_column() && bytes.len() >= 1 << 15 && is_run(held);
-            if whole && ring.table.write_at(ring.body.start + field.at(held[0].slot), bytes).is_ok() {
-                continue;
-            }
-            // With a constant width each copy is one move.
-            let each = |width: usize| {
-                for (row, bytes) in held.iter().zip(bytes.chunks_exact(width)) {
-                    ring.map.write(field.at(row.slot), bytes);
-                }
-            };
-            match field.width {
-                1 => each(1),
-                4 => each(4),
-                width => each(width),
-            }
-        }
-    }
-
-    /// Sets the checksums of held slots whose other bytes are all in place.
-    #[inline]
-    pub(super) fn sign(&self, ring: Ring, held: &[Pick], first: usize) {
-        if !ring.table.identity().checksums {
-            return;
-        }
-        let mut scratch = Vec::new();
-        for (index, &row) in (first..).zip(held) {
-            let fields = ring.layout.fields.iter().zip(&self.columns).filter(|(field, _)| field.is_column());
-            let mut columns = fields.map(|(field, column)| &column[index * field.width..][..field.width]);
-            ring.checksum(row.slot).store(ring.digest(row, Some(&mut columns), &mut scratch), Relaxed);
-        }
-    }
-}
-
-/// Whether the slots are adjacent, so that one system call can fill them.
-fn is_run(held: &[Pick]) -> bool {
-    os::PWRITE_FILLS_FASTER && held[held.len() - 1].slot.wrapping_sub(held[0].slot) == held.len() - 1
 }

@@ -4,43 +4,10 @@
 //! step starts from the `next` observation of the step before. So among rows that have mostly kept to this
 //! rule, one that breaks it does not follow the row before.
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64;
 
-use crate::row::skeleton::{Leaf, Skeleton};
-use crate::row::{DType, Flat, Path};
-
-/// If a row has entries of these names, only they count: others may be derived anew for each batch.
-const OBSERVED: [&str; 6] = ["observation", "observations", "observation_vector", "obs", "pixels", "state"];
-const COMPUTED: [&str; 3] = ["reward", "state_value", "state_action_value"];
-
-/// An entry that a row has both at its root and under `next`.
-pub(crate) struct Witness {
-    name: u64,
-    /// Its two leaves.
-    leaves: [usize; 2],
-    is_float: bool,
-}
-
-impl Skeleton {
-    pub(super) fn witnesses(&self) -> &[Witness] {
-        self.witnesses.get_or_init(|| {
-            let witness =
-                |(own, (path, _)): (&Leaf, &(Path, bool))| {
-                    let next = self.find(&path.next()).filter(|next| next.dtype == own.dtype)?;
-                    let name = xxh3_64_with_seed(path.to_string().as_bytes(), own.dtype as u64);
-                    let is_float = matches!(own.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
-                    (own.dtype != DType::Bool && !COMPUTED.iter().any(|name| path.has(name)))
-                        .then_some(Witness { name, leaves: [own.index, next.index], is_float })
-                };
-            let first = |only_observed: bool| -> Vec<_> {
-                let counts = |path: &Path| !only_observed || OBSERVED.iter().any(|name| path.has(name));
-                let entries = self.leaves.iter().zip(self.paths()).filter(|(_, (path, _))| counts(path));
-                entries.filter_map(witness).take(16).collect()
-            };
-            Some(first(true)).filter(|observed| !observed.is_empty()).unwrap_or_else(|| first(false))
-        })
-    }
-}
+use crate::row::Flat;
+use crate::row::skeleton::Skeleton;
 
 /// What the witnesses say of a link. One that agrees is enough.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use super::{Staged, Writer};
+use super::staged::Staged;
+use super::writer::Writer;
 use crate::buffer::afford;
 use crate::error::{Result, refuse};
 use crate::row::Flat;
-use crate::sample::{Patience, checked_slots, no_row};
+use crate::sample::{checked_slots, no_row};
+use crate::table::patience::Patience;
 use crate::table::ring::{Pick, Ring};
 
 impl Writer {

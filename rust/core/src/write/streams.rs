@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Staged;
 use super::continuity::{Credit, Fingerprint, Row};
+use super::staged::Staged;
 use crate::error::{Result, refuse};
 use crate::row::skeleton::{Leaf, Skeleton};
 use crate::row::{Flat, Number};

@@ -146,7 +146,7 @@ fn run() {
         Job::Empty => table.clear(true),
         Job::Repair => table.len().map(drop),
         Job::Save => table.save(&saved, serde_json::Value::Null),
-        Job::Restore => table.restore(&Table::open(&saved, false).unwrap().0, [0, 0]),
+        Job::Restore => table.restore(&Table::open(&saved, false).unwrap().0, [0.into(); 2]),
     };
     match (job, outcome) {
         (_, Ok(())) => log(DONE),

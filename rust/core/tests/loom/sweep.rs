@@ -2,7 +2,7 @@
 
 use crate::ring::append;
 use crate::sync::Ordering::*;
-use crate::table::arena::SEGMENT;
+use crate::table::local::SEGMENT;
 use crate::table::ring::Pick;
 use crate::table::stamp::Stamp;
 use crate::table::{DATA, Table};

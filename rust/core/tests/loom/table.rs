@@ -2,14 +2,20 @@
 
 #[path = "../../src/table/arena.rs"]
 pub mod arena;
-#[path = "../../src/table/floor.rs"]
-mod floor;
+#[path = "../../src/table/count.rs"]
+mod count;
+#[path = "../../src/table/guarded.rs"]
+mod guarded;
 #[path = "../../src/table/links.rs"]
 mod links;
+#[path = "../../src/table/local.rs"]
+pub mod local;
 #[path = "../../src/table/locks.rs"]
 mod locks;
 #[path = "../../src/table/refresh.rs"]
 pub mod refresh;
+#[path = "../../src/table/repair.rs"]
+mod repair;
 #[path = "../../src/table/ring.rs"]
 pub mod ring;
 #[path = "../../src/table/seat.rs"]
@@ -17,14 +23,13 @@ mod seat;
 #[path = "../../src/table/stamp.rs"]
 pub mod stamp;
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use crate::error::Result;
 use crate::sync::AtomicU64;
 use crate::system::{File, Lock, Mapping, try_lock};
-use arena::SEGMENT;
 use header::Header;
+use local::{Local, SEGMENT, Windows};
 use ring::Ring;
 use schema::{Layout, Schema, Settings};
 
@@ -36,11 +41,15 @@ const SEGMENTS: usize = 6;
 /// Where a segment's bytes start.
 pub const DATA: usize = 64;
 
+mod file {
+    pub use super::{Body, Table};
+}
+
 mod header {
-    use super::floor::Floor;
+    use super::guarded::Floor;
     use crate::sync::AtomicU64;
 
-    pub const MAX_TICKET: u64 = 1 << 52;
+    pub const LANES: usize = 0;
 
     #[derive(Default)]
     pub struct Header {
@@ -57,13 +66,13 @@ mod header {
         pub segments: AtomicU64,
         pub rover: AtomicU64,
         pub slots_touched: AtomicU64,
-        pub lanes: [Lane; 0],
+        pub epochs: [Epoch; LANES],
         pub seats: [Seat; 4],
     }
 
-    pub struct Lane;
+    pub struct Epoch;
 
-    impl Lane {
+    impl Epoch {
         pub fn abandon(&self) {}
     }
 
@@ -115,21 +124,13 @@ pub struct Body {
     schema: Schema,
     start: usize,
     map: Mapping,
-    arena: arena::Windows,
+    arena: Windows,
 }
 
 #[derive(Clone, Copy)]
 struct Identity {
     capacity: u64,
     checksums: bool,
-}
-
-#[derive(Default)]
-struct Local {
-    tenure: seat::Tenure,
-    holes: Mutex<ring::Holes>,
-    cursors: Mutex<Vec<arena::Cursor>>,
-    short_lived: AtomicUsize,
 }
 
 impl Local {
@@ -167,7 +168,7 @@ impl Table {
         let layout = Layout { blob, stride: STRIDE, arena: ARENA, ..Layout::default() };
         let schema = Schema { settings: Settings { heterogeneous }, layout };
         let map = Mapping::new(&file, 0, ARENA, true).unwrap();
-        let body = Body { schema, start: 0, map, arena: arena::Windows::default() };
+        let body = Body { schema, start: 0, map, arena: Windows::default() };
         let identity = Identity { capacity, checksums: false };
         Arc::new(Self { file, header, identity, writable: true, body, local: Local::default() })
     }
@@ -198,8 +199,12 @@ impl Table {
         &self.file.words[&(ARENA + segment * SEGMENT)]
     }
 
-    fn ring(&self) -> Result<Option<Ring<'_>>> {
-        Ok(Some(self.rows()))
+    fn body(&self) -> Result<Option<&Body>> {
+        Ok(Some(&self.body))
+    }
+
+    fn seal(&self, _propose: impl Fn(Settings) -> Result<Schema>) -> Result<()> {
+        unreachable!("the models' tables are sealed from the start")
     }
 
     fn header(&self) -> &Header {

@@ -1,6 +1,7 @@
 //! Reading and writing by index.
 
-use super::{Element, Memory, by_dtype};
+use super::element::{Element, by_dtype};
+use super::memory::Memory;
 use crate::access::Access;
 use crate::tape::View;
 

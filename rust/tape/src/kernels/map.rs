@@ -9,8 +9,8 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
+use super::memory::{Context, Memory, prefetch};
 use super::operators::{CHUNK, Ints, apply};
-use super::{Context, Memory, prefetch};
 use crate::access::Access;
 use crate::schedule::fusible;
 use crate::simplify::Numbered;

@@ -1,6 +1,6 @@
 //! One elementwise operation on one block of values.
 
-use super::Element;
+use super::element::Element;
 use super::math::{self, SINE_RANGE};
 use crate::tape::MapOp;
 

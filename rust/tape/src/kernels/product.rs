@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
+use super::memory::{Context, Memory};
 use super::tiles::{self, Block, Matrix, WIDEST};
-use super::{Context, Memory};
 use crate::tape::{Finish, View};
 
 /// The multiplications from which threads share a product, and from which it is worth waking them.

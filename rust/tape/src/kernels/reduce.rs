@@ -2,7 +2,8 @@
 
 use pulp::{Simd, WithSimd};
 
-use super::{Context, Element, Memory, by_dtype};
+use super::element::{Element, by_dtype};
+use super::memory::{Context, Memory};
 use crate::access::Access;
 use crate::tape::{DType, ReduceOp, View};
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::prefetch;
+use super::memory::prefetch;
 
 const ROWS: usize = 6;
 /// The most floats in two vectors.

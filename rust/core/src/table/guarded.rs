@@ -1,7 +1,8 @@
 //! Words that carry their own check byte.
 
-use super::header::MAX_TICKET;
 use crate::sync::{AtomicU64, Ordering::*};
+
+pub(crate) const MAX_TICKET: u64 = 1 << 52;
 
 /// 56 bits above a check byte, so that a changed byte shows. Order is kept, so `fetch_max` works.
 pub(crate) fn guard(value: u64) -> u64 {

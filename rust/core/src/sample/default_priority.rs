@@ -3,8 +3,8 @@
 //! It is the greatest among the rows that can be drawn. The newest steps of a stream cannot, so nobody can
 //! correct their priority: if new rows inherited from them, one outlier would be handed on for ever.
 
-use super::Recipe;
-use super::slices::Walk;
+use super::request::Recipe;
+use super::steps::Walk;
 use crate::table::ring::{Ring, Ticket};
 use crate::table::tree::Tree;
 

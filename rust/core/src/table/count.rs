@@ -1,0 +1,88 @@
+//! How many rows a table has, and emptying it.
+
+use super::file::Table;
+use super::local::Holes;
+use super::ring::{Ring, Ticket, live_tickets};
+use crate::error::Result;
+use crate::fork::lock;
+use crate::sync::Ordering::*;
+
+impl Ring<'_> {
+    /// The live tickets, less those that have no row. No shared count of rows is kept, because a kill
+    /// between a stamp and such a count would leave it wrong for ever.
+    fn len(&self) -> Result<u64> {
+        // In this order, a ticket without a row is seen as pending or as doubted, so this never overcounts.
+        let window = self.window();
+        let pending = self.table.patrol()?.unwrap_or(0);
+        let doubts = self.header.doubts.load(SeqCst);
+        let doubted = window.start..self.header.doubt_until.get().min(window.start + 2 * self.capacity);
+        let mut missing = 0;
+        if !doubted.is_empty() {
+            let mut holes = lock(&self.table.local.get().holes);
+            let is_hole = |&ticket: &u64| {
+                let row = || self.observe(self.slot_of(Ticket(ticket)), ticket);
+                ticket >= window.start && row().is_none_or(|row| self.lacks_next_values(row))
+            };
+            if holes.doubts == Some(doubts) {
+                holes.tickets.retain(is_hole);
+            } else {
+                *holes = Holes { doubts: Some(doubts), tickets: doubted.filter(is_hole).collect() };
+            }
+            missing = holes.tickets.iter().filter(|&&ticket| ticket < window.end).count() as u64;
+        }
+        Ok((window.end - window.start).saturating_sub(missing + pending))
+    }
+
+    /// Where the table can start afresh: the first ticket of a lap that nobody has begun.
+    pub(super) fn next_origin(&self) -> u64 {
+        self.header.slots_touched.fetch_max(self.used() as u64, SeqCst);
+        self.window().end.next_multiple_of(self.capacity)
+    }
+
+    /// Expires every row before `origin` in one atomic step.
+    pub(super) fn empty(&self, origin: u64) {
+        fail_point!("empty.decided");
+        self.header.origin.raise(origin);
+        fail_point!("empty.expired");
+        self.header.epochs.iter().for_each(|epoch| epoch.abandon());
+        self.header.largest.store(0, Relaxed);
+        self.rebuild_priorities(self.touched());
+        fail_point!("empty.tree_rebuilt");
+    }
+}
+
+impl Table {
+    /// How many rows are stored. Exact when no write is in flight, and otherwise not too high.
+    pub fn len(&self) -> Result<u64> {
+        self.ring()?.map_or(Ok(0), |ring| ring.len())
+    }
+
+    /// `len`, if there is nothing to repair and no rows to count. It reads in the order that `len` does.
+    pub fn settled_len(&self) -> Option<u64> {
+        let window = live_tickets(self.header(), self.capacity());
+        let is_quiet = self.seats().iter().all(|seat| seat.busy.load(SeqCst) == 0);
+        (is_quiet && self.header().doubt_until.get() <= window.start).then_some(window.end - window.start)
+    }
+
+    pub fn is_empty(&self) -> Result<bool> {
+        Ok(self.len()? == 0)
+    }
+
+    /// How many slots have been used since the table was last emptied.
+    pub fn used(&self) -> Result<usize> {
+        Ok(self.ring()?.map_or(0, |ring| ring.used()))
+    }
+
+    /// Forgets every row, and with `counts` how many were written and sampled.
+    pub fn clear(&self, counts: bool) -> Result<()> {
+        let Some(ring) = self.ring()? else { return Ok(()) };
+        let _busy = self.busy(self.holder()?, 0);
+        ring.empty(ring.next_origin());
+        if counts {
+            ring.header.written.store(0, Relaxed);
+            ring.header.sampled.store(0, Relaxed);
+            ring.header.starved.store(0, Relaxed);
+        }
+        Ok(())
+    }
+}

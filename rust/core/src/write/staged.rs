@@ -1,0 +1,94 @@
+//! Rows that have been checked, and putting their bytes into the arena and into held slots.
+
+use std::borrow::Cow;
+use std::sync::atomic::Ordering::*;
+
+use crate::error::Result;
+use crate::os;
+use crate::row::Flat;
+use crate::table::arena::{Blob, Log};
+use crate::table::ring::{Pick, Ring};
+use crate::table::stamp::Holder;
+
+/// Checked rows, with their blobs already in the arena.
+#[derive(Default)]
+pub(super) struct Staged<'a> {
+    pub rows: usize,
+    /// For each field, its bytes in all the rows.
+    pub columns: Vec<Cow<'a, [u8]>>,
+    /// One for each row, if the table has an arena.
+    pub blobs: Vec<Blob>,
+    /// One for each row, NaN for the default; or none at all.
+    pub priorities: Vec<f32>,
+    /// They hold the blobs' segments until the rows are published.
+    pub logs: Vec<Log<'a>>,
+}
+
+impl<'a> Staged<'a> {
+    /// Puts heterogeneous rows into the arena, where nobody sees them yet.
+    pub(super) fn store_blobs(&mut self, ring: Ring<'a>, holder: Holder, parts: &[Flat]) -> Result<()> {
+        if !ring.body.schema.settings.heterogeneous {
+            return Ok(());
+        }
+        let parts = || parts.iter().filter(|part| part.rows() > 0);
+        let mut log = ring.log(holder, true, parts().map(|part| part.rows() * part.row_bytes()).sum());
+        for part in parts() {
+            let head = part.head();
+            for row in 0..part.rows() {
+                let cells = (0..part.leaves.len()).map(|leaf| part.cell(leaf, row));
+                self.blobs.push(log.append(std::iter::once(&head[..]).chain(cells))?);
+            }
+        }
+        if parts().any(|part| part.pickled) {
+            ring.header.pickled.store(1, SeqCst);
+        }
+        self.logs.push(log);
+        Ok(())
+    }
+
+    /// Copies the rows from `first` on into the held slots. `fresh` slots have never been written.
+    #[inline]
+    pub(super) fn copy(&self, ring: Ring, held: &[Pick], first: usize, fresh: bool) {
+        for (field, column) in ring.layout.fields.iter().zip(&self.columns) {
+            if field.follows.is_some() || field.width == 0 {
+                continue;
+            }
+            fail_point!("fields.copying");
+            let bytes = &column[first * field.width..][..held.len() * field.width];
+            let whole = fresh && field.is_column() && bytes.len() >= 1 << 15 && is_run(held);
+            if whole && ring.table.write_at(ring.body.start + field.at(held[0].slot), bytes).is_ok() {
+                continue;
+            }
+            // With a constant width each copy is one move.
+            let each = |width: usize| {
+                for (row, bytes) in held.iter().zip(bytes.chunks_exact(width)) {
+                    ring.map.write(field.at(row.slot), bytes);
+                }
+            };
+            match field.width {
+                1 => each(1),
+                4 => each(4),
+                width => each(width),
+            }
+        }
+    }
+
+    /// Sets the checksums of held slots whose other bytes are all in place.
+    #[inline]
+    pub(super) fn sign(&self, ring: Ring, held: &[Pick], first: usize) {
+        if !ring.table.identity().checksums {
+            return;
+        }
+        let mut scratch = Vec::new();
+        for (index, &row) in (first..).zip(held) {
+            let fields = ring.layout.fields.iter().zip(&self.columns).filter(|(field, _)| field.is_column());
+            let mut columns = fields.map(|(field, column)| &column[index * field.width..][..field.width]);
+            ring.checksum(row.slot).store(ring.digest(row, Some(&mut columns), &mut scratch), Relaxed);
+        }
+    }
+}
+
+/// Whether the slots are adjacent, so that one system call can fill them.
+fn is_run(held: &[Pick]) -> bool {
+    os::PWRITE_FILLS_FASTER && held[held.len() - 1].slot.wrapping_sub(held[0].slot) == held.len() - 1
+}

@@ -101,3 +101,7 @@ def metadata_of(tensordict: Any) -> tuple[Any, ...]:
         return tensordict.batch_size, tensordict.device, tuple(tensordict.names), tensordict.is_locked
     names = tensordict._td_dim_names
     return tensordict._batch_size, tensordict._device, names and tuple(names), bool(tensordict._is_locked)
+
+
+#: For the extension: the class, and the attributes that hold its entries, its batch size and its names.
+LAYOUT = (TensorDict, "_tensordict", "_batch_size", "_td_dim_names") if KNOWN_LAYOUT else None

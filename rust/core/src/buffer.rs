@@ -1,6 +1,7 @@
 //! The memory of output arrays, and asking for memory without aborting.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::Mutex;
 
@@ -75,33 +76,34 @@ impl Drop for Block {
     }
 }
 
-/// The memory of one output array: ours, to be handed to torch or NumPy, or lent by the caller.
+/// The memory of one output array: lent by the caller for `'a`, or ours (`'static`), to be handed to torch or NumPy.
 ///
 /// Its bytes are initialized, but may be an earlier batch's. Whoever makes an array writes every byte that
 /// its shape covers.
-pub struct Buffer {
+pub struct Buffer<'a> {
     data: NonNull<u8>,
     len: usize,
     allocation: Option<Block>,
+    lender: PhantomData<&'a mut [u8]>,
 }
 
 // SAFETY: a buffer is the only way to its bytes, like a `Box<[u8]>`.
-unsafe impl Send for Buffer {}
-unsafe impl Sync for Buffer {}
+unsafe impl Send for Buffer<'_> {}
+unsafe impl Sync for Buffer<'_> {}
 
-impl Buffer {
+impl Buffer<'static> {
     pub fn new(len: usize) -> Result<Self> {
         // Aligning by hand is several times cheaper than an aligned allocation.
         let block = Block::new(len.saturating_add(LINE)).ok_or_else(|| no_memory(len))?;
         // SAFETY: fewer than `LINE` bytes are skipped.
         let data = unsafe { block.0.add(block.0.addr().get().wrapping_neg() % LINE) };
-        Ok(Self { data, len, allocation: Some(block) })
+        Ok(Self { data, len, allocation: Some(block), lender: PhantomData })
     }
+}
 
-    /// # Safety
-    /// `data` must be initialized and writable for `len` bytes, and used by nobody else, while the buffer lives.
-    pub unsafe fn lent(data: *mut u8, len: usize) -> Self {
-        Self { data: NonNull::new(data).unwrap_or(NonNull::dangling()), len, allocation: None }
+impl<'a> Buffer<'a> {
+    pub fn lent(bytes: &'a mut [u8]) -> Self {
+        Self { len: bytes.len(), data: NonNull::from(bytes).cast(), allocation: None, lender: PhantomData }
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
@@ -109,7 +111,7 @@ impl Buffer {
     }
 }
 
-impl std::ops::Deref for Buffer {
+impl std::ops::Deref for Buffer<'_> {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -118,14 +120,14 @@ impl std::ops::Deref for Buffer {
     }
 }
 
-impl std::ops::DerefMut for Buffer {
+impl std::ops::DerefMut for Buffer<'_> {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: `len` private bytes.
         unsafe { std::slice::from_raw_parts_mut(self.data.as_ptr(), self.len) }
     }
 }
 
-impl Drop for Buffer {
+impl Drop for Buffer<'_> {
     fn drop(&mut self) {
         if let Some(block) = self.allocation.take() {
             block.recycle();

@@ -30,9 +30,9 @@ mod sync {
 }
 
 pub use buffer::{Buffer, afford};
-pub use error::{Error, Result};
+pub use error::{Contention, Error, NoRow, NothingToDraw, Result};
 pub use limiter::RateLimiter;
-pub use sample::{Batch, Collation, Destination, Lease, Order, Recipe, Request, Slicing, Steps};
+pub use sample::{Batch, Collation, Destination, FrameStacks, Lease, Order, Recipe, Request, Slicing, Steps};
 pub use table::{
     Episodes, FILE_NAME, FORMAT_VERSION, Field, LANES, Lane, MAX_CAPACITY, Priorities, Progress, Reduction,
     SEATS, Settings, Summary, Table, Verdict, memory_file,

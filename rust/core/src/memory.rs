@@ -11,7 +11,7 @@
 
 use std::fs::File;
 use std::ptr::{copy_nonoverlapping, null_mut};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use rustix::mm::{MapFlags, MsyncFlags, ProtFlags, mmap, mmap_anonymous, msync, munmap};
 
@@ -88,7 +88,7 @@ impl Mapping {
     }
 
     #[inline(always)]
-    pub fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
+    fn pointer(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(len <= self.len() && offset <= self.len() - len, "access outside the mapping");
         // SAFETY: in bounds, as just checked.
         unsafe { self.start.add(offset) }
@@ -105,6 +105,12 @@ impl Mapping {
     #[inline(always)]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         self.at(offset)
+    }
+
+    /// All of it, for a caller that hands it on to code outside Rust.
+    pub fn bytes(&self) -> &[AtomicU8] {
+        // SAFETY: mapped for as long as `self` lives, and atomics allow any contents and concurrent writes.
+        unsafe { std::slice::from_raw_parts(self.start.cast(), self.len) }
     }
 
     /// An optimistic copy out of the mapping; see the module's comment.

@@ -54,7 +54,7 @@ pub unsafe fn ndarray<'py>(
 
 impl<'py> Builder<'_, 'py> {
     /// A tensor, or with `numpy` an array.
-    pub fn array(&self, array: Array, numpy: bool) -> PyResult<Bound<'py, PyAny>> {
+    pub fn array(&self, array: Array<'static>, numpy: bool) -> PyResult<Bound<'py, PyAny>> {
         if let Some(exchange) = self.codec.exchange.filter(|_| !numpy && Exchange::makes(array.dtype)) {
             return exchange.tensor(self.py, array);
         }
@@ -72,7 +72,7 @@ impl<'py> Builder<'_, 'py> {
         }
     }
 
-    pub fn batch(&self, array: Array) -> PyResult<Bound<'py, PyAny>> {
+    pub fn batch(&self, array: Array<'static>) -> PyResult<Bound<'py, PyAny>> {
         self.array(array, self.numpy)
     }
 
@@ -90,7 +90,7 @@ impl<'py> Builder<'_, 'py> {
         ))
     }
 
-    fn leaf(&self, kind: Kind, array: Array, in_tensordict: bool) -> PyResult<Bound<'py, PyAny>> {
+    fn leaf(&self, kind: Kind, array: Array<'static>, in_tensordict: bool) -> PyResult<Bound<'py, PyAny>> {
         let py = self.py;
         match kind {
             Kind::Batch | Kind::Tensor => self.array(array, self.numpy),
@@ -112,9 +112,9 @@ impl<'py> Builder<'_, 'py> {
     }
 
     /// `around` is the batch size of the TensorDict that the value goes into, if it does.
-    pub fn value(&self, value: Value, around: Option<&[usize]>) -> PyResult<Bound<'py, PyAny>> {
+    pub fn value(&self, value: Value<'static>, around: Option<&[usize]>) -> PyResult<Bound<'py, PyAny>> {
         let py = self.py;
-        let list = |values: &mut dyn Iterator<Item = Value>| {
+        let list = |values: &mut dyn Iterator<Item = Value<'static>>| {
             values.map(|value| self.value(value, None)).collect::<PyResult<Vec<_>>>()
         };
         match value {

@@ -2,16 +2,36 @@
 
 use numpy::PyArrayDescr;
 use pyo3::prelude::*;
-use pyo3::types::PyType;
+use pyo3::types::{PyString, PyType};
 use rlrs_core::row::DType;
 
 use crate::dlpack::Exchange;
+
+/// The class `TensorDict`, and the names of the attributes that hold an instance's parts.
+pub struct TensorDictLayout {
+    pub class: Py<PyType>,
+    pub entries: Py<PyString>,
+    pub batch_size: Py<PyString>,
+    pub names: Py<PyString>,
+}
+
+impl TensorDictLayout {
+    fn import(py: Python) -> PyResult<Option<Self>> {
+        let known: Option<(Py<PyType>, String, String, String)> =
+            py.import("rlrs._tensordict")?.getattr("LAYOUT")?.extract()?;
+        Ok(known.map(|(class, entries, batch_size, names)| {
+            let [entries, batch_size, names] =
+                [entries, batch_size, names].map(|name| PyString::intern(py, &name).unbind());
+            Self { class, entries, batch_size, names }
+        }))
+    }
+}
 
 #[pyclass(frozen, module = "rlrs._core")]
 pub struct Codec {
     pub tensor_type: Py<PyType>,
     /// None where its attributes are not those that we know.
-    pub tensordict_type: Option<Py<PyType>>,
+    pub tensordict: Option<TensorDictLayout>,
     pub exchange: Option<Exchange>,
     /// NumPy's type for each `DType`, where it has one.
     pub descriptors: Vec<Option<Py<PyArrayDescr>>>,
@@ -36,7 +56,7 @@ impl Codec {
         };
         Ok(Self {
             tensor_type: hooks.getattr("TENSOR")?.extract()?,
-            tensordict_type: hooks.getattr("TENSORDICT")?.extract()?,
+            tensordict: TensorDictLayout::import(hooks.py())?,
             exchange: Exchange::new(exchange),
             descriptors: DType::ALL.iter().map(|dtype| descriptor(dtype).map(Bound::unbind)).collect(),
             describe: hooks.getattr("describe")?.unbind(),

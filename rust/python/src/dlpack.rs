@@ -64,7 +64,7 @@ struct Managed {
 struct Owned {
     managed: Managed,
     sizes: Vec<i64>,
-    data: Buffer,
+    data: Buffer<'static>,
 }
 
 #[repr(C)]
@@ -105,7 +105,8 @@ fn data_type((dtype, code): (DType, u8)) -> DataType {
 }
 
 /// A CPU tensor's memory, valid while the tensor lives and keeps its size.
-pub struct View<'a> {
+pub struct View<'a, 'py> {
+    pub tensor: &'a Bound<'py, PyAny>,
     pub dtype: DType,
     pub shape: &'a [usize],
     pub data: *mut u8,
@@ -143,7 +144,7 @@ impl Exchange {
     }
 
     /// `describe`, for a tensor in host memory and of a plain type.
-    pub fn view<'a>(&self, tensor: &'a Bound<PyAny>) -> Option<View<'a>> {
+    pub fn view<'a, 'py>(&self, tensor: &'a Bound<'py, PyAny>) -> Option<View<'a, 'py>> {
         let found = self.describe(tensor).filter(|found| HOST.contains(&found.device_type))?;
         let &(dtype, _) = TYPES.iter().find(|&&known| data_type(known) == found.dtype)?;
         // SAFETY: the sizes and strides are the tensor's own `ndim` numbers.
@@ -162,6 +163,7 @@ impl Exchange {
             let (data, len) =
                 (found.data.wrapping_add(found.byte_offset as usize), count.checked_mul(dtype.size())?);
             (len == 0 || !found.data.is_null()).then_some(View {
+                tensor,
                 dtype,
                 shape,
                 data,
@@ -176,7 +178,7 @@ impl Exchange {
     }
 
     /// A tensor that owns the array's memory. `makes` must hold for its type.
-    pub fn tensor<'py>(&self, py: Python<'py>, array: Array) -> PyResult<Bound<'py, PyAny>> {
+    pub fn tensor<'py>(&self, py: Python<'py>, array: Array<'static>) -> PyResult<Bound<'py, PyAny>> {
         let Array { dtype, shape, data } = array;
         let mut sizes = vec![0; 2 * shape.len() + 1];
         let mut stride = 1i64;
@@ -193,7 +195,7 @@ impl Exchange {
         py: Python<'py>,
         dtype: DataType,
         sizes: Vec<i64>,
-        data: Buffer,
+        data: Buffer<'static>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let ndim = sizes.len() / 2;
         let tensor = Tensor {

@@ -21,9 +21,9 @@ pyo3::create_exception!(rlrs._core, NeedsRows, PyValueError, "This batch must be
 pub fn exception(error: Error) -> PyErr {
     match error {
         Error::Refused(message) => PyValueError::new_err(message),
-        Error::Index(message) => PyIndexError::new_err(message),
-        Error::Empty(message) => NothingToSampleError::new_err(message),
-        Error::Busy(message) => PyRuntimeError::new_err(message),
+        Error::Index(why) => PyIndexError::new_err(why.to_string()),
+        Error::Empty(why) => NothingToSampleError::new_err(why.to_string()),
+        Error::Busy(why) => PyRuntimeError::new_err(why.to_string()),
         Error::Damaged(message) => DamagedTableError::new_err(message),
         Error::Io { ref source, .. } if source.kind() == std::io::ErrorKind::OutOfMemory => {
             PyMemoryError::new_err(error.to_string())

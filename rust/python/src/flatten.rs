@@ -1,28 +1,43 @@
 //! From Python objects to the engine's rows, without copying their arrays.
 
 use std::borrow::Cow;
-use std::cell::RefCell;
-use std::ops::Range;
 
-use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use rlrs_core::afford;
-use rlrs_core::row::{Container, DType, Flat, Key, Kind, Path};
+use rlrs_core::row::{BadItem, Container, DType, Flat, Key, Kind, Path};
+use rlrs_core::{Destination, afford};
 
 use crate::codec::Codec;
 use crate::errors::{NeedsRows, exception};
+use crate::owners::{Memory, Owners};
 use crate::views::is_in_a_table;
 
 /// The keys that a TensorDict buffer adds to its batches, and does not store.
 const OWN_KEYS: [&str; 3] = ["index", "index_generation", "priority_weight"];
 
+/// Why an object cannot be stored, or sampled into.
+#[derive(Debug, thiserror::Error)]
+enum Reason {
+    #[error(transparent)]
+    Item(BadItem),
+    #[error("it is a view of a table")]
+    TableView,
+    #[error("it is not a tensor or an array")]
+    NoArray,
+    #[error("its type, {0}, is not a number type")]
+    NoNumber(String),
+    /// In the words of the hook `describe`.
+    #[error("{0}")]
+    Described(String),
+}
+
 enum Failure {
     Python(PyErr),
     /// Why, and the keys that lead there, innermost first.
-    Refused(String, Vec<Key>),
+    Refused(Reason, Vec<Key>),
 }
 
 impl From<PyErr> for Failure {
@@ -31,9 +46,15 @@ impl From<PyErr> for Failure {
     }
 }
 
-impl From<rlrs_core::Error> for Failure {
-    fn from(error: rlrs_core::Error) -> Self {
-        Self::Refused(error.to_string(), Vec::new())
+impl From<Reason> for Failure {
+    fn from(reason: Reason) -> Self {
+        Self::Refused(reason, Vec::new())
+    }
+}
+
+impl From<BadItem> for Failure {
+    fn from(item: BadItem) -> Self {
+        Reason::Item(item).into()
     }
 }
 
@@ -48,15 +69,6 @@ impl Failure {
 
 type Outcome = Result<(), Failure>;
 
-/// Keeps alive the objects that `Flat`s point into. None is let go while it is borrowed.
-pub struct Owners<'py>(RefCell<Vec<Bound<'py, PyAny>>>);
-
-impl Owners<'_> {
-    pub fn new() -> Self {
-        Self(RefCell::new(Vec::with_capacity(16)))
-    }
-}
-
 pub struct Flattener<'a, 'py> {
     codec: &'a Codec,
     owners: &'a Owners<'py>,
@@ -64,34 +76,32 @@ pub struct Flattener<'a, 'py> {
     batched: bool,
     /// A list in a batch has one item for each row, if it can. Python decides.
     pub lists_are_rows: bool,
-    /// Leaves must be the objects' own writable memory, whose addresses are collected here.
-    addresses: Option<Vec<Range<usize>>>,
+    /// In a destination, leaves must be the objects' own writable memory, which is collected here.
+    targets: Option<Vec<Memory<'py>>>,
+}
+
+/// `out`, as memory that a batch can be gathered into for as long as `owners` is borrowed.
+pub fn destination<'a, 'py>(
+    codec: &Codec,
+    owners: &'a mut Owners<'py>,
+    out: &Bound<'py, PyAny>,
+    drop_own_keys: bool,
+) -> PyResult<Destination<'a>> {
+    let mut flattener = Flattener { targets: Some(Vec::new()), ..Flattener::new(codec, owners) };
+    let batch = flattener.flatten(out, 0, drop_own_keys)?.without_data();
+    let targets = flattener.targets.unwrap_or_default();
+    // SAFETY: they are tensors, or arrays that `describe` found writable.
+    let leaves = unsafe { owners.write(targets) }.ok_or_else(|| {
+        PyValueError::new_err(
+            "Cannot sample into out: two of its entries share memory. Pass an earlier batch, or a clone.",
+        )
+    })?;
+    Ok(Destination::new(batch, leaves))
 }
 
 impl<'a, 'py> Flattener<'a, 'py> {
     pub fn new(codec: &'a Codec, owners: &'a Owners<'py>) -> Self {
-        Self { codec, owners, flat: Flat::default(), batched: false, lists_are_rows: false, addresses: None }
-    }
-
-    /// The description of `out`, and the addresses of its leaves: writable, apart from each other, and alive
-    /// as long as the owners.
-    pub fn destination(
-        mut self,
-        out: &Bound<'py, PyAny>,
-        drop_own_keys: bool,
-    ) -> PyResult<(Flat<'a>, Vec<usize>)> {
-        self.addresses = Some(Vec::new());
-        let flat = self.flatten(out, 0, drop_own_keys)?.without_data();
-        let mut leaves = self.addresses.unwrap_or_default();
-        let starts = leaves.iter().map(|leaf| leaf.start).collect();
-        leaves.retain(|leaf| !leaf.is_empty());
-        leaves.sort_unstable_by_key(|leaf| leaf.start);
-        if leaves.windows(2).any(|pair| pair[0].end > pair[1].start) {
-            return Err(PyValueError::new_err(
-                "Cannot sample into out: two of its entries share memory. Pass an earlier batch, or a clone.",
-            ));
-        }
-        Ok((flat, starts))
+        Self { codec, owners, flat: Flat::default(), batched: false, lists_are_rows: false, targets: None }
     }
 
     /// `object` as rows along its first `batch_dims` dimensions, or as one row.
@@ -108,7 +118,7 @@ impl<'a, 'py> Flattener<'a, 'py> {
             Err(Failure::Python(error)) => Err(error),
             Err(Failure::Refused(why, keys)) => {
                 let path = Path(keys.into_iter().rev().take(8).collect());
-                Err(PyValueError::new_err(match self.addresses {
+                Err(PyValueError::new_err(match self.targets {
                     Some(_) => format!("Cannot sample into {path} of out: {why}."),
                     None => format!("Cannot store {path}: {why}. Nothing was written."),
                 }))
@@ -140,7 +150,7 @@ impl<'a, 'py> Flattener<'a, 'py> {
         let (dtype, bytes) = numbers(self.flatten(object, 0, false)?, name)?;
         let wide = match dtype {
             DType::I64 => Some(bytes),
-            _ if dtype.name().contains("int") || bytes.is_empty() => {
+            _ if dtype.is_integer() || bytes.is_empty() => {
                 dtype.cast(&bytes, DType::I64).ok().map(Cow::Owned)
             }
             _ => None,
@@ -151,36 +161,27 @@ impl<'a, 'py> Flattener<'a, 'py> {
         Ok(wide.as_chunks().0.iter().map(|&each| i64::from_le_bytes(each)).collect())
     }
 
-    fn borrowed(
-        &mut self,
-        owner: &Bound<'py, PyAny>,
-        kind: Kind,
-        dtype: DType,
-        shape: &[usize],
-        (data, len): (*const u8, usize),
-    ) -> Outcome {
-        self.owners.0.borrow_mut().push(owner.clone());
-        self.addresses.iter_mut().for_each(|addresses| addresses.push(data.addr()..data.addr() + len));
-        if len > 0 && is_in_a_table(data) {
-            if self.addresses.is_some() {
-                return Err(Failure::Refused("it is a view of a table".into(), Vec::new()));
-            }
-            afford(len, 1).map_err(exception)?;
-            let mut copy = vec![0; len];
-            // SAFETY: `owner` has these bytes. Like the engine's own copies, this may race with a writer.
-            unsafe { data.copy_to_nonoverlapping(copy.as_mut_ptr(), len) };
-            return Ok(self.flat.leaf(kind, dtype, shape, Cow::Owned(copy))?);
+    fn leaf(&mut self, kind: Kind, dtype: DType, shape: &[usize], memory: Memory<'py>) -> Outcome {
+        let addresses = memory.addresses();
+        let bytes = if addresses.is_empty() || !is_in_a_table(addresses.start) {
+            Cow::Borrowed(self.owners.read(&memory))
+        } else if self.targets.is_some() {
+            return Err(Reason::TableView.into());
+        } else {
+            afford(addresses.len(), 1).map_err(exception)?;
+            Cow::Owned(memory.copy())
+        };
+        if let Some(targets) = &mut self.targets {
+            targets.push(memory);
         }
-        // SAFETY: `owner` has these bytes, and the owners keep it for `'a`.
-        let bytes = if len == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(data, len) } };
-        Ok(self.flat.leaf(kind, dtype, shape, Cow::Borrowed(bytes))?)
+        Ok(self.flat.leaf(kind, dtype, shape, bytes)?)
     }
 
     /// Something that has no batch dimension to split along.
     fn require_single(&self) -> Outcome {
-        match (self.batched, &self.addresses) {
+        match (self.batched, &self.targets) {
             (true, _) => Err(NeedsRows::new_err("").into()),
-            (_, Some(_)) => Err(Failure::Refused("it is not a tensor or an array".into(), Vec::new())),
+            (_, Some(_)) => Err(Reason::NoArray.into()),
             _ => Ok(()),
         }
     }
@@ -190,20 +191,20 @@ impl<'a, 'py> Flattener<'a, 'py> {
         Ok(self.flat.leaf(Kind::Number, dtype, &[], Cow::Owned(bytes.to_vec()))?)
     }
 
-    fn bytes(&mut self, owner: &Bound<'py, PyAny>, kind: Kind, bytes: &[u8]) -> Outcome {
+    fn bytes(&mut self, kind: Kind, memory: Memory<'py>) -> Outcome {
         self.require_single()?;
-        self.borrowed(owner, kind, DType::U8, &[bytes.len()], (bytes.as_ptr(), bytes.len()))
+        self.leaf(kind, DType::U8, &[memory.addresses().len()], memory)
     }
 
     fn tensor(&mut self, tensor: &Bound<'py, PyAny>) -> Result<bool, Failure> {
         let (py, exchange) = (tensor.py(), self.codec.exchange);
         let Some(view) = exchange.and_then(|exchange| exchange.view(tensor)) else { return Ok(false) };
-        if !view.contiguous {
-            return match self.addresses {
+        let Some(memory) = Memory::of_tensor(&view) else {
+            return match self.targets {
                 Some(_) => Ok(false),
                 None => self.tensor(&tensor.call_method0(intern!(py, "contiguous"))?),
             };
-        }
+        };
         // The imaginary part of a conjugate is negated lazily, and with one element it is contiguous too.
         let float = matches!(view.dtype, DType::F16 | DType::F32 | DType::F64);
         if float
@@ -212,17 +213,17 @@ impl<'a, 'py> Flattener<'a, 'py> {
         {
             return Ok(false);
         }
-        self.borrowed(tensor, Kind::Tensor, view.dtype, view.shape, (view.data, view.len)).map(|()| true)
+        self.leaf(Kind::Tensor, view.dtype, view.shape, memory).map(|()| true)
     }
 
     fn array(&mut self, array: &Bound<'py, PyUntypedArray>) -> Result<bool, Failure> {
         let descriptor = array.dtype();
         let same = |known: &Option<Py<_>>| known.as_ref().is_some_and(|known| known.is(&descriptor));
         let Some(index) = self.codec.descriptors.iter().position(same) else { return Ok(false) };
-        if !array.is_c_contiguous() || self.addresses.is_some() {
+        let Some(memory) = Memory::of_array(array).filter(|_| self.targets.is_none()) else {
             return Ok(false);
-        }
-        self.borrowed(array, Kind::Array, DType::ALL[index], array.shape(), memory(array)).map(|()| true)
+        };
+        self.leaf(Kind::Array, DType::ALL[index], array.shape(), memory).map(|()| true)
     }
 
     fn sequence(&mut self, container: Container, items: impl Iterator<Item = Bound<'py, PyAny>>) -> Outcome {
@@ -272,15 +273,16 @@ impl<'a, 'py> Flattener<'a, 'py> {
     }
 
     fn visit(&mut self, object: &Bound<'py, PyAny>, drop_own_keys: bool) -> Outcome {
-        let (py, class) = (object.py(), object.get_type_ptr().cast());
+        let class = object.get_type_ptr().cast();
         if class == self.codec.tensor_type.as_ptr() {
             if self.tensor(object)? {
                 return Ok(());
             }
-        } else if self.codec.tensordict_type.as_ref().is_some_and(|known| known.as_ptr() == class) {
-            let (batch_size, entries) =
-                (object.getattr(intern!(py, "_batch_size"))?, object.getattr(intern!(py, "_tensordict"))?);
-            let names = || object.getattr(intern!(py, "_td_dim_names"));
+        } else if let Some(known) =
+            self.codec.tensordict.as_ref().filter(|known| known.class.as_ptr() == class)
+        {
+            let (batch_size, entries) = (object.getattr(&known.batch_size)?, object.getattr(&known.entries)?);
+            let names = || object.getattr(&known.names);
             return self.tensordict(&batch_size, names, &entries, drop_own_keys);
         } else if let Ok(array) = object.cast_exact::<PyUntypedArray>() {
             if self.array(array)? {
@@ -307,11 +309,11 @@ impl<'a, 'py> Flattener<'a, 'py> {
             }
             return self.sequence(Container::List, list.iter());
         } else if let Ok(text) = object.cast_exact::<PyString>() {
-            if let Ok(text) = text.to_str() {
-                return self.bytes(object, Kind::Text, text.as_bytes());
+            if let Some(memory) = Memory::of_text(text) {
+                return self.bytes(Kind::Text, memory);
             }
         } else if let Ok(bytes) = object.cast_exact::<PyBytes>() {
-            return self.bytes(object, Kind::Bytes, bytes.as_bytes());
+            return self.bytes(Kind::Bytes, Memory::of_bytes(bytes));
         } else if object.is_none() {
             return Ok(self.flat.none()?);
         }
@@ -321,7 +323,7 @@ impl<'a, 'py> Flattener<'a, 'py> {
     /// Asks Python what an uncommon object is made of.
     fn described(&mut self, object: &Bound<'py, PyAny>, drop_own_keys: bool) -> Outcome {
         let described =
-            self.codec.describe.bind(object.py()).call1((object, self.batched, self.addresses.is_some()))?;
+            self.codec.describe.bind(object.py()).call1((object, self.batched, self.targets.is_some()))?;
         let (form, detail, content): (String, Bound<PyAny>, Bound<PyAny>) = described.extract()?;
         match &form[..] {
             "tensor" | "array" | "scalar" => {
@@ -329,11 +331,9 @@ impl<'a, 'py> Flattener<'a, 'py> {
                     [usize::from(form != "tensor") + usize::from(form == "scalar")];
                 let (name, shape): (String, Vec<usize>) = detail.extract()?;
                 let array = content.cast::<PyUntypedArray>().map_err(PyErr::from)?;
-                match DType::from_name(&name).filter(|_| array.is_c_contiguous()) {
-                    Some(dtype) => self.borrowed(array, kind, dtype, &shape, memory(array)),
-                    None => {
-                        Err(Failure::Refused(format!("its type, {name}, is not a number type"), Vec::new()))
-                    }
+                match DType::from_name(&name).zip(Memory::of_array(array)) {
+                    Some((dtype, memory)) => self.leaf(kind, dtype, &shape, memory),
+                    None => Err(Reason::NoNumber(name).into()),
                 }
             }
             "tensordict" => self.tensordict(&detail, || object.getattr("names"), &content, drop_own_keys),
@@ -348,10 +348,10 @@ impl<'a, 'py> Flattener<'a, 'py> {
             }
             "text" | "pickle" => {
                 let kind = if form == "text" { Kind::Text } else { Kind::Pickle };
-                self.bytes(&content, kind, content.cast::<PyBytes>().map_err(PyErr::from)?.as_bytes())
+                self.bytes(kind, Memory::of_bytes(content.cast().map_err(PyErr::from)?))
             }
             "rows" => Err(NeedsRows::new_err("").into()),
-            _ => Err(Failure::Refused(detail.extract()?, Vec::new())),
+            _ => Err(Reason::Described(detail.extract()?).into()),
         }
     }
 }
@@ -371,12 +371,4 @@ fn is_plain_key(key: &Bound<PyAny>) -> bool {
         Ok(text) => text.to_str().is_ok(),
         Err(_) => key.is_exact_instance_of::<PyInt>() && key.extract::<i64>().is_ok(),
     }
-}
-
-fn memory(array: &Bound<PyUntypedArray>) -> (*const u8, usize) {
-    // SAFETY: it is an array, and the GIL is held.
-    (
-        unsafe { (*numpy::npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data }.cast(),
-        array.len() * array.dtype().itemsize(),
-    )
 }

@@ -6,6 +6,7 @@ mod codec;
 mod dlpack;
 mod errors;
 mod flatten;
+mod owners;
 mod port;
 mod returns;
 mod table;

@@ -4,15 +4,14 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use pyo3::{IntoPyObjectExt, intern};
-use rlrs_core::row::{Array, Flat, MAX_BATCH, Number, Path};
-use rlrs_core::{
-    Batch, Collation, Destination, Order, Origin, Recipe, Request, WriteOptions, Writer, afford,
-};
+use rlrs_core::row::{Array, Flat, MAX_BATCH, Number, Path, Value};
+use rlrs_core::{Batch, Collation, Order, Origin, Recipe, Request, WriteOptions, Writer, afford};
 
 use crate::build::Builder;
 use crate::codec::Codec;
 use crate::errors::{detached, exception, from_json};
-use crate::flatten::{Flattener, Owners};
+use crate::flatten::{Flattener, destination};
+use crate::owners::Owners;
 use crate::table::Table;
 
 #[derive(Default, serde::Deserialize)]
@@ -90,11 +89,12 @@ impl Port {
         }
     }
 
-    fn deliver<'py>(
+    /// `rows` makes the Python object of the batch's value and masks.
+    fn deliver<'out, 'py>(
         &self,
         py: Python<'py>,
-        batch: Batch,
-        value: Option<&Bound<'py, PyAny>>,
+        batch: Batch<'out>,
+        rows: impl FnOnce(Value<'out>, Option<Value<'static>>) -> PyResult<Bound<'py, PyAny>>,
     ) -> PyResult<Drawn<'py>> {
         let (builder, info) = (self.builder(py), PyDict::new(py));
         info.set_item(intern!(py, "index"), builder.batch(batch.index)?)?;
@@ -104,13 +104,7 @@ impl Port {
         if let Some(weight) = batch.weight {
             info.set_item(intern!(py, "priority_weight"), builder.batch(weight)?)?;
         }
-        let value = match (value, batch.masks) {
-            (Some(given), _) => given.clone(),
-            (None, None) => builder.value(batch.value, None)?,
-            (None, Some(masks)) => {
-                (builder.value(batch.value, None)?, builder.value(masks, None)?).into_bound_py_any(py)?
-            }
-        };
+        let value = rows(batch.value, batch.masks)?;
         Ok((value, info, (!batch.lengths.is_empty()).then_some(batch.lengths)))
     }
 
@@ -118,22 +112,24 @@ impl Port {
     fn gather<'py>(
         &self,
         py: Python<'py>,
-        request: Request,
+        request: Request<'static>,
         out: Option<&Bound<'py, PyAny>>,
-        action: impl FnOnce(Request) -> rlrs_core::Result<Option<Batch>> + Send,
+        action: impl for<'out> FnOnce(Request<'out>) -> rlrs_core::Result<Option<Batch<'out>>> + Send,
     ) -> PyResult<Option<Drawn<'py>>> {
-        let batch = match out {
-            None => detached(py, || action(request))?,
-            Some(out) => {
-                let owners = Owners::new();
-                let (flat, addresses) =
-                    Flattener::new(self.codec.get(), &owners).destination(out, self.options.own_keys)?;
-                // SAFETY: as `destination` promises.
-                let into = Some(unsafe { Destination::new(&flat, &addresses) });
-                detached(py, || action(Request { into, ..request }))?
-            }
+        let Some(out) = out else {
+            let builder = self.builder(py);
+            let build = |value, masks| match masks {
+                None => builder.value(value, None),
+                Some(masks) => {
+                    (builder.value(value, None)?, builder.value(masks, None)?).into_bound_py_any(py)
+                }
+            };
+            return detached(py, || action(request))?.map(|batch| self.deliver(py, batch, build)).transpose();
         };
-        batch.map(|batch| self.deliver(py, batch, out)).transpose()
+        let mut owners = Owners::new();
+        let into = Some(destination(self.codec.get(), &mut owners, out, self.options.own_keys)?);
+        let batch = detached(py, || action(Request { into, ..request }))?;
+        batch.map(|batch| self.deliver(py, batch, |_, _| Ok(out.clone()))).transpose()
     }
 }
 
@@ -230,7 +226,7 @@ impl Port {
 
     /// Raises unless a batch could be gathered into `out`.
     fn check_destination(&self, out: &Bound<PyAny>) -> PyResult<()> {
-        Flattener::new(self.codec.get(), &Owners::new()).destination(out, self.options.own_keys).map(drop)
+        destination(self.codec.get(), &mut Owners::new(), out, self.options.own_keys).map(drop)
     }
 
     fn can_sample(&self, py: Python, size: usize) -> PyResult<bool> {
@@ -276,8 +272,7 @@ impl Port {
         let only: Option<Path> = only.map(from_json).transpose()?;
         let steps = if transitions { self.options.recipe.steps.clone() } else { Default::default() };
         let generations = transitions && matches!(self.options.recipe.order, Order::Prioritized);
-        let request =
-            Request { collation: collation(layout)?, only: only.as_ref(), generations, ..Request::default() };
+        let request = Request { collation: collation(layout)?, only, generations, ..Request::default() };
         let recipe = Recipe { steps, ..Recipe::default() };
         self.gather(index.py(), request, out, |request| {
             self.writer.table().read(&slots, skip, &recipe, request).map(Some)

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyCapsule};
+use pyo3::types::PyBytes;
 use rlrs_core::{RateLimiter, Table as Engine};
 
 use crate::errors::{detached, exception, from_json, to_json};
-use crate::views::View;
+use crate::views::view_body;
 
 #[pyclass(frozen, weakref, module = "rlrs._core")]
 pub struct Table {
@@ -245,13 +245,6 @@ impl Table {
 
     /// The fields as JSON, and the bytes in which their offsets count. None before the first write.
     fn body<'py>(&self, py: Python<'py>) -> PyResult<Option<(String, Bound<'py, PyAny>)>> {
-        let Some((fields, address, len)) = self.engine.fields().map_err(exception)? else {
-            return Ok(None);
-        };
-        let view = View::new(self.engine.clone(), address.addr()..address.addr() + len);
-        let base = PyCapsule::new_with_value(py, view, c"rlrs.view")?.into_any();
-        // SAFETY: the mapping lives as long as the view.
-        let bytes = unsafe { crate::build::ndarray(numpy::dtype::<u8>(py), &[len], address, base)? };
-        Ok(Some((to_json(&fields)?, bytes)))
+        view_body(py, &self.engine)?.map(|(fields, bytes)| Ok((to_json(&fields)?, bytes))).transpose()
     }
 }

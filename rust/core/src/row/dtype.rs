@@ -99,6 +99,11 @@ impl DType {
         Self::ALL.iter().copied().find(|dtype| dtype.name() == name)
     }
 
+    pub fn is_integer(self) -> bool {
+        use DType::*;
+        matches!(self, U8 | U16 | U32 | U64 | I8 | I16 | I32 | I64)
+    }
+
     /// The type of each half of a complex number.
     fn part(self) -> Option<Self> {
         match self {

@@ -4,11 +4,33 @@ use std::borrow::Cow;
 
 use super::dtype::DType;
 use super::skeleton::{Container, Kind, MAX_DEPTH, MAX_NODES, tag};
-use crate::error::{Result, refuse};
 
 pub const MAX_ROW_BYTES: usize = 1 << 31;
 /// The most rows that one call writes or draws.
 pub const MAX_BATCH: usize = 1 << 31;
+
+/// Why an item cannot be part of a row. The message is a clause: the caller knows which item it was.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadItem {
+    #[error("it is nested more than {MAX_DEPTH} deep, or contains itself")]
+    TooDeep,
+    #[error("it has more than {MAX_NODES} entries")]
+    TooManyEntries,
+    #[error("a key of {0} bytes is over the limit of {max}", max = u16::MAX)]
+    LongKey(usize),
+    #[error("its shape {shape:?} lacks the {batch_dims} leading dimension(s) of a batch")]
+    NoBatch { shape: Vec<usize>, batch_dims: usize },
+    #[error("a batch of size {0:?} is over the limit of {MAX_BATCH} rows")]
+    LargeBatch(Vec<usize>),
+    #[error("its shape {shape:?} does not start with the batch's size, {batch:?}")]
+    OtherBatch { shape: Vec<usize>, batch: Vec<usize> },
+    #[error("its shape {0:?} is too large")]
+    LargeShape(Vec<usize>),
+    #[error("its {bytes} bytes do not make {} of shape {shape:?}", dtype.name())]
+    WrongLength { bytes: usize, dtype: DType, shape: Vec<usize> },
+    #[error("its names, {0:?}, are not one for each dimension")]
+    WrongNames(Vec<Option<String>>),
+}
 
 /// One row, or a batch of rows with the same skeleton and sizes. Describe it depth first.
 #[derive(Default)]
@@ -57,8 +79,9 @@ impl<'a> Flat<'a> {
     }
 
     /// Only the description, so that the leaves' memory may be written.
-    pub fn without_data(self) -> Self {
-        Self { leaves: Vec::new(), ..self }
+    pub fn without_data(self) -> Flat<'static> {
+        let Self { skeleton, dims, pickled, batch_dims, batch, depth, nodes, .. } = self;
+        Flat { skeleton, dims, leaves: Vec::new(), pickled, batch_dims, batch, depth, nodes }
     }
 
     /// The bytes of one leaf in one row.
@@ -80,55 +103,61 @@ impl<'a> Flat<'a> {
         8 + 4 * self.dims.len() + self.skeleton.len() + data
     }
 
-    fn start(&mut self, tag: u8) -> Result<()> {
+    fn start(&mut self, tag: u8) -> Result<(), BadItem> {
         self.nodes += 1;
         if self.depth > MAX_DEPTH {
-            refuse!("it is nested more than {MAX_DEPTH} deep, or contains itself");
+            return Err(BadItem::TooDeep);
         }
         if self.nodes > MAX_NODES {
-            refuse!("it has more than {MAX_NODES} entries");
+            return Err(BadItem::TooManyEntries);
         }
         self.skeleton.push(tag);
         Ok(())
     }
 
-    fn text(&mut self, text: &str) -> Result<()> {
+    fn text(&mut self, text: &str) -> Result<(), BadItem> {
         let Ok(len) = u16::try_from(text.len()) else {
-            refuse!("a key of {} bytes is over the limit of {}", text.len(), u16::MAX);
+            return Err(BadItem::LongKey(text.len()));
         };
         self.skeleton.extend(len.to_le_bytes());
         self.skeleton.extend(text.as_bytes());
         Ok(())
     }
 
-    fn shape(&mut self, shape: &[usize]) -> Result<()> {
+    fn shape(&mut self, shape: &[usize]) -> Result<(), BadItem> {
         let Some((batch, own)) = shape.split_at_checked(self.batch_dims) else {
-            refuse!("its shape {shape:?} lacks the {} leading dimension(s) of a batch", self.batch_dims);
+            return Err(BadItem::NoBatch { shape: shape.to_vec(), batch_dims: self.batch_dims });
         };
         match &self.batch {
             None if batch.iter().fold(1usize, |rows, &size| rows.saturating_mul(size)) > MAX_BATCH => {
-                refuse!("a batch of size {batch:?} is over the limit of {MAX_BATCH} rows")
+                return Err(BadItem::LargeBatch(batch.to_vec()));
             }
             None => self.batch = Some(batch.to_vec()),
             Some(known) if known == batch => {}
-            Some(known) => refuse!("its shape {shape:?} does not start with the batch's size, {known:?}"),
+            Some(known) => return Err(BadItem::OtherBatch { shape: shape.to_vec(), batch: known.clone() }),
         }
         if own.len() > 60 || own.iter().any(|&size| size > u32::MAX as usize) {
-            refuse!("its shape {shape:?} is too large");
+            return Err(BadItem::LargeShape(shape.to_vec()));
         }
         self.skeleton.push(own.len() as u8);
         self.dims.extend(own.iter().map(|&size| size as u32));
         Ok(())
     }
 
-    pub fn none(&mut self) -> Result<()> {
+    pub fn none(&mut self) -> Result<(), BadItem> {
         self.start(tag::NONE)
     }
 
     /// `data` is contiguous and little-endian, and `shape` includes the batch's dimensions.
-    pub fn leaf(&mut self, kind: Kind, dtype: DType, shape: &[usize], data: Cow<'a, [u8]>) -> Result<()> {
+    pub fn leaf(
+        &mut self,
+        kind: Kind,
+        dtype: DType,
+        shape: &[usize],
+        data: Cow<'a, [u8]>,
+    ) -> Result<(), BadItem> {
         if shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size)) != Some(data.len()) {
-            refuse!("its {} bytes do not make {} of shape {shape:?}", data.len(), dtype.name());
+            return Err(BadItem::WrongLength { bytes: data.len(), dtype, shape: shape.to_vec() });
         }
         self.start(tag::LEAF + kind as u8)?;
         self.skeleton.push(dtype as u8);
@@ -139,7 +168,7 @@ impl<'a> Flat<'a> {
     }
 
     /// Opens a container, which `close` ends. Only a TensorDict has a `batch_size`.
-    pub fn open(&mut self, container: Container, batch_size: &[usize]) -> Result<()> {
+    pub fn open(&mut self, container: Container, batch_size: &[usize]) -> Result<(), BadItem> {
         self.start(tag::LIST + container as u8)?;
         self.depth += 1;
         if container == Container::TensorDict { self.shape(batch_size) } else { Ok(()) }
@@ -151,13 +180,13 @@ impl<'a> Flat<'a> {
     }
 
     /// Names the dimensions of the TensorDict just opened. Those that count rows keep no name.
-    pub fn name_dims(&mut self, names: &[Option<String>]) -> Result<()> {
+    pub fn name_dims(&mut self, names: &[Option<String>]) -> Result<(), BadItem> {
         let own = names.get(self.batch_dims..).unwrap_or_default();
         if own.iter().all(Option::is_none) {
             return Ok(());
         }
         if self.skeleton.last().is_none_or(|&rank| usize::from(rank) != own.len()) {
-            refuse!("its names, {names:?}, are not one for each dimension");
+            return Err(BadItem::WrongNames(names.to_vec()));
         }
         self.skeleton.push(tag::NAMES);
         for name in own {
@@ -174,7 +203,7 @@ impl<'a> Flat<'a> {
         self.skeleton.push(tag::END);
     }
 
-    pub fn text_key(&mut self, key: &str) -> Result<()> {
+    pub fn text_key(&mut self, key: &str) -> Result<(), BadItem> {
         self.skeleton.push(tag::TEXT_KEY);
         self.text(key)
     }
@@ -185,7 +214,7 @@ impl<'a> Flat<'a> {
     }
 
     /// Names the type of the one item that follows, until `unwrap`. Only a type that `stacks` can be batched.
-    pub fn wrap(&mut self, name: &str, stacks: bool) -> Result<()> {
+    pub fn wrap(&mut self, name: &str, stacks: bool) -> Result<(), BadItem> {
         self.start(if stacks { tag::CLASS } else { tag::OBJECT })?;
         self.depth += 1;
         self.text(name)

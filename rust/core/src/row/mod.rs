@@ -6,7 +6,7 @@ pub(crate) mod skeleton;
 mod value;
 
 pub use dtype::{DType, Number};
-pub use flat::{Flat, MAX_BATCH, MAX_ROW_BYTES};
+pub use flat::{BadItem, Flat, MAX_BATCH, MAX_ROW_BYTES};
 pub use skeleton::{Container, Key, Kind, MAX_DEPTH, Path};
 pub(crate) use value::shape;
 pub use value::{Array, Value};

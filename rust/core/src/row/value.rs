@@ -8,13 +8,13 @@ use super::skeleton::{Container, Key, Kind, Leaf, Names, Node};
 use crate::buffer::Buffer;
 use crate::error::Result;
 
-pub struct Array {
+pub struct Array<'a> {
     pub dtype: DType,
     pub shape: Vec<usize>,
-    pub data: Buffer,
+    pub data: Buffer<'a>,
 }
 
-impl Array {
+impl Array<'static> {
     /// The caller fills it.
     pub(crate) fn new(dtype: DType, shape: Vec<usize>) -> Result<Self> {
         let len = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
@@ -40,7 +40,9 @@ impl Array {
     pub(crate) fn flags(shape: &[usize], flags: &[bool]) -> Result<Self> {
         Self::collect(DType::Bool, shape, flags.iter().map(|&flag| [u8::from(flag)]))
     }
+}
 
+impl Array<'_> {
     /// The bytes that the shape covers.
     pub fn bytes(&self) -> &[u8] {
         &self.data[..self.shape.iter().product::<usize>() * self.dtype.size()]
@@ -57,28 +59,28 @@ impl Array {
     }
 }
 
-pub enum Value {
+pub enum Value<'a> {
     None,
-    Leaf(Kind, Array),
+    Leaf(Kind, Array<'a>),
     /// Rows of different lengths, end to end, and where each starts.
     Jagged {
-        values: Array,
-        offsets: Array,
+        values: Array<'a>,
+        offsets: Array<'a>,
     },
     /// Only a TensorDict has a `batch_size` and `names`.
     Branch {
         container: Container,
         batch_size: Vec<usize>,
         names: Names,
-        entries: Vec<(Key, Value)>,
+        entries: Vec<(Key, Value<'a>)>,
     },
     /// A named type, and what to rebuild it from.
-    Named(Arc<str>, Box<Value>),
+    Named(Arc<str>, Box<Value<'a>>),
     /// One value for each row of a batch, where they do not stack.
-    Rows(Vec<Value>),
+    Rows(Vec<Value<'a>>),
 }
 
-impl Value {
+impl Value<'_> {
     /// The value with this skeleton, whose TensorDicts have `batch` before their own sizes.
     pub(crate) fn build(
         node: &Node,
@@ -116,12 +118,27 @@ impl Value {
         }
     }
 
-    /// Puts each value at its path, in a dict or TensorDict, making the levels between. Paths that start alike
-    /// must be adjacent. The error is a path at which something is in the way.
+    /// Moves each value to its path, in a dict or TensorDict, making the levels between. Paths that start alike
+    /// must be adjacent. The error is a path at which something is in the way: a level that is no dict, such as a
+    /// tuple, or without `replace` an entry.
     pub(crate) fn insert_all<'p>(
         &mut self,
-        values: Vec<(&'p [Key], Self)>,
+        values: &mut [(&'p [Key], Self)],
+        replace: bool,
+    ) -> std::result::Result<(), &'p [Key]> {
+        self.insert_below(0, values, replace)
+    }
+
+    /// `insert_all` of one value, which replaces what is there. False if it has no place.
+    pub(crate) fn insert(&mut self, path: &[Key], value: Self) -> bool {
+        self.insert_all(&mut [(path, value)], true).is_ok()
+    }
+
+    fn insert_below<'p>(
+        &mut self,
         depth: usize,
+        values: &mut [(&'p [Key], Self)],
+        replace: bool,
     ) -> std::result::Result<(), &'p [Key]> {
         let Self::Branch {
             container: container @ (Container::Dict | Container::TensorDict),
@@ -132,64 +149,34 @@ impl Value {
         else {
             return values.first().map_or(Ok(()), |&(path, _)| Err(path));
         };
-        let taken: HashMap<Key, usize> = entries.iter().map(|(key, _)| key.clone()).zip(0..).collect();
-        let mut values = values.into_iter().peekable();
-        while let Some((path, value)) = values.next() {
-            let (key, is_last) = (&path[depth], path.len() == depth + 1);
-            let position = match (taken.get(key), is_last) {
-                (Some(_), true) => return Err(path),
-                (Some(&position), false) => position,
-                (None, true) => {
-                    entries.push((key.clone(), value));
-                    continue;
-                }
-                (None, false) => {
-                    let (container, batch_size, names) = (*container, batch_size.clone(), names.clone());
-                    entries.push((
-                        key.clone(),
-                        Self::Branch { container, batch_size, names, entries: Vec::new() },
-                    ));
-                    entries.len() - 1
-                }
+        // A search for each of many values would take the square of their number.
+        let index: Option<HashMap<Key, usize>> =
+            (values.len() > 8).then(|| entries.iter().map(|(key, _)| key.clone()).zip(0..).collect());
+        for alike in values.chunk_by_mut(|(one, _), (other, _)| one.get(depth) == other.get(depth)) {
+            let path = alike[0].0;
+            let key = path.get(depth).ok_or(path)?;
+            let found = match &index {
+                Some(index) => index.get(key).copied(),
+                None => entries.iter().position(|(own, _)| own == key),
             };
-            let mut below = vec![(path, value)];
-            below.extend(std::iter::from_fn(|| values.next_if(|(other, _)| other[depth] == *key)));
-            entries[position].1.insert_all(below, depth + 1)?;
+            if alike.len() == 1 && path.len() == depth + 1 {
+                let value = std::mem::replace(&mut alike[0].1, Self::None);
+                match found {
+                    None => entries.push((key.clone(), value)),
+                    Some(position) if replace => entries[position].1 = value,
+                    Some(_) => return Err(path),
+                }
+                continue;
+            }
+            let position = found.unwrap_or_else(|| {
+                let (container, batch_size, names) = (*container, batch_size.clone(), names.clone());
+                entries
+                    .push((key.clone(), Self::Branch { container, batch_size, names, entries: Vec::new() }));
+                entries.len() - 1
+            });
+            entries[position].1.insert_below(depth + 1, alike, replace)?;
         }
         Ok(())
-    }
-
-    /// Puts `value` at `path` in a dict or TensorDict, making the levels between. False if something else,
-    /// such as a tuple, is in the way.
-    pub(crate) fn insert(&mut self, path: &[Key], value: Self) -> bool {
-        let Self::Branch {
-            container: container @ (Container::Dict | Container::TensorDict),
-            batch_size,
-            names,
-            entries,
-        } = self
-        else {
-            return false;
-        };
-        let Some((first, rest)) = path.split_first() else { return false };
-        let position = entries.iter().position(|(key, _)| key == first).unwrap_or_else(|| {
-            let level = match rest {
-                [] => Self::None,
-                _ => Self::Branch {
-                    container: *container,
-                    batch_size: batch_size.clone(),
-                    names: names.clone(),
-                    entries: Vec::new(),
-                },
-            };
-            entries.push((first.clone(), level));
-            entries.len() - 1
-        });
-        if rest.is_empty() {
-            entries[position].1 = value;
-            return true;
-        }
-        entries[position].1.insert(rest, value)
     }
 }
 

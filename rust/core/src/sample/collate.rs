@@ -21,7 +21,7 @@ pub(super) struct Collator<'a> {
     /// Which skeletons the batch's rows have. Rows that were turned down may have left others.
     used: Vec<bool>,
     path: Path,
-    masks: Vec<(Path, Array)>,
+    masks: Vec<(Path, Array<'static>)>,
 }
 
 impl<'a> Collator<'a> {
@@ -31,7 +31,7 @@ impl<'a> Collator<'a> {
         Self { source, batch, collation, used, path: Path::default(), masks: Vec::new() }
     }
 
-    pub fn run(mut self) -> Result<(Value, Option<Value>)> {
+    pub fn run(mut self) -> Result<(Value<'static>, Option<Value<'static>>)> {
         let roots: Nodes = self
             .source
             .skeletons
@@ -69,7 +69,8 @@ impl<'a> Collator<'a> {
                 entries: Vec::new(),
             }),
         };
-        if let Err(place) = home.insert_all(paths.iter().map(|path| &path.0[..]).zip(masks).collect(), 0) {
+        let mut masks: Vec<_> = paths.iter().map(|path| &path.0[..]).zip(masks).collect();
+        if let Err(place) = home.insert_all(&mut masks, false) {
             let path = Path(place[1..].to_vec());
             refuse!("Cannot put the mask of {path} under \"masks\": the rows have something there.");
         }
@@ -122,12 +123,12 @@ impl<'a> Collator<'a> {
         }
     }
 
-    fn each(&self, nodes: &Nodes) -> Result<Value> {
+    fn each(&self, nodes: &Nodes) -> Result<Value<'static>> {
         let value = |row: &Row| nodes[row.group].map_or(Ok(Value::None), |node| self.source.value(row, node));
         self.source.rows.iter().map(value).collect::<Result<_>>().map(Value::Rows)
     }
 
-    fn merge(&mut self, nodes: &Nodes<'a>) -> Result<Value> {
+    fn merge(&mut self, nodes: &Nodes<'a>) -> Result<Value<'static>> {
         match Shape::of(nodes) {
             Shape::Leaves => self.leaves(&self.cells(nodes)),
             Shape::Branches(container) => {
@@ -155,7 +156,7 @@ impl<'a> Collator<'a> {
         }
     }
 
-    fn leaves(&mut self, cells: &[Cell]) -> Result<Value> {
+    fn leaves(&mut self, cells: &[Cell]) -> Result<Value<'static>> {
         let Some((first, first_dims)) = cells.iter().flatten().next().copied() else {
             return Ok(Value::None);
         };
@@ -231,7 +232,7 @@ impl<'a> Collator<'a> {
         Ok(Value::Leaf(Kind::Batch, array))
     }
 
-    fn jagged(&self, cells: &[Cell], dtype: DType, widest: &[u32], ragged: usize) -> Result<Value> {
+    fn jagged(&self, cells: &[Cell], dtype: DType, widest: &[u32], ragged: usize) -> Result<Value<'static>> {
         if ragged > 1 || self.batch.len() > 1 {
             refuse!(
                 "Cannot make {} jagged: only the first dimension of the rows of a flat batch may differ. \

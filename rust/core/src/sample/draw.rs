@@ -11,7 +11,7 @@ use rand::RngExt;
 use super::reader::Reader;
 use super::request::nothing_stored;
 use crate::buffer::afford;
-use crate::error::{Error, Result};
+use crate::error::{Error, NothingToDraw, Result};
 use crate::random::Random;
 use crate::table::ring::Ticket;
 use crate::table::tree::{Remainder, Tree};
@@ -103,24 +103,19 @@ fn fill_by_scan(reader: &mut Reader, tree: Option<Tree>, random: &mut Random) ->
             std::thread::sleep(Duration::from_micros(100) * scan as u32);
         }
     }
-    Err(Error::Empty("Rows are overwritten faster than they can be read. Use a larger table.".into()))
+    Err(Error::Empty(NothingToDraw::Overwritten))
 }
 
 /// Why a table whose longest run of usable steps is `longest` gives the reader nothing.
 pub(super) fn nothing_to_draw(reader: &Reader, longest: usize) -> Error {
     let strict = reader.recipe.strict() == Some(true);
     Error::Empty(if longest == 0 && reader.ring.table.is_empty().unwrap_or(true) {
-        return nothing_stored();
+        NothingToDraw::NothingStored
     } else if longest == 0 {
-        "No stored row has a complete window yet: each lacks the later steps or earlier frames that it needs."
-            .into()
+        NothingToDraw::IncompleteWindows
     } else if strict && longest < reader.len {
-        format!(
-            "Cannot sample slices of {} steps: the longest stored episode has {longest}. \
-             Use shorter slices, or strict_length=False.",
-            reader.len
-        )
+        NothingToDraw::ShortEpisodes { len: reader.len, longest }
     } else {
-        "Every row that could be drawn has probability zero. Use a positive eps.".into()
+        NothingToDraw::ZeroProbability
     })
 }

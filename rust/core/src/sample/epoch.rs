@@ -9,7 +9,7 @@ use super::draw::nothing_to_draw;
 use super::reader::Reader;
 use super::request::nothing_stored;
 use crate::buffer::afford;
-use crate::error::{Error, Result};
+use crate::error::{Error, NothingToDraw, Result};
 use crate::random::Random;
 use crate::table::epoch::KEY;
 use crate::table::patience::Patience;
@@ -126,10 +126,7 @@ pub(super) fn fill(
         if examined >= 3 * (window.end - window.start) as usize {
             let found = reader.wanted - reader.missing();
             if found > 0 {
-                return Err(Error::Empty(format!(
-                    "With drop_last an epoch must have at least {} to draw, but it has {found}.",
-                    reader.wanted
-                )));
+                return Err(Error::Empty(NothingToDraw::ShortEpoch { wanted: reader.wanted, found }));
             }
             afford((window.end - window.start) as usize, 16)?;
             return Err(nothing_to_draw(reader, reader.walk().starts(reader.len, reader.recipe.strict()).1));

@@ -1,16 +1,15 @@
 //! Copying rows of a fixed table into one array for each field.
 
-use std::collections::{HashMap, HashSet};
-
-use super::request::Request;
+use super::request::Destination;
 use super::steps::{After, Context, Steps, Walk};
 use crate::error::{Result, refuse};
-use crate::row::{Array, DType, Key, Kind, Number, Path, Value};
+use crate::row::{Array, DType, Kind, Number, Path, Value};
 use crate::table::Field;
 use crate::table::ring::{Pick, Ring};
 
 /// The bytes of the next row's field that are fetched while a wide field is copied.
 const PREFETCHED: usize = 8192;
+const STEPS_KEY: &str = "steps_to_next_obs";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
@@ -22,30 +21,36 @@ enum Source {
     Return,
 }
 
-struct Output<'a> {
+struct Output<'a, 'out> {
     field: &'a Field,
     source: Source,
     /// The frames in its stack, or one, and the field that the earlier ones come from.
     frames: usize,
     history: &'a Field,
-    array: Array,
+    array: Array<'out>,
 }
 
-pub(super) struct Gather<'a> {
+pub(super) struct Gather<'a, 'out> {
     ring: Ring<'a>,
     steps: &'a Steps,
     batch_dims: usize,
     /// One for each field, None for those not asked for.
-    outputs: Vec<Option<Output<'a>>>,
+    outputs: Vec<Option<Output<'a, 'out>>>,
     /// With `n_step`, each row's window length.
-    window_lengths: Option<Array>,
+    window_lengths: Option<Array<'out>>,
     context: Context,
 }
 
-impl<'a> Gather<'a> {
-    pub fn new(ring: Ring<'a>, steps: &'a Steps, batch: &[usize], request: Request<'a>) -> Result<Self> {
+impl<'a, 'out> Gather<'a, 'out> {
+    pub fn new(
+        ring: Ring<'a>,
+        steps: &'a Steps,
+        batch: &[usize],
+        mut into: Option<Destination<'out>>,
+        only: Option<&Path>,
+    ) -> Result<Self> {
         let fields = &ring.layout.fields;
-        let allocate = |path: &Path, dtype, shape| match request.into {
+        let mut allocate = |path: &Path, dtype, shape| match &mut into {
             Some(into) => into.lend(path, dtype, shape),
             None => Array::new(dtype, shape),
         };
@@ -57,12 +62,11 @@ impl<'a> Gather<'a> {
             window_lengths: None,
             context: Context::default(),
         };
-        let stacks: HashMap<&[Key], usize> =
-            steps.frame_stack.iter().map(|(key, frames)| (&key.0[..], *frames)).collect();
-        let mut stacked = HashSet::new();
+        let stacks = steps.frame_stack.listed();
+        let mut stacked = vec![false; stacks.len()];
         let mut lengths_shape = None;
         for field in fields {
-            if request.only.is_some_and(|only| !field.path.0.starts_with(&only.0)) {
+            if only.is_some_and(|only| !field.path.0.starts_with(&only.0)) {
                 gather.outputs.push(None);
                 continue;
             }
@@ -70,10 +74,8 @@ impl<'a> Gather<'a> {
             if !steps.is_plain() || field.follows.is_some() {
                 let own = &field.path.0[usize::from(field.path.is_next())..];
                 source = if field.path.is_next() { Source::Last } else { Source::Own };
-                if let Some((&key, &frames)) =
-                    (1..=own.len()).rev().find_map(|len| stacks.get_key_value(&own[..len]))
-                {
-                    stacked.insert(key);
+                if let Some(position) = steps.frame_stack.covering(own) {
+                    stacked[position] = true;
                     let found = ring.body.schema.positions.get(own).map(|&position| &fields[position]);
                     let Some(found) =
                         found.filter(|other| (other.dtype, &other.shape) == (dtype, &field.shape))
@@ -84,7 +86,7 @@ impl<'a> Gather<'a> {
                             Path(own.to_vec())
                         );
                     };
-                    (stack, history) = (Some(frames), found);
+                    (stack, history) = (Some(stacks[position].1), found);
                 } else if steps.n_step.is_some() && field.path.is_next() && field.path.has("reward") {
                     if !matches!(dtype.decode(&[0; 32]), Some(Number::Int(_) | Number::Real(_))) {
                         refuse!("n_step cannot add up rewards of type {}.", dtype.name());
@@ -97,10 +99,15 @@ impl<'a> Gather<'a> {
                     lengths_shape.get_or_insert(&[1]);
                 }
             }
-            let array = allocate(&field.path, dtype, [batch, stack.as_slice(), &field.shape].concat())?;
+            let shape = [batch, stack.as_slice(), &field.shape].concat();
+            // The windows' lengths take the place of a stored field of their name.
+            let array = match steps.n_step.is_some() && field.path.0.len() == 1 && field.path.has(STEPS_KEY) {
+                true => Array::new(dtype, shape)?,
+                false => allocate(&field.path, dtype, shape)?,
+            };
             gather.outputs.push(Some(Output { field, source, frames: stack.unwrap_or(1), history, array }));
         }
-        if let Some((key, _)) = steps.frame_stack.iter().find(|(key, _)| !stacked.contains(&key.0[..])) {
+        if let Some(((key, _), _)) = stacks.iter().zip(stacked).find(|(_, stacked)| !stacked) {
             refuse!("frame_stack names {key}, which the rows lack, or have only under other stacked keys.");
         }
         if steps.n_step.is_some() {
@@ -221,9 +228,9 @@ impl<'a> Gather<'a> {
     }
 
     /// The batch, cut to `batch`, which may have fewer rows than were allocated.
-    pub fn finish(&mut self, batch: &[usize]) -> Result<Value> {
+    pub fn finish(&mut self, batch: &[usize]) -> Result<Value<'out>> {
         let schema = &self.ring.body.schema;
-        let cut = |mut array: Array| {
+        let cut = |mut array: Array<'out>| {
             array.shape[..self.batch_dims].copy_from_slice(batch);
             Value::Leaf(Kind::Batch, array)
         };
@@ -238,7 +245,7 @@ impl<'a> Gather<'a> {
 }
 
 fn steps_key() -> Path {
-    Path::of(&["steps_to_next_obs"])
+    Path::of(&[STEPS_KEY])
 }
 
 #[inline(always)]

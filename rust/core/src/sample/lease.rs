@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::error::{During, Error, Result};
+use crate::error::{Contention, During, Error, Result};
 use crate::os::Share;
 use crate::table::{LANES, Lane, Table, locks};
 
@@ -31,9 +31,7 @@ impl Lease {
                 return Ok(lease);
             }
         }
-        Err(Error::Busy(format!(
-            "This storage has {LANES} live samplers without replacement, which is the limit. Delete one first."
-        )))
+        Err(Error::Busy(Contention::LanesHeld(LANES)))
     }
 
     /// Forgets the epoch of the lane's last sampler.

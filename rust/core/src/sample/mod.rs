@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use rand::SeedableRng;
 
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, NoRow, Result, refuse};
 use crate::random::Random;
 use crate::table::Table;
 use crate::table::patience::Patience;
@@ -28,11 +28,11 @@ use request::nothing_stored;
 pub use request::{Batch, Collation, Destination, Order, Recipe, Request};
 pub(crate) use request::{checked_slots, no_row};
 pub use slices::Slicing;
-pub use steps::Steps;
+pub use steps::{FrameStacks, Steps};
 
 impl Table {
     /// Draws a batch. None if the request's epoch has ended.
-    pub fn sample(&self, recipe: &Recipe, request: Request) -> Result<Option<Batch>> {
+    pub fn sample<'out>(&self, recipe: &Recipe, request: Request<'out>) -> Result<Option<Batch<'out>>> {
         self.require_writable()?;
         if request.size == 0 {
             refuse!("The batch size must be positive.");
@@ -61,9 +61,15 @@ impl Table {
     }
 
     /// The rows in `slots`, in that order. A slot without a row is an error, or with `skip` left out.
-    pub fn read(&self, slots: &[i64], skip: bool, recipe: &Recipe, request: Request) -> Result<Batch> {
+    pub fn read<'out>(
+        &self,
+        slots: &[i64],
+        skip: bool,
+        recipe: &Recipe,
+        request: Request<'out>,
+    ) -> Result<Batch<'out>> {
         let slots = checked_slots(self, slots)?;
-        let ring = self.ring()?.ok_or_else(|| Error::Index("This buffer has no rows yet.".into()))?;
+        let ring = self.ring()?.ok_or(Error::Index(NoRow::NoneWritten))?;
         let mut reader = Reader::new(ring, recipe, Request { size: slots.len(), ..request })?;
         let mut random = Random::seed_from_u64(0);
         reader.patience = Patience::new(Duration::from_millis(20));

@@ -118,7 +118,7 @@ impl<'a> Ragged<'a> {
     }
 
     /// Part of one row, by itself.
-    pub fn value(&self, row: &Row, node: &crate::row::skeleton::Node) -> Result<Value> {
+    pub fn value(&self, row: &Row, node: &crate::row::skeleton::Node) -> Result<Value<'static>> {
         let dims = self.dims(row);
         Value::build(node, dims, &[], &mut |leaf| {
             let mut array = Array::new(leaf.dtype, shape(&[], &dims[leaf.dims.clone()]))?;

@@ -17,23 +17,23 @@ use crate::table::ring::{Pick, Ring};
 /// Rows copied between two checks of their stamps.
 const BLOCK: usize = 32;
 
-enum Sink<'a> {
-    Fixed(Gather<'a>),
+enum Sink<'a, 'out> {
+    Fixed(Gather<'a, 'out>),
     Ragged(Ragged<'a>),
 }
 
 /// A batch being filled. Its unit is a row, or a slice.
-pub(super) struct Reader<'a> {
+pub(super) struct Reader<'a, 'out> {
     pub ring: Ring<'a>,
     pub recipe: &'a Recipe,
-    pub request: Request<'a>,
+    pub request: Request<'out>,
     /// Units wanted, and the rows in each.
     pub wanted: usize,
     pub len: usize,
     pub patience: Patience,
     /// Slots looked at so far.
     pub work: usize,
-    sink: Sink<'a>,
+    sink: Sink<'a, 'out>,
     rows: Vec<Pick>,
     /// For each unit taken: the slot that was chosen, its mass if any, and with slices its real length.
     chosen: Vec<u32>,
@@ -41,8 +41,8 @@ pub(super) struct Reader<'a> {
     lengths: Vec<usize>,
 }
 
-impl<'a> Reader<'a> {
-    pub fn new(ring: Ring<'a>, recipe: &'a Recipe, request: Request<'a>) -> Result<Self> {
+impl<'a, 'out> Reader<'a, 'out> {
+    pub fn new(ring: Ring<'a>, recipe: &'a Recipe, mut request: Request<'out>) -> Result<Self> {
         if request.size > MAX_BATCH {
             refuse!("A batch of {} rows is over the limit of {MAX_BATCH}.", request.size);
         }
@@ -56,7 +56,7 @@ impl<'a> Reader<'a> {
         let sink = if !ring.body.schema.settings.heterogeneous {
             let timed = recipe.slices.as_ref().is_some_and(|slices| slices.batch_time);
             let batch = if timed { vec![wanted, len] } else { vec![request.size] };
-            Sink::Fixed(Gather::new(ring, &recipe.steps, &batch, request)?)
+            Sink::Fixed(Gather::new(ring, &recipe.steps, &batch, request.into.take(), request.only.as_ref())?)
         } else if request.into.is_some() || !recipe.steps.is_plain() {
             refuse!("out, n_step and frame_stack need rows with fixed fields.");
         } else {
@@ -67,7 +67,6 @@ impl<'a> Reader<'a> {
         Ok(Self {
             ring,
             recipe,
-            request,
             wanted,
             len,
             patience: Patience::new(Duration::ZERO),
@@ -77,6 +76,7 @@ impl<'a> Reader<'a> {
             chosen: Vec::with_capacity(wanted),
             masses: Vec::new(),
             lengths: Vec::new(),
+            request,
         })
     }
 
@@ -188,7 +188,7 @@ impl<'a> Reader<'a> {
 
     /// The batch. None if some rows changed while they were being collated: the reader has then taken their
     /// slots again, this time into private copies, and may be short of units.
-    pub fn finish(&mut self, random: &mut Random) -> Result<Option<Batch>> {
+    pub fn finish(&mut self, random: &mut Random) -> Result<Option<Batch<'out>>> {
         let timed = self.recipe.slices.as_ref().is_some_and(|slices| slices.batch_time);
         let shape = if timed { vec![self.chosen.len(), self.len] } else { vec![self.rows.len()] };
         let (mut value, masks) = match &mut self.sink {

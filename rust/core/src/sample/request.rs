@@ -5,7 +5,8 @@ use serde::Deserialize;
 use super::slices::Slicing;
 use super::steps::Steps;
 use crate::buffer::{Buffer, afford};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, NoRow, NothingToDraw, Result, refuse};
+use crate::row::skeleton::Skeleton;
 use crate::row::{Array, DType, Flat, Number, Path, Value};
 use crate::table::{Lane, Table};
 
@@ -53,90 +54,79 @@ pub enum Collation {
     Jagged,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Request<'a> {
+/// `'out` is the life of the memory that it gathers into, if it does.
+#[derive(Default)]
+pub struct Request<'out> {
     pub size: usize,
     pub seed: u64,
     pub beta: f64,
     /// Draw only from this epoch, and nothing once it has ended.
     pub epoch: Option<u32>,
     pub collation: Collation,
-    pub into: Option<Destination<'a>>,
+    pub into: Option<Destination<'out>>,
     /// Gather only the fields under this path.
-    pub only: Option<&'a Path>,
+    pub only: Option<Path>,
     /// Give the rows' generations, even if they are not drawn by priority.
     pub generations: bool,
 }
 
 /// An earlier batch, whose memory receives the fields of the new one.
-#[derive(Clone, Copy)]
-pub struct Destination<'a> {
-    batch: &'a Flat<'a>,
-    addresses: &'a [usize],
+pub struct Destination<'out> {
+    batch: Flat<'static>,
+    /// None once it has been lent.
+    leaves: Vec<Option<&'out mut [u8]>>,
 }
 
-impl<'a> Destination<'a> {
-    /// # Safety
-    /// `addresses` are those of the batch's leaves, which must be writable, apart from each other, and not
-    /// used by anyone else during the call. The returned value points into them.
-    pub unsafe fn new(batch: &'a Flat<'a>, addresses: &'a [usize]) -> Self {
-        Self { batch, addresses }
+impl<'out> Destination<'out> {
+    /// `batch` describes it, and `leaves` are the bytes of its leaves, in order.
+    pub fn new(batch: Flat<'static>, leaves: impl IntoIterator<Item = &'out mut [u8]>) -> Self {
+        Self { batch, leaves: leaves.into_iter().map(Some).collect() }
     }
 
-    pub(super) fn lend(&self, path: &Path, dtype: DType, shape: Vec<usize>) -> Result<Array> {
-        let skeleton = crate::row::skeleton::Skeleton::cached(&self.batch.skeleton)?;
-        let found = skeleton
-            .find(path)
-            .map(|leaf| (leaf, crate::row::shape(&[], &self.batch.dims[leaf.dims.clone()])));
-        match found {
-            Some((leaf, found)) if leaf.dtype == dtype && found == shape => {
-                let len = shape.iter().product::<usize>() * dtype.size();
-                // SAFETY: promised to `new`.
-                Ok(Array {
-                    dtype,
-                    shape,
-                    data: unsafe { Buffer::lent(self.addresses[leaf.index] as *mut u8, len) },
-                })
-            }
-            Some((leaf, found)) => refuse!(
+    pub(super) fn lend(&mut self, path: &Path, dtype: DType, shape: Vec<usize>) -> Result<Array<'out>> {
+        let skeleton = Skeleton::cached(&self.batch.skeleton)?;
+        let found =
+            skeleton.find(path).and_then(|leaf| Some((leaf, self.leaves.get_mut(leaf.index)?.take()?)));
+        let Some((leaf, bytes)) = found else {
+            refuse!("out lacks {path}. Pass an earlier batch of this buffer.")
+        };
+        let found = crate::row::shape(&[], &self.batch.dims[leaf.dims.clone()]);
+        if (leaf.dtype, &found) != (dtype, &shape) {
+            refuse!(
                 "out has {path} as {} of shape {found:?}, but the batch needs {} of shape {shape:?}.",
                 leaf.dtype.name(),
                 dtype.name()
-            ),
-            None => refuse!("out lacks {path}. Pass an earlier batch of this buffer."),
+            );
         }
+        Ok(Array { dtype, shape, data: Buffer::lent(bytes) })
     }
 }
 
-pub struct Batch {
-    pub value: Value,
+pub struct Batch<'out> {
+    pub value: Value<'out>,
     /// With padding, the mask of each leaf, if `value` had no place for them.
-    pub masks: Option<Value>,
-    pub index: Array,
+    pub masks: Option<Value<'static>>,
+    pub index: Array<'static>,
     /// These two come with a draw by priority.
-    pub generation: Option<Array>,
-    pub weight: Option<Array>,
+    pub generation: Option<Array<'static>>,
+    pub weight: Option<Array<'static>>,
     /// How many real steps each slice has. Empty without slices.
     pub lengths: Vec<usize>,
 }
 
 pub(crate) fn no_row(slot: usize) -> Error {
-    Error::Index(format!(
-        "Slot {slot} holds no row now: it is empty, being written, or lacks the steps around it."
-    ))
+    Error::Index(NoRow::Vacant(slot))
 }
 
 pub(super) fn nothing_stored() -> Error {
-    Error::Empty(
-        "Cannot sample from an empty buffer. Write rows first, or pass wait=True to wait for them.".into(),
-    )
+    Error::Empty(NothingToDraw::NothingStored)
 }
 
 pub(crate) fn checked_slots(table: &Table, slots: &[i64]) -> Result<Vec<u32>> {
     let used = table.used()?;
     let check = |&slot: &i64| match (0..used as i64).contains(&slot) {
         true => Ok(slot as u32),
-        false => Err(Error::Index(format!("Index {slot} is not among the {used} slots of this buffer."))),
+        false => Err(Error::Index(NoRow::Outside { index: slot, slots: used })),
     };
     afford(slots.len(), 8)?;
     slots.iter().map(check).collect()

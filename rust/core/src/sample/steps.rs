@@ -1,8 +1,10 @@
 //! The rows around a sampled one that its n-step return, frame stacks and next observation come from.
 
+use std::collections::HashMap;
+
 use serde::Deserialize;
 
-use crate::row::Path;
+use crate::row::{Key, Path};
 use crate::table::arena::Blob;
 use crate::table::links::Next;
 use crate::table::ring::{Pick, Ring};
@@ -12,13 +14,48 @@ use crate::table::ring::{Pick, Ring};
 pub struct Steps {
     /// The most steps in a return, and their discount.
     pub n_step: Option<(usize, f64)>,
-    /// Keys that come as stacks, and how many frames each has.
-    pub frame_stack: Vec<(Path, usize)>,
+    pub frame_stack: FrameStacks,
+}
+
+/// Keys that come as stacks, and how many frames each has. They are indexed once, and not at every draw.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(from = "Vec<(Path, usize)>")]
+pub struct FrameStacks {
+    /// Each key once.
+    listed: Vec<(Path, usize)>,
+    positions: HashMap<Vec<Key>, usize>,
+    most_frames: usize,
+}
+
+impl From<Vec<(Path, usize)>> for FrameStacks {
+    fn from(given: Vec<(Path, usize)>) -> Self {
+        let mut stacks = Self::default();
+        for (key, frames) in given {
+            stacks.most_frames = stacks.most_frames.max(frames);
+            let position = *stacks.positions.entry(key.0.clone()).or_insert(stacks.listed.len());
+            match stacks.listed.get_mut(position) {
+                Some(known) => known.1 = frames,
+                None => stacks.listed.push((key, frames)),
+            }
+        }
+        stacks
+    }
+}
+
+impl FrameStacks {
+    pub(super) fn listed(&self) -> &[(Path, usize)] {
+        &self.listed
+    }
+
+    /// Where the longest key that `path` starts with is listed.
+    pub(super) fn covering(&self, path: &[Key]) -> Option<usize> {
+        (1..=path.len()).rev().find_map(|len| self.positions.get(&path[..len]).copied())
+    }
 }
 
 impl Steps {
     pub(super) fn is_plain(&self) -> bool {
-        self.n_step.is_none() && self.frame_stack.is_empty()
+        self.n_step.is_none() && self.frame_stack.listed.is_empty()
     }
 }
 
@@ -60,7 +97,7 @@ impl Walk<'_> {
         let (ring, rows) = (self.ring, &mut context.rows);
         rows.clear();
         rows.push(row);
-        for _ in 1..self.steps.frame_stack.iter().map(|&(_, frames)| frames).max().unwrap_or(1) {
+        for _ in 1..self.steps.frame_stack.most_frames {
             let earliest = rows[rows.len() - 1];
             let before = if ring.starts_episode(earliest) {
                 Some(earliest)

@@ -13,7 +13,7 @@ use super::file::{Table, file_id};
 use super::header::{Identity, LANES, Lane};
 use super::ring::{Ring, Ticket};
 use super::schema::{Schema, Settings};
-use crate::error::{During, Error, Result, refuse};
+use crate::error::{Contention, During, Error, Result, refuse};
 use crate::os;
 
 impl Table {
@@ -95,10 +95,7 @@ impl Table {
         }
         let copied = blank.copy_from(self, extent, [Lane::default(); 2])?;
         if copied < stored / 2 && stored >= 16 {
-            return Err(Error::Busy(format!(
-                "Only {copied} of {stored} rows could be copied before writers evicted them, so nothing was \
-                 saved. Slow the writers, or raise max_bytes."
-            )));
+            return Err(Error::Busy(Contention::CopyOutrun { copied, stored }));
         }
         Ok(())
     }
@@ -180,9 +177,7 @@ impl Table {
         }
         self.holder()?;
         if self.live_writers() > 1 {
-            return Err(Error::Busy(
-                "Cannot load while another process writes to this table. Stop it first.".into(),
-            ));
+            return Err(Error::Busy(Contention::OtherWriter));
         }
         fail_point!("restore.checked");
         self.copy_from(checkpoint, &checkpoint.extent()?, lanes)?;

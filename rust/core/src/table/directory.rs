@@ -13,7 +13,7 @@ use super::header::Identity;
 use super::locks;
 use super::open::already_open;
 use super::schema::Settings;
-use crate::error::{During, Error, Result};
+use crate::error::{Contention, During, Error, Result};
 use crate::os::{self, Lock};
 
 pub const FILE_NAME: &str = "table.rlrs";
@@ -45,7 +45,7 @@ fn open_unused(path: &Path, is_free: impl FnOnce(&File) -> io::Result<bool>) -> 
             return Ok(Some(file));
         }
     }
-    Err(Error::Busy(format!("Cannot replace the table {path:?} while it is open. Close it first.")))
+    Err(Error::Busy(Contention::StillOpen(path.into())))
 }
 
 /// Locks a byte of the file at `path`, if there is one, so that it can be replaced.

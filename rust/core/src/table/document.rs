@@ -4,7 +4,7 @@
 //! current, and whether it is sealed. The sealed one has the rows' form, and the body starts after the end
 //! that was sealed with it, so a loser of the race writes only into room that it had claimed before.
 
-use std::sync::atomic::Ordering::*;
+use std::sync::atomic::{AtomicU8, Ordering::*};
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
@@ -137,9 +137,9 @@ impl Table {
         self.body.get_or_try_init(load).map(Some)
     }
 
-    /// A fixed table's fields, and the address and length of the body in which their offsets count.
-    pub fn fields(&self) -> Result<Option<(&[Field], *mut u8, usize)>> {
-        Ok(self.body()?.map(|body| (&body.schema.layout.fields[..], body.map.pointer(0, 0), body.map.len())))
+    /// A fixed table's fields, and the body in which their offsets count.
+    pub fn fields(&self) -> Result<Option<(&[Field], &[AtomicU8])>> {
+        Ok(self.body()?.map(|body| (&body.schema.layout.fields[..], body.map.bytes())))
     }
 
     /// Makes every row written so far survive a power loss.

@@ -11,7 +11,7 @@ use super::file::{FileId, Table, file_id, truncated};
 use super::guarded::MAX_TICKET;
 use super::header::{HEADER_LEN, Identity, MAX_CAPACITY};
 use super::{locks, priority};
-use crate::error::{During, Error, Result, refuse};
+use crate::error::{Contention, During, Error, Result, refuse};
 use crate::fork::{PerProcess, lock, without_forks};
 use crate::memory::Mapping;
 use crate::os::{self, Lock};
@@ -126,7 +126,7 @@ impl Table {
         self.announce_boot()?;
         match os::try_lock(&self.file, locks::OPEN, Lock::Shared).during(|| "Cannot lock the table".into())? {
             true => Ok(()),
-            false => Err(Error::Busy("Another process is replacing this table.".into())),
+            false => Err(Error::Busy(Contention::BeingReplaced)),
         }
     }
 

@@ -8,7 +8,7 @@ use super::file::Table;
 use super::ring::{Ring, Ticket};
 use super::tree::{Leaf, MAX_MASS, Shaping, Tree};
 use crate::buffer::afford;
-use crate::error::{Error, Result, refuse};
+use crate::error::{Error, NoRow, Result, refuse};
 use crate::update::update;
 
 /// Whether this can be a priority, an alpha or an eps.
@@ -188,9 +188,7 @@ impl Table {
         // A batch from before the table was emptied is stale, not wrong.
         let limit = if generations.is_some() { self.capacity() as usize } else { self.used()? };
         if let Some(bad) = slots.iter().find(|&&slot| !(0..limit as i64).contains(&slot)) {
-            return Err(Error::Index(format!(
-                "Index {bad} is not among the {limit} slots of this buffer. No priority was changed."
-            )));
+            return Err(Error::Index(NoRow::PriorityOutside { index: *bad, slots: limit }));
         }
         let Some((ring, tree)) = self.ring()?.and_then(|ring| Some((ring, ring.tree()?))) else {
             return Ok(());

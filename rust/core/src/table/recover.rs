@@ -13,7 +13,7 @@ use super::local::SEGMENT;
 use super::locks;
 use super::ring::Ring;
 use super::stamp::Stamp;
-use crate::error::{During, Error, Result};
+use crate::error::{Contention, During, Error, Result};
 use crate::os;
 
 impl Table {
@@ -27,11 +27,7 @@ impl Table {
         if others.into_iter().any(|bytes| os::any_is_locked(&self.file, bytes))
             || (os::is_locked(&self.file, locks::OPEN) && stale())
         {
-            return Err(Error::Busy(
-                "This table is open on another machine, or in a container that has another boot id. Its \
-                 processes must share one kernel: close it there first. Nothing was changed."
-                    .into(),
-            ));
+            return Err(Error::Busy(Contention::OpenElsewhere));
         }
         Ok(())
     }

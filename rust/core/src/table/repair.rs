@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::file::Table;
 use super::seat::ONE_CHANGE;
 use super::stamp::{Holder, SEATS};
-use crate::error::{Error, Result};
+use crate::error::{Contention, Error, Result};
 use crate::fork::lock;
 use crate::sync::Ordering::*;
 
@@ -29,7 +29,7 @@ impl Table {
                 return Ok(*tenure.own.get_or_init(|| holder));
             }
         }
-        Err(Error::Busy(format!("All {SEATS} seats of this table are held by live processes.")))
+        Err(Error::Busy(Contention::SeatsHeld(SEATS)))
     }
 
     /// Takes a seat if it is vacant, and repairs what its last holder left unfinished.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::options::WriteOptions;
 use super::staged::Staged;
 use super::streams::Plan;
-use crate::error::{Error, Result};
+use crate::error::{Contention, Error, Result};
 use crate::memory::HUGE_PAGE;
 use crate::table::links::{Before, Next};
 use crate::table::ring::{Pick, Ring, Ticket};
@@ -43,13 +43,11 @@ pub(super) fn append(
         if skipped >= ring.capacity {
             (skipped, laps) = (0, laps + 1);
             if laps > FRUITLESS_LAPS {
-                return Err(Error::Busy(format!(
-                    "Other writers hold all {} slots of this table, so only {} of {} rows were written. \
-                     Use a larger table.",
-                    ring.capacity,
-                    slots.len(),
-                    staged.rows
-                )));
+                return Err(Error::Busy(Contention::SlotsHeld {
+                    capacity: ring.capacity,
+                    written: slots.len(),
+                    rows: staged.rows,
+                }));
             }
             std::thread::sleep(PAUSE);
         }

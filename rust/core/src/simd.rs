@@ -19,7 +19,7 @@ macro_rules! dispatch {
             if let Some($simd) = $crate::simd::Native::try_new() {
                 break 'done $simd.vectorize(
                     #[inline(always)]
-                    move || $work,
+                    || $work,
                 );
             }
             let $simd = $crate::simd::Plain;

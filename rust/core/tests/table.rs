@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use proptest::prelude::*;
-use rlrs_core::row::{DType, Flat, Kind, Value};
+use rlrs_core::row::{Container, DType, Flat, Kind, Path, Value};
 use rlrs_core::{
-    Collation, Error, Order, Origin, Recipe, Reduction, Request, Settings, Table, WriteOptions, Writer,
+    Collation, Destination, Episodes, Error, Order, Origin, Recipe, Reduction, Request, Settings, Steps,
+    Table, WriteOptions, Writer,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -141,4 +142,33 @@ fn an_unknown_key_in_the_description_is_from_a_newer_release() {
         });
         assert!(error.contains("newer rlrs") && error.contains(&format!("Z{}", &key[1..])), "{error}");
     }
+}
+
+#[test]
+fn window_lengths_replace_a_stored_field_of_their_name_in_a_destination_too() {
+    let steps = |count: usize| {
+        let mut rows = Flat::new(usize::from(count > 1));
+        let number = |rows: &mut Flat, key, dtype: DType, bytes: &[u8]| {
+            rows.text_key(key).unwrap();
+            rows.leaf(Kind::Tensor, dtype, &[count, 1], bytes.repeat(count).into()).unwrap();
+        };
+        rows.open(Container::Dict, &[]).unwrap();
+        number(&mut rows, "steps_to_next_obs", DType::I64, &99i64.to_le_bytes());
+        rows.text_key("next").unwrap();
+        rows.open(Container::Dict, &[]).unwrap();
+        number(&mut rows, "reward", DType::F32, &1f32.to_le_bytes());
+        rows.close();
+        rows.close();
+        rows
+    };
+    let table = Table::in_memory(8).unwrap();
+    let episodes = Episodes { init_key: Path::of(&["is_init"]), ..Episodes::default() };
+    table.configure(Settings { episodes: Some(episodes), ..Settings::default() }).unwrap();
+    Writer::new(table.clone(), WriteOptions::default()).write(&[steps(8)], None, Origin::default()).unwrap();
+
+    let (mut length, mut reward) = ([0; 8], [0; 4]);
+    let into = Some(Destination::new(steps(1), [&mut length[..], &mut reward[..]]));
+    let recipe = Recipe { steps: Steps { n_step: Some((3, 0.5)), ..Steps::default() }, ..Recipe::default() };
+    table.sample(&recipe, Request { size: 1, into, ..Request::default() }).unwrap();
+    assert_eq!((i64::from_le_bytes(length), f32::from_le_bytes(reward)), (3, 1.75));
 }

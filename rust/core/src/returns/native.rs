@@ -7,7 +7,7 @@ use super::vectors::Vectors;
 use crate::simd::Native;
 
 macro_rules! vectors {
-    ($real:ty, $vector:ident, $splat:ident, $add:ident, $sub:ident, $mul:ident, $mul_add:ident; $unset:ident, $later:ident) => {
+    ($real:ty, $vector:ident, $splat:ident, $add:ident, $sub:ident, $mul:ident, $mul_add:ident; $unset:ident, $compose:ident) => {
         impl Vectors<$real> for Native {
             type Vector = <Self as Simd>::$vector;
             type Mask = <Self as Simd>::u32s;
@@ -45,26 +45,21 @@ macro_rules! vectors {
                 self.$splat(value.0)
             }
             #[inline(always)]
-            fn compose(self, mut a: Self::Vector, mut b: Self::Vector) -> (Self::Vector, Self::Vector) {
-                let (zero, one) = (self.$splat(0.0), self.$splat(1.0));
-                for round in 0..<Self as Vectors<$real>>::COUNT.ilog2() {
-                    a = self.$mul_add(b, shuffles::$later(self, round, a, zero), a);
-                    b = self.$mul(b, shuffles::$later(self, round, b, one));
-                }
-                (a, b)
+            fn compose(self, a: Self::Vector, b: Self::Vector) -> (Self::Vector, Self::Vector) {
+                shuffles::$compose(self, a, b)
             }
         }
     };
 }
-vectors!(f32, f32s, splat_f32s, add_f32s, sub_f32s, mul_f32s, mul_add_f32s; unset_32, later_32);
-vectors!(f64, f64s, splat_f64s, add_f64s, sub_f64s, mul_f64s, mul_add_f64s; unset_64, later_64);
+vectors!(f32, f32s, splat_f32s, add_f32s, sub_f32s, mul_f32s, mul_add_f32s; unset_32, compose_32);
+vectors!(f64, f64s, splat_f64s, add_f64s, sub_f64s, mul_f64s, mul_add_f64s; unset_64, compose_64);
 
-/// `unset_*` widens flags to a mask. `later_*` gives each element the one that it is composed with in a round,
-/// or `fill` if there is none. Shuffles across the halves of a register are slow, so those come last.
+/// `unset` and `compose` for AVX2. Shuffles across the halves of a register are slow, so each half is composed by
+/// itself first.
 #[cfg(target_arch = "x86_64")]
 mod shuffles {
     use pulp::bytemuck::{cast, pod_read_unaligned};
-    use pulp::{f32x8, f64x4, u32x8};
+    use pulp::{Simd, f32x8, f64x4, u32x8};
 
     use crate::simd::Native;
 
@@ -81,22 +76,27 @@ mod shuffles {
     }
 
     #[inline(always)]
-    pub fn later_32(Native { avx2, .. }: Native, round: u32, value: f32x8, fill: f32x8) -> f32x8 {
-        let (value, fill) = (cast(value), cast(fill));
-        cast(match round {
-            0 => avx2._mm256_alignr_epi8::<4>(fill, value),
-            1 => avx2._mm256_alignr_epi8::<8>(fill, value),
-            _ => avx2._mm256_permute2x128_si256::<0x31>(avx2._mm256_shuffle_epi32::<0>(value), fill),
-        })
+    pub fn compose_32(simd: Native, mut a: f32x8, mut b: f32x8) -> (f32x8, f32x8) {
+        let (avx2, zero, one) = (simd.avx2, cast([0.0f32; 8]), cast([1.0f32; 8]));
+        a = simd.mul_add_f32s(b, cast(avx2._mm256_alignr_epi8::<4>(zero, cast(a))), a);
+        b = simd.mul_f32s(b, cast(avx2._mm256_alignr_epi8::<4>(one, cast(b))));
+        a = simd.mul_add_f32s(b, cast(avx2._mm256_alignr_epi8::<8>(zero, cast(a))), a);
+        b = simd.mul_f32s(b, cast(avx2._mm256_alignr_epi8::<8>(one, cast(b))));
+        let upper_a = avx2._mm256_permute2x128_si256::<0x31>(avx2._mm256_shuffle_epi32::<0>(cast(a)), zero);
+        let upper_b = avx2._mm256_permute2x128_si256::<0x31>(avx2._mm256_shuffle_epi32::<0>(cast(b)), one);
+        (simd.mul_add_f32s(b, cast(upper_a), a), simd.mul_f32s(b, cast(upper_b)))
     }
 
     #[inline(always)]
-    pub fn later_64(Native { avx2, .. }: Native, round: u32, value: f64x4, fill: f64x4) -> f64x4 {
-        let (value, fill) = (cast(value), cast(fill));
-        cast(match round {
-            0 => avx2._mm256_alignr_epi8::<8>(fill, value),
-            _ => avx2._mm256_permute2x128_si256::<0x31>(avx2._mm256_unpacklo_epi64(value, value), fill),
-        })
+    pub fn compose_64(simd: Native, mut a: f64x4, mut b: f64x4) -> (f64x4, f64x4) {
+        let (avx2, zero, one) = (simd.avx2, cast([0.0f64; 4]), cast([1.0f64; 4]));
+        a = simd.mul_add_f64s(b, cast(avx2._mm256_alignr_epi8::<8>(zero, cast(a))), a);
+        b = simd.mul_f64s(b, cast(avx2._mm256_alignr_epi8::<8>(one, cast(b))));
+        let upper_a =
+            avx2._mm256_permute2x128_si256::<0x31>(avx2._mm256_unpacklo_epi64(cast(a), cast(a)), zero);
+        let upper_b =
+            avx2._mm256_permute2x128_si256::<0x31>(avx2._mm256_unpacklo_epi64(cast(b), cast(b)), one);
+        (simd.mul_add_f64s(b, cast(upper_a), a), simd.mul_f64s(b, cast(upper_b)))
     }
 }
 
@@ -104,7 +104,7 @@ mod shuffles {
 #[cfg(target_arch = "aarch64")]
 mod shuffles {
     use pulp::bytemuck::cast;
-    use pulp::{f32x4, f64x2, u32x4};
+    use pulp::{Simd, f32x4, f64x2, u32x4};
 
     use crate::simd::Native;
 
@@ -119,15 +119,14 @@ mod shuffles {
     }
 
     #[inline(always)]
-    pub fn later_32(_: Native, round: u32, value: f32x4, fill: f32x4) -> f32x4 {
-        match round {
-            0 => f32x4(value.1, value.2, value.3, fill.0),
-            _ => f32x4(value.2, value.3, fill.0, fill.0),
-        }
+    pub fn compose_32(simd: Native, mut a: f32x4, mut b: f32x4) -> (f32x4, f32x4) {
+        a = simd.mul_add_f32s(b, f32x4(a.1, a.2, a.3, 0.0), a);
+        b = simd.mul_f32s(b, f32x4(b.1, b.2, b.3, 1.0));
+        (simd.mul_add_f32s(b, f32x4(a.2, a.3, 0.0, 0.0), a), simd.mul_f32s(b, f32x4(b.2, b.3, 1.0, 1.0)))
     }
 
     #[inline(always)]
-    pub fn later_64(_: Native, _round: u32, value: f64x2, fill: f64x2) -> f64x2 {
-        f64x2(value.1, fill.0)
+    pub fn compose_64(simd: Native, a: f64x2, b: f64x2) -> (f64x2, f64x2) {
+        (simd.mul_add_f64s(b, f64x2(a.1, 0.0), a), simd.mul_f64s(b, f64x2(b.1, 1.0)))
     }
 }

@@ -196,7 +196,7 @@ const OBSERVED: [&str; 6] = ["observation", "observations", "observation_vector"
 const COMPUTED: [&str; 3] = ["reward", "state_value", "state_action_value"];
 
 /// An entry that a row has both at its root and under `next`.
-pub(crate) struct Witness {
+pub(crate) struct NextPair {
     pub name: u64,
     /// Its two leaves.
     pub leaves: [usize; 2],
@@ -212,7 +212,7 @@ pub(crate) struct Skeleton {
     paths: OnceCell<Vec<(Path, bool)>>,
     blanks: OnceCell<Vec<Blank>>,
     by_path: OnceCell<HashMap<Path, usize>>,
-    witnesses: OnceCell<Vec<Witness>>,
+    next_pairs: OnceCell<Vec<NextPair>>,
 }
 
 impl Skeleton {
@@ -229,7 +229,7 @@ impl Skeleton {
                     paths: OnceCell::new(),
                     blanks: OnceCell::new(),
                     by_path: OnceCell::new(),
-                    witnesses: OnceCell::new(),
+                    next_pairs: OnceCell::new(),
                 })
             }
             _ => Err(Error::damaged("the description of a row cannot be read")),
@@ -271,20 +271,19 @@ impl Skeleton {
     }
 
     /// The entries that can show whether one row goes on where another stopped.
-    pub fn witnesses(&self) -> &[Witness] {
-        self.witnesses.get_or_init(|| {
-            let witness =
-                |(own, (path, _)): (&Leaf, &(Path, bool))| {
-                    let next = self.find(&path.next()).filter(|next| next.dtype == own.dtype)?;
-                    let name = xxh3_64_with_seed(path.to_string().as_bytes(), own.dtype as u64);
-                    let is_float = matches!(own.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
-                    (own.dtype != DType::Bool && !COMPUTED.iter().any(|name| path.has(name)))
-                        .then_some(Witness { name, leaves: [own.index, next.index], is_float })
-                };
+    pub fn next_pairs(&self) -> &[NextPair] {
+        self.next_pairs.get_or_init(|| {
+            let pair = |(own, (path, _)): (&Leaf, &(Path, bool))| {
+                let next = self.find(&path.next()).filter(|next| next.dtype == own.dtype)?;
+                let name = xxh3_64_with_seed(path.to_string().as_bytes(), own.dtype as u64);
+                let is_float = matches!(own.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64);
+                (own.dtype != DType::Bool && !COMPUTED.iter().any(|name| path.has(name)))
+                    .then_some(NextPair { name, leaves: [own.index, next.index], is_float })
+            };
             let first = |only_observed: bool| -> Vec<_> {
                 let counts = |path: &Path| !only_observed || OBSERVED.iter().any(|name| path.has(name));
                 let entries = self.leaves.iter().zip(self.paths()).filter(|(_, (path, _))| counts(path));
-                entries.filter_map(witness).take(16).collect()
+                entries.filter_map(pair).take(16).collect()
             };
             Some(first(true)).filter(|observed| !observed.is_empty()).unwrap_or_else(|| first(false))
         })

@@ -66,7 +66,7 @@ pub(super) fn fill(reader: &mut Reader, tree: Option<Tree>, random: &mut Random)
 fn fill_by_scan(reader: &mut Reader, tree: Option<Tree>, random: &mut Random) -> Result<()> {
     let ring = reader.ring;
     for scan in 1..=SCANS {
-        let busy = ring.table.patrol()?.is_some();
+        let busy = ring.table.repair()?.is_some();
         let window = ring.window();
         afford((window.end - window.start) as usize, 40)?;
         let (starts, longest) = reader.walk().starts(reader.len, reader.recipe.strict());
@@ -95,7 +95,7 @@ fn fill_by_scan(reader: &mut Reader, tree: Option<Tree>, random: &mut Random) ->
                 return Ok(());
             }
         }
-        let changing = busy || window != ring.window() || ring.table.patrol()?.is_some();
+        let changing = busy || window != ring.window() || ring.table.repair()?.is_some();
         if starts.is_empty() && (scan == SCANS || !changing || window.end - window.start > SMALL) {
             return Err(nothing_to_draw(reader, longest));
         }

@@ -45,7 +45,7 @@ impl Table {
                 Order::Uniform => draw::fill(&mut reader, None, &mut random)?,
                 Order::Prioritized => {
                     let Some(tree) = ring.tree() else { refuse!("This table keeps no priorities.") };
-                    self.patrol_if_due()?;
+                    self.repair_if_due()?;
                     draw::fill(&mut reader, Some(tree), &mut random)?;
                 }
                 Order::Epoch { lane, shuffle, drop_last } => {

@@ -206,7 +206,7 @@ impl<'a, 'out> Reader<'a, 'out> {
         };
         if let Some(slices) = &self.recipe.slices {
             let each_row = matches!(self.request.collation, Collation::Stacked | Collation::Rows);
-            slices.mark(&mut value, &shape, &self.lengths, self.len, each_row)?;
+            slices.write_flags(&mut value, &shape, &self.lengths, self.len, each_row)?;
         }
         let ring = self.ring;
         let (mut generation, mut weight) = (None, None);

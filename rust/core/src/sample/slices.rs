@@ -47,7 +47,7 @@ impl Slicing {
     }
 
     /// Writes the flags that show where the slices start and end.
-    pub(super) fn mark(
+    pub(super) fn write_flags(
         &self,
         value: &mut Value,
         shape: &[usize],
@@ -68,13 +68,13 @@ impl Slicing {
         );
         match value {
             Value::Rows(rows) if each_row => (rows.iter_mut().enumerate()).try_for_each(|(i, row)| {
-                self.mark_rows(row, &[], [&first[i..=i], &last[i..=i], &real[i..=i]])
+                self.flag_rows(row, &[], [&first[i..=i], &last[i..=i], &real[i..=i]])
             }),
-            _ => self.mark_rows(value, shape, [&first, &last, &real]),
+            _ => self.flag_rows(value, shape, [&first, &last, &real]),
         }
     }
 
-    fn mark_rows(&self, value: &mut Value, shape: &[usize], [first, last, real]: [&[bool]; 3]) -> Result<()> {
+    fn flag_rows(&self, value: &mut Value, shape: &[usize], [first, last, real]: [&[bool]; 3]) -> Result<()> {
         let raise = |value: &mut Value, key: &[Key], flags: &[bool]| match value.get(key) {
             Some(Value::Leaf(_, array)) => {
                 array.raise(flags);

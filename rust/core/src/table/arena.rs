@@ -65,26 +65,26 @@ impl<'a> Ring<'a> {
     /// A mapping in which the first `count` segments are backed by the file.
     #[inline]
     pub(super) fn arena(&self, count: usize) -> Result<&'a Mapping> {
-        let windows = &self.body.arena;
-        if count > windows.known.load(Acquire) || windows.longest.load(Acquire) == 0 {
+        let mapped = &self.body.arena;
+        if count > mapped.known.load(Acquire) || mapped.longest.load(Acquire) == 0 {
             self.remap(count)?;
         }
-        let longest = windows.maps[windows.longest.load(Acquire) - 1].get();
+        let longest = mapped.maps[mapped.longest.load(Acquire) - 1].get();
         longest.ok_or_else(|| Error::damaged("its arena is not mapped"))
     }
 
     #[cold]
     fn remap(&self, count: usize) -> Result<()> {
-        let (windows, found) = (&self.body.arena, self.segments_in_file()?);
+        let (mapped, found) = (&self.body.arena, self.segments_in_file()?);
         let len = |index: usize| (64 * SEGMENT) << (2 * index);
         let index =
-            (0..windows.maps.len()).find(|&index| len(index) >= found * SEGMENT).filter(|_| count <= found);
+            (0..mapped.maps.len()).find(|&index| len(index) >= found * SEGMENT).filter(|_| count <= found);
         let index = index.ok_or_else(|| Error::damaged("the file is truncated within its arena"))?;
         let (file, writable) = (&self.table.file, self.table.writable);
-        windows.maps[index]
+        mapped.maps[index]
             .get_or_try_init(|| Mapping::new(file, self.arena_start(), len(index), writable).map(Box::new))?;
-        windows.longest.fetch_max(index + 1, AcqRel);
-        windows.known.fetch_max(found, AcqRel);
+        mapped.longest.fetch_max(index + 1, AcqRel);
+        mapped.known.fetch_max(found, AcqRel);
         Ok(())
     }
 
@@ -169,7 +169,7 @@ impl<'a> Ring<'a> {
 
     /// Whether to keep apart these `bytes`, which will soon be garbage. That takes a segment of its own, so a
     /// process does it only once it has written as much.
-    pub fn segregates(&self, bytes: usize) -> bool {
+    pub fn keeps_apart(&self, bytes: usize) -> bool {
         self.table.local.get().short_lived.fetch_add(bytes, Relaxed) >= ROOM
     }
 
@@ -201,12 +201,12 @@ impl<'a> Ring<'a> {
         loop {
             let count = self.segments();
             let map = self.arena(count)?;
-            for segment in self.header.rover.load(Relaxed) as usize..count {
+            for segment in self.header.search_from.load(Relaxed) as usize..count {
                 let word = map.word(segment * SEGMENT);
                 let seen = Stamp::load(word);
                 if let Some(held) = seen.is_empty().then(|| seen.take(word, holder)).flatten() {
                     fail_point!("arena.segment_taken");
-                    self.header.rover.store(segment as u64 + 1, Relaxed);
+                    self.header.search_from.store(segment as u64 + 1, Relaxed);
                     return Ok((segment, held));
                 }
             }
@@ -232,7 +232,7 @@ impl<'a> Ring<'a> {
         };
         grow(needed.max(in_use + (in_use / 16).max(for_slots))).or_else(|_: Error| grow(needed))?;
         fail_point!("arena.room_made");
-        self.header.rover.store(0, Relaxed);
+        self.header.search_from.store(0, Relaxed);
         Ok(())
     }
 
@@ -257,7 +257,7 @@ impl<'a> Ring<'a> {
         }
         fail_point!("sweep.stamps_read");
         let oldest = self.window().start;
-        let mut mark = |slot: usize| {
+        let mut keep_segments = |slot: usize| {
             // A held slot counts too: a rewrite may keep its blob.
             let live = !Stamp::load(self.stamp(slot)).is_empty() && self.ticket(slot).load(Relaxed) >= oldest;
             if let Some(blob) = live.then(|| self.needed_blob(slot)).flatten() {
@@ -269,8 +269,8 @@ impl<'a> Ring<'a> {
         let (first, rows) =
             ((oldest % self.capacity) as usize, (self.window().end - oldest).min(self.capacity) as usize);
         let before_wrap = rows.min(self.capacity as usize - first);
-        (first..first + before_wrap).chain(0..rows - before_wrap).for_each(&mut mark);
-        fail_point!("sweep.rows_marked");
+        (first..first + before_wrap).chain(0..rows - before_wrap).for_each(&mut keep_segments);
+        fail_point!("sweep.rows_read");
         for (segment, stamp) in candidates.into_iter().enumerate() {
             let Some(stamp) = stamp else { continue };
             stamp.free(map.word(segment * SEGMENT));

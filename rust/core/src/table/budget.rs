@@ -1,6 +1,6 @@
 //! Keeping a heterogeneous table within `max_bytes`.
 //!
-//! Each row is marked with the bytes written before it, so the bytes from it to the head are one
+//! Each row records the bytes written before it, so the bytes from it to the head are one
 //! subtraction. What a killed writer added is thus forgotten once the rows before it have gone.
 
 use std::sync::atomic::Ordering::*;
@@ -9,27 +9,28 @@ use super::arena::Blob;
 use super::ring::{Ring, Ticket};
 
 impl Ring<'_> {
-    /// Marks a row that is being written.
+    /// Adds a row that is being written to the total, and records in it the total before.
     #[inline]
-    pub fn charge(&self, slot: usize, blob: Blob) {
-        if self.layout.mark != 0 {
+    pub fn count_bytes(&self, slot: usize, blob: Blob) {
+        if self.layout.bytes_before != 0 {
             let before = self.header.bytes.fetch_add(blob.len.into(), Relaxed);
-            fail_point!("budget.charged");
-            self.word(slot, self.layout.mark).store(before, Relaxed);
+            fail_point!("budget.counted");
+            self.word(slot, self.layout.bytes_before).store(before, Relaxed);
         }
     }
 
     /// Accounts for rows that have grown by so many bytes, in one pass over the rows up to the newest of them.
-    pub fn recharge(&self, mut grown: Vec<(Ticket, i64)>) {
-        grown.retain(|&(_, growth)| growth != 0 && self.layout.mark != 0);
+    pub fn recount_bytes(&self, mut grown: Vec<(Ticket, i64)>) {
+        grown.retain(|&(_, growth)| growth != 0 && self.layout.bytes_before != 0);
         grown.sort_unstable();
         let (mut from, mut growth) =
             (self.window().start, grown.iter().map(|&(_, growth)| growth).sum::<i64>());
         for (ticket, own) in grown {
             for older in from..=ticket.0 {
-                self.word(self.slot_of(Ticket(older)), self.layout.mark).fetch_sub(growth as u64, Relaxed);
+                self.word(self.slot_of(Ticket(older)), self.layout.bytes_before)
+                    .fetch_sub(growth as u64, Relaxed);
             }
-            fail_point!("budget.recharged");
+            fail_point!("budget.recounted");
             (from, growth) = (from.max(ticket.0 + 1), growth - own);
         }
     }
@@ -40,7 +41,8 @@ impl Ring<'_> {
         let (total, window) = (self.header.bytes.load(Relaxed), self.window());
         let last = (window.clone().filter_map(|ticket| self.find(Ticket(ticket), 0)))
             .take_while(|row| {
-                let from_here = total.wrapping_sub(self.word(row.slot, self.layout.mark).load(Relaxed));
+                let from_here =
+                    total.wrapping_sub(self.word(row.slot, self.layout.bytes_before).load(Relaxed));
                 i128::from(from_here as i64) > i128::from(budget)
             })
             .last();

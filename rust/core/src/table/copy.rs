@@ -46,7 +46,7 @@ impl Extent {
 
 /// One row, copied out of its table.
 #[derive(Default)]
-struct Carried {
+struct RowCopy {
     fields: Vec<u8>,
     /// A heterogeneous row, or the `next` values that are stored once, wherever they were.
     blob: Vec<u8>,
@@ -57,7 +57,12 @@ struct Carried {
 
 impl Ring<'_> {
     /// Copies the row `ticket`, or the row that has replaced it, and returns that row's ticket.
-    fn carry(&self, ticket: Ticket, into: &mut Carried, patience: &mut Patience) -> Result<Option<Ticket>> {
+    fn copy_out(
+        &self,
+        ticket: Ticket,
+        into: &mut RowCopy,
+        patience: &mut Patience,
+    ) -> Result<Option<Ticket>> {
         let slot = self.slot_of(ticket);
         let mut tries = 0;
         while tries < 8 {
@@ -76,7 +81,7 @@ impl Ring<'_> {
                 into.fields.resize(into.fields.len().max(end), 0);
                 self.map.read(field.at(row.slot), &mut into.fields[end - field.width..end]);
             }
-            let copied = self.carry_blob(row, &mut into.blob);
+            let copied = self.copy_blob_out(row, &mut into.blob);
             if let (Ok(false), Some(Next::Row { ticket, .. })) = (&copied, into.next)
                 && patience.waits_for(*self, self.slot_of(ticket))
             {
@@ -93,7 +98,7 @@ impl Ring<'_> {
     }
 
     /// False if the following row has the values, and cannot be read.
-    fn carry_blob(&self, row: Pick, into: &mut Vec<u8>) -> Result<bool> {
+    fn copy_blob_out(&self, row: Pick, into: &mut Vec<u8>) -> Result<bool> {
         let (fields, blob) = (&self.layout.fields, self.needed_blob(row.slot));
         if self.layout.blob == 0 || fields.is_empty() {
             return blob.map_or(Ok(()), |blob| self.copy_blob(blob, into)).map(|()| true);
@@ -113,8 +118,8 @@ impl Ring<'_> {
         Ok(self.is_intact(following.as_slice()))
     }
 
-    /// Stores a carried row, whose ticket and links move by `shift`.
-    fn place(&self, row: &Carried, held: Pick, blob: Blob, shift: u64, scratch: &mut Vec<u8>) {
+    /// Stores a copied row, whose ticket and links move by `shift`.
+    fn place(&self, row: &RowCopy, held: Pick, blob: Blob, shift: u64, scratch: &mut Vec<u8>) {
         let mut start = 0;
         for field in self.layout.fields.iter().filter(|field| field.follows.is_none()) {
             self.map.write(field.at(held.slot), &row.fields[start..start + field.width]);
@@ -134,15 +139,15 @@ impl Ring<'_> {
             self.next_word(held.slot).store(next.encode(), Relaxed);
             self.back(held.slot).store(row.back, Relaxed);
         }
-        self.charge(held.slot, blob);
+        self.count_bytes(held.slot, blob);
         if let Some(tree) = self.tree() {
             tree.leaf(held.slot)
                 .store(Leaf::new(self.generation(held.ticket), row.priority.unwrap_or(1.0)).0, Release);
         }
-        self.sign_and_publish(held, scratch);
+        self.checksum_and_publish(held, scratch);
     }
 
-    fn sign_and_publish(&self, held: Pick, scratch: &mut Vec<u8>) {
+    fn checksum_and_publish(&self, held: Pick, scratch: &mut Vec<u8>) {
         fail_point!("copy.row_placed");
         if self.table.identity.checksums {
             self.checksum(held.slot).store(self.digest(held, None, scratch), Relaxed);
@@ -156,7 +161,7 @@ impl Ring<'_> {
         let _busy = self.table.busy(holder, count as usize);
         let first = self.start_afresh(extent, count, holder);
         self.copy_rows(source, extent.window.clone(), first, holder)
-            .inspect_err(|_| self.doubt(first + count))
+            .inspect_err(|_| self.note_holes(first + count))
     }
 
     /// Empties the table, and returns the first of `count` tickets for the rows of `extent`. They are claimed
@@ -185,7 +190,7 @@ impl Ring<'_> {
     fn copy_rows(&self, source: Ring, window: Range<u64>, first: u64, holder: Holder) -> Result<u64> {
         let shift = first.wrapping_sub(window.start);
         let mut log: Option<Log> = (self.layout.blob != 0).then(|| self.log(holder, true, 0));
-        let (mut row, mut scratch, mut copied) = (Carried::default(), Vec::new(), 0);
+        let (mut row, mut scratch, mut copied) = (RowCopy::default(), Vec::new(), 0);
         let mut patience = Patience::new(Duration::from_millis(100));
         // Where the lateness changed, and to what.
         let mut lateness = vec![(0, 0)];
@@ -193,7 +198,7 @@ impl Ring<'_> {
         let mut waiting = BTreeMap::new();
         for ticket in window {
             let moved = Ticket(ticket.wrapping_add(shift));
-            let found = source.carry(Ticket(ticket), &mut row, &mut patience)?;
+            let found = source.copy_out(Ticket(ticket), &mut row, &mut patience)?;
             let late = found.map_or(0, |found| found.0 - ticket);
             if lateness.last().is_some_and(|&(_, last)| last != late) {
                 lateness.push((ticket, late));
@@ -209,7 +214,7 @@ impl Ring<'_> {
                 Some(log) if found.is_some() && !waits => log.append([&row.blob[..]].into_iter())?,
                 _ => Blob::default(),
             };
-            fail_point!("copy.row_carried");
+            fail_point!("copy.row_read");
             match found.and_then(|_| self.take(self.slot_of(moved), moved, holder)) {
                 Some(held) => {
                     self.place(&row, held, blob, shift.wrapping_sub(late), &mut scratch);
@@ -222,7 +227,7 @@ impl Ring<'_> {
                     }
                     waiting.extend(waits.then(|| (moved, std::mem::take(&mut row.blob))));
                 }
-                None => self.doubt(moved.0 + 1),
+                None => self.note_holes(moved.0 + 1),
             }
             log.iter_mut().for_each(Log::release);
         }
@@ -244,6 +249,6 @@ impl Ring<'_> {
         fail_point!("copy.reopening");
         self.set_blob(row.slot, blob);
         self.next_word(row.slot).store(Next::Open(ticket).encode(), Relaxed);
-        self.sign_and_publish(Pick { stamp, ..row }, scratch);
+        self.checksum_and_publish(Pick { stamp, ..row }, scratch);
     }
 }

@@ -11,22 +11,23 @@ impl Ring<'_> {
     /// The live tickets, less those that have no row. No shared count of rows is kept, because a kill
     /// between a stamp and such a count would leave it wrong for ever.
     fn len(&self) -> Result<u64> {
-        // In this order, a ticket without a row is seen as pending or as doubted, so this never overcounts.
+        // In this order, a ticket without a row is seen as pending or as a possible hole, so this never overcounts.
         let window = self.window();
-        let pending = self.table.patrol()?.unwrap_or(0);
-        let doubts = self.header.doubts.load(SeqCst);
-        let doubted = window.start..self.header.doubt_until.get().min(window.start + 2 * self.capacity);
+        let pending = self.table.repair()?.unwrap_or(0);
+        let hole_reports = self.header.hole_reports.load(SeqCst);
+        let suspect = window.start..self.header.holes_until.get().min(window.start + 2 * self.capacity);
         let mut missing = 0;
-        if !doubted.is_empty() {
+        if !suspect.is_empty() {
             let mut holes = lock(&self.table.local.get().holes);
             let is_hole = |&ticket: &u64| {
                 let row = || self.observe(self.slot_of(Ticket(ticket)), ticket);
                 ticket >= window.start && row().is_none_or(|row| self.lacks_next_values(row))
             };
-            if holes.doubts == Some(doubts) {
+            if holes.hole_reports == Some(hole_reports) {
                 holes.tickets.retain(is_hole);
             } else {
-                *holes = Holes { doubts: Some(doubts), tickets: doubted.filter(is_hole).collect() };
+                *holes =
+                    Holes { hole_reports: Some(hole_reports), tickets: suspect.filter(is_hole).collect() };
             }
             missing = holes.tickets.iter().filter(|&&ticket| ticket < window.end).count() as u64;
         }
@@ -61,7 +62,7 @@ impl Table {
     pub fn settled_len(&self) -> Option<u64> {
         let window = live_tickets(self.header(), self.capacity());
         let is_quiet = self.seats().iter().all(|seat| seat.busy.load(SeqCst) == 0);
-        (is_quiet && self.header().doubt_until.get() <= window.start).then_some(window.end - window.start)
+        (is_quiet && self.header().holes_until.get() <= window.start).then_some(window.end - window.start)
     }
 
     pub fn is_empty(&self) -> Result<bool> {

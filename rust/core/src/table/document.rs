@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::file::{Body, Table, truncated};
 use super::header::HEADER_LEN;
-use super::local::Windows;
+use super::local::ArenaMaps;
 use super::schema::{Field, Form, Layout, Level, PAGE, Schema, Settings};
 use crate::error::{During, Error, Result, refuse};
 use crate::memory::Mapping;
@@ -132,7 +132,7 @@ impl Table {
             }
             let map = Mapping::new(&self.file, start, len, self.writable)?;
             let levels = Level::all(schema.layout.tree, self.capacity() as usize);
-            Ok(Box::new(Body { schema, start, map, arena: Windows::default(), levels }))
+            Ok(Box::new(Body { schema, start, map, arena: ArenaMaps::default(), levels }))
         };
         self.body.get_or_try_init(load).map(Some)
     }

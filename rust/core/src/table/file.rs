@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::*;
 use once_cell::race::OnceBox;
 
 use super::header::{Header, Identity};
-use super::local::{Local, Windows};
+use super::local::{ArenaMaps, Local};
 use super::schema::{Level, Schema};
 use crate::error::{During, Error, Result, refuse};
 use crate::fork::PerProcess;
@@ -31,7 +31,7 @@ pub(crate) struct Body {
     /// Its offset in the file.
     pub start: usize,
     pub map: Mapping,
-    pub arena: Windows,
+    pub arena: ArenaMaps,
     pub levels: Vec<Level>,
 }
 

@@ -13,12 +13,12 @@ pub(crate) fn is_guarded(word: u64) -> bool {
     guard(word >> 8) == word
 }
 
-/// A guarded ticket that only rises.
+/// A guarded number that only rises.
 #[derive(Default)]
 #[repr(transparent)]
-pub(crate) struct Floor(AtomicU64);
+pub(crate) struct Rising(AtomicU64);
 
-impl Floor {
+impl Rising {
     #[inline(always)]
     pub fn get(&self) -> u64 {
         self.0.load(Acquire) >> 8

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::guarded::Floor;
+use super::guarded::Rising;
 use super::stamp::SEATS;
 use crate::error::{Error, Result};
 use crate::memory::Shared;
@@ -84,13 +84,13 @@ pub(crate) struct Header {
     pub dropped: AtomicU64,
 
     /// The ticket at which the table was last emptied: a multiple of the capacity.
-    pub origin: Floor,
+    pub origin: Rising,
     /// Tickets below it were evicted to keep the byte budget.
-    pub evicted: Floor,
+    pub evicted: Rising,
     /// Every ticket from here to the head has a row, or belongs to a write in flight.
-    pub doubt_until: Floor,
+    pub holes_until: Rising,
     /// Advances whenever a ticket may have lost its row.
-    pub doubts: AtomicU64,
+    pub hole_reports: AtomicU64,
     pub seats_used: AtomicU64,
     /// Nonzero once the table keeps priorities. `alpha` and `eps` are the bits of an `f64`.
     pub prioritized: AtomicU64,
@@ -117,13 +117,13 @@ pub(crate) struct Header {
 
     pub segments: AtomicU64,
     /// Where the search for a free segment goes on.
-    pub rover: AtomicU64,
+    pub search_from: AtomicU64,
     /// The most slots that have been in use. Those in use now may not be counted yet.
     pub slots_touched: AtomicU64,
     /// In a checkpoint whose rows have moved up to slot zero: the capacity of their table, and how many tickets
     /// after its origin they started there.
-    pub home_capacity: Floor,
-    pub home_first: Floor,
+    pub home_capacity: Rising,
+    pub home_first: Rising,
     _reserved: [AtomicU64; 467],
 
     pub epochs: [Epoch; LANES],

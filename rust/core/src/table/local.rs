@@ -18,7 +18,7 @@ pub(crate) const SEGMENT: usize = 1 << 16;
 /// What belongs to this process alone.
 #[derive(Default)]
 pub(super) struct Local {
-    pub tenure: Tenure,
+    pub seating: Seating,
     pub holes: Mutex<Holes>,
     pub cursors: Mutex<Vec<Cursor>>,
     /// The bytes of the blobs that it has written and expected to die young.
@@ -27,20 +27,21 @@ pub(super) struct Local {
     pub claimed: [AtomicUsize; LANES],
 }
 
+/// This process's seat, and the locks behind it.
 #[derive(Default)]
-pub(super) struct Tenure {
+pub(super) struct Seating {
     pub own: OnceLock<Holder>,
     /// Lets one thread at a time look for the process's seat.
-    pub seating: Mutex<()>,
+    pub searching: Mutex<()>,
     /// The lock descriptor and the seats that it holds. The kernel does not keep threads apart.
     pub held: Mutex<(Option<Locks>, Vec<usize>)>,
-    pub patrolled: Mutex<Option<Instant>>,
+    pub last_repair: Mutex<Option<Instant>>,
 }
 
-/// The tickets that this process found without a row, when `doubts` last changed.
+/// The tickets that this process found without a row, when `hole_reports` last changed.
 #[derive(Default)]
 pub(super) struct Holes {
-    pub doubts: Option<u64>,
+    pub hole_reports: Option<u64>,
     pub tickets: Vec<u64>,
 }
 
@@ -55,7 +56,7 @@ pub(super) struct Cursor {
 /// Mappings of the arena, each four times as long as the last. They reach past the end of the file, and old
 /// ones stay until the table closes, so growth never moves memory under another thread.
 #[derive(Default)]
-pub(crate) struct Windows {
+pub(crate) struct ArenaMaps {
     pub maps: [OnceBox<Mapping>; 13],
     /// One more than the index of the longest mapping.
     pub longest: AtomicUsize,
@@ -63,7 +64,7 @@ pub(crate) struct Windows {
     pub known: AtomicUsize,
 }
 
-impl Windows {
+impl ArenaMaps {
     pub fn flush(&self) -> Result<()> {
         let len = self.known.load(Acquire) * SEGMENT;
         let longest = self.maps.iter().rev().find_map(OnceBox::get).filter(|_| len > 0);

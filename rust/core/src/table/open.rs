@@ -105,9 +105,9 @@ impl Table {
         let header = table.header();
         let head = header.head.load(Acquire);
         let sound =
-            [&header.origin, &header.evicted, &header.doubt_until, &header.home_capacity, &header.home_first]
+            [&header.origin, &header.evicted, &header.holes_until, &header.home_capacity, &header.home_first]
                 .iter()
-                .all(|floor| floor.is_sound())
+                .all(|word| word.is_sound())
                 && header.origin.get().is_multiple_of(identity.capacity)
                 && [&header.alpha, &header.eps]
                     .iter()

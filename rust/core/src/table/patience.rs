@@ -35,7 +35,7 @@ impl Patience {
             // Its new ticket may have been claimed by a writer that has not reached it yet.
             None => {
                 ring.observe(slot, window.start).is_some()
-                    || ring.table.patrol().is_ok_and(|busy| busy.is_some())
+                    || ring.table.repair().is_ok_and(|busy| busy.is_some())
             }
         };
         coming && self.pauses()

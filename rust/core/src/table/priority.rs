@@ -144,7 +144,7 @@ impl Table {
         if header.prioritized.load(Acquire) == 0 {
             return Ok(None);
         }
-        self.patrol()?;
+        self.repair()?;
         let root = self
             .ring()?
             .and_then(|ring| ring.tree())

@@ -9,24 +9,24 @@ use crate::error::{Contention, Error, Result};
 use crate::fork::lock;
 use crate::sync::Ordering::*;
 
-const PATROL_EVERY: Duration = Duration::from_millis(1);
+const REPAIR_EVERY: Duration = Duration::from_millis(1);
 
 impl Table {
     /// This process's seat, taken on first use.
     #[inline]
     pub(crate) fn holder(&self) -> Result<Holder> {
-        let tenure = self.tenure();
-        if let Some(&own) = tenure.own.get() {
+        let seating = self.seating();
+        if let Some(&own) = seating.own.get() {
             return Ok(own);
         }
         self.require_writable()?;
-        let _alone = lock(&tenure.seating);
+        let _alone = lock(&seating.searching);
         for seat in 0..SEATS {
-            if let Some(&own) = tenure.own.get() {
+            if let Some(&own) = seating.own.get() {
                 return Ok(own);
             }
             if let Some(holder) = self.occupy(seat)? {
-                return Ok(*tenure.own.get_or_init(|| holder));
+                return Ok(*seating.own.get_or_init(|| holder));
             }
         }
         Err(Error::Busy(Contention::SeatsHeld(SEATS)))
@@ -45,8 +45,8 @@ impl Table {
         fail_point!("seat.taken");
         if seat.busy.load(Acquire) != 0 {
             if let Some(ring) = self.ring()? {
-                ring.doubt(ring.window().end);
-                fail_point!("repair.doubted");
+                ring.note_holes(ring.window().end);
+                fail_point!("repair.holes_noted");
                 seat.busy.store(ONE_CHANGE, SeqCst);
                 fail_point!("repair.tickets_dropped");
                 ring.rebuild_priorities(ring.touched());
@@ -59,7 +59,7 @@ impl Table {
 
     /// Repairs after every process that died in the middle of a change. Returns how many tickets the others
     /// have yet to publish, or None if nobody is changing anything.
-    pub(crate) fn patrol(&self) -> Result<Option<u64>> {
+    pub(crate) fn repair(&self) -> Result<Option<u64>> {
         let mut pending = None;
         for (number, seat) in self.seats().iter().enumerate() {
             let busy = seat.busy.load(SeqCst);
@@ -76,13 +76,13 @@ impl Table {
         Ok(pending)
     }
 
-    /// `patrol`, for calls too frequent to look at every seat each time.
-    pub(crate) fn patrol_if_due(&self) -> Result<()> {
+    /// `repair`, for calls too frequent to look at every seat each time.
+    pub(crate) fn repair_if_due(&self) -> Result<()> {
         let now = Instant::now();
-        match self.tenure().patrolled.try_lock() {
-            Ok(mut last) if last.is_none_or(|last| now - last >= PATROL_EVERY) => *last = Some(now),
+        match self.seating().last_repair.try_lock() {
+            Ok(mut last) if last.is_none_or(|last| now - last >= REPAIR_EVERY) => *last = Some(now),
             _ => return Ok(()),
         }
-        self.patrol().map(drop)
+        self.repair().map(drop)
     }
 }

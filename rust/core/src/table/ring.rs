@@ -168,7 +168,7 @@ impl<'a> Ring<'a> {
             slot = if slot + 1 == self.capacity as usize { 0 } else { slot + 1 };
         }
         if held.len() < count {
-            self.doubt(tickets.end);
+            self.note_holes(tickets.end);
         }
         fresh
     }
@@ -190,10 +190,10 @@ impl<'a> Ring<'a> {
     }
 
     /// Records that tickets below `until` may have no row.
-    pub fn doubt(&self, until: u64) {
-        self.header.doubt_until.raise(until);
-        fail_point!("doubt.raised");
-        self.header.doubts.fetch_add(1, SeqCst);
+    pub fn note_holes(&self, until: u64) {
+        self.header.holes_until.raise(until);
+        fail_point!("holes.noted");
+        self.header.hole_reports.fetch_add(1, SeqCst);
     }
 
     /// The checksum of what `slot` holds now. `columns` stands in for reading its columns.

@@ -64,7 +64,9 @@ pub struct Field {
 #[serde(deny_unknown_fields)]
 pub struct Layout {
     pub next: usize,
-    pub mark: usize,
+    /// Under a byte budget, the bytes written before the row.
+    #[serde(rename = "mark")]
+    pub bytes_before: usize,
     /// A 32-bit checksum, then the 32-bit distance to the previous row of the episode.
     pub check: usize,
     pub blob: usize,
@@ -217,7 +219,7 @@ fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> O
         offset
     };
     let next = word(linked, 8);
-    let mark = word(settings.max_bytes.is_some(), 8);
+    let bytes_before = word(settings.max_bytes.is_some(), 8);
     let check = word(linked || identity.checksums, 8);
     let blob = word(settings.heterogeneous || fields.iter().any(|field| field.follows.is_some()), 16);
 
@@ -250,7 +252,7 @@ fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> O
     let arena = tree
         .checked_add(tree_blocks(capacity).sum::<usize>() * TREE_BLOCK)?
         .checked_next_multiple_of(PAGE)?;
-    (arena < 1 << 46).then_some(Layout { next, mark, check, blob, used, stride, fields, tree, arena })
+    (arena < 1 << 46).then_some(Layout { next, bytes_before, check, blob, used, stride, fields, tree, arena })
 }
 
 impl Field {

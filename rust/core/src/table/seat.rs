@@ -5,7 +5,7 @@
 
 use super::file::Table;
 use super::header::Seat;
-use super::local::Tenure;
+use super::local::Seating;
 use super::stamp::{Holder, SEATS};
 use crate::error::{During, Result};
 use crate::fork::lock;
@@ -27,8 +27,8 @@ impl Drop for Busy<'_> {
 }
 
 impl Table {
-    pub(super) fn tenure(&self) -> &Tenure {
-        &self.local.get().tenure
+    pub(super) fn seating(&self) -> &Seating {
+        &self.local.get().seating
     }
 
     pub(crate) fn seats(&self) -> &[Seat] {
@@ -38,7 +38,7 @@ impl Table {
 
     pub(super) fn set_lock(&self, seat: usize, wanted: bool) -> Result<bool> {
         let action = || "Cannot lock a seat of the table".to_string();
-        let (locks, seats) = &mut *lock(&self.tenure().held);
+        let (locks, seats) = &mut *lock(&self.seating().held);
         let locks = match locks {
             Some(locks) => locks,
             None => locks.insert(Locks::new(&self.file).during(action)?),
@@ -54,7 +54,7 @@ impl Table {
     }
 
     pub(super) fn is_occupied(&self, seat: usize) -> bool {
-        lock(&self.tenure().held).1.contains(&seat) || os::is_locked(&self.file, super::locks::seat(seat))
+        lock(&self.seating().held).1.contains(&seat) || os::is_locked(&self.file, super::locks::seat(seat))
     }
 
     pub(crate) fn is_alive(&self, holder: Holder) -> bool {

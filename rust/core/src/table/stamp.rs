@@ -10,7 +10,7 @@ const HELD: u32 = 1;
 /// Differs from the other states in every byte, so that one changed byte cannot pass for one of them.
 const READY: u32 = 0xFFFF_FFFE;
 
-/// One tenure of one seat. The incarnation keeps a seat's next holder from inheriting the last one's stamps.
+/// One process's stay in one seat. The incarnation keeps a seat's next holder from inheriting the last one's stamps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Holder {
     pub seat: usize,

@@ -89,7 +89,7 @@ impl Ring<'_> {
     fn verify(&self, verdict: &mut Verdict) -> Result<()> {
         self.check_arena_length()?;
         let (passes, window) = (self.header.passes.load(SeqCst), self.window());
-        let quiet = self.table.patrol()?.is_none();
+        let quiet = self.table.repair()?.is_none();
         let (mut scratch, mut missing, mut leafless) = (Vec::new(), Vec::new(), 0);
         // A slot beyond the head is looked at too, in case the head is what changed.
         let slots = if self.table.identity.checksums { self.capacity as usize } else { self.touched() };
@@ -120,11 +120,11 @@ impl Ring<'_> {
         let sound = self.tree().is_none_or(|tree| leafless == 0 && tree.is_consistent(self.touched()));
         // Gaps and a stale tree are normal while a write is in flight, or until a killed one is repaired.
         let still = quiet
-            && self.table.patrol()?.is_none()
+            && self.table.repair()?.is_none()
             && (passes, &window) == (self.header.passes.load(SeqCst), &self.window());
         if still {
             missing.retain(|&ticket| {
-                ticket >= self.header.doubt_until.get() && self.find(Ticket(ticket), 0).is_none()
+                ticket >= self.header.holes_until.get() && self.find(Ticket(ticket), 0).is_none()
             });
             for ticket in missing {
                 verdict.fault(format!("the row in slot {} is missing", self.slot_of(Ticket(ticket))));

@@ -68,7 +68,7 @@ pub(super) fn append(
         staged.copy(ring, &held, done, fresh);
         for (row, &blob) in held.iter().zip(staged.blobs.get(done..).unwrap_or_default()) {
             ring.set_blob(row.slot, blob);
-            ring.charge(row.slot, blob);
+            ring.count_bytes(row.slot, blob);
         }
         if let Some(plan) = plan {
             for (index, &row) in (done..).zip(&held) {
@@ -76,8 +76,8 @@ pub(super) fn append(
             }
         }
         fail_point!("append.copied");
-        staged.sign(ring, &held, done);
-        fail_point!("append.signed");
+        staged.set_checksums(ring, &held, done);
+        fail_point!("append.checksummed");
         publish(ring, staged, &held, done, default);
         if let Some(plan) = plan {
             for (index, row) in (done..).zip(&held) {

@@ -61,15 +61,15 @@ impl Writer {
                 ring.set_blob(held.slot, blob);
             }
             fail_point!("rewrite.copied");
-            staged.sign(ring, &[held], index);
-            fail_point!("rewrite.signed");
+            staged.set_checksums(ring, &[held], index);
+            fail_point!("rewrite.checksummed");
             held.stamp.publish(ring.stamp(held.slot));
             fail_point!("rewrite.published");
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
             ring.reconcile(&[held.slot as u32]);
             Ok(())
         });
-        ring.recharge(grown);
+        ring.recount_bytes(grown);
         ring.evict();
         outcome
     }

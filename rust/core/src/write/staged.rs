@@ -75,7 +75,7 @@ impl<'a> Staged<'a> {
 
     /// Sets the checksums of held slots whose other bytes are all in place.
     #[inline]
-    pub(super) fn sign(&self, ring: Ring, held: &[Pick], first: usize) {
+    pub(super) fn set_checksums(&self, ring: Ring, held: &[Pick], first: usize) {
         if !ring.table.identity().checksums {
             return;
         }

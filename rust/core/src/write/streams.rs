@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::continuity::{Credit, Fingerprint, Row};
+use super::continuity::{Fingerprint, Row, Trust};
 use super::staged::Staged;
 use crate::error::{Result, refuse};
 use crate::row::skeleton::{Leaf, Skeleton};
@@ -74,7 +74,7 @@ pub(super) struct Streams {
     prune_at: usize,
     /// The names between which streams have been forgotten while they were open.
     forgotten: HashMap<(u64, Naming), RangeInclusive<i64>>,
-    credit: Credit,
+    trust: Trust,
     /// Those of the tails, and perhaps more.
     sources: HashSet<u64>,
 }
@@ -159,7 +159,7 @@ impl Streams {
             let id = keys.id_keys.iter().find_map(|key| skeleton.find(key));
             let ends: Vec<_> = keys.end_keys.iter().filter_map(|key| skeleton.find(key)).collect();
             let (init, watches) =
-                (skeleton.find(&keys.init_key), watches && !skeleton.witnesses().is_empty());
+                (skeleton.find(&keys.init_key), watches && !skeleton.next_pairs().is_empty());
             for own in 0..part.rows() {
                 let row = plan.steps.len();
                 let is_set = |leaf: &Leaf| leaf.dtype.any(part.cell(leaf.index, own));
@@ -193,10 +193,10 @@ impl Streams {
                         let theirs = (step.place.0 != number)
                             .then(|| Skeleton::cached(&other.skeleton))
                             .transpose()?;
-                        let testimony = Row(theirs.as_ref().unwrap_or(&skeleton), other, at).testify(this);
+                        let evidence = Row(theirs.as_ref().unwrap_or(&skeleton), other, at).compare(this);
                         if is_certain {
-                            self.credit.add(testimony);
-                        } else if !self.credit.allows(testimony) {
+                            self.trust.add(evidence);
+                        } else if !self.trust.allows(evidence) {
                             (step.ends, previous) = (true, Previous::Outside(Before::Unknown));
                         }
                     }
@@ -208,7 +208,7 @@ impl Streams {
                     if starts || tail.id != id {
                         plan.cut.extend(tail.ticket);
                     } else if let Some(ticket) = tail.ticket
-                        && (!watches || self.credit.allows(tail.fingerprint.testify(this)))
+                        && (!watches || self.trust.allows(tail.fingerprint.compare(this)))
                     {
                         previous = Previous::Outside(Before::Row(ticket));
                         repeats = once
@@ -313,7 +313,7 @@ impl Plan {
         let mut lasting = vec![true; staged.rows];
         let width: usize = shared(ring.layout, &staged.columns, 0, true).map(<[u8]>::len).sum();
         let open = || self.last.values().filter(|&&row| !self.steps[row].ends);
-        if ring.segregates(open().count() * width) {
+        if ring.keeps_apart(open().count() * width) {
             open().for_each(|&row| lasting[row] = false);
         }
         staged.blobs.resize(staged.rows, Blob::default());

@@ -212,7 +212,7 @@ impl Scene {
                     assert!(SAVED_ROWS.into_iter().all(|id| rows.contains_key(&id)), "a saved row is lost");
                 }
                 // The parent's rows may have come first, unless the victim had chosen its tickets.
-                if !["copy.tickets_claimed", "copy.row_carried", "copy.row_placed", "empty.expired"]
+                if !["copy.tickets_claimed", "copy.row_read", "copy.row_placed", "empty.expired"]
                     .contains(&point)
                 {
                     self.acknowledged.clear();

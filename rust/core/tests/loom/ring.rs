@@ -141,7 +141,7 @@ fn len_never_counts_a_ticket_whose_slot_was_passed_over() {
         let stopped = table.writer();
         stopped.rows().take_all(stopped.rows().claim(1), stopped.holder().unwrap(), &mut Vec::new());
         // So that this process has counted the holes once, and may trust that count for too long.
-        stopped.rows().doubt(1);
+        stopped.rows().note_holes(1);
         assert_eq!(len(&table), 0);
         assert_eq!(race(&table, len, &table.writer(), |own| write(own, 2)), (0, None));
         assert_eq!(stored(&table), [0u64; 0]);

@@ -29,7 +29,7 @@ use crate::error::Result;
 use crate::sync::AtomicU64;
 use crate::system::{File, Lock, Mapping, try_lock};
 use header::Header;
-use local::{Local, SEGMENT, Windows};
+use local::{ArenaMaps, Local, SEGMENT};
 use ring::Ring;
 use schema::{Layout, Schema, Settings};
 
@@ -46,17 +46,17 @@ mod file {
 }
 
 mod header {
-    use super::guarded::Floor;
+    use super::guarded::Rising;
     use crate::sync::AtomicU64;
 
     pub const LANES: usize = 0;
 
     #[derive(Default)]
     pub struct Header {
-        pub origin: Floor,
-        pub evicted: Floor,
-        pub doubt_until: Floor,
-        pub doubts: AtomicU64,
+        pub origin: Rising,
+        pub evicted: Rising,
+        pub holes_until: Rising,
+        pub hole_reports: AtomicU64,
         pub seats_used: AtomicU64,
         pub head: AtomicU64,
         pub written: AtomicU64,
@@ -64,7 +64,7 @@ mod header {
         pub starved: AtomicU64,
         pub largest: AtomicU64,
         pub segments: AtomicU64,
-        pub rover: AtomicU64,
+        pub search_from: AtomicU64,
         pub slots_touched: AtomicU64,
         pub epochs: [Epoch; LANES],
         pub seats: [Seat; 4],
@@ -124,7 +124,7 @@ pub struct Body {
     schema: Schema,
     start: usize,
     map: Mapping,
-    arena: Windows,
+    arena: ArenaMaps,
 }
 
 #[derive(Clone, Copy)]
@@ -168,7 +168,7 @@ impl Table {
         let layout = Layout { blob, stride: STRIDE, arena: ARENA, ..Layout::default() };
         let schema = Schema { settings: Settings { heterogeneous }, layout };
         let map = Mapping::new(&file, 0, ARENA, true).unwrap();
-        let body = Body { schema, start: 0, map, arena: Windows::default() };
+        let body = Body { schema, start: 0, map, arena: ArenaMaps::default() };
         let identity = Identity { capacity, checksums: false };
         Arc::new(Self { file, header, identity, writable: true, body, local: Local::default() })
     }

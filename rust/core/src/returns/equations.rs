@@ -134,19 +134,17 @@ impl<T> Outputs<'_, T> {
     }
 }
 
+/// `a` and `b`.
+type Terms<T, V> = (<V as Vectors<T>>::Vector, <V as Vectors<T>>::Vector);
+
 /// One estimator. An index `at` counts from the start of a row, and covers one vector.
 pub trait Equation {
     const HAS_TARGET: bool = false;
     /// False if `b` is always zero.
     const RECURRENT: bool = true;
 
-    /// `a` and `b`. The scan itself drops the second term where a step is done.
-    fn terms<T: Float, V: Vectors<T>>(
-        simd: V,
-        s: &Steps<T>,
-        o: &Outputs<T>,
-        at: usize,
-    ) -> (V::Vector, V::Vector);
+    /// The scan itself drops the second term where a step is done.
+    fn terms<T: Float, V: Vectors<T>>(simd: V, s: &Steps<T>, o: &Outputs<T>, at: usize) -> Terms<T, V>;
 
     /// Turns `x` into the outputs.
     #[inline(always)]
@@ -176,12 +174,7 @@ impl Equation for Gae {
     const HAS_TARGET: bool = true;
 
     #[inline(always)]
-    fn terms<T: Float, V: Vectors<T>>(
-        simd: V,
-        s: &Steps<T>,
-        _: &Outputs<T>,
-        at: usize,
-    ) -> (V::Vector, V::Vector) {
+    fn terms<T: Float, V: Vectors<T>>(simd: V, s: &Steps<T>, _: &Outputs<T>, at: usize) -> Terms<T, V> {
         (s.td_error(simd, at), simd.mul(s.gamma.load(simd, at), s.trace.load(simd, at)))
     }
 
@@ -199,12 +192,7 @@ impl Equation for Td0 {
     const RECURRENT: bool = false;
 
     #[inline(always)]
-    fn terms<T: Float, V: Vectors<T>>(
-        simd: V,
-        s: &Steps<T>,
-        _: &Outputs<T>,
-        at: usize,
-    ) -> (V::Vector, V::Vector) {
+    fn terms<T: Float, V: Vectors<T>>(simd: V, s: &Steps<T>, _: &Outputs<T>, at: usize) -> Terms<T, V> {
         (s.one_step(simd, at), simd.splat(T::ZERO))
     }
 }
@@ -214,12 +202,7 @@ pub struct TdLambda;
 
 impl Equation for TdLambda {
     #[inline(always)]
-    fn terms<T: Float, V: Vectors<T>>(
-        simd: V,
-        s: &Steps<T>,
-        _: &Outputs<T>,
-        at: usize,
-    ) -> (V::Vector, V::Vector) {
+    fn terms<T: Float, V: Vectors<T>>(simd: V, s: &Steps<T>, _: &Outputs<T>, at: usize) -> Terms<T, V> {
         let gamma = s.gamma.load(simd, at);
         let b = simd.keep(simd.unset(s.done, at), simd.mul(gamma, s.trace.load(simd, at)));
         (simd.mul_add(simd.sub(gamma, b), s.bootstrap(simd, at), simd.load(s.reward, at)), b)
@@ -236,12 +219,7 @@ pub struct RewardToGo;
 
 impl Equation for RewardToGo {
     #[inline(always)]
-    fn terms<T: Float, V: Vectors<T>>(
-        simd: V,
-        s: &Steps<T>,
-        _: &Outputs<T>,
-        at: usize,
-    ) -> (V::Vector, V::Vector) {
+    fn terms<T: Float, V: Vectors<T>>(simd: V, s: &Steps<T>, _: &Outputs<T>, at: usize) -> Terms<T, V> {
         (simd.load(s.reward, at), s.gamma.load(simd, at))
     }
 }
@@ -265,12 +243,7 @@ impl Equation for VTrace {
     }
 
     #[inline(always)]
-    fn terms<T: Float, V: Vectors<T>>(
-        simd: V,
-        s: &Steps<T>,
-        o: &Outputs<T>,
-        at: usize,
-    ) -> (V::Vector, V::Vector) {
+    fn terms<T: Float, V: Vectors<T>>(simd: V, s: &Steps<T>, o: &Outputs<T>, at: usize) -> Terms<T, V> {
         (
             simd.mul(simd.load(o.out, at), s.td_error(simd, at)),
             simd.mul(s.gamma.load(simd, at), simd.load(o.target, at)),

@@ -111,7 +111,7 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
         self._raise_failure()
         if self.closed:
             raise RuntimeError("This collector has been shut down. Make a new one.")
-        if self.is_running():
+        if self._thread is not None and self._thread is not threading.current_thread() and self.is_running():
             raise RuntimeError("This collector is running in the background, until it is shut down.")
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
@@ -156,8 +156,9 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
 
     def _run(self) -> None:
         try:
-            while self._wants_more(self._frames) and not self._stopping.is_set():
-                self._next_batch()
+            for _ in self.iterator():
+                if self._stopping.is_set():
+                    break
         except BaseException as error:
             if not self._stopping.is_set():
                 logging.getLogger("rlrs").error("A collector failed in the background.", exc_info=error)

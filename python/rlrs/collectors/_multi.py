@@ -116,7 +116,7 @@ class _MultiCollector(BaseCollector):
                 )
             receive_all(self._processes)
             for actor in self._actors:
-                actor.frames_per_batch = actor.ask("frames_per_batch")
+                actor.frames_per_batch = actor.ask("batch_frames")
         sizes = [actor.frames_per_batch for actor in self._actors]
         self.frames_per_batch = sum(sizes) if self._in_step else max(sizes)
         if self.frames_per_batch != frames_per_batch:
@@ -138,7 +138,7 @@ class _MultiCollector(BaseCollector):
             yield
         except BaseException:
             self.closed = True
-            self._board.cell(-1)[...] = 1
+            self._board.stopping[...] = 1
             self._release(0.5, True)
             raise
 
@@ -205,7 +205,7 @@ class _MultiCollector(BaseCollector):
 
     def _interrupt(self) -> None:
         super()._interrupt()
-        self._board.cell(-1)[...] = 1
+        self._board.stopping[...] = 1
 
     def _release(self, timeout: float | None, close_env: bool) -> None:
         for actor in self._actors:
@@ -216,7 +216,9 @@ class _MultiCollector(BaseCollector):
         self._weights, self._early = None, []
 
     def _follow_policy(self) -> None:
-        if self._weights is not None and (self.update_at_each_batch or self._follows_policy):
+        if self._weights is not None and self.update_at_each_batch:
+            self.update_policy_weights_()
+        elif self._weights is not None and self._follows_policy:
             self._weights.publish(self.policy)
 
     def _publish(self, weights: Any) -> None:
@@ -241,13 +243,13 @@ class _MultiCollector(BaseCollector):
         dropped = one_each("reset_idx", restarting, self.num_workers)
         with self._ending_on_failure():
             # Nobody samples meanwhile, so a worker must not wait for a rate limiter. It keeps its batch.
-            self._board.cell(-1)[...] = 1
+            self._board.stopping[...] = 1
             while self._ordered and (found := self._next_answer()):
                 if self.replay_buffer is None:
                     self._early.append(found)
                 elif found[1]:
                     self._count(found[0].frames_per_batch)
-            self._board.cell(-1)[...] = self._stopping.is_set()
+            self._board.stopping[...] = self._stopping.is_set()
             self._early = [found for found in self._early if not dropped[found[0].index]]
             yield
 
@@ -263,7 +265,7 @@ class _MultiCollector(BaseCollector):
         with self._settled(chosen):
             for actor in self._actors:
                 if chosen[actor.index]:
-                    actor.ask("forward", "reset")
+                    actor.ask("reset")
 
     def state_dict(self) -> dict[str, Any]:
         """The counts, and each worker's ``state_dict``."""
@@ -281,7 +283,7 @@ class _MultiCollector(BaseCollector):
             self._weights.publish(self.policy)  # type: ignore[union-attr]
         with self._settled():
             for actor, state in zip(self._actors, states, strict=True):
-                actor.ask("forward", "load_state_dict", state)
+                actor.ask("load_state_dict", state)
         self._frames, self._batches = state_dict["frames"], state_dict["iter"] + 1
 
     def stats(self, workers: str = "aggregate") -> dict[str, int | bool]:

@@ -291,7 +291,7 @@ class Collector(BaseCollector):
                 return
 
     def _next_batch(self) -> TensorDictBase | None:
-        return self._deliver(self._gather(self._frames, self._recycler))
+        return self._deliver(self.rollout())
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         self.reset()

@@ -30,29 +30,32 @@ class Board:
     def __init__(self, workers: int) -> None:
         self.workers, self._block = workers, Block.shared(8 * (workers + 1))
 
-    def cell(self, index: int) -> np.ndarray:
-        """A worker's count or, at -1, the flag."""
-        return self._block.lease().view(np.int64)[index, ...]
+    def episodes(self, worker: int) -> np.ndarray:
+        return self._block.lease().view(np.int64)[worker, ...]
+
+    @property
+    def stopping(self) -> np.ndarray:
+        return self.episodes(-1)
 
     def close(self) -> None:
         """Let go of the shared memory."""
         self._block = Block(self._block.size)
 
 
-class RemoteCollector:
-    """What a worker serves."""
+class RemoteCollector(Collector):
+    """What a worker serves. Its weights, trajectory ids and batches are in its parent's shared memory."""
 
     def __init__(
         self, index: int, policy: bytes, options: dict[str, Any], weights: SharedWeights | None, board: Board
     ) -> None:
-        collector = self._collector = Collector(**pickle.loads(policy), **options)
-        collector._weights = copy.copy(weights)
-        collector._ids = TrajectoryIds(index, board.workers, board.cell(index))
-        collector._gives_up = board.cell(-1).item
+        super().__init__(**pickle.loads(policy), **options)
+        self._weights = copy.copy(weights)
+        self._ids = TrajectoryIds(index, board.workers, board.episodes(index))
+        self._gives_up = board.stopping.item
         self._columns: dict[int, Frame] = {}
 
-    def frames_per_batch(self) -> int:
-        return self._collector.frames_per_batch
+    def batch_frames(self) -> int:
+        return self.frames_per_batch
 
     def collect_into(self, block: Block, layout: Layout, row: int, frames: int, number: int) -> Any:
         """``collect``, into a block that this worker has not seen."""
@@ -61,23 +64,23 @@ class RemoteCollector:
 
     def collect(self, frames: int, number: int | None) -> TensorDictBase | bool:
         """Collect into the replay buffer or a shared block and say whether it worked; or return the batch."""
-        collector, columns = self._collector, {} if number is None else self._columns[number]
+        columns = {} if number is None else self._columns[number]
         placed = set()
 
         def allocate(key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
             column = columns.get(key)
             if column is None or column.shape != shape or column.dtype != dtype:
-                return collector._recycler(key, shape, dtype)
+                return self._recycler(key, shape, dtype)
             placed.add(key)
             return column
 
-        before = collector._batches
-        if collector._unwritten is not None:
-            collector._write(*collector._unwritten)
-            return collector._batches > before
-        batch = collector._deliver(collector._gather(frames, allocate))
+        before = self._batches
+        if self._unwritten is not None:
+            self._write(*self._unwritten)
+            return self._batches > before
+        batch = self._deliver(self._gather(frames, allocate))
         if batch is None:
-            return collector._batches > before
+            return self._batches > before
         arrays = as_arrays(batch) if columns else None
         if arrays is None or Layout.of(arrays) != Layout.of(columns):
             return batch
@@ -86,24 +89,20 @@ class RemoteCollector:
                 columns[key][...] = array
         return True
 
-    def set_seed(self, seed: int, static_seed: bool) -> int:
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
         seed_everything(seed)
-        return self._collector.set_seed(seed, static_seed)
+        return super().set_seed(seed, static_seed)
 
     def state_dict(self) -> dict[str, Any]:
         """With the weights that the next batch would use."""
-        collector = self._collector
-        state = collector.state_dict()
-        if collector._weights is not None:
-            collector._weights.take(collector._actor)
-            state["policy_state_dict"] = collector._actor.state_dict()
+        state = super().state_dict()
+        if self._weights is not None:
+            self._weights.take(self._actor)
+            state["policy_state_dict"] = self._actor.state_dict()
         return state
 
-    def forward(self, method: str, *args: Any) -> Any:
-        return getattr(self._collector, method)(*args)
-
     def close(self) -> None:
-        self._collector.shutdown()
+        self.shutdown()
 
 
 @dataclass

@@ -1,74 +1,14 @@
 """Environments, batches of them, and transforms."""
 
+from rlrs.envs import libs, transforms, utils
 from rlrs.envs.batched_envs import ParallelEnv, SerialEnv
 from rlrs.envs.common import EnvBase
 from rlrs.envs.env_creator import EnvCreator
-from rlrs.envs.libs import DMControlEnv, DMControlWrapper, GymEnv, GymWrapper, set_gym_backend
-from rlrs.envs.transforms import (
-    CatFrames,
-    CatTensors,
-    ClipTransform,
-    Compose,
-    DoubleToFloat,
-    EndOfLifeTransform,
-    ExcludeTransform,
-    GrayScale,
-    InitTracker,
-    NoopResetEnv,
-    ObservationNorm,
-    ObservationTransform,
-    RenameTransform,
-    Resize,
-    RewardClipping,
-    RewardScaling,
-    RewardSum,
-    SignTransform,
-    StepCounter,
-    ToTensorImage,
-    Transform,
-    TransformedEnv,
-    UnsqueezeTransform,
-    VecNorm,
-)
-from rlrs.envs.utils import ExplorationType, check_env_specs, exploration_type, set_exploration_type, step_mdp
+from rlrs.envs.libs import *  # noqa: F403
+from rlrs.envs.transforms import *  # noqa: F403
+from rlrs.envs.utils import *  # noqa: F403
 
-__all__ = [
-    "CatFrames",
-    "CatTensors",
-    "ClipTransform",
-    "Compose",
-    "DMControlEnv",
-    "DMControlWrapper",
-    "DoubleToFloat",
-    "EndOfLifeTransform",
-    "EnvBase",
-    "EnvCreator",
-    "ExcludeTransform",
-    "ExplorationType",
-    "GrayScale",
-    "GymEnv",
-    "GymWrapper",
-    "InitTracker",
-    "NoopResetEnv",
-    "ObservationNorm",
-    "ObservationTransform",
-    "ParallelEnv",
-    "RenameTransform",
-    "Resize",
-    "RewardClipping",
-    "RewardScaling",
-    "RewardSum",
-    "SerialEnv",
-    "SignTransform",
-    "StepCounter",
-    "ToTensorImage",
-    "Transform",
-    "TransformedEnv",
-    "UnsqueezeTransform",
-    "VecNorm",
-    "check_env_specs",
-    "exploration_type",
-    "set_exploration_type",
-    "set_gym_backend",
-    "step_mdp",
-]
+__all__ = ["EnvBase", "EnvCreator", "ParallelEnv", "SerialEnv"]
+__all__ += libs.__all__
+__all__ += transforms.__all__
+__all__ += utils.__all__

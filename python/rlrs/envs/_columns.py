@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -128,7 +129,7 @@ class Columns:
         for key in keys:
             if key in tensors and path(key)[0] == "next":
                 continue  # What the environment returned has precedence.
-            values: list[Any] = [row.get(key) for row in others]
+            values: list[Any] = list(map(dict.get, others, itertools.repeat(key)))
             if set(map(type, values)) == {np.ndarray} and len(set(map(_SHAPE, values))) == 1:
                 column = np.array(values)
                 tensors[key] = torch.from_numpy(np.moveaxis(column, 0, len(size)).copy() if size else column)

@@ -26,6 +26,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from rlrs._torch import untyped
 from rlrs.envs._registry import register_ids, registered_ids
 from rlrs.envs._shared_memory import Block
 
@@ -47,7 +48,7 @@ class _SharingPickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         reducer = reduction.ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
         if isinstance(obj, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)):
-            memory = getattr(obj, "_untyped_storage", obj)  # A TypedStorage warns whenever it is asked.
+            memory = untyped(obj)
             if (
                 reducer is not None
                 and memory.device.type == "cpu"
@@ -227,9 +228,10 @@ class Worker:
         """The next reply. An exception in the worker is raised here, with its traceback."""
         while not self.has_news(_CHECK_MILLISECONDS):
             pass
-        return self._read()
+        return self.read()
 
-    def _read(self) -> Any:
+    def read(self) -> Any:
+        """``receive``, once there is news."""
         if not self._poll.poll(0):
             raise self._death()
         try:
@@ -258,10 +260,10 @@ def receive_all(workers: list[Worker]) -> list[Any]:
     for worker in workers:
         while worker not in replies:
             if worker.has_news(_CHECK_MILLISECONDS):
-                replies[worker] = worker._read()
+                replies[worker] = worker.read()
             else:
                 replies.update(
-                    {other: other._read() for other in workers if other not in replies and other.has_news()}
+                    {other: other.read() for other in workers if other not in replies and other.has_news()}
                 )
     return [replies[worker] for worker in workers]
 

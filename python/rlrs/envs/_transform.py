@@ -11,6 +11,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import nn
 
+from rlrs._torch import MEMBERS
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Key, as_keys
 from rlrs.envs._overrides import MayTakeArrays
@@ -214,14 +215,14 @@ class Transform(MayTakeArrays, nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # The container attaches it again. Alone, a transform does not drag its simulator along.
-        left_out = {"_container", "_compiled_call_impl", *self._derived_names()}
-        return {name: value for name, value in vars(self).items() if name not in left_out}
+        left_out = {"_container", *self._derived_names()}
+        return {name: value for name, value in super().__getstate__().items() if name not in left_out}
 
     def clone(self) -> Transform:
         """A copy outside any environment, which shares this transform's parameters and buffers."""
         twin = type(self).__new__(type(self))
         twin.__dict__.update(self.__getstate__())
-        for name in ("_parameters", "_buffers", "_modules"):
+        for name in MEMBERS:
             twin.__dict__[name] = copy.copy(self.__dict__[name])
         return twin
 

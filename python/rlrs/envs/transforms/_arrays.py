@@ -32,6 +32,12 @@ class ArrayTransform(Transform):
     def _takes_arrays(self) -> bool:
         return self._has_array_hooks()
 
+    def _entry(self, data: Any, key: Key) -> Any:
+        value = data.get(key, None)
+        if value is None:
+            raise self._missing_key_error(key, data)
+        return value
+
     def _tensor(self, key: Key, value: Any) -> Tensor:
         """The entry ``key`` as a tensor, for a transform that cannot take a whole group."""
         if isinstance(value, np.ndarray):

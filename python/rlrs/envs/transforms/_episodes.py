@@ -36,12 +36,6 @@ class _EpisodeTransform(ArrayTransform):
         keys = self._env().reset_keys
         return [sibling(key, "done") for key in keys if len(path(key)) == len(path(keys[0]))]
 
-    def _before(self, tensordict: Any, key: Key) -> Any:
-        value = tensordict.get(key, None)
-        if value is None:
-            raise self._missing_key_error(key, tensordict)
-        return value
-
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         raise NotImplementedError(f"{type(self).__name__} works only inside a TransformedEnv.")
 
@@ -92,7 +86,7 @@ class StepCounter(_EpisodeTransform, arrays=True):
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         for key, _, truncated, flags in self._counters:
-            before, limit = self._before(tensordict, key), self.max_steps
+            before, limit = self._entry(tensordict, key), self.max_steps
             # Python counts, and sees that most steps are below the limit, sooner than array operations do.
             if type(before) is np.ndarray and before.shape == (1,):
                 largest = before.item() + 1
@@ -199,7 +193,7 @@ class RewardSum(_EpisodeTransform, arrays=True):
             before = tensordict.get(total, None)
             if before is None:
                 self._check_returns(total)
-            next_tensordict[total] = self._before(next_tensordict, reward) + (0 if before is None else before)
+            next_tensordict[total] = self._entry(next_tensordict, reward) + (0 if before is None else before)
         return next_tensordict
 
     def _check_returns(self, total: Key) -> None:
@@ -323,7 +317,7 @@ class EndOfLifeTransform(_EpisodeTransform, arrays=True):
         return tensordict_reset
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        lives, before = self._lives(), self._before(tensordict, self.lives_key)
+        lives, before = self._lives(), self._entry(tensordict, self.lives_key)
         done = next_tensordict[self.done_key]
         lost = np.asarray((before if isinstance(before, np.ndarray) else to_array(before)) > lives)
         next_tensordict[self.lives_key] = entry_for(next_tensordict, lives)

@@ -11,6 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlrs._arguments import require_defaults
+from rlrs._torch import buffers_of
 from rlrs.envs._compose import Compose
 from rlrs.envs._frames import Key, to_array
 from rlrs.envs._shared_memory import Block, Layout
@@ -65,7 +66,7 @@ class ObservationNorm(ValueTransform, arrays=True):
     @property
     def initialized(self) -> bool:
         """Whether ``loc`` and ``scale`` are known."""
-        return not isinstance(self._buffers["loc"], nn.UninitializedBuffer)
+        return not isinstance(self.loc, nn.UninitializedBuffer)
 
     def init_stats(
         self,
@@ -132,7 +133,7 @@ class ObservationNorm(ValueTransform, arrays=True):
     def _materialize(self, **values: Tensor) -> None:
         for name, value in values.items():
             # In place, so that clones, which share the buffers, have them too.
-            buffer: Any = self._buffers[name]
+            buffer = getattr(self, name)
             buffer.materialize(value.shape, dtype=value.dtype)
             buffer.copy_(value)
         self._specs_changed()
@@ -150,9 +151,9 @@ class ObservationNorm(ValueTransform, arrays=True):
         self._specs_changed()
 
     def _affine(self, value: Any, inverse: bool) -> Any:
-        if not self.initialized:
+        buffers = buffers_of(self)
+        if isinstance(buffers["loc"], nn.UninitializedBuffer):
             raise RuntimeError("This ObservationNorm has no loc and scale. Pass them, or call init_stats.")
-        buffers: Any = self._buffers
         return affine(value, buffers["loc"], buffers["scale"], bool(buffers["standard_normal"]) != inverse)
 
     def _apply_transform(self, obs: Any) -> Any:

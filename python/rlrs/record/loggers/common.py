@@ -6,6 +6,7 @@ import abc
 import importlib
 import math
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -69,8 +70,9 @@ def _write_gif(file: Path | BinaryIO, frames: Tensor, fps: float, options: dict[
 
 
 def _plain_settings(cfg: Any) -> dict[str, Any]:
-    if type(cfg).__module__.startswith("omegaconf"):
-        return importlib.import_module("omegaconf").OmegaConf.to_container(cfg, resolve=True)
+    omegaconf = sys.modules.get("omegaconf")  # Whoever has one of its configs has imported it.
+    if omegaconf is not None and omegaconf.OmegaConf.is_config(cfg):
+        return omegaconf.OmegaConf.to_container(cfg, resolve=True)
     return dict(cfg)
 
 

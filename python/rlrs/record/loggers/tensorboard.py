@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlrs._torch import event_writer
 from rlrs.record.loggers.common import (
     Logger,
     _check_video,
@@ -53,7 +54,7 @@ class TensorboardLogger(Logger):
         height, width = frames.shape[2:]
         image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif.getvalue())
         summary = Summary(value=[Summary.Value(tag=name, image=image)])
-        self.experiment._get_file_writer().add_summary(summary, step, walltime)
+        event_writer(self.experiment).add_summary(summary, step, walltime)
 
     def log_hparams(self, cfg: Any) -> None:
         """Values that are not numbers or strings are logged as text."""

@@ -1,6 +1,6 @@
 """The private members of tensordict that rlrs uses for speed, each with the public way behind it.
 
-The layout is checked once, at import. Every function here takes a plain ``TensorDict``, not a subclass.
+The layout is checked once, at import. A function here takes a plain ``TensorDict``, unless it says otherwise.
 """
 
 from __future__ import annotations
@@ -72,6 +72,21 @@ make: Callable[..., TensorDict] = _make if KNOWN_LAYOUT else _construct
 def entries(tensordict: Any) -> Any:
     """The top-level entries. What is set in them is set in the TensorDict, and must be known to fit it."""
     return tensordict._tensordict if KNOWN_LAYOUT else _PublicEntries(tensordict)
+
+
+def top_level(tensordict: Any) -> Any:
+    """The top-level entries of any kind of TensorDict, to be read only."""
+    is_plain = KNOWN_LAYOUT and type(tensordict) is TensorDict
+    return tensordict._tensordict if is_plain else dict(tensordict.items())
+
+
+def make_like(tensordict: Any, entries: dict[str, Any]) -> TensorDict:
+    """``make``, with the batch size and device of any kind of TensorDict, and the names of a plain one."""
+    if type(tensordict) is not TensorDict:
+        return make(entries, tensordict.batch_size, tensordict.device)
+    if not KNOWN_LAYOUT:
+        return make(entries, tensordict.batch_size, tensordict.device, tensordict.names)
+    return _make(entries, tensordict._batch_size, tensordict._device, tensordict._td_dim_names)
 
 
 def batch_size_of(tensordict: Any) -> torch.Size:

@@ -1,7 +1,9 @@
 """Collectors, their workers and rollouts give the same steps whether or not they capture the policy."""
 
 import functools
+import gc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -217,6 +219,17 @@ def test_short_rollouts_share_one_recording(options, calls):
 
     same(program)
     assert 1 <= calls["plans"] <= 4
+
+
+def test_an_environment_never_replays_an_earlier_policy_and_frees_the_last_with_itself():
+    env = GymEnv("Pendulum-v1")
+    for level in range(4):
+        policy = lambda td, level=level: td.set("action", td["observation"][:1] * 0 + level)  # noqa: E731
+        assert env.rollout(6, policy, capture_policy=True)["action"].unique().tolist() == [level]
+    policy.env, alive = env, weakref.ref(env)
+    del env, policy
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_rollout_with_gradients_keeps_them():

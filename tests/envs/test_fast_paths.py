@@ -1,4 +1,4 @@
-"""The array loop, captured policies, random actions and batches give the steps of a plain loop."""
+"""Steps on arrays, captured policies, random actions and batches give the steps of a plain loop."""
 
 import random
 
@@ -122,7 +122,7 @@ def policy_of(*parts):
 
 
 def random_env(rng):
-    """A function that makes the same environment each time, on the fast loop or not."""
+    """A function that makes the same environment each time, on the fast path or not."""
     lengths, kind = [rng.randint(1, 6) for _ in range(3)], rng.choice(["single", "serial", "vector"])
     transforms = [each for each in TRANSFORMS if rng.random() < 0.4]
 
@@ -177,6 +177,43 @@ def test_random_actions_give_the_steps_of_a_plain_loop(seed):
     actions = iter(steps["action"].unbind(-1))
     expected = plain_loop(make(fast=False), lambda td: td.set("action", next(actions)), 9)
     assert described(steps) == described(expected)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_way_to_stop_gives_the_steps_of_a_plain_loop(seed):
+    rng = random.Random(seed)
+    make, policy = random_env(rng), policy_of(rng.choice([group, flat_group]))
+    whole = plain_loop(make(fast=False), policy, 7)
+    ends = whole["next", "done"].reshape(-1, 7).int().argmax(-1).tolist()
+    for callback in (None, lambda env, td: None):
+        steps = make().rollout(7, policy, callback)
+        assert described(steps) == described(whole[..., : min(ends) + 1])
+        steps = make().rollout(7, policy, callback, break_when_any_done=False)
+        assert described(steps) == described(whole)
+    steps = make().rollout(7, policy, break_when_all_done=True)
+    for row, expected, end in zip(steps.reshape(len(ends), -1), whole.reshape(-1, 7), ends, strict=True):
+        assert_same(row, expected[torch.arange(max(ends) + 1).clamp(max=end)])
+
+
+@pytest.mark.parametrize("policy", [None, policy_of(group)], ids=["random", "policy"])
+def test_a_long_episode_outgrows_its_columns_and_loses_nothing(policy, monkeypatch):
+    monkeypatch.setattr("rlrs.envs._columns._FIRST_ROOM", 4)
+    make = lambda: TransformedEnv(SerialEnv(2, lambda: counter(19)), InitTracker())  # noqa: E731
+    steps = make().rollout(100, policy)
+    actions = iter(steps["action"].unbind(-1))
+    expected = plain_loop(general(make()), policy or (lambda td: td.set("action", next(actions))), 19)
+    assert described(steps) == described(expected)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_collectors_random_batches_join_into_a_plain_loop(seed):
+    rng = random.Random(seed)
+    make, steps = random_env(rng), rng.randint(1, 4)
+    env = make()
+    collector = Collector(env, frames_per_batch=steps * env.numel(), track_traj_ids=False)
+    joined = torch.cat([collector.next() for _ in range(4)], -1)
+    actions = iter(joined["action"].unbind(-1))
+    assert_same(joined, plain_loop(make(fast=False), lambda td: td.set("action", next(actions)), 4 * steps))
 
 
 @pytest.mark.parametrize("capture", [False, True])

@@ -22,7 +22,7 @@ from tensordict import (
 )
 from tensordict.utils import is_non_tensor
 
-from rlrs._tensordict import batch_size_of, device_of, entries, make, names_of, set_names
+from rlrs._tensordict import batch_size_of, entries, make, make_like, names_of, set_names, top_level
 from rlrs.envs._casts import flag
 
 Key = Any
@@ -49,12 +49,6 @@ def as_keys(keys: Any) -> list[Key]:
     return [unravel_key(key) for key in ([keys] if isinstance(keys, (str, tuple)) else keys)]
 
 
-def empty_like(tensordict: TensorDictBase) -> TensorDict:
-    if type(tensordict) is not TensorDict:
-        return make({}, tensordict.batch_size, tensordict.device)
-    return make({}, batch_size_of(tensordict), device_of(tensordict), names_of(tensordict))
-
-
 def name_time(steps: TensorDictBase) -> None:
     """Name the last batch dimension "time", and no other."""
     groups, size = [steps], steps.batch_size
@@ -66,10 +60,6 @@ def name_time(steps: TensorDictBase) -> None:
         groups += [value for value in entries(group).values() if not isinstance(value, torch.Tensor)]
     for group in groups:
         set_names(group, [*names])
-
-
-def top_level(tensordict: TensorDictBase) -> Mapping[str, Any]:
-    return entries(tensordict) if type(tensordict) is TensorDict else dict(tensordict.items())
 
 
 def is_group(value: Any) -> bool:
@@ -105,8 +95,7 @@ def with_own_tensors(value: Any) -> Any:
         return value.clone()
     if type(value) is not TensorDict:
         return value if is_non_tensor(value) else value.clone()
-    copies = {name: with_own_tensors(each) for name, each in entries(value).items()}
-    return make(copies, batch_size_of(value), device_of(value), names_of(value))
+    return make_like(value, {name: with_own_tensors(each) for name, each in entries(value).items()})
 
 
 def nest(values: Mapping[Key, Any], batch_size: torch.Size, device: Any = None) -> TensorDict:

@@ -14,8 +14,8 @@ import torch
 from tensordict import NonTensorData, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 
-from rlrs._tensordict import names_of
-from rlrs.envs._frames import Key, nest, path, top_level
+from rlrs._tensordict import names_of, top_level
+from rlrs.envs._frames import Key, nest, path
 
 _MARK = "\0"
 

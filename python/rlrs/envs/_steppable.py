@@ -123,12 +123,12 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
     def _complete_done(self, out: TensorDictBase) -> TensorDictBase:
         """Fill in the end flags that the spec has and ``out`` lacks."""
         specs = self._derived_value("done_leaves", lambda: leaf_specs(self, "done"))
-        flags = {key: self._fit_to_spec(out, key, spec) for key, spec in specs.items()}
-        for key in [key for key, value in flags.items() if value is None]:
-            done, terminated, truncated = (
-                flags.get(near, out.get(near, None))
-                for near in (sibling(key, name) for name in ("done", "terminated", "truncated"))
-            )
+        flags = {key: self._fit_to_spec(out, key, specs[key]) for key in specs}
+        for key in flags:
+            if flags[key] is not None:
+                continue
+            near = [sibling(key, name) for name in ("done", "terminated", "truncated")]
+            done, terminated, truncated = [flags.get(each, out.get(each, None)) for each in near]
             name = path(key)[-1]
             value = specs[key].zero(out.batch_size[: out.ndim - self.ndim])
             if name == "done":

@@ -13,7 +13,6 @@ from rlrs.data.tensor_specs import Composite
 from rlrs.envs._array_env import ArrayEnv, fits_numpy
 from rlrs.envs._compose import Compose, as_transform, taken_apart
 from rlrs.envs._frames import Frame, path, sibling
-from rlrs.envs._overrides import overrides
 from rlrs.envs._policies import device_of, is_trained, prepare, replaying
 from rlrs.envs._specs import leaf_specs
 from rlrs.envs._steppable import Steppable
@@ -333,7 +332,8 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
         return self.base_env.set_seed(seed, static_seed=static_seed)
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        if overrides(self.base_env, Steppable, "rand_action") and self._derived_value(
+        own = type(self.base_env).rand_action is not EnvBase.rand_action
+        if own and self._derived_value(
             "same_actions", lambda: self.full_action_spec == self.base_env.full_action_spec
         ):
             return self.base_env.rand_action(tensordict)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
-from rlrs._tensordict import entries
-from rlrs.envs._frames import Key, as_keys, empty_like, is_dense, is_group, path, top_level
+from rlrs._tensordict import entries, make_like, top_level
+from rlrs.envs._frames import Key, as_keys, is_dense, is_group, path
 from rlrs.envs._specs import leaf_specs
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
 
@@ -36,8 +36,8 @@ def _keys_in(tree: _Tree) -> list[tuple[str, ...]]:
     return [(name, *rest) for name, sub in tree.items() for rest in ([()] if sub is True else _keys_in(sub))]
 
 
-def _merge(source: TensorDictBase, into: dict[str, Any], dropped: _Tree) -> None:
-    for name, value in top_level(source).items():
+def _merge(source: dict[str, Any], into: dict[str, Any], dropped: _Tree) -> None:
+    for name, value in source.items():
         rule = dropped.get(name, _NOTHING)
         if rule is True:
             continue
@@ -49,12 +49,10 @@ def _merge(source: TensorDictBase, into: dict[str, Any], dropped: _Tree) -> None
             value = value.exclude(*_keys_in(rule)).copy()
             into[name] = group.update(value) if is_group(group) else value
             continue
-        if group is None:
-            group = empty_like(value)
-        inner = entries(group)
-        _merge(value, inner, rule)
-        if inner:
-            into[name] = group
+        inner = {} if group is None else entries(group)
+        _merge(entries(value), inner, rule)
+        if inner and group is None:
+            into[name] = make_like(value, inner)
 
 
 def step_mdp(
@@ -89,7 +87,8 @@ def step_mdp(
         out = LazyStackedTensorDict.lazy_stack(parts, tensordict.stack_dim)
         return out if next_tensordict is None else next_tensordict.update(out)
 
-    after = top_level(tensordict).get("next")
+    root = top_level(tensordict)
+    after = root.get("next")
     if after is None:
         raise KeyError(f'step_mdp needs a "next" entry, but the keys are {list(tensordict.keys())}.')
     actions = action_keys if isinstance(action_keys, list) else [action_keys]
@@ -106,27 +105,27 @@ def step_mdp(
         lazy = LazyStackedTensorDict.lazy_stack(parts, after.stack_dim)
         return step_mdp(lazy, next_tensordict, *options)
 
-    out = empty_like(after)
-    into = entries(out)
+    into: dict[str, Any] = {}
     if keep_other:
-        _merge(tensordict, into, from_root)
+        _merge(root, into, from_root)
     elif not exclude_action:
-        _take(tensordict, into, _trees(*actions)[0])
-    _merge(after, into, from_next)
+        into = _take(root, _trees(*actions)[0])
+    _merge(top_level(after), into, from_next)
+    out = make_like(after, into)
     return out if next_tensordict is None else next_tensordict.update(out)
 
 
-def _take(source: TensorDictBase, into: dict[str, Any], wanted: _Tree) -> None:
-    found = top_level(source)
+def _take(source: dict[str, Any], wanted: _Tree) -> dict[str, Any]:
+    taken = {}
     for name, rule in wanted.items():
-        value = found.get(name)
+        value = source.get(name)
         if value is None:
             continue
         if rule is True:
-            into[name] = value.copy() if type(value) is TensorDict else value
+            taken[name] = value.copy() if type(value) is TensorDict else value
         else:
-            into[name] = empty_like(value)
-            _take(value, entries(into[name]), rule)
+            taken[name] = make_like(value, _take(top_level(value), rule))
+    return taken
 
 
 def check_env_specs(

@@ -9,6 +9,7 @@ import torch
 
 from rlrs.collectors import Collector
 from rlrs.envs import (
+    CatFrames,
     ClipTransform,
     Compose,
     GymEnv,
@@ -17,6 +18,7 @@ from rlrs.envs import (
     SerialEnv,
     StepCounter,
     TransformedEnv,
+    VecNorm,
 )
 from rlrs.modules import RandomPolicy
 from tests.envs.toys import Counter, Walk, assert_same, counter, seeded_rollout
@@ -97,6 +99,22 @@ def test_a_transforms_method_is_called_with_tensors(base, name):
     assert_same(*(seeded_rollout(make(kind), 6, policy) for kind in (base, spy)))
     assert len(calls) >= 3
     assert all(each is None or hasattr(each, "clone") for args in calls for each in args)
+
+
+def test_an_overridden_reset_gives_transforms_nothing_of_a_partial_resets_input():
+    results = []
+    for kind in (SerialEnv, spying(SerialEnv, "reset")[0]):
+        norm = VecNorm(["reward"])
+        env = TransformedEnv(
+            kind(2, counter), Compose(CatFrames(2, -1, ["observation"]), norm, StepCounter())
+        )
+        now = env.rollout(2, actions=torch.tensor([[1, 2], [0, 1]]))["next"][:, -1]
+        results.append(
+            env.reset(now.set("_reset", torch.tensor([[True], [False]]))).update(
+                {"mean": norm.loc["reward"].expand(2)}
+            )
+        )
+    assert_same(*results)
 
 
 def test_a_final_observation_outlasts_the_reset_of_an_environment_that_reuses_its_state():

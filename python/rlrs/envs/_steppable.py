@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
 from rlrs._arguments import require_defaults
-from rlrs.envs._frames import Key, any_flag_set, choose, is_dense, path, sibling
+from rlrs.envs._frames import Key, any_flag_set, choose, is_dense, leaves, path, sibling
 from rlrs.envs._groups import write
 from rlrs.envs._masks import ActionMasks
 from rlrs.envs._overrides import overrides
@@ -211,9 +211,17 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
 
     def _reset_as_part(self, given: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         """A reset inside a batch or under transforms, which do the rest of what ``reset`` does."""
-        if overrides(self, Steppable, "reset"):
-            return self.reset(None if given is None else given.copy(), **kwargs)
-        return self._check_returned("_reset", given, self._reset(given, **kwargs))
+        if not overrides(self, Steppable, "reset"):
+            return self._check_returned("_reset", given, self._reset(given, **kwargs))
+        if given is None:
+            return self.reset(None, **kwargs)
+        # `reset` joins its input to the first observations, but the input has been through transforms.
+        is_partial = any(key in given for key in self.reset_keys)
+        stale = set(self.observation_keys).difference(self.state_keys) if is_partial else ()
+        before, own = leaves(given), leaf_specs(self, "observation", "state", "done")
+        fresh = self.reset(given.exclude(*stale).copy(), **kwargs)
+        passed_on = [key for key, value in leaves(fresh).items() if value is before.get(key)]
+        return fresh.exclude(*[key for key in passed_on if key not in own])
 
     def any_done(self, tensordict: TensorDictBase) -> bool:
         """Whether the root of ``tensordict`` says that an episode has ended."""

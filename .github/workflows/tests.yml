@@ -56,6 +56,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
+        # No constraints.txt and no TorchRL here, so these have the oldest and the newest torch and tensordict.
         include:
           - { runner: ubuntu-24.04, python: "3.10", versions: lowest-direct }
           - { runner: ubuntu-24.04, python: "3.13", versions: highest }
@@ -84,7 +85,9 @@ jobs:
       - name: Run the tests that need no peer
         run: >-
           python -m pytest
+          tests/test_adapters.py
           tests/data/replay/test_writing.py
+          tests/data/replay/test_round_trip.py
           tests/data/replay/test_processes.py
           tests/objectives/value/test_functional.py
           tests/objectives/value/test_operator.py
@@ -92,4 +95,6 @@ jobs:
           tests/objectives/test_encoders.py
           tests/objectives/test_shared_trunks.py
           tests/modules/test_direct.py
+          tests/envs/test_fast_paths.py
+          tests/collectors/test_checkpoints.py
           tests/capture

@@ -5,11 +5,13 @@ The layout is checked once, at import. A function here takes a plain ``TensorDic
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
 from tensordict import TensorDict
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule, TensorDictSequential
 
 Names = list[str | None] | None
 
@@ -120,3 +122,41 @@ def metadata_of(tensordict: Any) -> tuple[Any, ...]:
 
 #: For the extension: the class, and the attributes that hold its entries, its batch size and its names.
 LAYOUT = (TensorDict, "_tensordict", "_batch_size", "_td_dim_names") if KNOWN_LAYOUT else None
+
+
+# For each of tensordict's wrappers, the methods that do its work, and its attributes when it has no option.
+_WRAPPERS: dict[type, tuple[tuple[str, ...], Any]] = {
+    TensorDictModule: (
+        ("__call__", "forward", "_call_module", "_write_to_tensordict"),
+        {"inplace": True, "method": None, "method_kwargs": {}, "_kwargs": None, "_get_kwargs": {}}.items(),
+    ),
+    TensorDictSequential: (
+        ("__call__", "forward", "_run_module", "_module_iter"),
+        {"inplace": None, "partial_tolerant": False, "_select_before_return": False}.items(),
+    ),
+    ProbabilisticTensorDictSequential: (
+        ("get_dist_params", "build_dist_from_params", "_run_module"),
+        {}.items(),
+    ),
+}
+
+
+@functools.cache
+def _keeps_methods(cls: type, wrapper: type) -> bool:
+    return all(getattr(cls, name, 0) is getattr(wrapper, name, 1) for name in _WRAPPERS[wrapper][0])
+
+
+def is_plain(module: Any, wrapper: type) -> bool:
+    """Whether ``module`` works as ``wrapper`` does with no option. If a member is renamed, none does."""
+    cls: Any = type(module)
+    return _keeps_methods(cls, wrapper) and module.__dict__.items() >= _WRAPPERS[wrapper][1]
+
+
+def write_outputs(module: Any, tensordict: TensorDict, outputs: Any) -> Any:
+    """The rest of a call of a ``TensorDictModule`` that ``is_plain``, once what it wraps has run."""
+    return module._write_to_tensordict(tensordict, outputs)
+
+
+def selects_outputs(sequence: Any) -> bool:
+    """Whether a ``TensorDictSequential`` may return only some of what its modules write."""
+    return getattr(sequence, "_select_before_return", True)

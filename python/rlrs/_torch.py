@@ -93,6 +93,16 @@ def parameters_of(module: nn.Module) -> Mapping[str, Any]:
     return module._parameters if _knows_modules else _own(module.named_parameters)
 
 
+def put_parameter(module: nn.Module, name: str, value: Tensor) -> None:
+    """Let any tensor, such as a detached one, stand for a parameter that the module has."""
+    if _knows_modules:
+        module._parameters[name] = value  # type: ignore[assignment]
+    elif isinstance(value, nn.Parameter) or not value.requires_grad:
+        setattr(module, name, value if value.requires_grad else nn.Parameter(value, requires_grad=False))
+    else:
+        raise RuntimeError(f"With this version of torch, a computed tensor cannot stand for {name!r}.")
+
+
 def buffers_of(module: nn.Module) -> Mapping[str, Any]:
     return module._buffers if _knows_modules else _own(module.named_buffers)
 
@@ -108,6 +118,22 @@ def forward_hooks(module: nn.Module) -> list[Any]:
     tables = (*_global_hooks, module._forward_pre_hooks, module._forward_hooks)
     compiled = [] if module._compiled_call_impl is None else [module._compiled_call_impl]
     return [hook for table in tables for hook in table.values()] + compiled
+
+
+_EVERY_GLOBAL_HOOK = [_member(f"nn.modules.module._global{name}", {None: None}) for name in HOOKS]
+_NO_HOOKS: Any = {name: {} for name in HOOKS}.items()
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook, forward or backward, may be registered for all modules."""
+    return any(_EVERY_GLOBAL_HOOK)
+
+
+def is_unhooked(module: Any) -> bool:
+    """Whether calling ``module`` only runs the ``forward`` of its class, global hooks aside."""
+    state = module.__dict__
+    is_own = "forward" not in state and "_compiled_call_impl" not in state
+    return _knows_modules and is_own and state.items() >= _NO_HOOKS
 
 
 def event_writer(summary_writer: Any) -> Any:

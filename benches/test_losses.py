@@ -183,7 +183,9 @@ def plain_sac(loss, batch):
         features = [bottom(state) for bottom in bottoms]
         q1, q2 = values(tops, features, action)
         new_action, log_prob = squashed_sample(*gaussian(head, trunk(state)))
-        new_q = values(frozen_tops, [x.detach() for x in features], new_action)
+        with torch.no_grad():
+            features = [bottom(state) for bottom in bottoms]
+        new_q = values(frozen_tops, features, new_action)
         return {
             "loss_qvalue": functional.smooth_l1_loss(q1, y) + functional.smooth_l1_loss(q2, y),
             "loss_actor": (alpha * log_prob - torch.minimum(*new_q)).mean(),
@@ -201,13 +203,12 @@ def plain_ppo(loss, batch):
     advantage, target = batch["advantage"].squeeze(-1), batch["value_target"]
 
     def call():
-        features = trunk(state)
-        loc, scale = gaussian(head, features)
+        loc, scale = gaussian(head, trunk(state))
         log_ratio = squashed_log_prob(loc, scale, action.clamp(-1 + 1e-6, 1 - 1e-6).atanh()) - old_log_prob
         ratio = log_ratio.exp()
         clipped = ratio.clamp(0.8, 1.2)
         entropy = -squashed_sample(loc, scale)[1].mean()
-        value = value_head(features)
+        value = value_head(trunk(state))
         outputs = {
             "loss_objective": -torch.minimum(ratio * advantage, clipped * advantage).mean(),
             "loss_entropy": -0.01 * entropy,
@@ -227,12 +228,10 @@ def plain_ppo(loss, batch):
 
 
 PLAIN = {"DQN": plain_dqn, "SAC": plain_sac, "PPO": plain_ppo}
-LINEAR_LAYERS = {"DQN": 8, "SAC": 48, "PPO": 10}
+LINEAR_LAYERS = {"DQN": 8, "SAC": 56, "PPO": 14}
 
 
 class Products(TorchDispatchMode):
-    """Counts without a hook on any module, which would make a loss run its shared trunks again."""
-
     layers = multiplications = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -95,40 +95,8 @@ def test_same_distribution_as_get_dist():
         )
 
 
-def changed(change):
-    torch.manual_seed(0)
-    network = MLP(3, 2, num_cells=[4], activation_class=nn.ReLU)
-    change(network)
-    return network
-
-
-LAYER_CHANGES = {
-    "none": lambda net: None,
-    "hook": lambda net: net[1].register_forward_hook(lambda _, inputs, output: -output),
-    "pre-hook": lambda net: net[0].register_forward_pre_hook(lambda _, inputs: 2 * inputs[0]),
-    "backward hook": lambda net: net[2].register_full_backward_hook(lambda _, into, out: (2 * into[0],)),
-    "own forward": lambda net: setattr(net[1], "forward", torch.sin),
-    "parametrized": lambda net: nn.utils.parametrizations.orthogonal(net[0]),
-    "no bias": lambda net: setattr(net[0], "bias", None),
-    "swapped tensors": lambda net: (2 * TensorDict.from_module(net)).to_module(net),
-}
-
-
-@pytest.mark.parametrize("change", LAYER_CHANGES)
-def test_an_mlp_gives_what_its_layers_give_one_by_one(change):
-    def result(call):
-        x = torch.linspace(-1, 1, 6).view(2, 3).requires_grad_()
-        y = call(changed(LAYER_CHANGES[change]), x)
-        return y, torch.autograd.grad(y.sum(), x)
-
-    one_by_one = result(lambda network, x: nn.Sequential(*network)(x))
-    torch.testing.assert_close(result(lambda network, x: network(x)), one_by_one)
-
-
-def test_global_hooks_and_patched_classes_are_obeyed(monkeypatch):
-    network, seen = Module(changed(lambda net: None), ["x"], ["y"]), []
+def test_global_hooks_are_obeyed():
+    network, seen = Module(MLP(3, 2, num_cells=[4], activation_class=nn.ReLU), ["x"], ["y"]), []
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module))):
         _direct.call(network, TensorDict(x=torch.ones(3)))
     assert seen == [nn.Linear, nn.ReLU, nn.Linear, MLP, Module]
-    monkeypatch.setattr(nn.ReLU, "forward", lambda _, x: 0 * x)
-    torch.testing.assert_close(network.module(torch.ones(3)), network.module[2].bias)

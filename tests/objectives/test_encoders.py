@@ -1,22 +1,17 @@
-"""A critic's encoder runs less often, and nothing else changes."""
+"""REDQ and CQL run a critic's encoder less often, and nothing else changes."""
 
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
-from rlrs.objectives import DDPGLoss
-
 from .algorithms import ACTION, HIDDEN, OBSERVATION, ROWS, Joined, loss_terms, make_batch, make_loss, total
 
 # How often each critic's encoder has to run at the current states, and how often it would without reuse.
 RUNS = {
-    "ddpg": (1, 2),
-    "td3": (1, 2),
-    "sac": (1, 2),
     "redq": (1, 2),
     "redq_deprecated": (1, 2),
-    "cql": (2, 32),
+    "cql": (3, 32),
 }
 WIDE = 11
 
@@ -36,8 +31,8 @@ def build(name, container=nn.Sequential, middle=nn.Tanh, before_head=nn.Identity
     return make_loss(name, nets={"q": critic}, **options)
 
 
-def first_layer(name, loss):
-    return (loss.value_network if name == "ddpg" else loss.qvalue_network[0])[0].module[0]
+def first_layer(loss):
+    return loss.qvalue_network[0][0].module[0]
 
 
 def results(loss, batch):
@@ -76,7 +71,7 @@ def test_cql_gives_each_state_its_own_actions(shape, max_q_backup):
 def test_the_encoder_is_spared_its_repeats(name, monkeypatch):
     def runs(container):
         loss, rows = build(name, container), []
-        first, forward = first_layer(name, loss), nn.Linear.forward
+        first, forward = first_layer(loss), nn.Linear.forward
         with monkeypatch.context() as patch:
             patch.setattr(
                 nn.Linear, "forward", lambda m, x: (m is first and rows.append(len(x)), forward(m, x))[1]
@@ -91,7 +86,7 @@ def test_the_encoder_is_spared_its_repeats(name, monkeypatch):
 @pytest.mark.parametrize("everywhere", [False, True])
 def test_hooks_see_every_call(name, everywhere):
     loss, rows = build(name), []
-    first = first_layer(name, loss)
+    first = first_layer(loss)
     register = nn.modules.module.register_module_forward_hook if everywhere else first.register_forward_hook
     with register(lambda module, _, output: rows.append(len(output)) if module is first else None):
         loss(make_batch(name))
@@ -110,27 +105,21 @@ def test_each_term_can_have_its_own_backward(name):
 
 def test_a_gradient_still_reaches_the_observations():
     def gradient(container):
-        batch = make_batch("ddpg")
+        batch = make_batch("redq")
         batch["observation"].requires_grad_()
-        build("ddpg", container)(batch)["loss_actor"].backward()
+        build("redq", container)(batch)["loss_actor"].backward()
         return batch["observation"].grad
 
     torch.testing.assert_close(gradient(nn.Sequential), gradient(Unknown))
 
 
-def test_nothing_is_kept_from_one_call_to_the_next():
-    loss, batch = build("ddpg"), make_batch("ddpg")
-    with torch.no_grad():
-        before = loss(batch)["pred_value"]
-        loss.value_network[0].module[0].weight.data.mul_(2)
-        assert not torch.allclose(loss(batch)["pred_value"], before)
-
-
 def test_inference_mode():
-    loss = build("ddpg")
-    expected = loss(make_batch("ddpg")).detach()
+    loss = build("redq")
+    torch.manual_seed(4)
+    expected = loss(make_batch("redq")).detach()
+    torch.manual_seed(4)
     with torch.inference_mode():
-        torch.testing.assert_close(loss(make_batch("ddpg")).to_dict(), expected.to_dict())
+        torch.testing.assert_close(loss(make_batch("redq")).to_dict(), expected.to_dict())
 
 
 class AddsInPlace(nn.Module):
@@ -162,14 +151,8 @@ def test_later_stages_may_work_in_place_or_read_undeclared_entries(name, between
     torch.testing.assert_close(*(results(loss(kind), make_batch(name)) for kind in (nn.Sequential, Unknown)))
 
 
-def test_a_subclass_may_change_weights_between_its_terms():
-    class Stepping(DDPGLoss):
-        def loss_actor(self, tensordict):
-            first_layer("ddpg", self).weight.data.mul_(2)
-            return super().loss_actor(tensordict)
-
-    def loss_actor(container):
-        plain = build("ddpg", container)
-        return Stepping(plain.actor_network, plain.value_network)(make_batch("ddpg"))["loss_actor"]
-
-    assert loss_actor(nn.Sequential) == loss_actor(Unknown)
+def test_redq_spares_an_encoder_that_writes_a_key_that_the_actor_writes_too(monkeypatch):
+    loss, seen, forward = make_loss("redq", trunk="shared"), [], nn.Linear.forward
+    monkeypatch.setattr(nn.Linear, "forward", lambda layer, x: (seen.append(layer), forward(layer, x))[1])
+    loss(make_batch("redq"))
+    assert seen.count(first_layer(loss)) == 1

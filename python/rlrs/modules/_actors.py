@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
-from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule, TensorDictModuleBase, dispatch
+from tensordict.nn import (
+    ProbabilisticTensorDictSequential,
+    TensorDictModule,
+    TensorDictModuleBase,
+    TensorDictSequential,
+    dispatch,
+)
 from tensordict.nn.distributions import Delta
 from torch import Tensor
 
@@ -81,6 +87,16 @@ class ValueOperator(TensorDictModule):
         super().__init__(module, in_keys, out_keys)
 
 
+class ValueOnSharedTrunk(SpecSequential):
+    """The value operator of an ``ActorValueOperator`` that declares its trunk as shared."""
+
+    def after(self, actor: Any, acted: TensorDictBase) -> TensorDictModuleBase:
+        """What is left to run once ``actor`` has written ``acted``: the head, if that ran this trunk."""
+        trunk, head = self.module
+        ran_it = isinstance(actor, TensorDictSequential) and actor.module[0] is trunk
+        return head if ran_it and all(acted.get(key, None) is not None for key in trunk.out_keys) else self
+
+
 class ActorValueOperator(SpecSequential):
     """A policy and a value function on one trunk. Calling it runs the trunk once, and then both heads.
 
@@ -88,15 +104,22 @@ class ActorValueOperator(SpecSequential):
         common_operator: The trunk.
         policy_operator: The head that writes the action.
         value_operator: The head that writes the value.
+        share_trunk: Have PPO, A2C and REINFORCE run the trunk once for the policy operator and the value
+            operator. Their terms then have one graph: add them up, and call ``backward`` once.
     """
+
+    share_trunk = False
 
     def __init__(
         self,
         common_operator: TensorDictModuleBase,
         policy_operator: TensorDictModuleBase,
         value_operator: TensorDictModuleBase,
+        *,
+        share_trunk: bool = False,
     ) -> None:
         super().__init__(common_operator, policy_operator, value_operator)
+        self.share_trunk = share_trunk
 
     def get_policy_operator(self) -> TensorDictModuleBase:
         """The trunk and the policy head, sharing their parameters with this module."""
@@ -107,7 +130,7 @@ class ActorValueOperator(SpecSequential):
 
     def get_value_operator(self) -> TensorDictModuleBase:
         """The trunk and the value head, sharing their parameters with this module."""
-        return SpecSequential(self.module[0], self.module[2])
+        return (ValueOnSharedTrunk if self.share_trunk else SpecSequential)(self.module[0], self.module[2])
 
     def get_policy_head(self) -> TensorDictModuleBase:
         return self.module[1]

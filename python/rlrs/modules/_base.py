@@ -8,13 +8,17 @@ from typing import Any
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
+from rlrs import _torch
+
 
 class ScheduledModule(TensorDictModuleBase):
     """A number that is assigned to a buffer is written in place, so captured and compiled code follow it."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        buffer = self.__dict__.get("_buffers", {}).get(name)
-        if buffer is not None and isinstance(value, Real):
+        # A subclass may set attributes before it calls __init__, which sets ``training``.
+        is_number = isinstance(value, Real) and "training" in self.__dict__
+        buffer = _torch.buffers_of(self).get(name) if is_number else None
+        if buffer is not None:
             buffer.fill_(value)
         else:
             super().__setattr__(name, value)

@@ -29,10 +29,18 @@ def fitted(bound: Tensor, repeats: int, action: Tensor) -> Tensor:
     return bound[(0,) * repeats] if repeats and action.shape[-bound.ndim :] != bound.shape else bound
 
 
+def has_bounds(spec: Any) -> bool:
+    """Whether a spec has a ``low`` and a ``high`` other than the limits of its dtype."""
+    space: Any = getattr(spec, "space", None)
+    if not hasattr(space, "low"):
+        return False
+    limits = (torch.finfo if space.low.is_floating_point() else torch.iinfo)(space.low.dtype)
+    return bool(((space.low != limits.min) | (space.high != limits.max)).any())
+
+
 def enclosing_bounds(spec: Any) -> tuple[Tensor, Tensor] | None:
     """``low`` and ``high``, ``[actions]``, around those of every row of a spec; None unless finite."""
-    space: Any = getattr(spec, "space", None)
-    if not hasattr(space, "low") or type(spec).__name__.startswith("Unbounded"):
+    if not has_bounds(spec):
         return None
-    low, high = (torch.atleast_2d(bound).flatten(0, -2) for bound in (space.low, space.high))
+    low, high = (torch.atleast_2d(bound).flatten(0, -2) for bound in (spec.space.low, spec.space.high))
     return (low.amin(0), high.amax(0)) if (high - low).isfinite().all() else None

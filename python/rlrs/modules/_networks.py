@@ -11,8 +11,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from rlrs.modules._direct import call_layers
-
 Device = torch.device | str | int | None
 Factory = Callable[..., Any]
 LayerKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
@@ -183,7 +181,8 @@ class MLP(_Stack):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         x = inputs[0] if len(inputs) == 1 else torch.cat(inputs, -1)
-        x = call_layers(self._modules.values(), x)
+        for layer in self:
+            x = layer(x)
         return x if self._out_shape is None else x.reshape(*x.shape[:-1], *self._out_shape)
 
 

@@ -19,6 +19,7 @@ from tensordict.nn import (
 )
 from torch.distributions import Distribution
 
+from rlrs import _tensordict
 from rlrs.data.tensor_specs import TensorSpec
 from rlrs.modules._bounds import without_repeats
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
@@ -118,7 +119,7 @@ class ProbabilisticSequential(ProbabilisticTensorDictSequential, SpecSequential)
     def _is_simple(self) -> bool:
         return not (
             self.return_composite
-            or self._select_before_return
+            or _tensordict.selects_outputs(self)
             or self.inplace is not None
             or not self._requires_sample
         )

@@ -12,6 +12,7 @@ from torch import Tensor, distributions
 from torch.distributions import constraints
 from torch.nn.functional import softplus
 
+from rlrs import _torch
 from rlrs._arguments import require_defaults
 from rlrs._capture import is_recording
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type
@@ -115,7 +116,7 @@ class TanhNormal(distributions.Distribution):
             # Reading the value would break a compiled graph, or make the host wait for a GPU.
             if torch.compiler.is_compiling() or not radius.is_cpu:
                 return
-            if is_recording() and torch._is_all_true((radius > 0) & (radius < math.inf)):
+            if is_recording() and _torch.is_all_true((radius > 0) & (radius < math.inf)):
                 return  # As in torch's distributions, this is a check that each replay makes.
             least, most = map(Tensor.item, radius.aminmax())
         else:
@@ -195,7 +196,7 @@ class TanhNormal(distributions.Distribution):
 def _kl_between_tanh_normals(p: TanhNormal, q: TanhNormal) -> Tensor:
     # One bijection applied to both leaves the divergence as it was.
     for ours, theirs in ((p.low, q.low), (p.high, q.high)):
-        if ours is not theirs and not torch._is_all_true(torch.as_tensor(ours == theirs)):
+        if ours is not theirs and not _torch.is_all_true(torch.as_tensor(ours == theirs)):
             raise NotImplementedError("The KL divergence of two TanhNormals needs equal bounds.")
     return distributions.kl_divergence(p.base_dist, q.base_dist)
 

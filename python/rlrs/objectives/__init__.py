@@ -1,6 +1,5 @@
 """Losses, target updaters and value estimators."""
 
-from rlrs.objectives._distance import distance_loss
 from rlrs.objectives._estimator_choice import ValueEstimators, default_value_kwargs
 from rlrs.objectives._optimizers import group_optimizers
 from rlrs.objectives._updaters import HardUpdate, SoftUpdate, TargetNetUpdater
@@ -9,6 +8,7 @@ from rlrs.objectives.common import LossModule
 from rlrs.objectives.cql import CQLLoss
 from rlrs.objectives.ddpg import DDPGLoss
 from rlrs.objectives.dqn import DQNLoss
+from rlrs.objectives.functional import distance_loss
 from rlrs.objectives.iql import IQLLoss
 from rlrs.objectives.ppo import ClipPPOLoss, PPOLoss
 from rlrs.objectives.redq import REDQLoss

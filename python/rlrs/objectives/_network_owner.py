@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictParams
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from rlrs import _torch
 from rlrs.modules._base import ScheduledModule
 from rlrs.objectives import _networks
 from rlrs.objectives._networks import BufferPair, Frozen, Slot
@@ -25,32 +26,37 @@ class NetworkOwner(ScheduledModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self._slots: dict[str, list[Slot]] = {}
-        # The parameters of a network that belong to another, which alone trains them.
+        # For each network, those of its parameters that belong to another, which alone trains them.
         self._borrowed: dict[str, list[Slot]] = {}
-        self._shared_layers: set[nn.Module] = set()
         self._awaits_updater = False
         self._update_lists: tuple[list[Tensor], list[Tensor]] | None = None
         # Where the networks kept each parameter when those lists were made.
-        self._listed: list[tuple[dict[str, Any], str, Any]] = []
+        self._listed: list[tuple[Any, str, Any]] = []
         self._buffer_pairs: list[BufferPair] = []
         self.register_load_state_dict_post_hook(_refresh_after_load)
 
-    def _add_network(
+    def register_network(
         self,
         name: str,
-        network: nn.Module | Sequence[nn.Module],
+        network: Any,
         *,
         copies: int | None = None,
         target: bool = False,
-        borrowed: Iterable[Tensor] = (),
+        borrow: bool = False,
     ) -> None:
-        """Register ``network``, or an ensemble of ``copies`` of it, with a target if asked."""
-        borrowed = list(borrowed)
+        """Keep ``network`` as ``name``. ``target_<name>`` is its target, or without one the network itself.
+
+        Args:
+            name: the attribute to keep it under.
+            network: a module with ``in_keys``, or with ``copies`` a list of them.
+            copies: make an ensemble, a list of this many networks. One network is copied, with new weights.
+            target: keep a copy for an updater to move.
+            borrow: parameters that the loss has already are not copied, and ``frozen_borrowed`` holds them.
+        """
+        borrowed: list[Tensor] = list(self.parameters()) if borrow else []
         if copies is not None:
             network = _networks.make_ensemble(network, copies, name, borrowed)
         _networks.require_keys(network, name)
-        assert isinstance(network, nn.Module)
         self._register(name, network, target, borrowed)
 
     def _register(self, name: str, network: nn.Module, target: bool, borrowed: Sequence[Tensor]) -> None:
@@ -58,12 +64,8 @@ class NetworkOwner(ScheduledModule):
         if target:
             self.add_module(f"target_{name}", _networks.make_target(network))
             self._awaits_updater = True
-        self._locate_parameters(name, borrowed)
+        self._borrowed[name] = _networks.slots(network, borrowed)
         self._refresh()
-
-    def _locate_parameters(self, name: str, borrowed: Sequence[Tensor]) -> None:
-        self._slots[name] = _networks.slots(self._modules[name])
-        self._borrowed[name] = _networks.slots(self._modules[name], borrowed)
 
     def convert_to_functional(
         self,
@@ -73,12 +75,10 @@ class NetworkOwner(ScheduledModule):
         create_target_params: bool = False,
         compare_against: Iterable[Tensor] | None = None,
     ) -> None:
-        """Register a network of a custom loss.
+        """Register a network as TorchRL's custom losses do. ``register_network`` is quicker to run.
 
         This sets ``module_name``, ``<module_name>_params`` and ``target_<module_name>_params``. Run the
-        network with either set as ``with params.to_module(network): ...``. Without ``expand_dim`` or
-        ``compare_against`` it is quicker to call the modules ``self.<module_name>`` and
-        ``self.target_<module_name>``.
+        network with either set as ``with params.to_module(network): ...``.
 
         Args:
             module: the network, or a list of ``expand_dim`` networks of one architecture.
@@ -107,23 +107,20 @@ class NetworkOwner(ScheduledModule):
             self._awaits_updater = True
         self._refresh()
 
-    def _frozen(self, name: str) -> Frozen:
-        """A context in which no gradient reaches the network ``name``."""
-        return Frozen(self._slots[name])
-
-    def _borrowed_frozen(self, name: str) -> Frozen:
-        """A context in which gradients reach only the parameters that the network ``name`` itself trains."""
+    def frozen_borrowed(self, name: str) -> Frozen:
+        """A context in which no gradient reaches the parameters that the network ``name`` borrowed."""
         return Frozen(self._borrowed[name])
 
     def __getattr__(self, name: str) -> Any:
         state = self.__dict__
-        if "_slots" not in state:
+        if "_borrowed" not in state:
             return super().__getattr__(name)
-        modules, networks = state["_modules"], state["_slots"]
+        modules, networks = _torch.children_of(self), state["_borrowed"]
         if name in modules:
             return modules[name]
-        if name in state["_buffers"]:
-            return state["_buffers"][name]
+        buffers = _torch.buffers_of(self)
+        if name in buffers:
+            return buffers[name]
         online = name.removeprefix("target_")
         if online in networks:
             return modules[online]
@@ -137,18 +134,20 @@ class NetworkOwner(ScheduledModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if isinstance(value, nn.Module) and name.removeprefix("target_") in self.__dict__.get("_slots", ()):
-            if name in self._slots:
+        if isinstance(value, nn.Module) and name.removeprefix("target_") in self.__dict__.get(
+            "_borrowed", ()
+        ):
+            if name in self._borrowed:
                 borrowed = [getattr(layer, key) for layer, key in self._borrowed[name]]
-                self._locate_parameters(name, borrowed)
+                self._borrowed[name] = _networks.slots(value, borrowed)
             self._refresh()
 
     def _params(self, name: str) -> TensorDictParams:
-        network = self._modules[name]
+        network = _torch.children_of(self)[name]
         online = name.removeprefix("target_")
         if online != name:
-            _networks.fill_lazy_layers(network, self._modules[online])
-        borrowed = {id(layer._parameters[key]) for layer, key in self._borrowed.get(name, ())}
+            _networks.fill_lazy_layers(network, _torch.children_of(self)[online])
+        borrowed = {id(_torch.parameters_of(layer)[key]) for layer, key in self._borrowed.get(name, ())}
         params = TensorDict.from_module(network)
         for key, value in list(params.items(True, True)):
             if id(value) in borrowed:
@@ -157,19 +156,21 @@ class NetworkOwner(ScheduledModule):
 
     def _view_names(self) -> list[str]:
         return [
-            name for online in self._slots for name in (online, f"target_{online}") if name in self._modules
+            name
+            for online in self._borrowed
+            for name in (online, f"target_{online}")
+            if name in _torch.children_of(self)
         ]
 
     def _refresh(self) -> None:
         """Rebuild what refers to the networks' tensors, so that compiled code finds it ready."""
         self._update_lists = None
-        self._shared_layers = _networks.shared_layers(self._modules[name] for name in self._slots)
         self._listed, ready = [], True
         for name in self._view_names():
-            for layer, key in _networks.slots(self._modules[name]):
-                self._listed.append((layer._parameters, key, layer._parameters[key]))
+            for layer, key in _networks.slots(_torch.children_of(self)[name]):
+                self._listed.append((layer, key, _torch.parameters_of(layer)[key]))
             self.__dict__.pop(f"{name}_params", None)
-            if _networks.has_lazy_layers(self._modules[name]):
+            if _networks.has_lazy_layers(_torch.children_of(self)[name]):
                 ready = False
             else:
                 self.__dict__[f"{name}_params"] = self._params(name)
@@ -181,15 +182,15 @@ class NetworkOwner(ScheduledModule):
     def _target_names(self) -> list[str]:
         return [
             name
-            for name in self._modules
+            for name in _torch.children_of(self)
             if name.startswith("target_")
-            and (name.endswith("_params") or name.removeprefix("target_") in self._slots)
+            and (name.endswith("_params") or name.removeprefix("target_") in self._borrowed)
         ]
 
     def _pair_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each target parameter beside its online twin; once each."""
         for name in self._target_names():
-            target, online = self._modules[name], getattr(self, name.removeprefix("target_"))
+            target, online = _torch.children_of(self)[name], getattr(self, name.removeprefix("target_"))
             pairs: Iterable[tuple[Tensor, Tensor]]
             if isinstance(online, TensorDictBase):
                 trained = online.items(True, True)
@@ -201,7 +202,7 @@ class NetworkOwner(ScheduledModule):
 
     def _pair_buffers(self) -> Iterator[BufferPair]:
         for name in self._target_names():
-            target, online = self._modules[name], getattr(self, name.removeprefix("target_"))
+            target, online = _torch.children_of(self)[name], getattr(self, name.removeprefix("target_"))
             if isinstance(online, TensorDictBase):
                 kept = [(key, value) for key, value in online.items(True, True) if not _is_weight(value)]
                 yield from (({key: target.get(key)}, {key: value}, key) for key, value in kept)
@@ -212,7 +213,7 @@ class NetworkOwner(ScheduledModule):
         # A network can be given new parameters unknown to the loss, as by loading it with assign=True.
         if self._update_lists is None or (
             not torch.compiler.is_compiling()
-            and any(kept.get(key) is not parameter for kept, key, parameter in self._listed)
+            and any(_torch.parameters_of(layer).get(key) is not kept for layer, key, kept in self._listed)
         ):
             self._refresh()
         if self._update_lists is not None:
@@ -230,7 +231,8 @@ class NetworkOwner(ScheduledModule):
             if not name.startswith(targets):
                 yield name, parameter
 
-    def _device(self) -> torch.device:
+    def parameter_device(self) -> torch.device:
+        """Where the first parameter is, and so where a new one belongs."""
         for parameter in self.parameters():
             return parameter.device
         return torch.get_default_device()
@@ -244,8 +246,7 @@ class NetworkOwner(ScheduledModule):
         state = super().__getstate__()
         for name in self._view_names():
             state.pop(f"{name}_params", None)
-        state["_update_lists"], state["_listed"], state["_shared_layers"] = None, [], set()
-        state["_buffer_pairs"] = []
+        state["_update_lists"], state["_listed"], state["_buffer_pairs"] = None, [], []
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

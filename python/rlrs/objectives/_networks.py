@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,16 +11,21 @@ from tensordict import NestedKey
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from rlrs import _torch
+
 # Where a parameter is kept: its layer and its name there. This outlives the parameter being replaced.
 Slot = tuple[nn.Module, str]
-# The buffers of a target's layer, those of its online twin, and the name of one in both.
-BufferPair = tuple[dict[str, Any], dict[str, Any], Any]
+# A target's layer, its online twin, and the name of a buffer of both. Or two stacked sets, and a key.
+BufferPair = tuple[Any, Any, Any]
 
 _MOST_COPIES = 10_000
 
 
 class Ensemble(nn.ModuleList):
     """Networks that read and write the same keys."""
+
+    #: Whether they are copies of one network, and so differ in their weights alone.
+    replicated = False
 
     @property
     def in_keys(self) -> list[NestedKey]:
@@ -81,6 +85,7 @@ def make_ensemble(
         if parameters and all(id(parameter) in kept for parameter in parameters):
             kept[id(layer)] = layer
     members = Ensemble(copy.deepcopy(networks, dict(kept)) for _ in range(size))
+    members.replicated = True
     with torch.no_grad():
         for original, *copies in zip(networks.parameters(), *(m.parameters() for m in members), strict=True):
             if id(original) in kept or is_lazy(original) or not original.requires_grad:
@@ -135,28 +140,28 @@ def pair_buffers(target: nn.Module, network: nn.Module) -> list[BufferPair]:
     """Where the two keep each buffer; once for one that layers share. This outlives its being replaced."""
     pairs: dict[Any, BufferPair] = {}
     for online_layer, layer in zip(network.modules(), target.modules(), strict=True):
-        for name, buffer in layer._buffers.items():
+        for name, buffer in _torch.buffers_of(layer).items():
             identity = (id(layer), name) if buffer is None else id(buffer)
-            pairs.setdefault(identity, (layer._buffers, online_layer._buffers, name))
+            pairs.setdefault(identity, (layer, online_layer, name))
     return list(pairs.values())
-
-
-def shared_layers(networks: Iterable[nn.Module]) -> set[nn.Module]:
-    """The modules that are in more than one of ``networks``, where each member of an ensemble is one."""
-    members = [each for network in networks for each in (network if type(network) is Ensemble else [network])]
-    counts = collections.Counter(layer for member in members for layer in member.modules())
-    return {layer for layer, count in counts.items() if count > 1}
 
 
 def slots(network: nn.Module, among: Iterable[Tensor] | None = None) -> list[Slot]:
     """Where ``network`` keeps its parameters, or those of them that are ``among`` the given ones."""
-    wanted = None if among is None else {id(parameter) for parameter in among}
-    return [
-        (layer, name)
-        for layer in network.modules()
-        for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
-        if wanted is None or id(parameter) in wanted
-    ]
+    found, layers = [], [network]
+    while layers:  # Quicker than ``modules()``, which makes a name for each.
+        layer = layers.pop()
+        layers += [child for child in _torch.children_of(layer).values() if child is not None]
+        found += [(layer, name) for name, value in _torch.parameters_of(layer).items() if value is not None]
+    if among is None:
+        return found
+    wanted = set(among)
+    return [(layer, name) for layer, name in found if _torch.parameters_of(layer)[name] in wanted]
+
+
+def frozen(network: nn.Module) -> Frozen:
+    """A context in which gradients pass through ``network`` to its inputs, but reach no parameter of it."""
+    return Frozen(slots(network))
 
 
 class Frozen:
@@ -164,28 +169,28 @@ class Frozen:
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.slots = slots
-        self.held: list[tuple[Any, str, Tensor]] = []
+        self.held: list[tuple[nn.Module, str, Tensor]] = []
 
     def __enter__(self) -> None:
+        self.held = []
         if not torch.is_grad_enabled():
             return
         tracing = torch.compiler.is_compiling()
         for layer, name in self.slots:
-            parameters: Any = layer._parameters
-            parameter = parameters.get(name)
+            parameter = _torch.parameters_of(layer).get(name)
             if parameter is not None and parameter.requires_grad:
-                self.held.append((parameters, name, parameter))
+                self.held.append((layer, name, parameter))
                 # The compiler cannot trace a change of requires_grad, and a detach costs it nothing.
                 # Nor can that flag change on a computed tensor, which a functional call may have put here.
                 if tracing or not parameter.is_leaf:
-                    parameters[name] = parameter.detach()
+                    _torch.put_parameter(layer, name, parameter.detach())
                 else:
                     parameter.requires_grad = False
 
     def __exit__(self, *exception: object) -> None:
         tracing = torch.compiler.is_compiling()
-        for parameters, name, parameter in self.held:
+        for layer, name, parameter in self.held:
             if tracing or not parameter.is_leaf:
-                parameters[name] = parameter
+                _torch.put_parameter(layer, name, parameter)
             else:
                 parameter.requires_grad = True

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from rlrs import _torch
 from rlrs._capture import call_at_each_replay
 from rlrs.objectives.common import LossModule
 
 
-def _move_buffer(targets: dict[str, Any], online: dict[str, Any], name: Any, share: float) -> None:
-    target, source = targets[name], online.get(name)
-    if source is None or is_lazy(source) or is_lazy(target):
+def _move_buffer(holder: Any, online: Any, name: Any, share: float) -> None:
+    targets, sources = (x if type(x) is dict else _torch.buffers_of(x) for x in (holder, online))
+    target, source = targets.get(name), sources.get(name)
+    if source is None or is_lazy(source) or (target is not None and is_lazy(target)):
         return
     if target is None or target.shape != source.shape:
-        targets[name] = source.clone()
+        setattr(holder, name, source.clone())
     elif share == 1 or not target.is_floating_point():
         target.copy_(source)
     else:
@@ -55,9 +57,9 @@ class TargetNetUpdater:
         targets, online = self.loss_module._targets_and_online()
         with torch.no_grad():
             if targets and share == 1:
-                torch._foreach_copy_(targets, online)
+                _torch.foreach_copy_(targets, online)
             elif targets:
-                torch._foreach_lerp_(targets, online, share)
+                _torch.foreach_lerp_(targets, online, share)
             for pair in self.loss_module._buffer_pairs:
                 _move_buffer(*pair, share)
 

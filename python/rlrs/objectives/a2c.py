@@ -8,16 +8,14 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs._arguments import require_defaults
-from rlrs.objectives import _policy
-from rlrs.objectives._encoders import encoding_once
-from rlrs.objectives._on_policy import OnPolicyLoss
-from rlrs.objectives.common import _refuse_moved_arguments
+from rlrs.objectives import functional as F
+from rlrs.objectives import on_policy, policies
+from rlrs.objectives.common import LossModule, ValueEstimators, refuse_moved_arguments, require_defaults
 
 __all__ = ["A2CLoss"]
 
 
-class A2CLoss(OnPolicyLoss):
+class A2CLoss(LossModule):
     """A2C::
 
         loss_objective = -log π(a|s) * advantage
@@ -40,6 +38,12 @@ class A2CLoss(OnPolicyLoss):
         clip_value: how far a value may move from the stored one; adds ``"value_clip_fraction"``.
     """
 
+    class _AcceptedKeys(on_policy.OnPolicyKeys):
+        pass
+
+    default_value_estimator = ValueEstimators.GAE
+    estimator_network_name = "critic_network"
+
     def __init__(
         self,
         actor_network: nn.Module | None = None,
@@ -61,43 +65,48 @@ class A2CLoss(OnPolicyLoss):
         reduction: str | None = None,
         clip_value: float | None = None,
     ) -> None:
-        _refuse_moved_arguments(
+        refuse_moved_arguments(
             "A2CLoss", gamma, advantage_key=advantage_key, value_target_key=value_target_key
         )
         require_defaults("A2CLoss", advantage_norm=(advantage_norm, None))
         critic = critic_network if critic is None else critic
         if critic is None:
             raise TypeError("A2CLoss needs a critic_network.")
-        super().__init__(
-            actor_network if actor is None else actor,
-            critic,
-            loss_critic_type=loss_critic_type,
-            separate_losses=separate_losses,
-            reduction=reduction,
-            clip_value=clip_value,
-        )
+        actor = actor_network if actor is None else actor
+        policies.require_stochastic(actor)
+        super().__init__(loss_critic_type=loss_critic_type, reduction=reduction)
+        self.separate_losses, self.delay_actor, self.delay_value = separate_losses, False, False
+        self.register_network("actor_network", actor)
+        self.register_network("critic_network", critic, borrow=separate_losses)
+        self.register_coefficient("clip_value", clip_value or None)
+        self.set_keys(**policies.actor_keys(actor, "sample_log_prob"))
         self.entropy_bonus = bool(entropy_bonus and entropy_coeff != 0)
-        self._add_entropy_bonus(entropy_coeff, samples_mc_entropy)
-        self._add_coefficient("critic_coeff", critic_coeff)
+        on_policy.register_entropy_bonus(self, entropy_coeff, samples_mc_entropy)
+        self.register_coefficient("critic_coeff", critic_coeff)
         self.out_keys = [
             "loss_objective",
             *([] if critic_coeff is None else ["loss_critic"]),
             *(["entropy", "loss_entropy"] if self.entropy_bonus else []),
         ]
 
+    def keys_changed(self) -> None:
+        self.declare_inputs(*on_policy.inputs(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, on_policy.assigned(self, name, value))
+
     @dispatch
-    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        batch, advantage = self._with_advantage(tensordict)
-        dist, acted = _policy.distribution(self.actor_network, batch)
-        terms = {"loss_objective": -self._log_prob(dist, batch, advantage) * advantage}
+        batch, advantage = on_policy.with_advantage(self, tensordict)
+        dist, acted = policies.distribution(self.actor_network, batch)
+        log_prob = on_policy.log_prob(self, dist, batch, advantage)
+        terms: dict[str, Any] = {"loss_objective": F.policy_gradient_loss(log_prob, advantage)}
         if self.entropy_bonus:
-            terms.update(self._entropy_terms(dist, advantage))
+            bonus, logged = on_policy.entropy_bonus(self, dist, advantage)
+            terms.update({**logged, "loss_entropy": -bonus})
         if self.critic_coeff is not None:
-            terms["loss_critic"], clip_fraction = self.loss_critic(batch, acted)
-            if clip_fraction is not None:
-                terms["value_clip_fraction"] = clip_fraction
-        return self._outputs(batch, terms)
+            terms["loss_critic"], terms["value_clip_fraction"] = self.loss_critic(batch, acted)
+        return on_policy.reduced(self, terms, batch)
 
     def loss_critic(
         self, tensordict: TensorDictBase, acted: TensorDictBase | None = None
@@ -106,5 +115,8 @@ class A2CLoss(OnPolicyLoss):
 
         ``acted`` holds the actor's outputs, for a critic that reads its features.
         """
-        loss, clip_fraction, _, _ = self._fit_critic(tensordict, acted)
+        value, target, old_value = on_policy.critic_values(self, tensordict, acted)
+        loss, clip_fraction = F.state_value_loss(
+            value, target, self.loss_critic_type, old_value, self.clip_value
+        )
         return loss if self.critic_coeff is None else self.critic_coeff * loss, clip_fraction

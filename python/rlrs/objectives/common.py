@@ -14,8 +14,9 @@ import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor, nn
 
+from rlrs import _tensordict, _torch
+from rlrs._arguments import require_defaults
 from rlrs.modules._exploration_mode import ExplorationType, set_exploration_type
-from rlrs.objectives._batch import lookup, next_key, per_row
 from rlrs.objectives._estimator_choice import (
     ValueEstimators,
     as_choice,
@@ -23,12 +24,22 @@ from rlrs.objectives._estimator_choice import (
     estimator_class,
 )
 from rlrs.objectives._network_owner import NetworkOwner
+from rlrs.objectives.batches import as_list, lookup, next_key, per_row, read
+from rlrs.objectives.functional import checked_distance, reduce_loss, require_same_shape
 
-__all__ = ["LossModule"]
+__all__ = ["TD_ESTIMATORS", "LossModule", "ValueEstimators", "refuse_moved_arguments", "require_defaults"]
+
+#: The estimators that need only the value of the next state, which an off-policy loss computes itself.
+TD_ESTIMATORS = (ValueEstimators.TD0, ValueEstimators.TD1, ValueEstimators.TDLambda)
 
 # Padding written by a collector or sampler, and steps that a shifted estimator could not value.
 _MASK_KEYS = (("collector", "mask"), "shifted_valid")
 _ESTIMATOR_KEYS = ("advantage", "value_target", "reward", "done", "terminated", "sample_log_prob")
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "reduction": (None, "mean", "sum", "none"),
+    "use_prioritized_weights": ("auto", True, False),
+    "scalar_output_mode": (None, "exclude", "non_tensor"),
+}
 
 # The first per-thread mode changes how tensordict reads the mode, which would recompile every loss.
 with set_exploration_type(None, thread_local=True):
@@ -56,10 +67,17 @@ class LossModule(NetworkOwner):
 
     In a subclass, ``forward`` and every public method with ``loss`` in its name run in the exploration mode
     ``deterministic_sampling_mode``, and the caller's mode holds again afterwards. A subclass registers its
-    networks with ``convert_to_functional``, and declares the keys that ``set_keys`` may change in a nested
+    networks with ``register_network``, and declares the keys that ``set_keys`` may change in a nested
     dataclass named ``_AcceptedKeys``.
 
+    Args:
+        **options: those of ``loss_function``, ``loss_critic_type``, ``reduction``, ``scalar_output_mode``
+            and ``use_prioritized_weights`` that the loss has. They are checked, and kept as attributes.
+
     Attributes:
+        value_estimator_choices: those that ``make_value_estimator`` takes by name.
+        estimator_network_name: the network that the estimator runs, when it is given no values.
+        estimator_value_field: the field of ``tensor_keys`` that the estimator knows as ``value``.
         deterministic_sampling_mode: the mode in which the networks run.
         loss_mask_key: a boolean entry that is false on rows to leave out. ``"auto"`` takes
             ``("collector", "mask")`` and ``"shifted_valid"`` where the batch has them; ``None`` takes none.
@@ -74,10 +92,11 @@ class LossModule(NetworkOwner):
     deterministic_sampling_mode: ExplorationType = ExplorationType.DETERMINISTIC
     loss_mask_key: NestedKey | None = "auto"
     reduction: str = "mean"
+    use_prioritized_weights: str | bool = False
 
-    _estimator_choices: ClassVar[tuple[ValueEstimators, ...]] = tuple(ValueEstimators)
-    # The field of ``tensor_keys`` that the estimator knows as ``value``.
-    _estimator_value_field: ClassVar[str] = "value"
+    value_estimator_choices: ClassVar[tuple[ValueEstimators, ...]] = tuple(ValueEstimators)
+    estimator_network_name: ClassVar[str | None] = None
+    estimator_value_field: ClassVar[str] = "value"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -89,8 +108,16 @@ class LossModule(NetworkOwner):
                 if inspect.isfunction(method) and getattr(method, "_in_loss_mode", None) is not method:
                     setattr(cls, name, _in_loss_mode(method))
 
-    def __init__(self) -> None:
+    def __init__(self, **options: Any) -> None:
         super().__init__()
+        for name, value in options.items():
+            if name in ("loss_function", "loss_critic_type"):
+                checked_distance(value)
+            elif name not in _CHOICES:
+                raise TypeError(f"LossModule has no option {name!r}. Set it as an attribute.")
+            elif value not in _CHOICES[name]:
+                raise ValueError(f"{name} must be one of {list(_CHOICES[name])}, got {value!r}.")
+            setattr(self, name, (value or "mean") if name == "reduction" else value)
         self._tensor_keys: Any = self._AcceptedKeys()
         self._value_estimator: Any = None
         self.value_type: Any = self.default_value_estimator
@@ -99,10 +126,13 @@ class LossModule(NetworkOwner):
         raise NotImplementedError(f"{type(self).__name__} must define forward.")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        modules = self.__dict__.get("_modules", {})
+        if "_borrowed" not in self.__dict__:  # A subclass may set attributes before it calls __init__.
+            super().__setattr__(name, value)
+            return
+        modules: Any = _torch.children_of(self)
         replaced, estimator = modules.get(name), modules.get("_value_estimator")
-        if isinstance(value, Real) and self.__dict__.get("_buffers", {}).get(name, False) is None:
-            self._add_coefficient(name, float(value))
+        if isinstance(value, Real) and _torch.buffers_of(self).get(name, False) is None:
+            self.register_coefficient(name, float(value))
             return
         if name == "gamma" and isinstance(value, Real) and hasattr(estimator, "gamma"):
             estimator.gamma = value
@@ -117,14 +147,15 @@ class LossModule(NetworkOwner):
             if getattr(estimator, "actor_network", None) is replaced:
                 estimator.actor_network = value
 
-    def _add_coefficient(self, name: str, value: float | Tensor | None, device: Any = None) -> None:
+    def register_coefficient(self, name: str, value: float | Tensor | None, device: Any = None) -> None:
+        """Keep a number, or None, as a buffer. Assigning another needs no new recording or compilation."""
         if value is None:
             self.register_buffer(name, None)
             return
         is_number = isinstance(value, Real) and not isinstance(value, bool)
         if not (is_number or (isinstance(value, Tensor) and value.numel() == 1)):
             raise ValueError(f"{name} must be a number or a tensor of one element, got {value!r}.")
-        self.register_buffer(name, torch.tensor(float(value), device=device or self._device()))
+        self.register_buffer(name, torch.tensor(float(value), device=device or self.parameter_device()))
 
     def _warn_of_missing_updater(self) -> None:
         self._awaits_updater = False
@@ -154,24 +185,30 @@ class LossModule(NetworkOwner):
         for name, key in keys.items():
             setattr(self._tensor_keys, name, key)
         self._forward_value_estimator_keys(**kwargs)
-        self._keys_changed()
+        self.keys_changed()
 
-    def _keys_changed(self) -> None:
-        """Derive again whatever depends on ``tensor_keys``."""
+    def keys_changed(self) -> None:
+        """Called by ``set_keys``. Override it to derive again whatever depends on ``tensor_keys``."""
 
     def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
         if self._value_estimator is None:
             return
-        fields = {name: name for name in _ESTIMATOR_KEYS} | {"value": self._estimator_value_field}
+        fields = {name: name for name in _ESTIMATOR_KEYS} | {"value": self.estimator_value_field}
         keys = {name: getattr(self._tensor_keys, field, None) for name, field in fields.items()}
         self._value_estimator.set_keys(**{name: key for name, key in keys.items() if key is not None})
 
-    def _set_transition_keys(self, current: Iterable[Any], following: Iterable[NestedKey]) -> None:
-        """Set ``in_keys``: these of the current step, and these with the reward and flags of the next."""
-        keys = self._tensor_keys
-        flat = [key for entry in current for key in (entry if isinstance(entry, list) else [entry])]
+    def declare_inputs(self, current: Iterable[Any], following: Iterable[NestedKey]) -> None:
+        """Set ``in_keys``: these of the current step, and these with the reward and flags of the next.
+
+        It also builds the default estimator, which a first call cannot do if it is compiled.
+        """
+        keys, network = self._tensor_keys, self._estimated_network()
+        flat = [key for entry in current for key in as_list(entry)]
         after = [next_key(key) for key in (keys.reward, keys.done, keys.terminated, *following)]
         self.in_keys = list(dict.fromkeys(unravel_key(key) for key in flat + after))
+        fits = network is None or getattr(keys, self.estimator_value_field) in network.out_keys
+        if self._value_estimator is None and fits:
+            self.make_value_estimator()
 
     @property
     def value_estimator(self) -> Any:
@@ -199,15 +236,15 @@ class LossModule(NetworkOwner):
                 cls, settings = value_type, {}
             else:
                 value_type = as_choice(value_type)
-                if value_type not in self._estimator_choices:
+                if value_type not in self.value_estimator_choices:
                     raise NotImplementedError(
                         f"{type(self).__name__} cannot use {value_type}. "
-                        f"Choose one of {', '.join(map(str, self._estimator_choices))}."
+                        f"Choose one of {', '.join(map(str, self.value_estimator_choices))}."
                     )
                 cls, settings = estimator_class(value_type), default_value_kwargs(value_type)
                 if isinstance(self.__dict__.get("gamma"), Real):
                     settings["gamma"] = self.gamma
-            settings |= {"value_network": self._estimated_network(), "device": self._device()}
+            settings |= {"value_network": self._estimated_network(), "device": self.parameter_device()}
             if value_type is ValueEstimators.VTrace:
                 settings["actor_network"] = getattr(self, "actor_network", None)
             estimator = cls(**(settings | hyperparams))
@@ -216,52 +253,70 @@ class LossModule(NetworkOwner):
         return self
 
     def _estimated_network(self) -> Any:
-        """The network that the estimator values states with, when it is called by itself."""
-        return None
+        return self.estimator_network_name and getattr(self, self.estimator_network_name)
 
-    def _prepare_value_estimator(self) -> None:
-        """Build the default estimator now, as a first call that is compiled cannot."""
-        network = self._estimated_network()
-        key = getattr(self._tensor_keys, self._estimator_value_field)
-        if self._value_estimator is None and (network is None or key in network.out_keys):
-            self.make_value_estimator()
+    def is_overridden(self, cls: type, *names: str) -> bool:
+        """Whether any of these methods is not that of ``cls``, and so may lack its optional arguments."""
+        return any(
+            name in self.__dict__ or getattr(type(self), name) is not getattr(cls, name) for name in names
+        )
 
-    def _set_reduction(self, reduction: str | None) -> None:
-        if reduction not in (None, "mean", "sum", "none"):
-            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}.")
-        self.reduction = reduction or "mean"
+    def bootstrapped_target(self, batch: TensorDictBase, next_value: Tensor) -> Tensor:
+        """The estimator's target; by default ``r + γ ** steps * next_value``, or ``r`` at a termination.
 
-    def _row_mask(self, batch: TensorDictBase, shape: torch.Size) -> Tensor | None:
-        if self.loss_mask_key is None:
-            return None
-        mask = None
-        for key in _MASK_KEYS if self.loss_mask_key == "auto" else (self.loss_mask_key,):
-            entry = lookup(batch, key)
-            if entry is not None:
-                entry = per_row(entry, key, shape).bool()
-                mask = entry if mask is None else mask & entry
-        return mask
+        Both it and ``next_value`` are ``[*batch]``.
+        """
+        key, next_value = next_key(self._tensor_keys.reward), next_value.unsqueeze(-1)
+        require_same_shape(read(batch, key), key, next_value, "the next value")
+        return self.value_estimator.value_estimate(batch, next_value=next_value).squeeze(-1)
 
-    def _reduce(
-        self, loss: Tensor, mask: Tensor | None, weights: Tensor | None = None, reduction: str | None = None
+    def reduce_rows(
+        self,
+        loss: Tensor,
+        batch: TensorDictBase | None,
+        *,
+        stacked: bool = False,
+        reduction: str | None = None,
     ) -> Tensor:
-        """``sum(w * loss) / sum(w)`` over the rows that the mask keeps; or the sum, or the terms."""
-        reduction = reduction or self.reduction
-        if mask is not None:
-            loss = torch.where(mask, loss, 0.0)
-            weights = mask.to(loss.dtype) if weights is None else weights * mask
-        if weights is not None:
-            loss = loss * weights
-        if reduction == "none":
-            return loss
-        if reduction == "sum":
-            return loss.sum()
-        if weights is None:
-            return loss.mean()
-        return loss.sum() / weights.expand_as(loss).sum().clamp_min(torch.finfo(loss.dtype).tiny)
+        """Reduce a loss for each row, with the mask of ``batch`` and, if the loss takes them, its weights.
+
+        A ``stacked`` loss is ``[n, *batch]``. ``reduction`` is by default the loss's own.
+        """
+        shape, mask, weights = loss.shape[1:] if stacked else loss.shape, None, None
+        if batch is not None and self.use_prioritized_weights:
+            key = self._tensor_keys.priority_weight
+            weights = lookup(batch, key)
+            weights = None if weights is None else per_row(weights.detach(), key, shape)
+        if batch is not None and self.loss_mask_key is not None:
+            for key in _MASK_KEYS if self.loss_mask_key == "auto" else (self.loss_mask_key,):
+                entry = lookup(batch, key)
+                if entry is not None:
+                    entry = per_row(entry, key, shape).bool()
+                    mask = entry if mask is None else mask & entry
+        return reduce_loss(loss, reduction or self.reduction, mask, weights)
+
+    def write_priority(self, batch: TensorDictBase, td_error: Tensor) -> None:
+        """Put ``td_error`` in the batch, where a buffer's ``update_tensordict_priority`` finds it."""
+        batch.set(self._tensor_keys.priority, td_error, inplace=batch.is_locked)
+
+    def make_outputs(
+        self, terms: dict[str, Any], batch: TensorDictBase | None = None, **scalars: Tensor
+    ) -> TensorDictBase:
+        """What ``forward`` returns: ``terms`` and ``scalars``.
+
+        With ``reduction="none"`` it has the size of ``batch``, if that is given, and ``scalars`` join only as
+        non-tensor data, if ``scalar_output_mode`` asks for that.
+        """
+        if self.reduction != "none":
+            return _tensordict.make({**terms, **scalars}, torch.Size())
+        outputs = _tensordict.make(dict(terms), torch.Size() if batch is None else batch.batch_size)
+        if getattr(self, "scalar_output_mode", None) == "non_tensor":
+            for name, value in scalars.items():
+                outputs.set_non_tensor(name, value)
+        return outputs
 
 
-def _refuse_moved_arguments(owner: str, gamma: float | None, **keys: NestedKey | None) -> None:
+def refuse_moved_arguments(owner: str, gamma: float | None, **keys: NestedKey | None) -> None:
     """Refuse the constructor arguments whose job belongs to a method."""
     if gamma is not None:
         raise TypeError(f"{owner} takes no gamma. Call loss.make_value_estimator(gamma={gamma}) instead.")

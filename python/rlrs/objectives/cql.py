@@ -11,13 +11,19 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs.modules._bounds import enclosing_bounds
-from rlrs.objectives import _encoders, _policy
-from rlrs.objectives._batch import output, read, require_rows, require_same_shape, select
-from rlrs.objectives._encoders import encoding_once
-from rlrs.objectives._max_entropy import MaxEntropyLoss
-from rlrs.objectives._off_policy import TransitionKeys
-from rlrs.objectives.common import _refuse_moved_arguments
+from rlrs.objectives import functional as F
+from rlrs.objectives import max_entropy, policies
+from rlrs.objectives.batches import (
+    TransitionKeys,
+    output,
+    read,
+    recorded,
+    require_rows,
+    select,
+    transition_inputs,
+)
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.critics import evaluate, evaluate_each, frozen, split_encoder
 
 __all__ = ["CQLLoss"]
 
@@ -26,7 +32,7 @@ _Policy = tuple[Any, TensorDictBase]
 _MAX_ALPHA_PRIME = 1e6
 
 
-class CQLLoss(MaxEntropyLoss):
+class CQLLoss(LossModule):
     """CQL(H) over soft actor-critic, with two critics. With ``ã ~ π(·|s)`` and ``a' ~ π(·|s')``::
 
         loss_qvalue   = Σ_i distance(Q_i(s, a), r + γ * min_j Q_target_j(s', a'))
@@ -75,6 +81,11 @@ class CQLLoss(MaxEntropyLoss):
         cql_q1_loss: NestedKey = "cql_q1_loss"
         cql_q2_loss: NestedKey = "cql_q2_loss"
 
+    default_value_estimator = ValueEstimators.TD0
+    value_estimator_choices = TD_ESTIMATORS
+    target_entropy = max_entropy.target_entropy
+    _alpha = property(max_entropy.alpha)
+
     def __init__(
         self,
         actor_network: nn.Module,
@@ -102,135 +113,146 @@ class CQLLoss(MaxEntropyLoss):
         scalar_output_mode: str | None = None,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        _refuse_moved_arguments("CQLLoss", gamma)
-        _policy.require_stochastic(actor_network)
+        refuse_moved_arguments("CQLLoss", gamma)
+        policies.require_stochastic(actor_network)
         if not (temperature > 0 and num_random > 0):
             raise ValueError(f"temperature and num_random must be positive, got {temperature}, {num_random}.")
-        super().__init__(loss_function, reduction, use_prioritized_weights, scalar_output_mode)
+        super().__init__(
+            loss_function=loss_function,
+            reduction=reduction,
+            use_prioritized_weights=use_prioritized_weights,
+            scalar_output_mode=scalar_output_mode,
+        )
         self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = 2, delay_actor, delay_qvalue
         self.temperature, self.min_q_weight, self.num_random = temperature, min_q_weight, num_random
         self.max_q_backup, self.deterministic_backup = max_q_backup, deterministic_backup
         self.with_lagrange, self.target_action_gap = with_lagrange, lagrange_thresh
 
-        self._add_network("actor_network", actor_network, target=delay_actor)
-        borrowed = list(self.parameters())
-        self._add_network("qvalue_network", qvalue_network, copies=2, target=delay_qvalue, borrowed=borrowed)
-        self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
+        self.register_network("actor_network", actor_network, target=delay_actor)
+        self.register_network("qvalue_network", qvalue_network, copies=2, target=delay_qvalue, borrow=True)
+        max_entropy.register_temperature(
+            self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
+        )
         outputs = ["loss_actor", "loss_actor_bc", "loss_qvalue", "loss_cql", "loss_alpha", "alpha", "entropy"]
         if with_lagrange:
-            self.log_alpha_prime = nn.Parameter(torch.zeros((), device=self._device()))
+            self.log_alpha_prime = nn.Parameter(torch.zeros((), device=self.parameter_device()))
             outputs.append("loss_alpha_prime")
         self.out_keys = outputs
-        self._keys_changed()
+        self.keys_changed()
+
+    def keys_changed(self) -> None:
+        key, spec = self.tensor_keys.action, max_entropy.action_spec(self)
+        self.declare_inputs(*transition_inputs(key, self.actor_network, self.qvalue_network))
+        max_entropy.infer_target_entropy(self)
+        bounds = policies.enclosing_bounds(spec.get(key, None) if hasattr(spec, "keys") else spec)
+        for name, bound in zip(("_low", "_high"), bounds or (None, None), strict=True):
+            moved = None if bound is None else bound.to(self.parameter_device())
+            self.register_buffer(name, moved, persistent=False)
 
     @dispatch
-    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        policy, next_policy = (
-            self._distribution(self.actor_network, tensordict),
-            self._next_policy(tensordict),
-        )
-        losses = {}
-        losses["loss_qvalue"], q, td_error = self._bellman_loss(tensordict, next_policy)
-        losses["loss_cql"], penalties = self._penalty_loss(tensordict, q, policy, next_policy)
+        batch, losses = tensordict.copy(), {}
+        # The actor runs once at s and once at s'. A subclass's own method is given the batch alone.
+        methods = "qvalue_loss", "q_loss", "cql_loss", "actor_bc_loss", "actor_loss"
+        shares = not self.is_overridden(CQLLoss, *methods)
+        now = [self._policy(batch)] if shares else []
+        following = [self._policy(batch, at_next=True)] if shares else []
+        losses["loss_qvalue"], critics = self.qvalue_loss(batch, *following)
+        losses["loss_cql"], _ = self.cql_loss(batch, *now, *following)
         if self.with_lagrange:
-            losses["loss_alpha_prime"] = self._lagrange_loss(tensordict, penalties)
-        losses["loss_actor_bc"], _ = self._cloning_loss(tensordict, policy)
-        losses["loss_actor"], log_prob = self._actor_loss(tensordict, policy)
-        losses["loss_alpha"] = self._average(self._alpha_loss(log_prob), tensordict)
-        self._write_priority(tensordict, td_error.amax(0))
-        return self._outputs(tensordict, losses, alpha=self._alpha, entropy=-log_prob.mean())
+            losses["loss_alpha_prime"], _ = self.alpha_prime_loss(batch)
+        losses["loss_actor_bc"], _ = self.actor_bc_loss(batch, *now)
+        losses["loss_actor"], actor = self.actor_loss(batch, *now)
+        losses["loss_alpha"], _ = self.alpha_loss(actor, batch)
+        self.write_priority(tensordict, critics["td_error"].amax(0))
+        entropy = -actor[self.tensor_keys.log_prob].mean()
+        return self.make_outputs(losses, tensordict, alpha=self._alpha, entropy=entropy)
 
-    def _bellman_loss(self, batch: TensorDictBase, next_policy: _Policy) -> tuple[Tensor, Tensor, Tensor]:
+    def q_loss(
+        self, tensordict: TensorDictBase, next_policy: _Policy | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """``loss_qvalue``, and each critic's ``"td_error"``. Writes the values that ``cql_loss`` reads."""
+        keys, targets = self.tensor_keys, self.target_qvalue_network
         with torch.no_grad():
+            next_policy = next_policy or self._policy(tensordict, at_next=True)
             if self.max_q_backup:
-                actions, _ = self._draw_many(next_policy)
-                critics = self.target_qvalue_network
-                values = [self._q_of_many(c, batch, next_policy, [actions], at_next=True) for c in critics]
-                next_q = torch.stack(values).amax(-1).amin(0)
+                acted = next_policy[1]
+                actions, _ = self._draw_many(acted)
+                next_q = self._q_of_many(targets, tensordict, acted, [actions], at_next=True).amax(-1).amin(0)
             else:
                 acted, log_prob = self._draw(next_policy)
-                next_q = self._target_q(batch, acted, at_next=True).amin(0)
+                next_q = evaluate_each(
+                    targets, keys.state_action_value, tensordict, acted, at_next=True
+                ).amin(0)
                 if not self.deterministic_backup:
-                    next_q = self._soft_value(next_q, self._alpha, log_prob)
-            target = self._bootstrap(batch, next_q)
-        q = self._q(batch)
-        return self._average(self._distances(q, target).sum(0), batch), q, (q.detach() - target).square()
+                    next_q = F.soft_value(next_q, log_prob, self._alpha)  # Q - α log π
+            target = self.bootstrapped_target(tensordict, next_q)  # r + γ Q(s', a')
+        with self.frozen_borrowed("qvalue_network"):
+            stored = recorded(tensordict, self.actor_network, keys.action)
+            q1, q2 = (evaluate(critic, keys.state_action_value, stored) for critic in self.qvalue_network)
+        tensordict.set(keys.pred_q1, q1.unsqueeze(-1)).set(keys.pred_q2, q2.unsqueeze(-1))
+        loss = F.td_loss(q1, target, self.loss_function) + F.td_loss(q2, target, self.loss_function)
+        td_error = (torch.stack([q1, q2]).detach() - target).square()
+        return self.reduce_rows(loss, tensordict), {"td_error": td_error}
 
-    def _penalty_loss(
-        self, batch: TensorDictBase, q: Tensor, policy: _Policy, next_policy: _Policy
-    ) -> tuple[Tensor, Tensor]:
+    def qvalue_loss(self, tensordict: TensorDictBase, *args: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """Another name of ``q_loss``."""
+        return self.q_loss(tensordict, *args)
+
+    def cql_loss(
+        self, tensordict: TensorDictBase, policy: _Policy | None = None, next_policy: _Policy | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """``loss_cql``, after ``q_loss`` on this batch. Writes what ``alpha_prime_loss`` reads."""
+        keys = self.tensor_keys
+        q = torch.stack([read(tensordict, keys.pred_q1), read(tensordict, keys.pred_q2)]).squeeze(-1)
         with torch.no_grad():
-            stored = read(batch, self._tensor_keys.action)
-            uniform = q.new_empty(*batch.shape[:-1], batch.shape[-1] * self.num_random, stored.shape[-1])
-            low, high = self._bounds(policy[0], uniform)
-            uniform = torch.addcmul((high + low) / 2, uniform.uniform_(-1, 1), (high - low) / 2)
-            actions, log_prob = self._draw_many(policy)
-            next_actions, next_log_prob = self._draw_many(next_policy)
-            # An action whose bounds are equal is no choice, and adds nothing to the volume.
-            widths = torch.where(high > low, high - low, 1.0).expand_as(uniform)
-            uniform_log_prob = -widths.log().sum(-1).reshape(log_prob.shape)
+            dist, acted = policy or self._policy(tensordict)
+            _, acted_next = next_policy or self._policy(tensordict, at_next=True)
+            uniform, uniform_log_prob = self._draw_uniform(dist, tensordict, q)
+            actions, log_prob = self._draw_many(acted)
+            next_actions, next_log_prob = self._draw_many(acted_next)
             log_density = torch.cat([uniform_log_prob, next_log_prob, log_prob], -1)
-        proposals = [uniform, next_actions, actions]
-        with self._borrowed_frozen("qvalue_network"):
-            values = torch.stack([self._q_of_many(c, batch, policy, proposals) for c in self.qvalue_network])
-        soft_maximum = self.temperature * ((values - log_density) / self.temperature).logsumexp(-1)
-        require_same_shape(q, "The predicted value", soft_maximum, "its soft maximum")
-        penalties = self.min_q_weight * (soft_maximum - q)
+        with self.frozen_borrowed("qvalue_network"):
+            sampled_q = self._q_of_many(
+                self.qvalue_network, tensordict, acted, [uniform, next_actions, actions]
+            )
+        penalties = self.min_q_weight * F.conservative_penalty(q, sampled_q, log_density, self.temperature)
+        tensordict.set(keys.cql_q1_loss, penalties[0]).set(keys.cql_q2_loss, penalties[1])
         loss = penalties.sum(0)
         if self.with_lagrange:
             loss = self._alpha_prime.detach() * (loss - 2 * self.target_action_gap)
-        return self._average(loss, batch), penalties
-
-    def _lagrange_loss(self, batch: TensorDictBase, penalties: Tensor) -> Tensor:
-        loss = -self._alpha_prime * (penalties.detach().mean(0) - self.target_action_gap)
-        return self._average(loss, batch, reduction="none" if self.reduction == "none" else "mean")
-
-    def _actor_loss(self, batch: TensorDictBase, policy: _Policy) -> tuple[Tensor, Tensor]:
-        acted, log_prob = self._draw(policy)
-        q = self._frozen_q(batch, acted).min(0).values
-        return self._average(-self._soft_value(q, self._alpha, log_prob), batch), log_prob.detach()
-
-    def _cloning_loss(self, batch: TensorDictBase, policy: _Policy) -> tuple[Tensor, Tensor]:
-        _, log_prob = self._draw(policy)
-        likelihood = _policy.log_prob(policy[0], batch, self._tensor_keys.action, batch.ndim)
-        return self._average(-self._soft_value(likelihood, self._alpha, log_prob), batch), likelihood.detach()
-
-    def q_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """``loss_qvalue``, and each critic's ``"td_error"``. Writes the values that ``cql_loss`` reads."""
-        loss, q, td_error = self._bellman_loss(tensordict, self._next_policy(tensordict))
-        tensordict.set(self._tensor_keys.pred_q1, q[0].unsqueeze(-1))
-        tensordict.set(self._tensor_keys.pred_q2, q[1].unsqueeze(-1))
-        return loss, {"td_error": td_error}
-
-    qvalue_loss = q_loss
-
-    def cql_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """``loss_cql``, after ``q_loss`` on this batch. Writes what ``alpha_prime_loss`` reads."""
-        keys = self._tensor_keys
-        q = torch.stack([read(tensordict, keys.pred_q1), read(tensordict, keys.pred_q2)]).squeeze(-1)
-        with torch.no_grad():
-            policy = self._distribution(self.actor_network, tensordict)
-        loss, penalties = self._penalty_loss(tensordict, q, policy, self._next_policy(tensordict))
-        tensordict.set(keys.cql_q1_loss, penalties[0])
-        tensordict.set(keys.cql_q2_loss, penalties[1])
-        return loss, {}
+        return self.reduce_rows(loss, tensordict), {}
 
     def alpha_prime_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """``loss_alpha_prime``, after ``cql_loss`` on this batch."""
-        keys = self._tensor_keys
-        penalties = torch.stack([read(tensordict, keys.cql_q1_loss), read(tensordict, keys.cql_q2_loss)])
-        return self._lagrange_loss(tensordict, penalties), {}
+        keys = self.tensor_keys
+        penalty = (read(tensordict, keys.cql_q1_loss) + read(tensordict, keys.cql_q2_loss)).detach() / 2
+        loss = -self._alpha_prime * (penalty - self.target_action_gap)
+        return self.reduce_rows(
+            loss, tensordict, reduction="none" if self.reduction == "none" else "mean"
+        ), {}
 
-    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[NestedKey, Tensor]]:
-        """``loss_actor``, and the dict that ``alpha_loss`` takes."""
-        loss, log_prob = self._actor_loss(tensordict, self._distribution(self.actor_network, tensordict))
-        return loss, {self._tensor_keys.log_prob: log_prob}
-
-    def actor_bc_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+    def actor_bc_loss(
+        self, tensordict: TensorDictBase, policy: _Policy | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """``loss_actor_bc``, and the mean ``log π(a|s)`` as ``"bc_log_prob"``."""
-        loss, likelihood = self._cloning_loss(tensordict, self._distribution(self.actor_network, tensordict))
-        return loss, {"bc_log_prob": likelihood.mean()}
+        policy = policy or self._policy(tensordict)
+        _, log_prob = self._draw(policy)
+        likelihood = policies.log_prob(policy[0], tensordict, self.tensor_keys.action, tensordict.ndim)
+        loss = -F.soft_value(likelihood, log_prob, self._alpha)  # α log π(ã|s) - log π(a|s)
+        return self.reduce_rows(loss, tensordict), {"bc_log_prob": likelihood.detach().mean()}
+
+    def actor_loss(
+        self, tensordict: TensorDictBase, policy: _Policy | None = None
+    ) -> tuple[Tensor, dict[NestedKey, Tensor]]:
+        """``loss_actor``, and the dict that ``alpha_loss`` takes."""
+        keys = self.tensor_keys
+        acted, log_prob = self._draw(policy or self._policy(tensordict))
+        max_entropy.count_action(self, acted, log_prob)
+        with frozen(self.qvalue_network):
+            q = evaluate_each(self.qvalue_network, keys.state_action_value, tensordict, acted).min(0).values
+        loss = -F.soft_value(q, log_prob, self._alpha)  # α log π - Q
+        return self.reduce_rows(loss, tensordict), {keys.log_prob: log_prob.detach()}
 
     def alpha_loss(
         self, tensordict: Any, mask_tensordict: TensorDictBase | None = None
@@ -238,52 +260,53 @@ class CQLLoss(MaxEntropyLoss):
         """``loss_alpha`` from the dict of ``actor_loss``, masked and weighed by ``mask_tensordict``."""
         if mask_tensordict is None and isinstance(tensordict, TensorDictBase):
             mask_tensordict = tensordict
-        return self._average(self._alpha_loss(tensordict[self._tensor_keys.log_prob]), mask_tensordict), {}
+        loss = F.temperature_loss(self.log_alpha, tensordict[self.tensor_keys.log_prob], self.target_entropy)
+        return self.reduce_rows(loss, mask_tensordict), {}
 
     @property
     def _alpha_prime(self) -> Tensor:
         return self.log_alpha_prime.exp().clamp_max(_MAX_ALPHA_PRIME)
 
-    def _keys_changed(self) -> None:
-        super()._keys_changed()
-        spec = self._spec()
-        if hasattr(spec, "keys"):
-            spec = spec.get(self._tensor_keys.action, None)
-        for name, bound in zip(("_low", "_high"), enclosing_bounds(spec) or (None, None), strict=True):
-            self.register_buffer(name, None if bound is None else bound.to(self._device()), persistent=False)
+    def _policy(self, batch: TensorDictBase, at_next: bool = False) -> _Policy:
+        if not at_next:
+            return policies.distribution(self.actor_network, batch, explore=True)
+        require_rows(batch)
+        with torch.no_grad():
+            return policies.distribution(self.actor_network, batch, at_next=True, explore=True)
 
-    def _bounds(self, dist: Any, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """``low`` and ``high`` for ``actions``, which has ``num_random`` rows for each state."""
+    def _draw(self, policy: _Policy) -> tuple[TensorDictBase, Tensor]:
+        acted = policy[1].copy()
+        return acted, policies.rsample(policy[0], acted, self.tensor_keys.action)
+
+    def _draw_uniform(self, dist: Any, batch: TensorDictBase, like: Tensor) -> tuple[Tensor, Tensor]:
+        """``_draw_many`` for the uniform distribution between the bounds of the spec, or else of ``dist``."""
+        size = read(batch, self.tensor_keys.action).shape[-1]
+        noise = like.new_empty(*batch.shape[:-1], batch.shape[-1] * self.num_random, size)
         bounds = []
         for name, default in (("low", -1.0), ("high", 1.0)):
-            bound: Any = self._buffers.get(f"_{name}")
+            bound: Any = getattr(self, f"_{name}", None)
             if bound is None:
                 bound = getattr(dist, name, default)
                 if isinstance(bound, Tensor) and bound.ndim > 1 and bound.shape[-2] > 1:
                     bound = bound.repeat_interleave(self.num_random, -2)
-            bounds.append(bound.to(actions) if isinstance(bound, Tensor) else actions.new_full((), bound))
-        return bounds[0], bounds[1]
+            bounds.append(bound.to(noise) if isinstance(bound, Tensor) else noise.new_full((), bound))
+        low, high = bounds
+        actions = torch.addcmul((high + low) / 2, noise.uniform_(-1, 1), (high - low) / 2)
+        # An action whose bounds are equal is no choice, and adds nothing to the volume.
+        log_densities = -torch.where(high > low, high - low, 1.0).log()
+        return actions, log_densities.expand_as(actions).sum(-1).reshape(*batch.shape, self.num_random)
 
-    def _next_policy(self, batch: TensorDictBase) -> _Policy:
-        require_rows(batch)
-        with torch.no_grad():
-            return self._distribution(self.actor_network, batch, at_next=True)
-
-    def _draw(self, policy: _Policy) -> tuple[TensorDictBase, Tensor]:
-        acted = policy[1].copy()
-        return acted, self._rsample(policy[0], acted)
-
-    def _draw_many(self, policy: _Policy) -> tuple[Tensor, Tensor]:
+    def _draw_many(self, acted: TensorDictBase) -> tuple[Tensor, Tensor]:
         """``num_random`` actions for each state, as repeated rows; and ``log π``, ``[*batch, draws]``."""
-        actor, acted = self.actor_network, self._repeated(policy[1])
+        actor, rows = self.actor_network, self._repeated(acted)
         rebuild = actor.get_dist if getattr(actor, "return_composite", True) else actor.build_dist_from_params
-        log_prob = _policy.rsample(rebuild(acted), acted, self._tensor_keys.action)
-        if log_prob.shape != acted.shape:
+        log_prob = policies.rsample(rebuild(rows), rows, self.tensor_keys.action)
+        if log_prob.shape != rows.shape:
             raise ValueError(
-                f"The log-probability of {list(acted.shape)} actions has shape {list(log_prob.shape)}. "
+                f"The log-probability of {list(rows.shape)} actions has shape {list(log_prob.shape)}. "
                 "It must be one number for each action, as from TanhNormal or an Independent distribution."
             )
-        return acted.get(self._tensor_keys.action), log_prob.reshape(*policy[1].shape, self.num_random)
+        return rows.get(self.tensor_keys.action), log_prob.reshape(*acted.shape, self.num_random)
 
     def _repeated(self, rows: TensorDictBase) -> TensorDictBase:
         """Each row ``num_random`` times over, along the last batch dimension."""
@@ -292,25 +315,18 @@ class CQLLoss(MaxEntropyLoss):
         return TensorDict(entries, batch_size=(*rows.shape[:-1], rows.shape[-1] * times))
 
     def _q_of_many(
-        self,
-        critic: Any,
-        batch: TensorDictBase,
-        policy: _Policy,
-        proposals: list[Tensor],
-        at_next: bool = False,
+        self, critics: Any, batch: TensorDictBase, acted: Any, proposals: list[Tensor], at_next: bool = False
     ) -> Tensor:
-        """``[*batch, draws]``: the critic's values of the actions of each of ``proposals`` in turn."""
-        keys = self._tensor_keys
-        state_keys = [key for key in critic.in_keys if key != keys.action]
-        states = select(state_keys, batch, policy[1], at_next=at_next)
-        # Features that the actor wrote are constants here.
-        states = states.apply(lambda value: value.detach() if value.requires_grad else value)
-        features, head = _encoders.encode(critic, states, keys.action)
-        values = []
-        for actions in proposals:
+        """``[critics, *batch, draws]``: the values of the actions of each of ``proposals`` in turn."""
+        keys, values = self.tensor_keys, []
+        for critic in critics:
+            states = select(
+                [key for key in critic.in_keys if key != keys.action], batch, acted, at_next=at_next
+            )
+            encoder, head = split_encoder(critic, [keys.action])
+            features = encoder(states.apply(lambda value: value.detach() if value.requires_grad else value))
             # Rows of its own for each, because the head may work in place.
-            outputs = self._repeated(features).set(keys.action, actions)
-            for stage in head:
-                outputs = _encoders.call(stage, outputs)
-            values.append(output(outputs, keys.state_action_value).reshape(*batch.shape, self.num_random))
-        return torch.cat(values, -1)
+            outputs = [head(self._repeated(features).set(keys.action, actions)) for actions in proposals]
+            parts = [output(each, keys.state_action_value) for each in outputs]
+            values.append(torch.cat([part.reshape(*batch.shape, self.num_random) for part in parts], -1))
+        return torch.stack(values)

@@ -9,15 +9,15 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs.objectives._batch import assemble, evaluate, run
-from rlrs.objectives._encoders import encoding_once
-from rlrs.objectives._off_policy import OffPolicyLoss, TransitionKeys
-from rlrs.objectives.common import _refuse_moved_arguments
+from rlrs.objectives import functional as F
+from rlrs.objectives.batches import TransitionKeys, recorded, run
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.critics import evaluate, frozen
 
 __all__ = ["DDPGLoss"]
 
 
-class DDPGLoss(OffPolicyLoss):
+class DDPGLoss(LossModule):
     """DDPG::
 
         loss_value = distance(Q(s, a), r + γ * Q_target(s', μ_target(s')))
@@ -40,7 +40,9 @@ class DDPGLoss(OffPolicyLoss):
     class _AcceptedKeys(TransitionKeys):
         state_action_value: NestedKey = "state_action_value"
 
-    _estimator_value_field = "state_action_value"
+    default_value_estimator = ValueEstimators.TD0
+    value_estimator_choices = TD_ESTIMATORS
+    estimator_value_field = "state_action_value"
 
     def __init__(
         self,
@@ -55,12 +57,14 @@ class DDPGLoss(OffPolicyLoss):
         reduction: str | None = None,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        _refuse_moved_arguments("DDPGLoss", gamma)
-        super().__init__(loss_function, reduction, use_prioritized_weights)
+        refuse_moved_arguments("DDPGLoss", gamma)
+        super().__init__(
+            loss_function=loss_function, reduction=reduction, use_prioritized_weights=use_prioritized_weights
+        )
+        self.scalar_output_mode = None
         self.delay_actor, self.delay_value = delay_actor, delay_value
-        self._add_network("actor_network", actor_network, target=delay_actor)
-        borrowed = list(self.parameters()) if separate_losses else []
-        self._add_network("value_network", value_network, target=delay_value, borrowed=borrowed)
+        self.register_network("actor_network", actor_network, target=delay_actor)
+        self.register_network("value_network", value_network, target=delay_value, borrow=separate_losses)
         self.out_keys = [
             "loss_actor",
             "loss_value",
@@ -69,35 +73,33 @@ class DDPGLoss(OffPolicyLoss):
             "pred_value_max",
             "target_value_max",
         ]
-        self._keys_changed()
+        self.keys_changed()
+
+    def keys_changed(self) -> None:
+        actor, critic = self.actor_network, self.value_network
+        state = [key for key in critic.in_keys if key not in actor.out_keys]
+        self.declare_inputs([*actor.in_keys, *critic.in_keys], [*actor.in_keys, *state])
+        self.in_keys = [*self.in_keys, self.tensor_keys.priority_weight]
 
     @dispatch
-    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         loss_value, critic = self.loss_value(tensordict)
         loss_actor, actor = self.loss_actor(tensordict)
-        return assemble({"loss_actor": loss_actor, "loss_value": loss_value, **critic, **actor}, torch.Size())
-
-    def loss_actor(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """The actor's loss, and an empty dict."""
-        acted = run(self.actor_network, tensordict)
-        with self._frozen("value_network"):
-            q = evaluate(self.value_network, self._tensor_keys.state_action_value, tensordict, acted)
-        return self._average(-q, tensordict), {}
+        return self.make_outputs({"loss_actor": loss_actor, "loss_value": loss_value, **critic, **actor})
 
     def loss_value(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critic's loss, with its ``"td_error"`` and the values behind it."""
-        key = self._tensor_keys.state_action_value
-        with self._borrowed_frozen("value_network"):
-            q = evaluate(self.value_network, key, self._recorded(tensordict))
+        key = self.tensor_keys.state_action_value
+        with self.frozen_borrowed("value_network"):
+            q = evaluate(self.value_network, key, recorded(tensordict, self.actor_network))
         with torch.no_grad():
             acted = run(self.target_actor_network, tensordict, at_next=True)
             next_q = evaluate(self.target_value_network, key, tensordict, acted, at_next=True)
-            target = self._bootstrap(tensordict, next_q)
-        loss = self._average(self._distance(q, target), tensordict)
+            target = self.bootstrapped_target(tensordict, next_q)  # r + γ Q(s', a')
+        loss = self.reduce_rows(F.td_loss(q, target, self.loss_function), tensordict)
         q = q.detach()
         td_error = (q - target).square()
-        self._write_priority(tensordict, td_error)
+        self.write_priority(tensordict, td_error)
         return loss, {
             "td_error": td_error,
             "pred_value": q,
@@ -106,9 +108,9 @@ class DDPGLoss(OffPolicyLoss):
             "target_value_max": target.max(),
         }
 
-    def _keys_changed(self) -> None:
-        actor, critic = self.actor_network, self.value_network
-        state = [key for key in critic.in_keys if key not in actor.out_keys]
-        self._set_transition_keys([*actor.in_keys, *critic.in_keys], [*actor.in_keys, *state])
-        self.in_keys = [*self.in_keys, self._tensor_keys.priority_weight]
-        self._prepare_value_estimator()
+    def loss_actor(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The actor's loss, and an empty dict."""
+        acted = run(self.actor_network, tensordict)
+        with frozen(self.value_network):
+            q = evaluate(self.value_network, self.tensor_keys.state_action_value, tensordict, acted)
+        return self.reduce_rows(-q, tensordict), {}

@@ -10,15 +10,16 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs.modules import QValueActor, QValueModule, _direct
-from rlrs.objectives._batch import assemble, evaluate, output, read, require_same_shape, run
-from rlrs.objectives._off_policy import OffPolicyLoss, TransitionKeys
-from rlrs.objectives.common import _refuse_moved_arguments
+from rlrs.modules import QValueActor
+from rlrs.objectives import functional as F
+from rlrs.objectives.batches import TransitionKeys, output, read, run
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.critics import evaluate, split_greedy
 
 __all__ = ["DQNLoss"]
 
 
-class DQNLoss(OffPolicyLoss):
+class DQNLoss(LossModule):
     """``loss = distance(Q(s, a), r + γ * Q_target(s', a'))``, where ``a'`` is the greedy action.
 
     Writes the squared error, ``[*batch, 1]``, to the batch's ``"td_error"``.
@@ -42,6 +43,10 @@ class DQNLoss(OffPolicyLoss):
         action_value: NestedKey = "action_value"
         action: NestedKey = "action"
 
+    default_value_estimator = ValueEstimators.TD0
+    value_estimator_choices = TD_ESTIMATORS
+    estimator_network_name = "value_network"
+
     def __init__(
         self,
         value_network: nn.Module,
@@ -55,77 +60,55 @@ class DQNLoss(OffPolicyLoss):
         reduction: str | None = None,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        _refuse_moved_arguments("DQNLoss", gamma, priority_key=priority_key)
+        refuse_moved_arguments("DQNLoss", gamma, priority_key=priority_key)
         if double_dqn and not delay_value:
             raise ValueError("double_dqn=True needs a target network: pass delay_value=True.")
-        super().__init__(loss_function, reduction, use_prioritized_weights)
+        super().__init__(
+            loss_function=loss_function, reduction=reduction, use_prioritized_weights=use_prioritized_weights
+        )
+        self.scalar_output_mode = None
         self.delay_value, self.double_dqn = delay_value, double_dqn
         self.action_space = _action_space(action_space, value_network)
         if isinstance(value_network, nn.Module) and not hasattr(value_network, "in_keys"):
             value_network = QValueActor(value_network, action_space=self.action_space)
-        self._add_network("value_network", value_network, target=delay_value)
+        self.register_network("value_network", value_network, target=delay_value)
         self.out_keys = ["loss"]
-        self._keys_changed()
+        self.keys_changed()
+
+    def keys_changed(self) -> None:
+        observed = self.value_network.in_keys
+        self.declare_inputs([self.tensor_keys.action, *observed], observed)
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        keys = self._tensor_keys
-        q = self._q(run(_split(self.value_network)[0], tensordict), read(tensordict, keys.action).detach())
-
+        keys = self.tensor_keys
+        q = self._q(self.value_network, tensordict, read(tensordict, keys.action).detach())
         with torch.no_grad():
             if self.double_dqn:
                 greedy = output(run(self.value_network, tensordict, at_next=True), keys.action)
-                target_values = run(_split(self.target_value_network)[0], tensordict, at_next=True)
-                next_q = self._q(target_values, greedy)
+                next_q = self._q(self.target_value_network, tensordict, greedy, at_next=True)
             else:
-                next_q = self._largest_q(self.target_value_network, tensordict)
-            target = self._bootstrap(tensordict, next_q)
+                next_q = self._largest_next_q(self.target_value_network, tensordict)
+            target = self.bootstrapped_target(tensordict, next_q)  # r + γ Q(s', a')
+        loss = self.reduce_rows(F.td_loss(q, target, self.loss_function), tensordict)
+        self.write_priority(tensordict, (q.detach() - target).square().unsqueeze(-1))
+        return self.make_outputs({"loss": loss})
 
-        loss = self._average(self._distance(q, target), tensordict)
-        self._write_priority(tensordict, (q.detach() - target).square().unsqueeze(-1))
-        return assemble({"loss": loss}, torch.Size())
+    def _q(self, network: Any, batch: TensorDictBase, action: Tensor, at_next: bool = False) -> Tensor:
+        """``Q(s, action)``, or ``Q(s', action)`` with ``at_next``."""
+        keys, (body, _) = self.tensor_keys, split_greedy(network)
+        values = output(run(body, batch, at_next=at_next), keys.action_value)
+        return F.chosen_value(values, action, self.action_space, keys.action)
 
-    def _q(self, outputs: TensorDictBase, action: Tensor) -> Tensor:
-        """The value of ``action`` among the action values in ``outputs``."""
-        keys = self._tensor_keys
-        values = output(outputs, keys.action_value)
-        if self.action_space != "categorical":
-            require_same_shape(action, f"The {self.action_space} {keys.action!r}", values, keys.action_value)
-            return (values * action).sum(-1)
-        index = action if action.ndim == values.ndim else action.unsqueeze(-1)
-        if index.shape != (*values.shape[:-1], 1):
-            raise ValueError(
-                f"{keys.action!r} has shape {list(action.shape)}, but categorical actions for these values "
-                f"have shape {list(values.shape[:-1])}. For one-hot actions, pass action_space='one_hot'."
-            )
-        return values.gather(-1, index.long()).squeeze(-1)
-
-    def _largest_q(self, network: Any, batch: TensorDictBase) -> Tensor:
-        """``max_a Q(s', a)``."""
-        key, (body, choice) = self._tensor_keys.value, _split(network)
+    def _largest_next_q(self, network: Any, batch: TensorDictBase) -> Tensor:
+        """``max_a Q(s', a)``. A network that masks actions, or picks in its own way, gives that itself."""
+        key, (body, choice) = self.tensor_keys.value, split_greedy(network)
         if choice is None or choice.action_space == "mult_one_hot" or choice.out_keys[-1] != key:
             return evaluate(network, key, batch, at_next=True)
         return output(run(body, batch, at_next=True), choice.action_value_key).amax(-1)
 
-    def _estimated_network(self) -> Any:
-        return self.value_network
 
-    def _keys_changed(self) -> None:
-        observed = self.value_network.in_keys
-        self._set_transition_keys([self._tensor_keys.action, *observed], observed)
-        self._prepare_value_estimator()
-
-
-def _split(network: Any) -> tuple[Any, QValueModule | None]:
-    """The part of ``network`` that writes the action values, and the rest if it only picks the largest."""
-    *body, choice = _direct.members(network)
-    only_picks = type(choice) is QValueModule and choice.action_mask_key is None
-    if len(body) == 1 and only_picks and _direct.is_unhooked(choice):
-        return body[0], choice
-    return network, None
-
-
-# By a spec's class name or the name of an encoding, in lower case and without separators.
+# The names of encodings, in lower case and without separators. Specs of any library have these as classes.
 _ACTION_SPACES = {
     "onehot": "one_hot",
     "multonehot": "mult_one_hot",

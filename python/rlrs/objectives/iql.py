@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs.objectives import _policy
-from rlrs.objectives._batch import evaluate, require_same_shape
-from rlrs.objectives._encoders import encoding_once
-from rlrs.objectives._off_policy import CriticEnsembleLoss, TransitionKeys
-from rlrs.objectives.common import _refuse_moved_arguments
+from rlrs.objectives import functional as F
+from rlrs.objectives import policies
+from rlrs.objectives.batches import TransitionKeys, lookup, recorded, transition_inputs
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.critics import evaluate, evaluate_each
 
 __all__ = ["IQLLoss"]
 
 _MAX_WEIGHT = 100.0
 
 
-class IQLLoss(CriticEnsembleLoss):
+class IQLLoss(LossModule):
     """IQL. With the advantage ``u = min_i Q_target_i(s, a) - V(s)``::
 
         loss_value  = |expectile - 1[u < 0]| * u²
@@ -56,6 +55,10 @@ class IQLLoss(CriticEnsembleLoss):
         log_prob: NestedKey = "_log_prob"
         state_action_value: NestedKey = "state_action_value"
 
+    default_value_estimator = ValueEstimators.TD0
+    value_estimator_choices = TD_ESTIMATORS
+    estimator_network_name = "value_network"
+
     def __init__(
         self,
         actor_network: nn.Module,
@@ -74,82 +77,95 @@ class IQLLoss(CriticEnsembleLoss):
         scalar_output_mode: str | None = None,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        _refuse_moved_arguments("IQLLoss", gamma, priority_key=priority_key)
-        _policy.require_stochastic(actor_network)
+        refuse_moved_arguments("IQLLoss", gamma, priority_key=priority_key)
+        policies.require_stochastic(actor_network)
         if not 0 <= expectile <= 1:
             raise ValueError(f"expectile must be between 0 and 1, got {expectile}.")
-        super().__init__(loss_function, reduction, use_prioritized_weights, scalar_output_mode)
+        super().__init__(
+            loss_function=loss_function,
+            reduction=reduction,
+            use_prioritized_weights=use_prioritized_weights,
+            scalar_output_mode=scalar_output_mode,
+        )
         self.num_qvalue_nets, self.temperature, self.expectile = num_qvalue_nets, temperature, expectile
 
-        self._add_network("actor_network", actor_network)
-        borrowed = list(self.parameters()) if separate_losses else []
-        self._add_network("value_network", value_network, borrowed=borrowed)
-        borrowed = list(self.parameters()) if separate_losses else []
+        self.register_network("actor_network", actor_network)
+        self.register_network("value_network", value_network, borrow=separate_losses)
         if num_qvalue_nets == 1 and hasattr(qvalue_network, "in_keys"):
             qvalue_network = [qvalue_network]  # type: ignore[list-item]
-        self._add_network(
-            "qvalue_network", qvalue_network, copies=num_qvalue_nets, target=True, borrowed=borrowed
+        self.register_network(
+            "qvalue_network", qvalue_network, copies=num_qvalue_nets, target=True, borrow=separate_losses
         )
         self.out_keys = ["loss_actor", "loss_qvalue", "loss_value", "entropy"]
-        self._keys_changed()
+        self.keys_changed()
+
+    def keys_changed(self) -> None:
+        self.declare_inputs(
+            *transition_inputs(self.tensor_keys.action, self.actor_network, self.qvalue_network)
+        )
+        self.declare_inputs([*self.in_keys, *self.value_network.in_keys], self.value_network.in_keys)
 
     @dispatch
-    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        advantage = self._advantage(tensordict)
-        loss_actor, log_prob = self._actor_loss(tensordict, advantage.detach())
+        # One advantage serves two terms. A subclass's own method is given the batch alone.
+        is_overridden = self.is_overridden(IQLLoss, "value_loss", "actor_loss")
+        shared = () if is_overridden else (self._advantage(tensordict),)
+        batch = tensordict.copy().exclude(self.tensor_keys.log_prob)
+        loss_actor, _ = self.actor_loss(batch, *shared)
         loss_qvalue, critics = self.qvalue_loss(tensordict)
-        loss_value = self._average(self.loss_value_diff(advantage, self.expectile), tensordict)
-        self._write_priority(tensordict, critics["td_error"].amax(0))
+        loss_value, _ = self.value_loss(tensordict, *shared)
+        log_prob = lookup(batch, self.tensor_keys.log_prob)
+        if log_prob is None:  # A subclass's actor_loss need not write it.
+            log_prob = self._log_prob(batch, batch.ndim).detach()
+        self.write_priority(tensordict, critics["td_error"].amax(0))
         losses = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_value": loss_value}
-        return self._outputs(tensordict, losses, entropy=-log_prob.mean())
+        return self.make_outputs(losses, tensordict, entropy=-log_prob.mean())
 
-    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """The actor's loss, and an empty dict. Writes ``log π(a|s)`` to the batch's ``"_log_prob"``."""
-        with torch.no_grad():
-            advantage = self._advantage(tensordict)
-        loss, log_prob = self._actor_loss(tensordict, advantage)
-        tensordict.set(self._tensor_keys.log_prob, log_prob)
-        return loss, {}
-
-    def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+    def value_loss(
+        self, tensordict: TensorDictBase, advantage: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """The value network's loss, and an empty dict."""
-        loss = self.loss_value_diff(self._advantage(tensordict), self.expectile)
-        return self._average(loss, tensordict), {}
-
-    def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """The critics' loss, and each critic's ``"td_error"``."""
-        with torch.no_grad():
-            next_value = evaluate(self.value_network, self._tensor_keys.value, tensordict, at_next=True)
-            target = self._bootstrap(tensordict, next_value)
-        q = self._q(tensordict)
-        loss = self._average(self._distances(q, target).sum(0), tensordict)
-        return loss, {"td_error": (q.detach() - target).square()}
+        advantage = self._advantage(tensordict) if advantage is None else advantage
+        return self.reduce_rows(self.loss_value_diff(advantage, self.expectile), tensordict), {}
 
     @staticmethod
     def loss_value_diff(diff: Tensor, expectile: float = 0.8) -> Tensor:
         """The expectile regression loss of each element of ``diff``."""
-        return torch.where(diff > 0, expectile, 1 - expectile) * diff.square()
+        return F.expectile_loss(diff, expectile)
+
+    def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The critics' loss, and each critic's ``"td_error"``."""
+        keys = self.tensor_keys
+        with torch.no_grad():
+            next_value = evaluate(self.value_network, keys.value, tensordict, at_next=True)
+            target = self.bootstrapped_target(tensordict, next_value)  # r + γ V(s')
+        with self.frozen_borrowed("qvalue_network"):
+            stored = recorded(tensordict, self.actor_network, keys.action)
+            q = evaluate_each(self.qvalue_network, keys.state_action_value, stored)
+        loss = F.ensemble_td_loss(q, target, self.loss_function).sum(0)
+        return self.reduce_rows(loss, tensordict), {"td_error": (q.detach() - target).square()}
+
+    def actor_loss(
+        self, tensordict: TensorDictBase, advantage: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The actor's loss, and an empty dict. Writes ``log π(a|s)`` to the batch's ``"_log_prob"``."""
+        with torch.no_grad():
+            advantage = self._advantage(tensordict) if advantage is None else advantage.detach()
+        log_prob = self._log_prob(tensordict, advantage.ndim)
+        loss = F.advantage_weighted_loss(log_prob, advantage, self.temperature, _MAX_WEIGHT)
+        tensordict.set(self.tensor_keys.log_prob, log_prob.detach())
+        return self.reduce_rows(loss, tensordict), {}
 
     def _advantage(self, batch: TensorDictBase) -> Tensor:
+        """``min_i Q_target_i(s, a) - V(s)``."""
+        keys = self.tensor_keys
         with torch.no_grad():
-            q = self._target_q(batch).amin(0)
-        with self._borrowed_frozen("value_network"):
-            value = evaluate(self.value_network, self._tensor_keys.value, self._recorded(batch))
-        require_same_shape(value, "The state value", q, "the action value")
+            q = evaluate_each(self.target_qvalue_network, keys.state_action_value, batch).amin(0)
+        with self.frozen_borrowed("value_network"):
+            value = evaluate(self.value_network, keys.value, recorded(batch, self.actor_network, keys.action))
+        F.require_same_shape(value, "The state value", q, "the action value")
         return q - value
 
-    def _actor_loss(self, batch: TensorDictBase, advantage: Tensor) -> tuple[Tensor, Tensor]:
-        dist, _ = _policy.distribution(self.actor_network, batch)
-        log_prob = _policy.log_prob(dist, batch, self._tensor_keys.action, advantage.ndim)
-        require_same_shape(log_prob, "The action's log-probability", advantage, "its value")
-        weight = (self.temperature * advantage).exp().clamp_max(_MAX_WEIGHT)
-        return self._average(-weight * log_prob, batch), log_prob.detach()
-
-    def _estimated_network(self) -> Any:
-        return self.value_network
-
-    def _keys_changed(self) -> None:
-        super()._keys_changed()
-        read_by_value = self.value_network.in_keys
-        self._set_transition_keys([*self.in_keys, *read_by_value], read_by_value)
+    def _log_prob(self, batch: TensorDictBase, ndim: int) -> Tensor:
+        dist, _ = policies.distribution(self.actor_network, batch)
+        return policies.log_prob(dist, batch, self.tensor_keys.action, ndim)

@@ -10,17 +10,15 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs._arguments import require_defaults
-from rlrs.objectives import _policy
-from rlrs.objectives._batch import per_row
-from rlrs.objectives._encoders import encoding_once
-from rlrs.objectives._on_policy import OnPolicyLoss
-from rlrs.objectives.common import _refuse_moved_arguments
+from rlrs.objectives import functional as F
+from rlrs.objectives import on_policy, policies
+from rlrs.objectives.batches import lookup, per_row
+from rlrs.objectives.common import LossModule, ValueEstimators, refuse_moved_arguments, require_defaults
 
 __all__ = ["ClipPPOLoss", "PPOLoss"]
 
 
-class PPOLoss(OnPolicyLoss):
+class PPOLoss(LossModule):
     """The unclipped surrogate objective. With ``ratio = π(a|s) / π_old(a|s)``::
 
         loss_objective = -ratio * advantage
@@ -49,6 +47,12 @@ class PPOLoss(OnPolicyLoss):
         max_importance_ratio: scale down the rows whose ``π / π_old`` exceeds this.
         device: where the coefficients are kept; by default with the networks.
     """
+
+    class _AcceptedKeys(on_policy.OnPolicyKeys):
+        pass
+
+    default_value_estimator = ValueEstimators.GAE
+    estimator_network_name = "critic_network"
 
     def __init__(
         self,
@@ -79,7 +83,7 @@ class PPOLoss(OnPolicyLoss):
         device: torch.device | str | None = None,
     ) -> None:
         name = type(self).__name__
-        _refuse_moved_arguments(
+        refuse_moved_arguments(
             name, gamma, advantage_key=advantage_key, value_target_key=value_target_key, value_key=value_key
         )
         require_defaults(name, advantage_norm=(advantage_norm, None))
@@ -88,24 +92,25 @@ class PPOLoss(OnPolicyLoss):
             raise TypeError(f"critic_coeff={critic_coeff} needs a critic_network.")
         if max_importance_ratio is not None and not max_importance_ratio > 0:
             raise ValueError(f"max_importance_ratio must be positive, got {max_importance_ratio}.")
-        super().__init__(
-            actor_network if actor is None else actor,
-            critic,
-            loss_critic_type=loss_critic_type,
-            separate_losses=separate_losses,
-            reduction=reduction,
-            clip_value=clip_value,
-            delay_actor=delay_actor,
-            device=device,
-        )
+        actor = actor_network if actor is None else actor
+        policies.require_stochastic(actor)
+        super().__init__(loss_critic_type=loss_critic_type, reduction=reduction)
+        self.separate_losses, self.delay_actor, self.delay_value = separate_losses, delay_actor, False
+        self.register_network("actor_network", actor, target=delay_actor)
+        if critic is None:
+            self.critic_network = self.critic_network_params = self.target_critic_network_params = None
+        else:
+            self.register_network("critic_network", critic, borrow=separate_losses)
+        self.register_coefficient("clip_value", clip_value or None, device)
+        self.set_keys(**policies.actor_keys(actor, "sample_log_prob"))
         self.entropy_bonus, self.log_explained_variance = entropy_bonus, log_explained_variance
         self.normalize_advantage = normalize_advantage
         self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
-        self._add_entropy_bonus(entropy_coeff, samples_mc_entropy, device)
+        on_policy.register_entropy_bonus(self, entropy_coeff, samples_mc_entropy, device)
         if critic is not None and critic_coeff is None:
             critic_coeff = 1.0
-        self._add_coefficient("critic_coeff", critic_coeff or None, device)
-        self._add_coefficient("max_importance_ratio", max_importance_ratio, device)
+        self.register_coefficient("critic_coeff", critic_coeff or None, device)
+        self.register_coefficient("max_importance_ratio", max_importance_ratio, device)
         self.out_keys = [
             "loss_objective",
             *(["entropy", "loss_entropy"] if entropy_bonus else []),
@@ -113,31 +118,37 @@ class PPOLoss(OnPolicyLoss):
             *(["value_clip_fraction"] if critic_coeff and clip_value else []),
         ]
 
+    def keys_changed(self) -> None:
+        self.declare_inputs(*on_policy.inputs(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, on_policy.assigned(self, name, value))
+
     @dispatch
-    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        batch, advantage = self._with_advantage(tensordict)
+        batch, advantage = on_policy.with_advantage(self, tensordict)
         if self.normalize_advantage and advantage.numel() > 1:
             advantage = self._normalized(advantage, batch)
 
-        dist, acted = _policy.distribution(self.actor_network, batch)
+        dist, acted = policies.distribution(self.actor_network, batch)
         log_ratio, log_weight = self._log_ratio(dist, batch, advantage)
-        terms = self._objective(log_ratio, log_weight, advantage)
+        terms = self.surrogate_terms(log_ratio, log_weight, advantage)
         terms["kl_approx"] = -log_ratio.detach().mean()
         if self.entropy_bonus:
-            terms.update(self._entropy_terms(dist, advantage))
+            bonus, logged = on_policy.entropy_bonus(self, dist, advantage)
+            terms.update({**logged, "loss_entropy": -bonus})
         if self.critic_coeff is not None:
-            terms["loss_critic"], clip_fraction, explained_variance = self.loss_critic(batch, acted)
-            if clip_fraction is not None:
-                terms["value_clip_fraction"] = clip_fraction
-            if explained_variance is not None:
-                terms["explained_variance"] = explained_variance
-        return self._outputs(batch, terms)
+            critic = self.loss_critic(batch, acted)
+            terms["loss_critic"], terms["value_clip_fraction"], terms["explained_variance"] = critic
+        return on_policy.reduced(self, terms, batch)
 
-    def _objective(self, log_ratio: Tensor, log_weight: Tensor | None, advantage: Tensor) -> dict[str, Any]:
+    def surrogate_terms(
+        self, log_ratio: Tensor, log_weight: Tensor | None, advantage: Tensor
+    ) -> dict[str, Any]:
+        """``"loss_objective"`` for each row, and what to log. A row's ``log_weight`` is a constant."""
         if log_weight is not None:
             log_ratio = log_ratio + log_weight
-        return {"loss_objective": -log_ratio.exp() * advantage}
+        return {"loss_objective": F.policy_gradient_loss(log_ratio.exp(), advantage)}
 
     def loss_critic(
         self, tensordict: TensorDictBase, acted: TensorDictBase | None = None
@@ -146,31 +157,24 @@ class PPOLoss(OnPolicyLoss):
 
         ``acted`` holds the actor's outputs, for a critic that reads its features.
         """
-        loss, clip_fraction, value, target = self._fit_critic(tensordict, acted)
-        explained_variance = None
-        if self.log_explained_variance:
-            unexplained = (target - value.detach()).var(0, correction=0)
-            explained_variance = 1 - unexplained / (
-                target.var(0, correction=0) + torch.finfo(target.dtype).eps
-            )
+        value, target, old_value = on_policy.critic_values(self, tensordict, acted)
+        loss, clip_fraction = F.state_value_loss(
+            value, target, self.loss_critic_type, old_value, self.clip_value
+        )
+        explained = F.explained_variance(value.detach(), target) if self.log_explained_variance else None
         if self.critic_coeff is not None:
             loss = self.critic_coeff * loss
-        return loss, clip_fraction, explained_variance
+        return loss, clip_fraction, explained
 
     def _log_ratio(self, dist: Any, batch: TensorDictBase, advantage: Tensor) -> tuple[Tensor, Tensor | None]:
         """``log(π / π_old)``, and the logarithm of each row's constant weight if rows have one."""
-        key = self._tensor_keys.sample_log_prob
-        if isinstance(key, list):
-            old = _policy.total([_policy.stored(batch, head) for head in key], advantage.ndim - 1)
-        else:
-            old = _policy.stored(batch, key)
-        log_prob = self._log_prob(dist, batch, advantage)
-        old = self._like_advantage(old, repr(key), advantage)
+        log_prob = on_policy.log_prob(self, dist, batch, advantage)
+        old = on_policy.old_log_prob(self, batch, advantage)
         log_weight = None
         if self.delay_actor:
             with torch.no_grad():
-                target_dist, _ = _policy.distribution(self.target_actor_network, batch)
-                proximal = self._log_prob(target_dist, batch, advantage)
+                target_dist, _ = policies.distribution(self.target_actor_network, batch)
+                proximal = on_policy.log_prob(self, target_dist, batch, advantage)
             old, log_weight = proximal, proximal - old
         log_ratio = log_prob - old
         if self.max_importance_ratio is not None:
@@ -186,16 +190,10 @@ class PPOLoss(OnPolicyLoss):
                 f"an advantage of shape {list(advantage.shape)}."
             )
         dims = [dim for dim in range(ndim) if dim not in excluded and dim - ndim not in excluded]
-        if not dims:
-            return advantage
-        valid = batch.get("shifted_valid", None)
-        if valid is None:
-            std, mean = torch.std_mean(advantage, dims, keepdim=True)
-            return (advantage - mean) / std.clamp_min(1e-6)
-        valid = per_row(valid, "shifted_valid", advantage.shape).expand_as(advantage)
-        count = valid.sum(dims, keepdim=True).clamp_min(1)
-        centred = advantage - (advantage * valid).sum(dims, keepdim=True) / count
-        return centred / ((centred.square() * valid).sum(dims, keepdim=True) / count).sqrt().clamp_min(1e-4)
+        valid = lookup(batch, "shifted_valid")
+        if valid is not None:
+            valid = per_row(valid, "shifted_valid", advantage.shape).expand_as(advantage)
+        return F.normalized_advantage(advantage, dims, valid)
 
 
 class ClipPPOLoss(PPOLoss):
@@ -236,11 +234,13 @@ class ClipPPOLoss(PPOLoss):
         super().__init__(actor_network, critic_network, clip_value=clip_value, **kwargs)
         self._has_two_epsilons = len(epsilons) == 2
         for name, epsilon in epsilons.items():
-            self._add_coefficient(name, epsilon, kwargs.get("device"))
+            self.register_coefficient(name, epsilon, kwargs.get("device"))
         objective, *others = self.out_keys
         self.out_keys = [objective, "clip_fraction", *others, "ESS", "kl_approx", "max_ratio", "mean_ratio"]
 
-    def _objective(self, log_ratio: Tensor, log_weight: Tensor | None, advantage: Tensor) -> dict[str, Any]:
+    def surrogate_terms(
+        self, log_ratio: Tensor, log_weight: Tensor | None, advantage: Tensor
+    ) -> dict[str, Any]:
         if self._has_two_epsilons:
             low, high = self.clip_epsilon_low, self.clip_epsilon_high
         else:
@@ -251,22 +251,19 @@ class ClipPPOLoss(PPOLoss):
             weight, log_ratio = log_weight.exp(), log_ratio + log_weight
             lower, upper = lower * weight, upper * weight
         ratio = log_ratio.exp()
-        clipped = ratio.clamp(lower, upper)
-        gain = torch.minimum(ratio * advantage, clipped * advantage)
-
+        loss, clipped = F.clipped_surrogate_loss(ratio, advantage, lower, upper)  # -min(ρ A, clip(ρ) A)
         ratio = ratio.detach()
-        shares = log_ratio.detach().squeeze(-1).softmax(0)
         return {
-            "loss_objective": -gain,
-            "clip_fraction": (clipped != ratio).mean(dtype=ratio.dtype),
-            "ESS": (shares.square().sum(0) * shares.shape[0]).reciprocal(),
+            "loss_objective": loss,
+            "clip_fraction": clipped.mean(dtype=ratio.dtype),
+            "ESS": F.effective_sample_size(log_ratio.detach().squeeze(-1)),
             "max_ratio": ratio.max(),
             "mean_ratio": ratio.mean(),
         }
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("clip_epsilon") and name not in self._buffers:
-            kept = [key for key in self._buffers if key.startswith("clip_epsilon")]
+        if name.startswith("clip_epsilon") and not hasattr(self, name):
+            kept = [key for key, _ in self.named_buffers(recurse=False) if key.startswith("clip_epsilon")]
             raise AttributeError(f"Setting {name} would have no effect: this loss clips with {kept}.")
         if name == "clip_value" and value is True:
             if self._has_two_epsilons:

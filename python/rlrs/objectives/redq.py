@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs._arguments import require_defaults
-from rlrs._capture import is_recording
-from rlrs.objectives import _policy
-from rlrs.objectives._batch import assemble, evaluate_each
-from rlrs.objectives._encoders import encoding_once
-from rlrs.objectives._max_entropy import MaxEntropyLoss
-from rlrs.objectives._off_policy import TransitionKeys
-from rlrs.objectives.common import _refuse_moved_arguments
+from rlrs.objectives import functional as F
+from rlrs.objectives import max_entropy
+from rlrs.objectives.batches import TransitionKeys, as_list, recorded, transition_inputs
+from rlrs.objectives.common import (
+    TD_ESTIMATORS,
+    LossModule,
+    ValueEstimators,
+    refuse_moved_arguments,
+    require_defaults,
+)
+from rlrs.objectives.critics import evaluate_each, evaluate_subset, frozen, share_encoders
+from rlrs.objectives.policies import actor_keys, require_stochastic, sample
 
 __all__ = ["REDQLoss"]
 
 
-class REDQLoss(MaxEntropyLoss):
+class REDQLoss(LossModule):
     """REDQ. With ``ã ~ π(·|s)``, ``a' ~ π(·|s')`` and a random subset ``M`` of the critics::
 
         loss_qvalue = mean_i distance(Q_i(s, a), r + γ * (min_{j∈M} Q_target_j(s', a') - α * log π(a'|s')))
@@ -59,14 +63,10 @@ class REDQLoss(MaxEntropyLoss):
         sample_log_prob: NestedKey = "action_log_prob"
         state_action_value: NestedKey = "state_action_value"
 
+    default_value_estimator = ValueEstimators.TD0
+    value_estimator_choices = TD_ESTIMATORS
+    target_entropy = max_entropy.target_entropy
     delay_actor: bool = False
-    _log_prob_field: ClassVar[str] = "sample_log_prob"
-    _extra_outputs: ClassVar[tuple[str, ...]] = (
-        "state_action_value_actor",
-        "action_log_prob_actor",
-        "next.state_value",
-        "target_value",
-    )
 
     def __init__(
         self,
@@ -92,100 +92,84 @@ class REDQLoss(MaxEntropyLoss):
         scalar_output_mode: str | None = None,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        _refuse_moved_arguments(type(self).__name__, gamma, priority_key=priority_key)
+        refuse_moved_arguments(type(self).__name__, gamma, priority_key=priority_key)
         require_defaults(type(self).__name__, gSDE=(gSDE, False))
-        _policy.require_stochastic(actor_network)
-        super().__init__(loss_function, reduction, use_prioritized_weights, scalar_output_mode)
+        require_stochastic(actor_network)
+        super().__init__(
+            loss_function=loss_function,
+            reduction=reduction,
+            use_prioritized_weights=use_prioritized_weights,
+            scalar_output_mode=scalar_output_mode,
+        )
         self.num_qvalue_nets, self.delay_qvalue = num_qvalue_nets, delay_qvalue
         self.sub_sample_len = max(1, min(sub_sample_len, num_qvalue_nets - 1))
-        self._critics_are_alike = hasattr(qvalue_network, "in_keys")
 
-        self._add_network("actor_network", actor_network, target=self.delay_actor)
-        borrowed = list(self.parameters()) if separate_losses else []
-        self._add_network(
-            "qvalue_network", qvalue_network, copies=num_qvalue_nets, target=delay_qvalue, borrowed=borrowed
+        self.register_network("actor_network", actor_network, target=self.delay_actor)
+        self.register_network(
+            "qvalue_network",
+            qvalue_network,
+            copies=num_qvalue_nets,
+            target=delay_qvalue,
+            borrow=separate_losses,
         )
-        self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
-        self.out_keys = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy", *self._extra_outputs]
-        self.set_keys(**_policy.actor_keys(actor_network, self._log_prob_field))
+        max_entropy.register_temperature(
+            self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
+        )
+        outputs = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]
+        outputs += ["state_action_value_actor", "action_log_prob_actor", "next.state_value", "target_value"]
+        self.out_keys = outputs
+        self.set_keys(**actor_keys(actor_network, "sample_log_prob"))
+
+    def keys_changed(self) -> None:
+        self.declare_inputs(
+            *transition_inputs(self.tensor_keys.action, self.actor_network, self.qvalue_network)
+        )
+        max_entropy.infer_target_entropy(self)
 
     @property
     def alpha(self) -> Tensor:
         """α within its bounds, as a constant."""
-        return self._bounded_log_alpha().detach().exp()
+        return max_entropy.bounded_log_alpha(self).detach().exp()
 
     @dispatch
-    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        alpha, subset = self.alpha, self._draw_subset()
-        q = self._q(tensordict)
-        loss_actor, q_actor, log_prob = self._actor_terms(tensordict, alpha)
+        action_key, q_key = self.tensor_keys.action, self.tensor_keys.state_action_value
+        actor, alpha = self.actor_network, self.alpha
+        subset = torch.randperm(self.num_qvalue_nets)[: self.sub_sample_len]
+
+        with self.frozen_borrowed("qvalue_network"):
+            varying = [*as_list(action_key), *actor.out_keys]
+            critics, actors_critics = share_encoders(self.qvalue_network, tensordict, varying)
+            q = evaluate_each(critics, q_key, recorded(tensordict, actor, action_key))
+
+        acted, log_prob = sample(actor, tensordict, action_key)
+        max_entropy.count_action(self, acted, log_prob)
+        with frozen(self.qvalue_network):
+            actors_q = evaluate_each(actors_critics, q_key, tensordict, acted)
+        loss_actor = -F.soft_value(actors_q, log_prob, alpha, stacked=True)  # α log π - Q
+
         with torch.no_grad():
-            next_value, next_log_prob = self._next_value(tensordict, alpha, subset)
-            target = self._bootstrap(tensordict, next_value)
-        loss_qvalue = self._distances(q, target)
+            acted, next_log_prob = sample(self.target_actor_network, tensordict, action_key, at_next=True)
+            next_q = evaluate_subset(
+                self.target_qvalue_network, subset, q_key, tensordict, acted, at_next=True
+            )
+            next_value = F.soft_value(next_q.amin(0), next_log_prob, alpha)  # Q - α log π
+            target = self.bootstrapped_target(tensordict, next_value)  # r + γ V(s')
+        loss_qvalue = F.ensemble_td_loss(q, target, self.loss_function)
 
         # The gradient passes through the bounds, so that α can come back from one.
-        log_probs = torch.stack([log_prob, next_log_prob])
-        log_alpha = self._bounded_log_alpha().detach() + (self.log_alpha - self.log_alpha.detach())
-        loss_alpha = -log_alpha.exp() * (log_probs + self.target_entropy)
+        log_alpha = max_entropy.bounded_log_alpha(self).detach() + (self.log_alpha - self.log_alpha.detach())
+        log_probs = torch.stack([log_prob.detach(), next_log_prob])
+        loss_alpha = F.temperature_loss(log_alpha.exp(), log_probs, self.target_entropy)
 
-        outputs = {
-            "loss_actor": self._average(loss_actor, tensordict, stacked=True),
-            "loss_qvalue": self._average(loss_qvalue, tensordict, stacked=True),
-            "loss_alpha": self._average(loss_alpha, tensordict, stacked=True),
-            "state_action_value_actor": q_actor,
-            "action_log_prob_actor": log_prob,
+        terms = {
+            "loss_actor": self.reduce_rows(loss_actor, tensordict, stacked=True),
+            "loss_qvalue": self.reduce_rows(loss_qvalue, tensordict, stacked=True),
+            "loss_alpha": self.reduce_rows(loss_alpha, tensordict, stacked=True),
+            "state_action_value_actor": actors_q.detach(),
+            "action_log_prob_actor": log_prob.detach(),
             "next.state_value": next_value,
             "target_value": target,
         }
-        self._write_priority(tensordict, (q.detach() - target).square().amax(0))
-        scalars = {"alpha": alpha, "entropy": -log_probs.mean()}
-        if self.reduction == "none":
-            return self._with_unreduced(assemble(outputs, torch.Size()), scalars)
-        return assemble({**outputs, **scalars}, torch.Size())
-
-    def _actor_terms(self, batch: TensorDictBase, alpha: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The actor's loss under each critic, with ``Q(s, ã)`` and ``log π(ã|s)`` as constants."""
-        acted, log_prob = self._sample(self.actor_network, batch)
-        q = self._frozen_q(batch, acted)
-        return -self._soft_value(q, alpha, log_prob, stacked=True), q.detach(), log_prob.detach()
-
-    def _draw_subset(self) -> Tensor:
-        return torch.randperm(self.num_qvalue_nets)[: self.sub_sample_len]
-
-    def _next_value(self, batch: TensorDictBase, alpha: Tensor, subset: Tensor) -> tuple[Tensor, Tensor]:
-        """``min_{j∈M} Q_target_j(s', a') - α * log π(a'|s')``, and that log-probability."""
-        acted, log_prob = self._sample(self.target_actor_network, batch, at_next=True)
-        critics, key = self.target_qvalue_network, self._tensor_keys.state_action_value
-        if not (torch.compiler.is_compiling() or is_recording()):
-            q = evaluate_each([critics[i] for i in subset.tolist()], key, batch, acted, at_next=True)
-        elif self._critics_are_alike:
-            # A graph cannot choose modules by a tensor's value, but it can choose their weights.
-            chosen = _chosen(critics, subset.to(log_prob.device))
-            q = evaluate_each(chosen, key, batch, acted, at_next=True)
-        else:
-            q = self._target_q(batch, acted, at_next=True)[subset]
-        return self._soft_value(q.amin(0), alpha, log_prob), log_prob
-
-
-class _WithWeights:
-    def __init__(self, network: Any, weights: dict[str, Tensor]) -> None:
-        self.network, self.weights, self.in_keys = network, weights, network.in_keys
-
-    def __call__(self, inputs: TensorDictBase) -> TensorDictBase:
-        return torch.func.functional_call(self.network, self.weights, (inputs,))
-
-
-def _chosen(critics: nn.ModuleList, subset: Tensor) -> list[Any]:
-    """The first critic, run with the weights of each critic of ``subset``."""
-    states = [dict([*critic.named_parameters(), *critic.named_buffers()]) for critic in critics]
-    chosen = []
-    for index in subset:
-        weights = states[0]
-        # Selections fuse into one pass that writes one critic's weights. A stack would copy them all.
-        for i, state in enumerate(states[1:], 1):
-            wanted = index == i
-            weights = {name: torch.where(wanted, state[name], held) for name, held in weights.items()}
-        chosen.append(_WithWeights(critics[0], weights))
-    return chosen
+        self.write_priority(tensordict, (q.detach() - target).square().amax(0))
+        return self.make_outputs(terms, alpha=alpha, entropy=-log_probs.mean())

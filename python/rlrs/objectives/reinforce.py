@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs.objectives import _policy
-from rlrs.objectives._encoders import encoding_once
-from rlrs.objectives._on_policy import OnPolicyLoss
-from rlrs.objectives.common import _refuse_moved_arguments
+from rlrs.objectives import functional as F
+from rlrs.objectives import on_policy, policies
+from rlrs.objectives.common import LossModule, ValueEstimators, refuse_moved_arguments
 
 __all__ = ["ReinforceLoss"]
 
 
-class ReinforceLoss(OnPolicyLoss):
+class ReinforceLoss(LossModule):
     """REINFORCE::
 
         loss_actor = -log π(a|s) * advantage
@@ -33,6 +34,12 @@ class ReinforceLoss(OnPolicyLoss):
         clip_value: how far a value may move from the stored one; adds ``"value_clip_fraction"``.
     """
 
+    class _AcceptedKeys(on_policy.OnPolicyKeys):
+        pass
+
+    default_value_estimator = ValueEstimators.GAE
+    estimator_network_name = "critic_network"
+
     def __init__(
         self,
         actor_network: nn.Module | None = None,
@@ -50,33 +57,36 @@ class ReinforceLoss(OnPolicyLoss):
         reduction: str | None = None,
         clip_value: float | None = None,
     ) -> None:
-        _refuse_moved_arguments(
+        refuse_moved_arguments(
             "ReinforceLoss", gamma, advantage_key=advantage_key, value_target_key=value_target_key
         )
         critic = critic_network if critic is None else critic
         if critic is None:
             raise TypeError("ReinforceLoss needs a critic_network.")
-        super().__init__(
-            actor_network if actor is None else actor,
-            critic,
-            loss_critic_type=loss_critic_type,
-            separate_losses=separate_losses,
-            reduction=reduction,
-            clip_value=clip_value,
-            delay_value=delay_value,
-        )
+        actor = actor_network if actor is None else actor
+        policies.require_stochastic(actor)
+        super().__init__(loss_critic_type=loss_critic_type, reduction=reduction)
+        self.separate_losses, self.delay_actor, self.delay_value = separate_losses, False, delay_value
+        self.register_network("actor_network", actor)
+        self.register_network("critic_network", critic, target=delay_value, borrow=separate_losses)
+        self.register_coefficient("clip_value", clip_value or None)
+        self.set_keys(**policies.actor_keys(actor, "sample_log_prob"))
         self.out_keys = ["loss_actor", "loss_value"]
 
+    def keys_changed(self) -> None:
+        self.declare_inputs(*on_policy.inputs(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, on_policy.assigned(self, name, value))
+
     @dispatch
-    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        batch, advantage = self._with_advantage(tensordict)
-        dist, acted = _policy.distribution(self.actor_network, batch)
-        terms = {"loss_actor": -self._log_prob(dist, batch, advantage) * advantage}
-        terms["loss_value"], clip_fraction = self.loss_critic(batch, acted)
-        if clip_fraction is not None:
-            terms["value_clip_fraction"] = clip_fraction
-        return self._outputs(batch, terms)
+        batch, advantage = on_policy.with_advantage(self, tensordict)
+        dist, acted = policies.distribution(self.actor_network, batch)
+        log_prob = on_policy.log_prob(self, dist, batch, advantage)
+        terms: dict[str, Any] = {"loss_actor": F.policy_gradient_loss(log_prob, advantage)}
+        terms["loss_value"], terms["value_clip_fraction"] = self.loss_critic(batch, acted)
+        return on_policy.reduced(self, terms, batch)
 
     def loss_critic(
         self, tensordict: TensorDictBase, acted: TensorDictBase | None = None
@@ -85,4 +95,5 @@ class ReinforceLoss(OnPolicyLoss):
 
         ``acted`` holds the actor's outputs, for a critic that reads its features.
         """
-        return self._fit_critic(tensordict, acted)[:2]
+        value, target, old_value = on_policy.critic_values(self, tensordict, acted)
+        return F.state_value_loss(value, target, self.loss_critic_type, old_value, self.clip_value)

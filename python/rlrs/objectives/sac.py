@@ -11,17 +11,29 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs.objectives import _policy
-from rlrs.objectives._batch import evaluate, lookup, next_key, per_row, read, require_rows, run, select
-from rlrs.objectives._encoders import encoding_once
-from rlrs.objectives._max_entropy import MaxEntropyLoss
-from rlrs.objectives._off_policy import TransitionKeys
-from rlrs.objectives.common import _refuse_moved_arguments
+from rlrs.objectives import functional as F
+from rlrs.objectives import max_entropy
+from rlrs.objectives.batches import (
+    TransitionKeys,
+    as_list,
+    lookup,
+    next_key,
+    per_row,
+    read,
+    recorded,
+    require_rows,
+    run,
+    select,
+    transition_inputs,
+)
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.critics import evaluate, evaluate_each, frozen
+from rlrs.objectives.policies import actor_keys, require_stochastic, sample
 
 __all__ = ["SACLoss"]
 
 
-class SACLoss(MaxEntropyLoss):
+class SACLoss(LossModule):
     """Soft actor-critic. With ``ã ~ π(·|s)`` and ``a' ~ π(·|s')``::
 
         loss_qvalue = Σ_i distance(Q_i(s, a), r + γ * (min_j Q_target_j(s', a') - α * log π(a'|s')))
@@ -61,6 +73,11 @@ class SACLoss(MaxEntropyLoss):
         state_action_value: NestedKey = "state_action_value"
         log_prob: NestedKey = "action_log_prob"
 
+    default_value_estimator = ValueEstimators.TD0
+    value_estimator_choices = TD_ESTIMATORS
+    target_entropy = max_entropy.target_entropy
+    _alpha = property(max_entropy.alpha)
+
     def __init__(
         self,
         actor_network: nn.Module,
@@ -87,51 +104,54 @@ class SACLoss(MaxEntropyLoss):
         use_prioritized_weights: str | bool = "auto",
         scalar_output_mode: str | None = None,
     ) -> None:
-        _refuse_moved_arguments("SACLoss", gamma, priority_key=priority_key)
-        _policy.require_stochastic(actor_network)
-        super().__init__(loss_function, reduction, use_prioritized_weights, scalar_output_mode)
+        refuse_moved_arguments("SACLoss", gamma, priority_key=priority_key)
+        require_stochastic(actor_network)
+        super().__init__(
+            loss_function=loss_function,
+            reduction=reduction,
+            use_prioritized_weights=use_prioritized_weights,
+            scalar_output_mode=scalar_output_mode,
+        )
         self.num_qvalue_nets, self.skip_done_states = num_qvalue_nets, skip_done_states
         self.delay_actor, self.delay_qvalue, self.delay_value = delay_actor, delay_qvalue, delay_value
         self.out_keys = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]
 
-        self._add_network("actor_network", actor_network, target=delay_actor)
-        borrowed = list(self.parameters()) if separate_losses else []
+        self.register_network("actor_network", actor_network, target=delay_actor)
         if value_network is None:
             self.value_network = self.value_network_params = self.target_value_network_params = None
         else:
-            self._add_network("value_network", value_network, target=delay_value, borrowed=borrowed)
-            borrowed = list(self.parameters()) if separate_losses else []
+            self.register_network("value_network", value_network, target=delay_value, borrow=separate_losses)
             self.out_keys = [*self.out_keys, "loss_value"]
-        self._add_network(
-            "qvalue_network", qvalue_network, copies=num_qvalue_nets, target=delay_qvalue, borrowed=borrowed
+        self.register_network(
+            "qvalue_network",
+            qvalue_network,
+            copies=num_qvalue_nets,
+            target=delay_qvalue,
+            borrow=separate_losses,
         )
-        self._add_temperature(alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec)
-        self.set_keys(**_policy.actor_keys(actor_network, "log_prob"))
+        max_entropy.register_temperature(
+            self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
+        )
+        self.set_keys(**actor_keys(actor_network, "log_prob"))
+
+    def keys_changed(self) -> None:
+        self.declare_inputs(
+            *transition_inputs(self.tensor_keys.action, self.actor_network, self.qvalue_network)
+        )
+        if self.value_network is not None:
+            self.declare_inputs([*self.in_keys, *self.value_network.in_keys], self.value_network.in_keys)
+        max_entropy.infer_target_entropy(self)
 
     @dispatch
-    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         losses = {}
-        if self.value_network is None:
-            losses["loss_qvalue"], critics = self.qvalue_v2_loss(tensordict)
-        else:
-            losses["loss_qvalue"], critics = self.qvalue_v1_loss(tensordict)
+        losses["loss_qvalue"], critics = self.qvalue_loss(tensordict)
+        if self.value_network is not None:
             losses["loss_value"], _ = self.value_loss(tensordict)
         losses["loss_actor"], actor = self.actor_loss(tensordict)
-        losses["loss_alpha"] = self._average(self._alpha_loss(actor["log_prob"]), tensordict)
-        self._write_priority(tensordict, critics["td_error"])
-        return self._outputs(tensordict, losses, alpha=self._alpha, entropy=-actor["log_prob"].mean())
-
-    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """The actor's loss, and ``{"log_prob": ...}`` for ``alpha_loss``."""
-        acted, log_prob = self._sample(self.actor_network, tensordict)
-        q = self._frozen_q(tensordict, acted).min(0).values
-        loss = -self._soft_value(q, self._alpha, log_prob)
-        return self._average(loss, tensordict), {"log_prob": log_prob.detach()}
-
-    def alpha_loss(self, log_prob: Tensor) -> Tensor:
-        """The temperature's loss for each row."""
-        return self._alpha_loss(log_prob)
+        losses["loss_alpha"] = self.reduce_rows(self.alpha_loss(actor["log_prob"]), tensordict)
+        self.write_priority(tensordict, critics["td_error"])
+        return self.make_outputs(losses, tensordict, alpha=self._alpha, entropy=-actor["log_prob"].mean())
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss, in the version in use, and ``{"td_error": ...}``."""
@@ -140,56 +160,72 @@ class SACLoss(MaxEntropyLoss):
 
     def qvalue_v2_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss without a value network."""
+        action_key, q_key = self.tensor_keys.action, self.tensor_keys.state_action_value
+        actor = self.actor_network
         with torch.no_grad():
             if self.skip_done_states:
                 acted, log_prob = self._sample_where_not_done(tensordict)
             else:
-                acted, log_prob = self._sample(self.actor_network, tensordict, at_next=True)
-            next_q = self._target_q(tensordict, acted, at_next=True).amin(0)
-            target = self._bootstrap(tensordict, self._soft_value(next_q, self._alpha, log_prob))
-        q = self._q(tensordict)
-        loss = self._average(self._distances(q, target).sum(0), tensordict)
-        return loss, {"td_error": (q.detach() - target).abs().amax(0)}
+                acted, log_prob = sample(actor, tensordict, action_key, at_next=True)
+            next_q = evaluate_each(self.target_qvalue_network, q_key, tensordict, acted, at_next=True).amin(0)
+            next_value = F.soft_value(next_q, log_prob, self._alpha)  # Q - α log π
+            target = self.bootstrapped_target(tensordict, next_value)  # r + γ V(s')
+        with self.frozen_borrowed("qvalue_network"):
+            q = evaluate_each(self.qvalue_network, q_key, recorded(tensordict, actor, action_key))
+        loss = F.ensemble_td_loss(q, target, self.loss_function).sum(0)
+        return self.reduce_rows(loss, tensordict), {"td_error": (q.detach() - target).abs().amax(0)}
+
+    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The actor's loss, and ``{"log_prob": ...}`` for ``alpha_loss``."""
+        keys = self.tensor_keys
+        acted, log_prob = sample(self.actor_network, tensordict, keys.action)
+        max_entropy.count_action(self, acted, log_prob)
+        with frozen(self.qvalue_network):
+            q = evaluate_each(self.qvalue_network, keys.state_action_value, tensordict, acted).min(0).values
+        loss = -F.soft_value(q, log_prob, self._alpha)  # α log π - Q
+        return self.reduce_rows(loss, tensordict), {"log_prob": log_prob.detach()}
+
+    def alpha_loss(self, log_prob: Tensor) -> Tensor:
+        """The temperature's loss for each row."""
+        return F.temperature_loss(self.log_alpha, log_prob, self.target_entropy)
 
     def qvalue_v1_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss with a value network."""
-        keys, critics = self._tensor_keys, self.qvalue_network
+        keys, critics = self.tensor_keys, self.qvalue_network
         require_rows(tensordict)
         if tensordict.shape[0] % len(critics):
             raise ValueError(
                 f"A batch of {tensordict.shape[0]} rows cannot be split evenly among {len(critics)} critics."
             )
         with torch.no_grad():
-            features = self._features(self.target_actor_network, tensordict)
-            next_value = evaluate(self.target_value_network, keys.value, tensordict, features, at_next=True)
-            target = self._bootstrap(tensordict, next_value)
-        shares = self._recorded(tensordict).chunk(len(critics))
-        with self._borrowed_frozen("qvalue_network"):
+            actor, value_network = self.target_actor_network, self.target_value_network
+            reads_features = any(key in actor.out_keys for key in value_network.in_keys)
+            features = run(actor, tensordict, at_next=True) if reads_features else None
+            next_value = evaluate(value_network, keys.value, tensordict, features, at_next=True)
+            target = self.bootstrapped_target(tensordict, next_value)  # r + γ V(s')
+        shares = recorded(tensordict, self.actor_network, keys.action).chunk(len(critics))
+        with self.frozen_borrowed("qvalue_network"):
             q = torch.cat([evaluate(c, keys.state_action_value, shares[i]) for i, c in enumerate(critics)])
-        loss = self._average(self._distance(q, target), tensordict)
-        return loss, {"td_error": (q.detach() - target).square()}
+        loss = F.td_loss(q, target, self.loss_function)
+        return self.reduce_rows(loss, tensordict), {"td_error": (q.detach() - target).square()}
 
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The value network's loss."""
         if self.value_network is None:
             raise RuntimeError("This SACLoss has no value_network, and so no value loss.")
-        with self._borrowed_frozen("value_network"):
-            value = evaluate(self.value_network, self._tensor_keys.value, self._recorded(tensordict))
+        keys = self.tensor_keys
+        with self.frozen_borrowed("value_network"):
+            stored = recorded(tensordict, self.actor_network, keys.action)
+            value = evaluate(self.value_network, keys.value, stored)
         with torch.no_grad():
-            acted, log_prob = self._sample(self.target_actor_network, tensordict)
-            target = self._soft_value(self._target_q(tensordict, acted).amin(0), self._alpha, log_prob)
-        return self._average(self._distance(value, target), tensordict), {}
-
-    def _features(self, actor: Any, batch: TensorDictBase) -> TensorDictBase | None:
-        """What the actor writes at ``s'``, if the value network reads any of it."""
-        value_network: Any = self.value_network
-        if any(key in actor.out_keys for key in value_network.in_keys):
-            return run(actor, batch, at_next=True)
-        return None
+            acted, log_prob = sample(self.target_actor_network, tensordict, keys.action)
+            q = evaluate_each(self.target_qvalue_network, keys.state_action_value, tensordict, acted).amin(0)
+            target = F.soft_value(q, log_prob, self._alpha)  # Q - α log π
+        return self.reduce_rows(F.td_loss(value, target, self.loss_function), tensordict), {}
 
     def _sample_where_not_done(self, batch: TensorDictBase) -> tuple[TensorDictBase, Tensor]:
         """``a' ~ π(·|s')``, with a zero action and log-probability after the end of an episode."""
-        keys, actor = self._tensor_keys, self.actor_network
+        keys, actor = self.tensor_keys, self.actor_network
         done = read(batch, next_key(keys.done))
 
         def unless_done(value: Tensor, otherwise: Tensor | float = 0.0) -> Tensor:
@@ -201,16 +237,10 @@ class SACLoss(MaxEntropyLoss):
         following = select(inputs, batch, at_next=True)
         # The actor sees s in place of such an s', which keeps every shape fixed.
         shown = following.named_apply(lambda key, s: unless_done(s, read(batch, key)), nested_keys=True)
-        acted, log_prob = self._sample(actor, shown)
+        acted, log_prob = sample(actor, shown, keys.action)
         acted.update(following)
-        for key in keys.action if isinstance(keys.action, list) else [keys.action]:
+        for key in as_list(keys.action):
             action = acted.get(key)
             is_group = not isinstance(action, Tensor)
             acted.set(key, action.apply(unless_done) if is_group else unless_done(action))
         return acted, unless_done(log_prob)
-
-    def _keys_changed(self) -> None:
-        super()._keys_changed()
-        if self.value_network is not None:
-            read_by_value = self.value_network.in_keys
-            self._set_transition_keys([*self.in_keys, *read_by_value], read_by_value)

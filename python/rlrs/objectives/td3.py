@@ -11,16 +11,16 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs.modules._bounds import fitted, repeated_dims
-from rlrs.objectives._batch import assemble, evaluate, output, run
-from rlrs.objectives._encoders import encoding_once
-from rlrs.objectives._off_policy import CriticEnsembleLoss, TransitionKeys
-from rlrs.objectives.common import _refuse_moved_arguments
+from rlrs.objectives import functional as F
+from rlrs.objectives.batches import TransitionKeys, output, recorded, run, transition_inputs
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.critics import evaluate, evaluate_each, frozen
+from rlrs.objectives.policies import fitted, has_bounds, repeated_dims
 
 __all__ = ["TD3Loss"]
 
 
-class TD3Loss(CriticEnsembleLoss):
+class TD3Loss(LossModule):
     """TD3. With ``a' = clip(μ_target(s') + clip(noise, ±noise_clip), low, high)``::
 
         loss_qvalue = Σ_i distance(Q_i(s, a), r + γ * min_j Q_target_j(s', a'))
@@ -52,7 +52,9 @@ class TD3Loss(CriticEnsembleLoss):
         action: NestedKey = "action"
         state_action_value: NestedKey = "state_action_value"
 
-    _estimator_value_field = "state_action_value"
+    default_value_estimator = ValueEstimators.TD0
+    value_estimator_choices = TD_ESTIMATORS
+    estimator_value_field = "state_action_value"
     # The leading dimensions of the bounds that only repeat, as those of several environments do.
     _repeats = 0
 
@@ -76,20 +78,26 @@ class TD3Loss(CriticEnsembleLoss):
         deactivate_vmap: bool = False,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        _refuse_moved_arguments("TD3Loss", gamma, priority_key=priority_key)
-        super().__init__(loss_function, reduction, use_prioritized_weights)
+        refuse_moved_arguments("TD3Loss", gamma, priority_key=priority_key)
+        super().__init__(
+            loss_function=loss_function, reduction=reduction, use_prioritized_weights=use_prioritized_weights
+        )
+        self.scalar_output_mode = None
         self.num_qvalue_nets, self.policy_noise, self.noise_clip = num_qvalue_nets, policy_noise, noise_clip
         self.delay_actor, self.delay_qvalue = delay_actor, delay_qvalue
         low, high = _action_bounds(action_spec, bounds)
 
-        self._add_network("actor_network", actor_network, target=delay_actor)
-        borrowed = list(self.parameters()) if separate_losses else []
-        self._add_network(
-            "qvalue_network", qvalue_network, copies=num_qvalue_nets, target=delay_qvalue, borrowed=borrowed
+        self.register_network("actor_network", actor_network, target=delay_actor)
+        self.register_network(
+            "qvalue_network",
+            qvalue_network,
+            copies=num_qvalue_nets,
+            target=delay_qvalue,
+            borrow=separate_losses,
         )
         self._repeats = repeated_dims(low, high)
-        self.register_buffer("min_action", low.to(self._device()))
-        self.register_buffer("max_action", high.to(self._device()))
+        self.register_buffer("min_action", low.to(self.parameter_device()))
+        self.register_buffer("max_action", high.to(self.parameter_device()))
         self.out_keys = [
             "loss_actor",
             "loss_qvalue",
@@ -98,52 +106,55 @@ class TD3Loss(CriticEnsembleLoss):
             "next_state_value",
             "target_value",
         ]
-        self._keys_changed()
+        self.keys_changed()
+
+    def keys_changed(self) -> None:
+        self.declare_inputs(
+            *transition_inputs(self.tensor_keys.action, self.actor_network, self.qvalue_network)
+        )
 
     @dispatch
-    @encoding_once
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        loss_qvalue, critics = self.value_loss(tensordict)
+        loss_qvalue, critics = self.qvalue_loss(tensordict)
         loss_actor, actor = self.actor_loss(tensordict)
-        self._write_priority(tensordict, critics.pop("td_error").amax(0))
-        outputs = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **actor, **critics}
-        return assemble(outputs, torch.Size())
-
-    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        """The actor's loss, and every critic's value of its action as ``"state_action_value_actor"``."""
-        key = self._tensor_keys.state_action_value
-        acted = run(self.actor_network, tensordict)
-        first, *others = self.qvalue_network
-        with self._frozen("qvalue_network"):
-            q = evaluate(first, key, tensordict, acted)
-        with torch.no_grad():
-            every_q = torch.stack([q, *[evaluate(critic, key, tensordict, acted) for critic in others]])
-        return self._average(-q, tensordict), {"state_action_value_actor": every_q}
+        self.write_priority(tensordict, critics.pop("td_error").amax(0))
+        return self.make_outputs({"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, **actor, **critics})
 
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss, with each critic's ``"td_error"`` and the values behind it."""
-        key = self._tensor_keys.action
+        action_key, q_key = self.tensor_keys.action, self.tensor_keys.state_action_value
         with torch.no_grad():
             acted = run(self.target_actor_network, tensordict, at_next=True)
-            action = output(acted, key)
+            action = output(acted, action_key)
             limit: Any = self.noise_clip
             noise = (torch.randn_like(action) * self.policy_noise).clamp(-limit, limit)
             low, high = (fitted(bound, self._repeats, action) for bound in (self.min_action, self.max_action))
-            acted.set(key, (action + noise).clamp(low, high))
-            next_q = self._target_q(tensordict, acted, at_next=True).amin(0)
-            target = self._bootstrap(tensordict, next_q)
-        q = self._q(tensordict)
-        loss = self._average(self._distances(q, target).sum(0), tensordict)
+            acted.set(action_key, (action + noise).clamp(low, high))
+            next_q = evaluate_each(self.target_qvalue_network, q_key, tensordict, acted, at_next=True).amin(0)
+            target = self.bootstrapped_target(tensordict, next_q)  # r + γ Q(s', a')
+        with self.frozen_borrowed("qvalue_network"):
+            q = evaluate_each(
+                self.qvalue_network, q_key, recorded(tensordict, self.actor_network, action_key)
+            )
+        loss = self.reduce_rows(F.ensemble_td_loss(q, target, self.loss_function).sum(0), tensordict)
         q = q.detach()
-        td_error = (q - target).square()
-        return loss, {
-            "td_error": td_error,
-            "next_state_value": next_q,
-            "pred_value": q,
-            "target_value": target,
-        }
+        error = (q - target).square()
+        return loss, {"td_error": error, "next_state_value": next_q, "pred_value": q, "target_value": target}
 
-    qvalue_loss = value_loss
+    def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """Another name of ``value_loss``."""
+        return self.value_loss(tensordict)
+
+    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        """The actor's loss, and every critic's value of its action as ``"state_action_value_actor"``."""
+        key = self.tensor_keys.state_action_value
+        acted = run(self.actor_network, tensordict)
+        first, *others = self.qvalue_network
+        with frozen(first):
+            q = evaluate(first, key, tensordict, acted)
+        with torch.no_grad():
+            every_q = torch.stack([q, *[evaluate(critic, key, tensordict, acted) for critic in others]])
+        return self.reduce_rows(-q, tensordict), {"state_action_value_actor": every_q}
 
 
 def _action_bounds(spec: Any, bounds: tuple[Any, Any] | None) -> tuple[Tensor, Tensor]:
@@ -156,10 +167,9 @@ def _action_bounds(spec: Any, bounds: tuple[Any, Any] | None) -> tuple[Tensor, T
             if "action" not in names and len(names) != 1:
                 raise ValueError(f"action_spec has the entries {names}. Pass the action's own spec.")
             batch_dims, spec = len(spec.shape), spec["action" if "action" in names else names[0]]
-        space = getattr(spec, "space", None)
-        if space is None or not hasattr(space, "low") or type(spec).__name__.startswith("Unbounded"):
+        if not has_bounds(spec):
             raise ValueError(f"action_spec must be a Bounded spec, got {type(spec).__name__}.")
-        first = (0,) * batch_dims
+        space, first = spec.space, (0,) * batch_dims
         alike = all((bound == bound[first]).all() for bound in (space.low, space.high))
         bounds = (space.low[first], space.high[first]) if alike else (space.low, space.high)
     low, high = (torch.as_tensor(bound, dtype=torch.get_default_dtype()).clone() for bound in bounds)

@@ -47,7 +47,7 @@ def _through_first(ends: Tensor) -> Tensor:
 
 
 class CausalLM(TensorDictModuleBase):
-    """What the two key conventions share. A subclass reads and writes the TensorDict."""
+    """The base of the language-model policies. A loss calls ``exchange`` on a batch, and then ``score``."""
 
     # Where generation writes the log-probability of each response token.
     response_log_prob_key: NestedKey
@@ -262,7 +262,7 @@ class CausalLM(TensorDictModuleBase):
         log_probs, logits = chosen.log_probs(tokens.shape[1]), None
         if log_probs is None:
             del out
-            return response, self._score(prompt.repeated(samples), response)
+            return response, self.score(prompt.repeated(samples), response)
         if self.return_logits:
             logits = torch.stack(out.logits, 1).masked_fill_(~mask[..., None], 0).to(home)
         return response, Scores(log_probs.masked_fill(~mask, 0).to(home), logits)
@@ -281,10 +281,10 @@ class CausalLM(TensorDictModuleBase):
         logits = self.model(input_ids=values, attention_mask=mask, **options).logits
         return logits if logits.shape[1] == count else logits[:, -count:]
 
-    def _score(
+    def score(
         self, prompt: Padded, response: Padded, *, temperature: float | None = None, entropy: bool = False
     ) -> Scores:
-        """The scores of given responses, with gradients."""
+        """``(log_probs, logits, entropy)`` of each token of an ``Exchange``'s responses, with gradients."""
         self._warn_of_dropout()
         self._require_room(prompt, response.lengths)
         home, count = response.values.device, response.values.shape[1]
@@ -333,7 +333,7 @@ class CausalLM(TensorDictModuleBase):
         log_probs = torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
         return Padded(log_probs.to(tokens.mask.device), tokens.mask)
 
-    def _exchange(self, tensordict: TensorDictBase) -> Exchange:
+    def exchange(self, tensordict: TensorDictBase) -> Exchange:
         """The prompts and responses that a TensorDict holds."""
         raise NotImplementedError
 

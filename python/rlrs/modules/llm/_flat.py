@@ -55,7 +55,7 @@ class FlatCausalLM(CausalLM):
             )
         return self._prompt(read(tensordict, self.token_key, self.attention_mask_key, self._infer_mask))
 
-    def _exchange(self, tensordict: TensorDictBase) -> Exchange:
+    def exchange(self, tensordict: TensorDictBase) -> Exchange:
         prompt = self._read_prompt(tensordict)
         texts = read_rows(tensordict, TEXT) if self.from_text and has(tensordict, TEXT) else None
         if texts is None or has(tensordict, TOKENS):
@@ -75,8 +75,8 @@ class FlatCausalLM(CausalLM):
             if samples > 1:
                 tensordict, prompt = with_samples(tensordict, samples), prompt.repeated(samples)
         else:
-            prompt, response, layout = self._exchange(tensordict)
-            scores = self._score(prompt, response)
+            prompt, response, layout = self.exchange(tensordict)
+            scores = self.score(prompt, response)
 
         written: dict[NestedKey, Tensor] = {}
         if self.from_text:
@@ -89,7 +89,7 @@ class FlatCausalLM(CausalLM):
         if self.generate and self.from_text:
             tensordict.set(TEXT, objects(self._decode(response, special_tokens=False), tensordict.batch_size))
         for key, value in (("log_probs", scores.log_probs), ("logits", scores.logits)):
-            if key in self._out_keys:
+            if key in self.out_keys_source:
                 forget_table_mask(tensordict, key)
                 placed = value if layout is None else Padded(value, response.mask).moved(layout).values
                 _set_like_response(tensordict, key, placed)

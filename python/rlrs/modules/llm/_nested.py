@@ -233,7 +233,7 @@ class TransformersWrapper(CausalLM):
             out[(*self._log_probs, "response")] = Padded(log_probs.values, answered).padded("right")
         return out
 
-    def _exchange(self, tensordict: TensorDictBase) -> Exchange:
+    def exchange(self, tensordict: TensorDictBase) -> Exchange:
         full = self._read_full(tensordict, (*self._tokens, "full"))
         answered = self._read_answered(tensordict, full)
         response, asked = Padded(full.values, answered), full.mask & ~answered

@@ -10,12 +10,10 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlrs._arguments import require_defaults
-from rlrs.modules.llm._causal_lm import CausalLM
-from rlrs.modules.llm._rows import dense, has
-from rlrs.modules.llm._scores import Exchange
-from rlrs.objectives._batch import next_key, read
-from rlrs.objectives.common import LossModule
+from rlrs.modules.llm import CausalLM, Exchange
+from rlrs.objectives import functional as F
+from rlrs.objectives.batches import lookup, next_key, read
+from rlrs.objectives.common import LossModule, require_defaults
 
 
 def group_relative_advantage(reward: Tensor, group: Tensor | None = None) -> Tensor:
@@ -51,12 +49,6 @@ def group_relative_advantage(reward: Tensor, group: Tensor | None = None) -> Ten
     size = over_group(torch.ones_like(rewards), "sum")
     std = (over_group(centred.square(), "sum") / (size - 1).clamp(min=1)).sqrt()
     return (centred / std.clamp(min=1e-6)).reshape(reward.shape)
-
-
-def _kl(log_probs: Tensor, other: Tensor) -> Tensor:
-    """``q - 1 - log q`` with ``q = other / policy``: KL(policy ‖ other) on average, and never negative."""
-    difference = other - log_probs
-    return difference.expm1() - difference
 
 
 def _require_language_model(name: str, network: Any) -> None:
@@ -155,8 +147,8 @@ class GRPOLoss(LossModule):
             )
         self.actor_network, self.entropy_bonus = actor_network, entropy_bonus
         self.__dict__["reference_network"] = reference_network
-        self._add_coefficient("clip_epsilon_low", low, device)
-        self._add_coefficient("clip_epsilon_high", high, device)
+        self.register_coefficient("clip_epsilon_low", low, device)
+        self.register_coefficient("clip_epsilon_high", high, device)
         self.entropy_coeff = entropy_coeff
         self.kl_to_ref_coeff, self.kl_to_inference_coeff = kl_to_ref_coeff, kl_to_inference_coeff
 
@@ -178,7 +170,7 @@ class GRPOLoss(LossModule):
 
     def _advantage(self, tensordict: TensorDictBase, exchange: Exchange) -> Tensor:
         keys = self.tensor_keys
-        if has(tensordict, keys.advantage):
+        if lookup(tensordict, keys.advantage) is not None:
             return self._per_response(tensordict, keys.advantage)
         reward, (tokens, mask) = self._per_response(tensordict, next_key(keys.reward)), exchange.prompt
         prompts, group = tokens.masked_fill(~mask, -1).unique(dim=0, return_inverse=True)
@@ -194,13 +186,13 @@ class GRPOLoss(LossModule):
         if self.reference_network is None:
             return exchange.per_token(tensordict, self.tensor_keys.ref_log_probs)
         temperature = self.actor_network.temperature
-        return self.reference_network._score(
+        return self.reference_network.score(
             exchange.prompt, exchange.response, temperature=temperature
         ).log_probs
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         actor = self.actor_network
-        exchange = actor._exchange(tensordict)
+        exchange = actor.exchange(tensordict)
         mask, lengths = exchange.response.mask, exchange.response.lengths
 
         def token_mean(values: Tensor) -> Tensor:
@@ -211,19 +203,19 @@ class GRPOLoss(LossModule):
                 return token_mean(values)
             values = values.masked_fill(~mask, 0)
             if self.aggregation == "none":
-                return dense(values, tensordict.batch_size)
+                return values.reshape(*tensordict.batch_size, values.shape[-1])
             return (values.sum(-1) / lengths.clamp(min=1))[lengths > 0].mean()
 
         advantage = self._advantage(tensordict, exchange).unsqueeze(-1)
         old_key = self.tensor_keys.sample_log_prob or actor.response_log_prob_key
         old_log_probs = exchange.per_token(tensordict, old_key).detach()
-        log_probs, _, entropy = actor._score(exchange.prompt, exchange.response, entropy=self.entropy_bonus)
+        log_probs, _, entropy = actor.score(exchange.prompt, exchange.response, entropy=self.entropy_bonus)
 
         log_ratio = log_probs - old_log_probs
         ratio = log_ratio.exp()
         low, high = self.clip_epsilon_low.to(ratio.device), self.clip_epsilon_high.to(ratio.device)
-        clipped = ratio.clamp(1 - low, 1 + high)
-        out = {"loss_objective": aggregate(-torch.minimum(ratio * advantage, clipped * advantage))}
+        loss, clipped = F.clipped_surrogate_loss(ratio, advantage.expand_as(ratio), 1 - low, 1 + high)
+        out = {"loss_objective": aggregate(loss)}
 
         if self.entropy_bonus:
             out["loss_entropy"] = -self.entropy_coeff * aggregate(entropy)
@@ -234,12 +226,12 @@ class GRPOLoss(LossModule):
         if self.kl_to_inference_coeff is not None:
             penalties.append(("inference", self.kl_to_inference_coeff, old_log_probs))
         for name, coefficient, other in penalties:
-            kl = _kl(log_probs, other)
+            kl = F.kl_estimate(log_probs, other)
             out[f"loss_kl_to_{name}"] = coefficient * aggregate(kl)
             out[f"kl_to_{name}"] = token_mean(kl.detach())
 
         with torch.no_grad():
-            out["clip_fraction"] = token_mean((clipped != ratio).float())
+            out["clip_fraction"] = token_mean(clipped.float())
             out["kl_approx"] = token_mean(-log_ratio)
             out["ESS"] = token_mean(ratio).square() / token_mean(ratio.square())
         return TensorDict(out)

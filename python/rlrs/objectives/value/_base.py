@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rlrs._arguments import require_defaults
 from rlrs.modules._base import ScheduledModule
-from rlrs.objectives._batch import lookup
+from rlrs.objectives.batches import lookup
 
 from ._discounts import check_discount
 from ._networks import expand_right, held_out, network_inputs, shifted_values
@@ -143,10 +143,10 @@ class ValueEstimatorBase(ScheduledModule):
         """Spell out ``**options`` in the subclass's signature, for ``help`` and for configuration tools."""
         super().__init_subclass__(**kwargs)
         init = cls.__dict__.get("__init__")
-        if init is None or not cls.__module__.startswith("rlrs."):
+        if init is None:
             return
         own = dict(inspect.signature(init).parameters)
-        if own.pop("options", None) is not None:
+        if "options" in own and own.pop("options").kind is inspect.Parameter.VAR_KEYWORD:
             shared = inspect.signature(ValueEstimatorBase.__init__).parameters
             init.__signature__ = inspect.Signature(
                 [*own.values(), *(p for p in shared.values() if p.name not in own)]
@@ -253,8 +253,8 @@ class ValueEstimatorBase(ScheduledModule):
         if time_dim is None:
             time_dim = self.time_dim
         if time_dim is None:
-            named = tensordict._has_names() and "time" in tensordict.names
-            time_dim = tensordict.names.index("time") if named else -1
+            names = tensordict.names
+            time_dim = names.index("time") if "time" in names else -1
         if not -rank <= time_dim < rank:
             raise RuntimeError(
                 f"{type(self).__name__} needs time along batch dimension {time_dim}, but the batch size is "

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from rlrs import _torch
 from rlrs._capture._recorder import current, is_recording
 from rlrs.data.replay_buffers._episodes import DISCOUNTS
 
 
+@_torch.assume_constant_result
 def check_discount(estimator: Any) -> None:
     """Warn, once for each value of the estimator's gamma, if this process's n-step buffers have others.
 
@@ -25,8 +27,8 @@ def check_discount(estimator: Any) -> None:
         if not theirs or gamma.numel() != 1 or gamma.is_meta:
             return
         # Reading gamma makes the host wait for a GPU, so it is read only when something has changed.
-        state = id(gamma), 0 if gamma.is_inference() else gamma._version, theirs
-        if estimator._compared == state:
+        state, before = (gamma, _torch.version(gamma), theirs), estimator._compared
+        if before is not None and before[0] is gamma and before[1:] == state[1:]:
             return
         ours, estimator._compared = gamma.item(), state
         tolerance = max(torch.finfo(gamma.dtype).eps, 1e-7)
@@ -39,7 +41,3 @@ def check_discount(estimator: Any) -> None:
             f"discounted with gamma={ours:.6g}. Give both the same: loss.make_value_estimator(gamma=...).",
             stacklevel=2,
         )
-
-
-# ``torch.compiler.assume_constant_result``, without the cost of importing the compiler.
-check_discount._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from tensordict.utils import NestedKey
 from torch import Tensor
 
 from rlrs._capture import is_recording
+from rlrs.objectives._networks import frozen
 
 from ._equations import trace_ends
 
@@ -23,18 +23,16 @@ def expand_right(tensor: Tensor, shape: torch.Size | list[int]) -> Tensor:
     return tensor.reshape(*tensor.shape, *[1] * (len(shape) - tensor.ndim)).expand(shape)
 
 
-@contextmanager
-def held_out(network: Any, inputs: TensorDictBase) -> Iterator[None]:
-    """Within this, gradients reach ``inputs`` but not the parameters of ``network``."""
+def held_out(network: Any, inputs: TensorDictBase) -> Any:
+    """``frozen(network)``; or, if no gradient is wanted for ``inputs``, a context with no graph at all."""
     tracked = torch.is_grad_enabled() and any(
         isinstance(leaf, Tensor) and leaf.requires_grad for leaf in inputs.values(True, True)
     )
-    if tracked and isinstance(network, torch.nn.Module):
-        with TensorDict.from_module(network).detach().to_module(network, preserve_module_state=False):
-            yield
-    else:
-        with torch.set_grad_enabled(tracked):
-            yield
+    return (
+        frozen(network)
+        if tracked and isinstance(network, torch.nn.Module)
+        else torch.set_grad_enabled(tracked)
+    )
 
 
 def network_inputs(

@@ -9,16 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_tracing_state,
-    _is_torch_function_mode_enabled,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from rlrs import _capture, _core
+from rlrs import _capture, _core, _torch
 
 from ._checks import checked
 from ._equations import Operands, evaluate, output_count
@@ -40,14 +33,7 @@ def estimate(kind: str, time_dim: int, operands: tuple[Any, ...]) -> Sequence[Te
     """The outputs of estimator ``kind``; ``operands`` are the fields of :class:`Operands`, unchecked."""
     # The dispatcher costs more than a short scan, so it is left out when nothing is there to observe the
     # call. The extension makes its own checks, and answers None to anything but plain CPU tensors.
-    observed = (
-        is_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _get_tracing_state()
-    )
+    observed = is_compiling() or _torch.is_intercepted()
     if not observed:
         outputs = _core.estimate(kind, time_dim, operands)
         if outputs is not None:
@@ -162,13 +148,13 @@ class _Scan(torch.autograd.Function):
 
 def _with_autograd(kind: str, time_dim: int, numbers: list[float], *tensors: Tensor | None) -> list[Tensor]:
     # torch.func and forward mode cannot see into an operator, so they get plain torch throughout.
-    transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    transformed = _torch.is_transforming()
     if transformed or (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)):
         operands = checked(kind, time_dim, _unpack(numbers, tensors))
         return (
             evaluate(kind, time_dim, operands) if transformed else evaluate(kind, time_dim, operands, _scan)
         )
-    with torch._C._AutoDispatchBelowAutograd():
+    with _torch.skip_autograd():
         return _operator(kind, time_dim, numbers, *tensors)
 
 

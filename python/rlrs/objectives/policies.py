@@ -9,11 +9,28 @@ from tensordict.nn import CompositeDistribution
 from torch import Tensor
 from torch.distributions import Distribution, Independent
 
-from rlrs.objectives import _encoders
-from rlrs.objectives._batch import apply, lookup, read
+from rlrs.modules import _direct
+from rlrs.modules._bounds import enclosing_bounds, fitted, has_bounds, repeated_dims
+from rlrs.modules._exploration_mode import ExplorationType, set_exploration_type
+from rlrs.objectives.batches import apply, lookup, read
+
+__all__ = [
+    "actor_keys",
+    "distribution",
+    "enclosing_bounds",
+    "entropy",
+    "fitted",
+    "has_bounds",
+    "log_prob",
+    "repeated_dims",
+    "require_stochastic",
+    "rsample",
+    "sample",
+]
 
 
 def require_stochastic(actor: object) -> None:
+    """Refuse an actor that gives no distribution."""
     if not hasattr(actor, "get_dist"):
         raise TypeError(
             f"actor_network must have get_dist, which {type(actor).__name__} lacks. "
@@ -31,9 +48,25 @@ def actor_keys(actor: object, log_prob_field: str) -> dict[str, Any]:
     return keys
 
 
-def distribution(actor: Any, batch: TensorDictBase, *, at_next: bool = False) -> tuple[Any, TensorDictBase]:
-    """``π(·|s)``, or ``π(·|s')`` with ``at_next``, and the entries that the actor read and wrote for it."""
-    return apply(_encoders.get_dist, actor, batch, None, at_next)
+def distribution(
+    actor: Any, batch: TensorDictBase, *, at_next: bool = False, explore: bool = False
+) -> tuple[Any, TensorDictBase]:
+    """``π(·|s)``, or ``π(·|s')`` with ``at_next``, and the entries that the actor read and wrote for it.
+
+    With ``explore`` the actor's own stochastic layers sample too, as an expectation over the policy needs.
+    """
+    if not explore:
+        return apply(_direct.get_dist, actor, batch, None, at_next)
+    with set_exploration_type(ExplorationType.RANDOM):
+        return apply(_direct.get_dist, actor, batch, None, at_next)
+
+
+def sample(
+    actor: Any, batch: TensorDictBase, key: NestedKey, *, at_next: bool = False
+) -> tuple[TensorDictBase, Tensor]:
+    """``a ~ π(·|s)``, reparameterized: what the actor wrote, with ``a`` under ``key``, and ``log π(a|s)``."""
+    dist, acted = distribution(actor, batch, at_next=at_next, explore=True)
+    return acted, rsample(dist, acted, key)
 
 
 def _draw(dist: Any, shape: tuple[int, ...], reparameterized: bool) -> tuple[Tensor, Tensor]:
@@ -78,16 +111,6 @@ def rsample(dist: Any, into: TensorDictBase, key: NestedKey) -> Tensor:
         for name in dist.dists:
             into.set(_within(key, name), into.get(name))
     return total(log_probs, into.ndim)
-
-
-def stored(batch: TensorDictBase, key: NestedKey) -> Tensor:
-    """The log-probability recorded with an action. One with a graph may have been overwritten since."""
-    value = read(batch, key)
-    if value.requires_grad:
-        raise RuntimeError(
-            f"{key!r} requires a gradient. Collect under torch.no_grad(), or detach the batch."
-        )
-    return value
 
 
 def log_prob(dist: Any, batch: TensorDictBase, key: NestedKey, ndim: int) -> Tensor:

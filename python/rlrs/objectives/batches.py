@@ -2,17 +2,57 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import Tensor
 
-from rlrs.objectives import _encoders
+from rlrs import _tensordict
+from rlrs.modules import _direct
+
+__all__ = [
+    "TransitionKeys",
+    "as_list",
+    "lookup",
+    "next_key",
+    "output",
+    "per_row",
+    "read",
+    "recorded",
+    "require_rows",
+    "run",
+    "select",
+    "transition_inputs",
+]
+
+
+@dataclasses.dataclass
+class TransitionKeys:
+    """The keys of every loss that learns from a replay buffer: a base for its ``_AcceptedKeys``."""
+
+    reward: NestedKey = "reward"
+    done: NestedKey = "done"
+    terminated: NestedKey = "terminated"
+    priority: NestedKey = "td_error"
+    priority_weight: NestedKey = "priority_weight"
+
+
+def as_list(key: NestedKey | list[NestedKey]) -> list[NestedKey]:
+    """The keys in a field of ``tensor_keys``, which has several for an actor with several heads."""
+    return key if isinstance(key, list) else [key]
+
+
+def transition_inputs(action: Any, actor: Any, critic: Any) -> tuple[list[Any], list[NestedKey]]:
+    """What an actor and a critic of its action read of a step, and of the next, for ``declare_inputs``."""
+    state = [key for key in critic.in_keys if key != action and key not in actor.out_keys]
+    return [action, *actor.in_keys, *critic.in_keys], [*actor.in_keys, *state]
 
 
 def next_key(key: NestedKey) -> tuple[str, ...]:
+    """Where a batch holds ``key`` of the next step."""
     return ("next", key) if isinstance(key, str) else ("next", *key)
 
 
@@ -28,9 +68,9 @@ def lookup(data: TensorDictBase, key: NestedKey) -> Any:
     """``data.get(key, None)``, in a fraction of the time where ``data`` is an ordinary TensorDict."""
     if type(data) is TensorDict:
         if type(key) is str:
-            return data._tensordict.get(key)
+            return _tensordict.entries(data).get(key)
         if len(key) == 2 and type(key[0]) is str:
-            inner = data._tensordict.get(key[0])
+            inner = _tensordict.entries(data).get(key[0])
             return None if inner is None else lookup(inner, key[1])
     return data.get(key, None)
 
@@ -43,23 +83,14 @@ def read(batch: TensorDictBase, key: NestedKey) -> Tensor:
     return value
 
 
-def constant(batch: TensorDictBase, keys: Iterable[NestedKey]) -> TensorDictBase:
-    """``batch``, or a shallow copy of it, in which no entry under ``keys`` has a graph."""
+def recorded(batch: TensorDictBase, actor: Any, action: Any = "action") -> TensorDictBase:
+    """``batch``, or a shallow copy, in which ``action`` and all else that ``actor`` wrote has no graph."""
     result = batch
-    for key in keys:
+    for key in [*(key for key in actor.out_keys if key not in actor.in_keys), *as_list(action)]:
         value = lookup(batch, key)
         if getattr(value, "requires_grad", False):
             result = (batch.copy() if result is batch else result).set(key, value.detach())
     return result
-
-
-def require_same_shape(first: Tensor, first_name: object, second: Tensor, second_name: object) -> None:
-    """Refuse two tensors that would broadcast, or fail, in elementwise arithmetic."""
-    if first.shape != second.shape:
-        raise ValueError(
-            f"{first_name} has shape {list(first.shape)}, but {second_name} has shape {list(second.shape)}. "
-            "They must be equal: a loss does not broadcast one over the other."
-        )
 
 
 def require_rows(batch: TensorDictBase) -> None:
@@ -85,18 +116,10 @@ def per_row(values: Tensor, key: NestedKey, shape: torch.Size) -> Tensor:
     return values.reshape(*rows, *[1] * (len(shape) - len(rows)))
 
 
-def assemble(entries: dict[str, Any], batch_size: torch.Size, device: Any = None) -> TensorDictBase:
-    """A TensorDict of entries that are known to fit, without the cost of checking each."""
-    return TensorDict._new_unsafe(entries, batch_size, device, nested=False)
-
-
 def gather(
     keys: Iterable[NestedKey], batch: TensorDictBase, given: TensorDictBase | None, at_next: bool
 ) -> tuple[TensorDictBase, list[NestedKey]]:
-    """A new TensorDict of ``keys`` alone, and those that are absent. What is written to it stays there.
-
-    Entries come from ``given`` where it has them, else from ``batch``, or its ``"next"`` with ``at_next``.
-    """
+    """``select``, and the keys that are absent."""
     flat, nested, absent = {}, [], []
     for key in keys:
         value = None if given is None else lookup(given, key)
@@ -112,7 +135,7 @@ def gather(
             flat[key] = value
         else:
             nested.append((key, value))
-    inputs = assemble(flat, batch.batch_size, batch.device)
+    inputs = _tensordict.make(flat, batch.batch_size, batch.device)
     for key, value in nested:
         inputs.set(key, value)
     return inputs, absent
@@ -125,7 +148,7 @@ def select(
     *,
     at_next: bool = False,
 ) -> TensorDictBase:
-    """``gather`` for keys that must all exist."""
+    """A new TensorDict of ``keys`` alone, found as by ``run``. What is written to it stays there."""
     inputs, absent = gather(keys, batch, given, at_next)
     if absent:
         raise _missing(absent, batch)
@@ -153,8 +176,11 @@ def apply(
 def run(
     network: Any, batch: TensorDictBase, given: TensorDictBase | None = None, *, at_next: bool = False
 ) -> TensorDictBase:
-    """The outputs of ``network``; see ``gather`` for where its inputs come from."""
-    return apply(_encoders.call, network, batch, given, at_next)[0]
+    """What ``network`` reads and writes, in a new TensorDict. It sees its ``in_keys`` and nothing else.
+
+    They come from ``given`` where it has them, else from ``batch``, or from its ``"next"`` with ``at_next``.
+    """
+    return apply(_direct.call, network, batch, given, at_next)[0]
 
 
 def output(outputs: TensorDictBase, key: NestedKey) -> Tensor:
@@ -166,28 +192,3 @@ def output(outputs: TensorDictBase, key: NestedKey) -> Tensor:
             "Change its out_keys, or tell the loss which to read with set_keys."
         )
     return value
-
-
-def evaluate(
-    network: nn.Module,
-    key: NestedKey,
-    batch: TensorDictBase,
-    given: TensorDictBase | None = None,
-    *,
-    at_next: bool = False,
-) -> Tensor:
-    """The value that ``network`` writes under ``key``, as ``[*batch]`` rather than ``[*batch, 1]``."""
-    return output(run(network, batch, given, at_next=at_next), key).squeeze(-1)
-
-
-def evaluate_each(
-    networks: Iterable[nn.Module],
-    key: NestedKey,
-    batch: TensorDictBase,
-    given: TensorDictBase | None = None,
-    *,
-    at_next: bool = False,
-) -> Tensor:
-    """``evaluate`` for each of ``networks``: ``[networks, *batch]``."""
-    values = [output(run(network, batch, given, at_next=at_next), key) for network in networks]
-    return torch.stack(values).squeeze(-1)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch.autograd import forward_ad
 
 from rlrs.modules import ActorValueOperator
@@ -84,6 +85,17 @@ def test_a_declared_value_operator_runs_whole_without_its_own_actor():
         alone, estimated = loss.loss_critic(batch)[0], loss(batch.exclude("advantage")).to_dict()
         loss.actor_network = networks("shared")["stochastic"]
         return alone, estimated, loss(batch).to_dict()
+
+    torch.testing.assert_close(outputs(build("ppo", True)), outputs(build("ppo", False)))
+
+
+def test_a_declared_trunks_features_are_not_taken_from_an_actor_that_overwrites_them():
+    def outputs(loss):
+        trunk, *head = loss.actor_network.module
+        loss.actor_network = type(loss.actor_network)(
+            trunk, TensorDictModule(torch.neg, "hidden", "hidden"), *head
+        )
+        return loss(make_batch("ppo")).to_dict()
 
     torch.testing.assert_close(outputs(build("ppo", True)), outputs(build("ppo", False)))
 

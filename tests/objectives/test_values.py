@@ -194,7 +194,10 @@ def test_td3_bounds_come_from_the_spec():
     assert (loss.min_action.tolist(), loss.max_action.tolist()) == ([-1, 0], [2, 3])
 
 
-@pytest.mark.parametrize(("spec", "encoding"), [(OneHot(3), "one_hot"), (Categorical(3), "categorical")])
+@pytest.mark.parametrize(
+    ("spec", "encoding"),
+    [(OneHot(3), "one_hot"), (type("Mine", (OneHot,), {})(3), "one_hot"), (Categorical(3), "categorical")],
+)
 def test_dqn_reads_the_encoding_from_a_spec(spec, encoding):
     assert DQNLoss(QValueActor(nn.Linear(5, 3), spec=spec)).action_space == encoding
     assert DQNLoss(nn.Linear(5, 3), action_space=Composite(action=spec)).action_space == encoding

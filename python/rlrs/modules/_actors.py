@@ -90,11 +90,21 @@ class ValueOperator(TensorDictModule):
 class ValueOnSharedTrunk(SpecSequential):
     """The value operator of an ``ActorValueOperator`` that declares its trunk as shared."""
 
-    def after(self, actor: Any, acted: TensorDictBase) -> TensorDictModuleBase:
-        """What is left to run once ``actor`` has written ``acted``: the head, if that ran this trunk."""
+    def after(self, actor: Any, acted: TensorDictBase, batch: TensorDictBase) -> TensorDictModuleBase:
+        """What is left once ``actor`` has made ``acted`` of ``batch``: the head, if it ran the trunk."""
         trunk, head = self.module
-        ran_it = isinstance(actor, TensorDictSequential) and actor.module[0] is trunk
-        return head if ran_it and all(acted.get(key, None) is not None for key in trunk.out_keys) else self
+        first, *rest = actor.module.children() if isinstance(actor, TensorDictSequential) else [None]
+        overwritten = [key for stage in rest for key in getattr(stage, "out_keys", ())]
+        for key in trunk.out_keys:
+            features = acted.get(key, None)
+            if (
+                first is not trunk
+                or key in overwritten
+                or features is None
+                or features is batch.get(key, None)
+            ):
+                return self
+        return head
 
 
 class ActorValueOperator(SpecSequential):

@@ -10,6 +10,7 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
+from rlrs.data import Binary, Categorical, MultiOneHot, OneHot
 from rlrs.modules import QValueActor
 from rlrs.objectives import functional as F
 from rlrs.objectives.batches import TransitionKeys, output, read, run
@@ -108,7 +109,7 @@ class DQNLoss(LossModule):
         return output(run(body, batch, at_next=True), choice.action_value_key).amax(-1)
 
 
-# The names of encodings, in lower case and without separators. Specs of any library have these as classes.
+# The names of encodings, in lower case and without separators. TorchRL's specs are known only so.
 _ACTION_SPACES = {
     "onehot": "one_hot",
     "multonehot": "mult_one_hot",
@@ -128,7 +129,8 @@ def _action_space(given: Any, network: Any) -> str:
         if hasattr(space, "keys"):
             leaves = [(key if isinstance(key, str) else key[-1], key) for key in space.keys(True, True)]
             space = next((space[key] for name, key in leaves if name == "action"), None)
-        name = space if isinstance(space, str) else type(space).__name__
+        ours = [kind for kind in type(space).__mro__ if kind in (Binary, Categorical, MultiOneHot, OneHot)]
+        name = space if isinstance(space, str) else [*ours, type(space)][0].__name__
         encoding = _ACTION_SPACES.get(name.lower().replace("-", "").replace("_", ""))
         if encoding is not None:
             return encoding

@@ -175,9 +175,9 @@ def critic_values(
         raise RuntimeError(f"This {type(loss).__name__} has no critic_network, and so no critic loss.")
     target = read(batch, keys.value_target).detach()
     if acted is not None:
-        acted = acted.detach() if loss.separate_losses else acted
         if isinstance(critic, ValueOnSharedTrunk):
-            critic = critic.after(loss.actor_network, acted)
+            critic = critic.after(loss.actor_network, acted, batch)
+        acted = acted.detach() if loss.separate_losses else acted
     with loss.frozen_borrowed("critic_network"):
         value = output(run(critic, batch, acted), keys.value)
     require_same_shape(target, repr(keys.value_target), value, "the critic's output")

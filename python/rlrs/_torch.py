@@ -98,7 +98,7 @@ def put_parameter(module: nn.Module, name: str, value: Tensor) -> None:
     if _knows_modules:
         module._parameters[name] = value  # type: ignore[assignment]
     elif isinstance(value, nn.Parameter) or not value.requires_grad:
-        setattr(module, name, value if value.requires_grad else nn.Parameter(value, requires_grad=False))
+        setattr(module, name, value if isinstance(value, nn.Parameter) else nn.Parameter(value, False))
     else:
         raise RuntimeError(f"With this version of torch, a computed tensor cannot stand for {name!r}.")
 

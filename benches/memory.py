@@ -15,7 +15,7 @@ from rlrs.collectors import Collector
 
 
 def sizes(rb):
-    summary = json.loads(rb._table.summary())
+    summary = json.loads(rb.storage._table.summary())
     return summary["allocated_bytes"], summary["row_bytes"]
 
 

@@ -160,3 +160,10 @@ def write_outputs(module: Any, tensordict: TensorDict, outputs: Any) -> Any:
 def selects_outputs(sequence: Any) -> bool:
     """Whether a ``TensorDictSequential`` may return only some of what its modules write."""
     return getattr(sequence, "_select_before_return", True)
+
+
+def fields_of(instance: Any) -> Any:
+    """A tensorclass's fields as a TensorDict, without those that are None. The public way copies them."""
+    if KNOWN_LAYOUT and all(value is None for value in instance._non_tensordict.values()):
+        return instance._tensordict
+    return instance.to_tensordict()

@@ -23,12 +23,14 @@ from rlrs.data import (
     ListStorage,
     NothingToSampleError,
     RateLimiter,
-    SliceSampler,
+    SamplerWithoutReplacement,
+    SliceSamplerWithoutReplacement,
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
 from rlrs.envs import GymEnv
 from rlrs.integrations.ray import LostNodeWarning, RayCollector, RayReplayBuffer
+from tests.data.replay.rows import episode
 from tests.integrations import isolated_ray
 
 CAPACITY = 50
@@ -79,7 +81,7 @@ def rb(shared):
 
 
 def actor_pid(rb, shard):
-    return ray.get(rb._shards.actors[shard].__ray_call__.remote(lambda _: os.getpid()))
+    return ray.get(rb._cluster.actors[shard].__ray_call__.remote(lambda _: os.getpid()))
 
 
 def test_a_prioritized_draw_is_that_of_one_table_with_all_the_rows(rb):
@@ -176,14 +178,34 @@ def test_a_checkpoint_restores_every_shard(rb, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"sampler": SliceSampler(slice_len=2)}, "SliceSampler"),
-        ({"rate_limiter": RateLimiter(1)}, "rate_limiter"),
+        ({"sampler": SamplerWithoutReplacement(), "prefetch": 2, "batch_size": 2}, "prefetch"),
         ({"nodes": ["nowhere"]}, "live nodes"),
     ],
 )
 def test_what_cannot_be_sharded_is_refused(arguments, message):
     with pytest.raises((NotImplementedError, ValueError), match=message):
         RayReplayBuffer(storage=LazyTensorStorage(10), **arguments)
+
+
+def test_a_task_shares_an_epoch_of_slices_and_a_rate_limit_and_a_state_restores_both():
+    rb = RayReplayBuffer(
+        replay_buffer_cls=TensorDictReplayBuffer,
+        storage=LazyTensorStorage(CAPACITY),
+        sampler=SliceSamplerWithoutReplacement(slice_len=3),
+        rate_limiter=RateLimiter(1, min_size=18, slack=0),
+        nodes=all_nodes()[:2],
+    )
+    rb.writing_to(0).extend(torch.cat([episode(name, 0, 5, 5) for name in range(2)]))
+    rb.writing_to(1).extend(torch.cat([episode(name, 0, 5, 5) for name in range(2, 6)]))
+    first, state = rb.sample(6), rb.state_dict()
+    # The shard's own actor is a process that has imported torch already.
+    task = rb._cluster.actors[0].__ray_call__.remote(lambda _, handle: handle.sample(6).to_dict(), rb)
+    names = [first["name"], ray.get(task)["name"], rb.sample(6)["name"]]
+    assert torch.cat(names).sort().values.tolist() == [name for name in range(6) for _ in range(3)]
+    assert not rb.can_sample(3)
+    rb.load_state_dict(state)
+    assert torch.cat([first, rb.sample(12)])["name"].unique().tolist() == list(range(6))
+    rb.close()
 
 
 def test_uniform_draws_of_ragged_rows_follow_the_shards_sizes(tmp_path):
@@ -246,7 +268,7 @@ def test_a_restarted_actor_has_its_rows(rb):
 
 
 def test_a_silent_shard_is_left_out_until_it_answers(rb, monkeypatch):
-    monkeypatch.setattr(rb._shards, "_timeout", 3.0)
+    monkeypatch.setattr(rb._cluster, "_timeout", 3.0)
     pid = actor_pid(rb, 1)
     os.kill(pid, signal.SIGSTOP)
     try:
@@ -265,7 +287,7 @@ def test_workers_write_to_their_own_node_and_a_lost_node_costs_only_its_rows(rb,
         n_step=3,
         gamma=0.5,
     )
-    directories = [Path(each) for each in steps._shards._directories]
+    directories = [Path(each) for each in steps._cluster._directories]
     collector = RayCollector(
         lambda: GymEnv("CartPole-v1"), frames_per_batch=40, num_collectors=2, replay_buffer=steps, sync=True
     )

@@ -1,30 +1,44 @@
 """Real shards in this process, so that a test chooses what happens between two calls. Ray is not started."""
 
+import functools
+import tempfile
+from collections import Counter
+
 import pytest
 import torch
+from scipy.stats import chisquare
 from tensordict import TensorDict
 
 from rlrs.data import (
     LazyTensorStorage,
     ListStorage,
+    NothingToSampleError,
+    PrioritizedSliceSampler,
+    RandomSampler,
+    RateLimitedReplayBuffer,
+    RateLimiter,
     ReplayBuffer,
+    SamplerWithoutReplacement,
+    SliceSampler,
+    SliceSamplerWithoutReplacement,
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
+from tests.data.replay.rows import episode
 
 _buffer = pytest.importorskip("rlrs.integrations.ray._buffer", exc_type=ModuleNotFoundError)
 
+from rlrs.integrations.ray._cluster import Cluster  # noqa: E402
 from rlrs.integrations.ray._shard import Shard  # noqa: E402
-from rlrs.integrations.ray._table import ShardedTable  # noqa: E402
 
 
-class InProcess(ShardedTable):
+class InProcess(Cluster):
     def __init__(self, blank, nodes, scratch_dir, options, timeout):
-        self.nodes, self.shard_capacity, self.capacity = nodes, blank.capacity, blank.capacity * len(nodes)
-        self._settings, self.local, self.silent = blank.settings(), {}, None
-        self.shards = [Shard(str(scratch_dir / node)) for node in nodes]
+        self.nodes, self.shard_capacity, self.settings = nodes, blank.capacity, blank.settings()
+        self.shards, self.silent = [Shard(str(scratch_dir / node)) for node in nodes], None
+        self.local = {}
         for shard in self.shards:
-            shard.create(blank.capacity, blank.to_bytes(None))
+            shard.create(blank.capacity, blank.table.to_bytes(None))
 
     def live(self):
         return [at for at in range(len(self.nodes)) if at != self.silent]
@@ -35,6 +49,9 @@ class InProcess(ShardedTable):
     def ask(self, requests):
         return {at: self.write(at, *request) for at, request in requests.items() if at in self.live()}
 
+    def on_checkpoint(self, method, sources, *arguments):
+        return [self.write(at, method, source, *arguments) for at, source in enumerate(sources)]
+
     def close(self):
         pass
 
@@ -43,9 +60,9 @@ class InProcess(ShardedTable):
 def sharded(monkeypatch, tmp_path):
     monkeypatch.setattr(_buffer, "connect", lambda config: None)
     monkeypatch.setattr(_buffer, "_choose_nodes", lambda nodes: ["a", "b"])
-    monkeypatch.setattr(_buffer, "ShardedTable", InProcess)
-    return lambda cls, storage=LazyTensorStorage, **kwargs: _buffer.RayReplayBuffer(
-        replay_buffer_cls=cls, storage=storage(20), scratch_dir=tmp_path, **kwargs
+    monkeypatch.setattr(_buffer, "Cluster", InProcess)
+    return lambda cls, storage=LazyTensorStorage, size=20, **kwargs: _buffer.RayReplayBuffer(
+        replay_buffer_cls=cls, storage=storage(size), scratch_dir=tempfile.mkdtemp(dir=tmp_path), **kwargs
     )
 
 
@@ -60,8 +77,8 @@ def test_an_episode_that_comes_back_to_a_shard_is_not_linked_over_the_gap(sharde
     rb = sharded(TensorDictReplayBuffer, n_step=2, gamma=0.5)
     for start in (0, 4, 8):
         index = rb.extend(steps(start, start + 4))
-        rb._shards.silent = int(index[0]) // 20
-    rb._shards.silent = None
+        rb._cluster.silent = int(index[0]) // 20
+    rb._cluster.silent = None
     assert sorted(rb.shard_lengths()) == [4, 8]
     batch = rb.sample(500)
     assert torch.equal(batch["next", "x"], batch["x"] + 2)
@@ -72,15 +89,17 @@ def test_weights_hold_when_the_least_priority_changes_just_after_a_draw(sharded)
     rb = sharded(TensorDictPrioritizedReplayBuffer, alpha=1.0, beta=1.0)
     for shard in range(2):
         rb.writing_to(shard).extend(steps(2 * shard, 2 * shard + 2), priority=torch.tensor([1.0, 8.0]))
-    shard = rb._shards.shards[0]
+    shard = rb._cluster.shards[0]
 
-    def port_then_update(*arguments):
-        del shard.port
-        drawn = shard.port(*arguments)
-        rb.update_priority([0], [0.25])
-        return drawn
+    def update_then_look():
+        if shard.state.calls == 2:  # The first is the buffer's, and the second comes before the draw.
+            del shard.state
+            rb.update_priority([0], [0.25])
+        else:
+            shard.state.calls += 1
+        return Shard.state(shard)
 
-    shard.port = port_then_update
+    shard.state, update_then_look.calls = update_then_look, 0
     batch = rb.sample(200)
     assert rb.sampler.priorities[0] == 0.25
     equals = batch[batch["x"] % 2 == 1]
@@ -145,7 +164,7 @@ def test_an_alpha_too_large_for_one_shard_changes_none(sharded):
     rb.update_priority([20], [1e20])
     with pytest.raises(ValueError, match="too large"):
         rb.sampler.alpha = 2.0
-    assert [state.priorities[0] for state in rb._shards.states().values()] == [1.0, 1.0]
+    assert [state.priorities[0] for state in rb._cluster.states().values()] == [1.0, 1.0]
 
 
 @pytest.mark.parametrize("options", [{}, {"n_step": 2, "gamma": 0.5}])
@@ -166,3 +185,186 @@ def test_heterogeneous_rows_that_one_shard_refuses_replace_none(sharded):
     with pytest.raises(Exception, match="pickle"):
         rb[[0, 20]] = [{"text": "new"}, {"text": (each for each in "")}]
     assert [rb[0], rb[20]] == [{"text": "first"}, {"text": "second"}]
+
+
+def with_episodes(rb, *lengths, priority=None):
+    """Each shard gets episodes of these lengths, which are named in turn."""
+    names = iter(range(1000))
+    for shard, own in enumerate(lengths):
+        handle = rb.writing_to(shard) if isinstance(rb, _buffer.RayReplayBuffer) else rb
+        for length in own:
+            rows = episode(next(names), 0, length, length)
+            handle.extend(rows, priority=priority and priority(rows))
+    return rb
+
+
+# In the first, most rows start a slice. In the second so few do that the shards must look at all of them.
+@pytest.mark.parametrize("lengths", [([4, 3, 3, 3, 3], [9]), ([4, *[3] * 60], [5, 3])])
+@pytest.mark.parametrize("by_priority", [False, True])
+def test_every_slice_has_the_chance_that_it_has_in_one_table(sharded, lengths, by_priority):
+    torch.manual_seed(0)
+    priority = (lambda rows: 1.0 + rows["t"] + 2 * (rows["name"] == 0)) if by_priority else None
+    sampler = (
+        PrioritizedSliceSampler(200, 1.0, 1.0, slice_len=4) if by_priority else SliceSampler(slice_len=4)
+    )
+    rb = with_episodes(
+        sharded(TensorDictReplayBuffer, size=200, sampler=sampler), *lengths, priority=priority
+    )
+    slices = torch.cat([rb.sample(400) for _ in range(30)]).view(-1, 4)
+    assert torch.equal(slices["obs"][:, 1:], slices["next", "obs"][:, :-1])
+    assert slices["next", "truncated"][..., 0].sum(0).tolist() == [0, 0, 0, 3000]
+    starts = [(name, t) for name, n in enumerate([*lengths[0], *lengths[1]]) for t in range(n - 3)]
+    mass = torch.tensor([1.0 + t + 2 * (name == 0) if by_priority else 1.0 for name, t in starts]).double()
+    drawn = Counter(zip(slices["name"][:, 0].tolist(), slices["t"][:, 0].tolist(), strict=True))
+    assert chisquare([drawn[start] for start in starts], mass / mass.sum() * 3000).pvalue > 1e-3
+    if by_priority:
+        torch.testing.assert_close(slices["priority_weight"][:, 3], 1 / priority(slices[:, 0]))
+
+
+@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
+@pytest.mark.parametrize("cls", [ReplayBuffer, TensorDictReplayBuffer])
+@pytest.mark.parametrize("options", [{}, {"pad_output": True}, {"output_layout": "batch_time"}])
+def test_slices_look_as_those_of_one_table(sharded, storage, cls, options):
+    sampler = functools.partial(
+        SliceSamplerWithoutReplacement, num_slices=4, strict_length=False, shuffle=False, **options
+    )
+    buffers = sharded(cls, storage, sampler=sampler()), cls(storage=storage(20), sampler=sampler())
+    (ours, info), (one, expected) = (with_episodes(rb, [3, 1], [2, 3]).sample(12, True) for rb in buffers)
+    assert (ours.shape, ours.names, set(info)) == (one.shape, one.names, set(expected))
+    assert set(ours.keys(True, True)) == set(one.keys(True, True))
+    assert (ours.exclude("index") == one.exclude("index")).all()
+    assert all(torch.equal(info[key], expected[key]) for key in info if key != "index")
+
+
+def test_short_slices_stay_whole_when_they_are_shuffled(sharded):
+    rb = sharded(TensorDictReplayBuffer, sampler=SliceSampler(slice_len=3, strict_length=False))
+    batch = with_episodes(rb, [1, 3], [2]).sample(300)
+    ends = batch["next", "truncated"].flatten().nonzero().flatten() + 1
+    assert {tuple(part.flatten().tolist()) for part in batch["obs"].tensor_split(ends[:-1])} == {
+        (0,),
+        (1000, 1001, 1002),
+        (2000, 2001),
+    }
+
+
+def test_without_a_slice_to_draw_the_error_says_why(sharded):
+    rb = with_episodes(sharded(ReplayBuffer, sampler=SliceSampler(slice_len=4)), [3], [3])
+    assert not rb.can_sample(4)
+    with pytest.raises(NothingToSampleError, match="longest stored episode has 3"):
+        rb.sample(4)
+
+
+def three_and_seven(rb):
+    rb.writing_to(0).extend(steps(0, 3))
+    rb.writing_to(1).extend(steps(3, 10))
+    return rb
+
+
+@pytest.mark.parametrize(("drop_last", "sizes"), [(False, [4, 4, 2]), (True, [4, 4])])
+def test_an_epoch_gives_each_row_of_each_shard_once_in_any_order(sharded, drop_last, sizes):
+    torch.manual_seed(0)
+    sampler = SamplerWithoutReplacement(drop_last=drop_last)
+    rb, firsts = three_and_seven(sharded(TensorDictReplayBuffer, sampler=sampler, batch_size=4)), Counter()
+    for number in range(150):
+        batches = list(rb) if number % 2 else [rb.sample() for _ in sizes]
+        drawn = torch.cat(batches)["x"].tolist()
+        assert ([len(batch) for batch in batches], len(set(drawn)), sampler.ran_out) == (
+            sizes,
+            sum(sizes),
+            True,
+        )
+        firsts.update(drawn[:1])
+    assert chisquare([firsts[x] for x in range(10)]).pvalue > 1e-3
+
+
+def test_two_samplers_that_both_find_an_epoch_ended_begin_one(sharded):
+    rb = three_and_seven(sharded(TensorDictReplayBuffer, sampler=SamplerWithoutReplacement(shuffle=False)))
+    other, cluster, drawn = rb.writing_to(0), rb._cluster, []
+
+    def look_and_be_overtaken():
+        del cluster.states
+        states = cluster.states()
+        drawn.append(other.sample(5))
+        return states
+
+    cluster.states = look_and_be_overtaken
+    drawn.append(rb.sample(5))
+    assert torch.cat(drawn)["x"].tolist() == list(range(10))
+
+
+def test_an_epoch_of_slices_has_one_of_each_episode(sharded):
+    sampler = SliceSamplerWithoutReplacement(slice_len=2)
+    rb = with_episodes(sharded(ReplayBuffer, sampler=sampler, batch_size=4), [5, 1, 2], [3, 4, 2])
+    for _ in range(3):
+        assert sorted(torch.cat(list(rb))["name"][::2].tolist()) == [0, 2, 3, 4, 5]
+
+
+def test_a_rate_limiter_counts_over_all_shards(sharded):
+    rb = sharded(ReplayBuffer, rate_limiter=RateLimiter(2, min_size=6, slack=4))
+    rb.writing_to(0).extend(steps(0, 3))
+    assert not rb.can_sample(1)
+    rb.writing_to(1).extend(steps(3, 10))
+    with pytest.raises(TimeoutError):
+        rb.writing_to(0).extend(steps(10, 11), timeout=0)
+    rb.sample(12)
+    assert rb.can_sample(1)
+    rb.sample(1)
+    assert not rb.can_sample(1)
+    rb.writing_to(0).extend(steps(10, 11), timeout=0)
+    assert rb.can_sample(1)
+
+
+def test_a_cap_counts_over_all_shards(sharded):
+    rb = three_and_seven(sharded(RateLimitedReplayBuffer, samples_per_insert=1.5))
+    rb.sample(8), rb.writing_to(1).sample(7)
+    with pytest.raises(NothingToSampleError, match="each of the 10 written"):
+        rb.sample(1)
+
+
+@pytest.mark.parametrize("how", ["state_dict", "dumps"])
+def test_a_checkpoint_goes_on_with_the_same_batches(sharded, how, tmp_path):
+    rb, restored = (
+        sharded(
+            ReplayBuffer, sampler=SamplerWithoutReplacement(), generator=torch.Generator().manual_seed(seed)
+        )
+        for seed in range(2)
+    )
+    three_and_seven(rb).sample(4)
+    if how == "dumps":
+        rb.dumps(tmp_path / "saved")
+        restored.loads(tmp_path / "saved")
+    else:
+        torch.save(rb.state_dict(), tmp_path / "saved")
+        restored.load_state_dict(torch.load(tmp_path / "saved"))
+    assert [restored.sample(4)["x"].tolist() for _ in range(5)] == [
+        rb.sample(4)["x"].tolist() for _ in range(5)
+    ]
+
+
+def test_a_state_that_does_not_fit_the_shards_changes_none(sharded):
+    rb = three_and_seven(sharded(ReplayBuffer))
+    state, local = rb.state_dict(), ReplayBuffer(storage=LazyTensorStorage(20))
+    rb.writing_to(0).extend(steps(10, 11))
+    cut = state | {"table": [state["table"][0], state["table"][1][:-4096]]}
+    for target, given in [
+        (rb, local.state_dict()),
+        (rb, state | {"table": state["table"][:1]}),
+        (local, state),
+        (rb, cut),
+    ]:
+        with pytest.raises(ValueError, match=r"shards|damaged"):
+            target.load_state_dict(given)
+    assert rb.shard_lengths() == [4, 7]
+
+
+def test_what_the_shards_lack_is_refused(sharded):
+    class Sorted(RandomSampler):
+        def sample(self, storage, batch_size):
+            return torch.arange(batch_size), {}
+
+    with pytest.raises(NotImplementedError, match="methods of your own"):
+        sharded(ReplayBuffer, sampler=Sorted())
+    with pytest.raises(NotImplementedError, match="prefetch"):
+        sharded(ReplayBuffer, sampler=SamplerWithoutReplacement(), prefetch=2, batch_size=2)
+    with pytest.raises(NotImplementedError, match="keeps the storage"):
+        sharded(ReplayBuffer).set_sampler(RandomSampler())

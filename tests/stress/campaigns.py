@@ -71,7 +71,7 @@ def test_1024_writers_hold_seats_at_once(tally):
                     time.sleep(600)
                 os._exit(1)
         assert rb.wait_until_sampleable(1024, timeout=120)
-        tally["live writers"] = json.loads(rb._table.summary())["live_writers"]
+        tally["live writers"] = json.loads(rb.storage._table.summary())["live_writers"]
         assert tally["live writers"] == 1024
     finally:
         for child in children:
@@ -93,7 +93,7 @@ def strike(chance, longest, function, *args):
 
 
 def check(kind, rb):
-    assert json.loads(rb._table.verify())["faults"] == []
+    assert json.loads(rb.storage._table.verify())["faults"] == []
     kind.check(rb[:])
 
 

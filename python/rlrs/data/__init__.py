@@ -24,6 +24,7 @@ from rlrs.data.replay_buffers import (
     TensorDictReplayBuffer,
     TensorDictRoundRobinWriter,
     TensorStorage,
+    Writer,
 )
 from rlrs.data.tensor_specs import (
     Binary,
@@ -74,4 +75,5 @@ __all__ = [
     "TensorSpec",
     "TensorStorage",
     "Unbounded",
+    "Writer",
 ]

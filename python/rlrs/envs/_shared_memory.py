@@ -7,7 +7,6 @@ import fcntl
 import math
 import mmap
 import os
-import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from rlrs._core import memory_file
 from rlrs.envs._frames import Frame, Key
 
 _CACHE_LINE = 64
@@ -52,14 +52,6 @@ class Layout:
         return arrays
 
 
-def _anonymous_file() -> int:
-    """A file with no name, which is freed with its last user. /dev/shm is too small in containers."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("rlrs")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
 class Block:
     """Memory that knows whether anything still uses it, so that it can be reused without page faults."""
 
@@ -76,7 +68,7 @@ class Block:
 
     @classmethod
     def shared(cls, size: int) -> Block:
-        descriptor = _anonymous_file()
+        descriptor = memory_file()
         os.ftruncate(descriptor, max(size, 1))
         return cls(size, descriptor)
 

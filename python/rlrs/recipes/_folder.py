@@ -75,7 +75,7 @@ def as_json(values: dict[str, Any], indent: int | None = None) -> str:
 def has_rows(directory: Path) -> bool:
     """Whether a row was ever written to a table there. One that cannot be read may have rows."""
     try:
-        return (directory / FILE_NAME).exists() and Table.open(directory, False)[0].written() > 0
+        return (directory / FILE_NAME).exists() and Table.open(directory, False)[0].counts()[1] > 0
     except DamagedTableError:
         return True
 

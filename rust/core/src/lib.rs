@@ -35,7 +35,6 @@ macro_rules! fail_point {
 mod buffer;
 mod error;
 mod fork;
-mod limiter;
 mod memory;
 mod os;
 mod random;
@@ -54,7 +53,6 @@ mod sync {
 
 pub use buffer::{Buffer, afford};
 pub use error::{Contention, Error, NoRow, NothingToDraw, Result};
-pub use limiter::RateLimiter;
 pub use sample::{Batch, Collation, Destination, FrameStacks, Lease, Order, Recipe, Request, Slicing, Steps};
 pub use table::{
     Episodes, FILE_NAME, FORMAT_VERSION, Field, LANES, Lane, MAX_CAPACITY, Priorities, Progress, Reduction,

@@ -43,10 +43,7 @@ pub fn detached<T: Send>(py: Python, action: impl FnOnce() -> rlrs_core::Result<
     py.detach(action).map_err(exception)
 }
 
-pub fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> PyResult<T> {
-    serde_json::from_str(text).map_err(|error| PyValueError::new_err(format!("Bad option: {error}")))
-}
-
+/// For reports that the command prints.
 pub fn to_json(value: &impl serde::Serialize) -> PyResult<String> {
     serde_json::to_string(value).map_err(|error| PyValueError::new_err(error.to_string()))
 }

@@ -6,6 +6,7 @@ mod codec;
 mod dlpack;
 mod errors;
 mod flatten;
+mod options;
 mod owners;
 mod port;
 mod returns;
@@ -32,6 +33,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<table::Table>()?;
     module.add_function(wrap_pyfunction!(capture::layouts, module)?)?;
     module.add_function(wrap_pyfunction!(port::require_rows, module)?)?;
+    module.add_function(wrap_pyfunction!(table::memory_file, module)?)?;
     module.add_function(wrap_pyfunction!(returns::estimate, module)?)?;
     Ok(())
 }

@@ -5,30 +5,23 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use pyo3::{IntoPyObjectExt, intern};
 use rlrs_core::row::{Array, Flat, MAX_BATCH, Number, Path, Value};
-use rlrs_core::{Batch, Collation, Order, Origin, Recipe, Request, WriteOptions, Writer, afford};
+use rlrs_core::{Batch, Collation, Order, Origin, Recipe, Request, Writer, afford};
 
 use crate::build::Builder;
 use crate::codec::Codec;
-use crate::errors::{detached, exception, from_json};
+use crate::errors::{detached, exception};
 use crate::flatten::{Flattener, destination};
+use crate::options::{KeyPath, Options};
 use crate::owners::Owners;
 use crate::table::Table;
-
-#[derive(Default, serde::Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Options {
-    write: WriteOptions,
-    recipe: Recipe,
-    numpy: bool,
-    allow_pickle: bool,
-    /// The buffer adds `index` and its like to batches, so they are not stored.
-    own_keys: bool,
-}
 
 #[pyclass(frozen, module = "rlrs._core")]
 pub struct Port {
     writer: Writer,
-    options: Options,
+    /// The buffer adds `index` and its like to batches, so they are not stored.
+    own_keys: bool,
+    numpy: bool,
+    allow_pickle: bool,
     heterogeneous: bool,
     codec: Py<Codec>,
     device: Py<PyAny>,
@@ -68,7 +61,7 @@ fn collation(layout: Option<Layout>) -> PyResult<Collation> {
 
 impl Port {
     fn builder<'py>(&self, py: Python<'py>) -> Builder<'_, 'py> {
-        let Options { numpy, allow_pickle, .. } = self.options;
+        let Self { numpy, allow_pickle, .. } = *self;
         Builder { py, codec: self.codec.get(), numpy, allow_pickle, device: &self.device }
     }
 
@@ -83,9 +76,9 @@ impl Port {
         match rows.cast::<PyList>() {
             Ok(list) if batch_dims > 0 => {
                 require_rows(list.len() as u128)?;
-                list.iter().map(|row| flattener.flatten(&row, 0, self.options.own_keys)).collect()
+                list.iter().map(|row| flattener.flatten(&row, 0, self.own_keys)).collect()
             }
-            _ => Ok(vec![flattener.flatten(rows, batch_dims, self.options.own_keys)?]),
+            _ => Ok(vec![flattener.flatten(rows, batch_dims, self.own_keys)?]),
         }
     }
 
@@ -127,7 +120,7 @@ impl Port {
             return detached(py, || action(request))?.map(|batch| self.deliver(py, batch, build)).transpose();
         };
         let mut owners = Owners::new();
-        let into = Some(destination(self.codec.get(), &mut owners, out, self.options.own_keys)?);
+        let into = Some(destination(self.codec.get(), &mut owners, out, self.own_keys)?);
         let batch = detached(py, || action(Request { into, ..request }))?;
         batch.map(|batch| self.deliver(py, batch, |_, _| Ok(out.clone()))).transpose()
     }
@@ -141,18 +134,17 @@ impl Port {
     fn new(
         table: &Table,
         codec: Py<Codec>,
-        options: &str,
+        options: Options,
         device: Py<PyAny>,
         after: Option<&Self>,
     ) -> PyResult<Self> {
-        let options: Options = from_json(options)?;
-        let write = WriteOptions { recipe: options.recipe.clone(), ..options.write.clone() };
+        let Options { own_keys, numpy, allow_pickle, .. } = options;
         let writer = match after {
-            Some(port) => port.writer.with(write),
-            None => Writer::new(table.engine.clone(), write),
+            Some(port) => port.writer.with(options.into()),
+            None => Writer::new(table.engine.clone(), options.into()),
         };
         let heterogeneous = table.engine.settings().map_err(exception)?.heterogeneous;
-        Ok(Self { writer, options, heterogeneous, codec, device })
+        Ok(Self { writer, own_keys, numpy, allow_pickle, heterogeneous, codec, device })
     }
 
     /// Returns the slots: one number if `batch_dims` is zero.
@@ -218,19 +210,36 @@ impl Port {
         let values = flattener.priorities(priority, slots.len())?;
         let generations =
             generation.map(|generation| flattener.integers(generation, "generation")).transpose()?;
-        let reduction = self.options.write.reduction;
+        let reduction = self.writer.options.reduction;
         detached(index.py(), || {
             self.writer.table().update_priorities(&slots, generations.as_deref(), values, reduction)
         })
     }
 
+    /// One priority for each of `rows` rows, unless an update would refuse them.
+    fn check_priorities<'py>(
+        &self,
+        priority: &Bound<'py, PyAny>,
+        rows: usize,
+    ) -> PyResult<Bound<'py, numpy::PyArray1<f32>>> {
+        let values = Flattener::new(self.codec.get(), &Owners::new()).priorities(priority, rows)?;
+        let checked = self.writer.table().check_priorities(values, rows, self.writer.options.reduction);
+        Ok(numpy::PyArray1::from_vec(priority.py(), checked.map_err(exception)?))
+    }
+
+    fn survey(&self, py: Python, probes: Option<usize>, seed: u64) -> PyResult<f64> {
+        let recipe = &self.writer.options.recipe;
+        let len = recipe.slices.as_ref().and_then(|slices| slices.slice_len).unwrap_or(1);
+        detached(py, || self.writer.table().survey(recipe, len, probes, seed))
+    }
+
     /// Raises unless a batch could be gathered into `out`.
     fn check_destination(&self, out: &Bound<PyAny>) -> PyResult<()> {
-        destination(self.codec.get(), &mut Owners::new(), out, self.options.own_keys).map(drop)
+        destination(self.codec.get(), &mut Owners::new(), out, self.own_keys).map(drop)
     }
 
     fn can_sample(&self, py: Python, size: usize) -> PyResult<bool> {
-        detached(py, || self.writer.table().can_sample(&self.options.recipe, size))
+        detached(py, || self.writer.table().can_sample(&self.writer.options.recipe, size))
     }
 
     /// None if `epoch` has ended. With `count`, the rows count as sampled.
@@ -249,9 +258,10 @@ impl Port {
         let request =
             Request { size, seed, beta, epoch, collation: collation(layout)?, ..Request::default() };
         self.gather(py, request, out, |request| {
-            let batch = self.writer.table().sample(&self.options.recipe, request)?;
+            let batch = self.writer.table().sample(&self.writer.options.recipe, request)?;
             if let Some(batch) = batch.as_ref().filter(|_| count) {
-                self.writer.table().count_sampled(batch.index.shape.iter().product::<usize>() as i64);
+                let rows = batch.index.shape.iter().product::<usize>();
+                self.writer.table().count_sampled(rows as i64, f64::INFINITY)?;
             }
             Ok(batch)
         })
@@ -266,12 +276,12 @@ impl Port {
         transitions: bool,
         layout: Option<Layout<'py>>,
         out: Option<&Bound<'py, PyAny>>,
-        only: Option<&str>,
+        only: Option<KeyPath>,
     ) -> PyResult<Option<Drawn<'py>>> {
         let slots = Flattener::new(self.codec.get(), &Owners::new()).integers(index, "index")?;
-        let only: Option<Path> = only.map(from_json).transpose()?;
-        let steps = if transitions { self.options.recipe.steps.clone() } else { Default::default() };
-        let generations = transitions && matches!(self.options.recipe.order, Order::Prioritized);
+        let only = only.map(Path::from);
+        let steps = if transitions { self.writer.options.recipe.steps.clone() } else { Default::default() };
+        let generations = transitions && matches!(self.writer.options.recipe.order, Order::Prioritized);
         let request = Request { collation: collation(layout)?, only, generations, ..Request::default() };
         let recipe = Recipe { steps, ..Recipe::default() };
         self.gather(index.py(), request, out, |request| {

@@ -1,15 +1,16 @@
 //! The table itself: its life, its counters and its checkpoints. Rows go through a `Port`.
 
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
-use rlrs_core::{RateLimiter, Table as Engine};
+use pyo3::types::{PyBytes, PyDict, PyTuple};
+use rlrs_core::Table as Engine;
 
-use crate::errors::{detached, exception, from_json, to_json};
+use crate::errors::{detached, exception, to_json};
+use crate::options::{self, Settings, links_tuple, path_tuple};
 use crate::views::view_body;
 
 #[pyclass(frozen, weakref, module = "rlrs._core")]
@@ -23,8 +24,10 @@ fn unnamed(engine: Arc<Engine>) -> Table {
     Table { engine, directory: None }
 }
 
-fn limiter((samples_per_insert, min_size, slack): (f64, u64, f64)) -> RateLimiter {
-    RateLimiter { samples_per_insert, min_size, slack }
+/// The descriptor of a new file in anonymous shared memory, which the caller must close.
+#[pyfunction]
+pub fn memory_file() -> PyResult<i32> {
+    rlrs_core::memory_file().map(IntoRawFd::into_raw_fd).map_err(exception)
 }
 
 /// A sampler's hold on one of a table's epochs.
@@ -45,7 +48,7 @@ impl Lease {
     }
 
     #[getter]
-    fn lane(&self) -> usize {
+    fn number(&self) -> usize {
         self.0.lane.index()
     }
 
@@ -75,10 +78,15 @@ impl Table {
     }
 
     #[staticmethod]
-    #[pyo3(signature = (capacity, directory, replace, settings="{}"))]
-    fn in_directory(capacity: u64, directory: PathBuf, replace: bool, settings: &str) -> PyResult<Self> {
-        let engine =
-            Engine::in_directory(capacity, from_json(settings)?, &directory, replace).map_err(exception)?;
+    #[pyo3(signature = (capacity, directory, replace, settings=None))]
+    fn in_directory(
+        capacity: u64,
+        directory: PathBuf,
+        replace: bool,
+        settings: Option<Settings>,
+    ) -> PyResult<Self> {
+        let settings = settings.map(TryInto::try_into).transpose()?.unwrap_or_default();
+        let engine = Engine::in_directory(capacity, settings, &directory, replace).map_err(exception)?;
         Ok(Self { engine, directory: Some(directory) })
     }
 
@@ -102,14 +110,14 @@ impl Table {
     }
 
     fn to_bytes<'py>(&self, py: Python<'py>, notes: Option<&str>) -> PyResult<Bound<'py, PyBytes>> {
-        let notes = notes.map(from_json).transpose()?;
+        let notes = notes.map(options::notes).transpose()?;
         let checkpoint = detached(py, || self.engine.checkpoint(notes))?;
         let file = checkpoint.file();
         PyBytes::new_with(py, file.metadata()?.len() as usize, |bytes| Ok(file.read_exact_at(bytes, 0)?))
     }
 
     fn save(&self, py: Python, directory: PathBuf, notes: &str) -> PyResult<()> {
-        let notes = from_json(notes)?;
+        let notes = options::notes(notes)?;
         detached(py, || self.engine.save(&directory, notes))
     }
 
@@ -117,7 +125,6 @@ impl Table {
         detached(py, || self.engine.imitate(&source.engine))
     }
 
-    #[pyo3(signature = (checkpoint, lanes=[0, 0]))]
     fn restore(&self, py: Python, checkpoint: &Self, lanes: [usize; 2]) -> PyResult<()> {
         detached(py, || self.engine.restore(&checkpoint.engine, lanes.map(Into::into)))
     }
@@ -152,33 +159,49 @@ impl Table {
         self.engine.origin()
     }
 
-    /// Whether the first write has fixed the rows' form.
-    fn is_sealed(&self) -> PyResult<bool> {
-        Ok(self.engine.fields().map_err(exception)?.is_some())
+    #[getter]
+    fn heterogeneous(&self) -> PyResult<bool> {
+        Ok(self.engine.settings().map_err(exception)?.heterogeneous)
+    }
+
+    fn cursor(&self) -> PyResult<usize> {
+        self.engine.cursor().map_err(exception)
+    }
+
+    /// -1 where a slot has no row.
+    fn generations<'py>(
+        &self,
+        py: Python<'py>,
+        slots: Vec<i64>,
+    ) -> PyResult<Bound<'py, numpy::PyArray1<i64>>> {
+        let found = self.engine.generations(&slots).map_err(exception)?;
+        Ok(numpy::PyArray1::from_iter(py, found.into_iter().map(|each| each.map_or(-1, |each| each as i64))))
     }
 
     fn used(&self) -> PyResult<usize> {
         self.engine.used().map_err(exception)
     }
 
-    fn written(&self) -> u64 {
-        self.engine.written()
-    }
-
-    fn sampled(&self) -> u64 {
-        self.engine.sampled()
+    /// The rows stored, written and sampled, and whether a sampler is starved.
+    fn counts(&self, py: Python) -> PyResult<(u64, u64, u64, bool)> {
+        Ok((self.len(py)?, self.engine.written(), self.engine.sampled(), self.engine.is_starved()))
     }
 
     fn holds_pickles(&self) -> bool {
         self.engine.holds_pickles()
     }
 
-    fn settings(&self) -> PyResult<String> {
-        to_json(&self.engine.settings().map_err(exception)?)
+    /// The fields of `Settings`, in order.
+    fn settings<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        // In this order, settings that count as sealed are the final ones.
+        let sealed = self.engine.fields().map_err(exception)?.is_some();
+        let own = self.engine.settings().map_err(exception)?;
+        let links = own.episodes.as_ref().map(|links| links_tuple(py, links)).transpose()?;
+        (own.heterogeneous, own.max_bytes, links, own.notes.to_string(), sealed).into_pyobject(py)
     }
 
-    fn configure(&self, settings: &str) -> PyResult<bool> {
-        self.engine.configure(from_json(settings)?).map_err(exception)
+    fn configure(&self, settings: Settings) -> PyResult<bool> {
+        self.engine.configure(settings.try_into()?).map_err(exception)
     }
 
     fn summary(&self, py: Python) -> PyResult<String> {
@@ -205,10 +228,14 @@ impl Table {
         Ok(numpy::PyArray1::from_vec(py, detached(py, || self.engine.all_priorities())?))
     }
 
-    /// The size of a lane's epoch, and how many of its slots are left.
-    fn progress(&self, lane: usize) -> (usize, usize) {
+    /// The id and the size of a lane's epoch, and how many of its slots are left.
+    fn progress(&self, lane: usize) -> (u32, usize, usize) {
         let progress = self.engine.progress(lane.into());
-        (progress.size, progress.left)
+        (progress.id, progress.size, progress.left)
+    }
+
+    fn begin_epoch(&self, lane: usize, ended: u32, key: u64) -> PyResult<()> {
+        self.engine.begin_epoch(lane.into(), ended, key).map_err(exception)
     }
 
     fn join_epoch(&self, lane: usize, key: u64, needed: usize, worker: Option<usize>) -> PyResult<u32> {
@@ -223,28 +250,27 @@ impl Table {
         self.engine.rewind(lane.into(), bookmark).map_err(exception)
     }
 
-    fn may_write(&self, py: Python, limits: (f64, u64, f64)) -> PyResult<bool> {
-        self.query(py, || limiter(limits).may_write(&self.engine))
-    }
-
-    fn may_sample(&self, py: Python, limits: (f64, u64, f64)) -> PyResult<bool> {
-        self.query(py, || limiter(limits).may_sample(&self.engine))
-    }
-
     fn starve(&self) -> PyResult<()> {
         self.engine.starve().map_err(exception)
     }
 
-    fn reserve_samples(&self, rows: u64, samples_per_insert: f64) -> PyResult<bool> {
-        self.engine.reserve_samples(rows, samples_per_insert).map_err(exception)
+    fn count_sampled(&self, rows: i64, most: f64) -> PyResult<bool> {
+        self.engine.count_sampled(rows, most).map_err(exception)
     }
 
-    fn count_sampled(&self, rows: i64) {
-        self.engine.count_sampled(rows);
+    fn count_written(&self, rows: u64) -> PyResult<()> {
+        self.engine.count_written(rows).map_err(exception)
     }
 
-    /// The fields as JSON, and the bytes in which their offsets count. None before the first write.
-    fn body<'py>(&self, py: Python<'py>) -> PyResult<Option<(String, Bound<'py, PyAny>)>> {
-        view_body(py, &self.engine)?.map(|(fields, bytes)| Ok((to_json(&fields)?, bytes))).transpose()
+    /// The dtype, shape, width, offset and stride of each field that every row stores, by path, and the bytes in
+    /// which the offsets count. None before the first write.
+    fn body<'py>(&self, py: Python<'py>) -> PyResult<Option<(Bound<'py, PyDict>, Bound<'py, PyAny>)>> {
+        let Some((fields, bytes)) = view_body(py, &self.engine)? else { return Ok(None) };
+        let places = PyDict::new(py);
+        for field in fields.iter().filter(|field| field.follows.is_none()) {
+            let place = (field.dtype.name(), &field.shape, field.width, field.offset, field.stride);
+            places.set_item(path_tuple(py, &field.path)?, place)?;
+        }
+        Ok(Some((places, bytes)))
     }
 }

@@ -156,7 +156,7 @@ class File:
     """A table's file, read without the engine."""
 
     def __init__(self, rb):
-        self.table = rb._table
+        self.table = rb.storage._table
         self.header = np.frombuffer(mmap.mmap(self.table.fileno(), HEADER_LEN), np.uint64)
 
     def head(self):
@@ -296,7 +296,7 @@ class Campaign:
         self.counts["kills" if kill else "stops"] += 1
 
     def len_is_exact(self):
-        return len(self.rb) == json.loads(self.rb._table.summary())["rows"]
+        return len(self.rb) == json.loads(self.rb.storage._table.summary())["rows"]
 
     def audit(self):
         """Every row is whole, and every acknowledged row is there unless the head is a lap past it."""
@@ -334,7 +334,7 @@ class Campaign:
         return self.counts
 
     def check_rows(self, rb):
-        assert json.loads(rb._table.verify())["faults"] == []
+        assert json.loads(rb.storage._table.verify())["faults"] == []
         if len(rb):
             self.kind.check(rb[:])
 
@@ -342,7 +342,7 @@ class Campaign:
         rb, kind = self.rb, self.kind
         assert self.len_is_exact(), "len is not exact"
         self.check_rows(rb)
-        whole = json.loads(rb._table.verify())["rows"]
+        whole = json.loads(rb.storage._table.verify())["rows"]
         assert whole == (~rb.sampler.priorities.isnan()).sum(), "a priority has no row"
         # The ring overwrites in order, so a writer's remaining rows reach its last acknowledged one.
         ids = np.sort(kind.checked_ids(rb)) if len(rb) else np.zeros(0, np.int64)
@@ -360,11 +360,11 @@ class Campaign:
             self.check_no_leak()
 
     def check_no_leak(self):
-        rb, arena = self.rb, lambda: json.loads(self.rb._table.summary())["arena_bytes"]
+        rb, arena = self.rb, lambda: json.loads(self.rb.storage._table.summary())["arena_bytes"]
         for start in range(0, self.capacity, 8):
             rb.extend(self.kind.rows(4095 * STRIDE + np.arange(start, min(start + 8, self.capacity))))
         assert len(rb) == self.capacity, "a slot is leaked"
         assert torch.isfinite(rb.sampler.priorities).all()
         self.check_rows(rb)
-        live = json.loads(rb._table.summary())["row_bytes"]
+        live = json.loads(rb.storage._table.summary())["row_bytes"]
         assert arena() <= 2 * live + len(self.live) * 12 * 2**17, "arena space is leaked"

@@ -28,7 +28,7 @@ KEYS = 200_000
 
 
 def summary(rb):
-    return json.loads(rb._table.summary())
+    return json.loads(rb.storage._table.summary())
 
 
 def wide(keys=None):

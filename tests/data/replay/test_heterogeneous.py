@@ -36,7 +36,7 @@ def in_order(rows, storage=ListStorage, cls=ReplayBuffer, **kwargs):
 
 
 def summary(rb):
-    return json.loads(rb._table.summary())
+    return json.loads(rb.storage._table.summary())
 
 
 def canonical(value):

@@ -133,7 +133,7 @@ def test_probabilities_do_not_drift_under_concurrent_updates():
     for child in [Child(update, seed) for seed in range(3)]:
         child.result()
     assert_drawn_by(rb, rb.sampler.priorities**0.6)
-    assert '"fault_count":0' in rb._table.verify()
+    assert '"fault_count":0' in rb.storage._table.verify()
 
 
 def test_alpha_belongs_to_the_table_and_beta_to_the_handle():

@@ -122,7 +122,7 @@ def test_the_gil_is_released_while_copying(call):
     rb, rows = ReplayBuffer(storage=LazyTensorStorage(16), output="numpy"), np.zeros((16, 1 << 20), np.uint8)
     rb.extend(rows)
     arguments = (rows, 1) if call == "write" else (16, 0, 0, None, None, None, True)
-    assert releases_the_gil(lambda: getattr(rb._port, call)(*arguments))
+    assert releases_the_gil(lambda: getattr(rb._backend.port, call)(*arguments))
 
 
 @pytest.mark.parametrize("query", ["len", "priorities"])
@@ -130,12 +130,12 @@ def test_the_gil_is_released_while_repairing_after_a_kill(query):
     count = 200_000
     rb = prioritized(count)
     in_child(lambda: len(rb.extend(numbered(0, count))))
-    descriptor, flag = rb._table.fileno(), SEATS + 8
+    descriptor, flag = rb.storage._table.fileno(), SEATS + 8
 
     def leave_a_change_unfinished():
         os.pwrite(descriptor, (1 << 40).to_bytes(8, "little"), flag)
 
-    assert releases_the_gil(getattr(rb._table, query), leave_a_change_unfinished)
+    assert releases_the_gil(getattr(rb.storage._table, query), leave_a_change_unfinished)
     assert os.pread(descriptor, 8, flag) == bytes(8), "nothing was repaired"
     assert len(rb) == count
 
@@ -151,10 +151,10 @@ def test_a_dead_parent_does_not_live_on_in_its_child():
 
     process, orphan = Child(parent), ours.recv()
     try:
-        assert json.loads(rb._table.summary())["live_writers"] == 1
+        assert json.loads(rb.storage._table.summary())["live_writers"] == 1
         process.signal(signal.SIGKILL)
         os.waitid(os.P_PID, process.process.pid, os.WEXITED | os.WNOWAIT)
-        assert json.loads(rb._table.summary())["live_writers"] == 0
+        assert json.loads(rb.storage._table.summary())["live_writers"] == 0
     finally:
         os.kill(orphan, signal.SIGKILL)
         process.kill()

@@ -196,7 +196,7 @@ def test_every_row_that_a_checkpoint_counts_can_be_read():
             rows = restored[:]
             assert len(rows) == len(restored)
             assert (rows["next", "obs"] == rows["obs"] + 1).all()
-            assert json.loads(restored._table.verify())["faults"] == []
+            assert json.loads(restored.storage._table.verify())["faults"] == []
     finally:
         writer.kill()
 
@@ -318,13 +318,13 @@ def test_passing_a_buffer_through_a_queue_closes_no_descriptor_of_its_file():
 
     def is_locked(rb):
         try:
-            fcntl.lockf(rb._table.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 10**6)
+            fcntl.lockf(rb.storage._table.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 10**6)
         except OSError:
             return True
         return False
 
     queue, rb = FORK.Queue(), buffer()
-    fcntl.lockf(rb._table.fileno(), fcntl.LOCK_EX, 1, 10**6)
+    fcntl.lockf(rb.storage._table.fileno(), fcntl.LOCK_EX, 1, 10**6)
     receiver = Child(lambda: len(queue.get()) + len(queue.get()))
     queue.put(rb), queue.put(rb)
     assert receiver.result() == 0

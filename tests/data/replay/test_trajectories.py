@@ -384,7 +384,7 @@ def test_pong_transitions_equal_the_reference_and_a_million_fit():
         reference.add(0, obs, after["obs"], reward, after["done"])
         obs = shrink(env.reset()[0]) if after["done"] else after["obs"]
     reference.check(rb.sample(3000))
-    assert json.loads(rb._table.summary())["file_bytes"] / capacity * 1e6 <= 7.5e9
+    assert json.loads(rb.storage._table.summary())["file_bytes"] / capacity * 1e6 <= 7.5e9
 
 
 def short_episodes():

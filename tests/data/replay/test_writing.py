@@ -19,7 +19,7 @@ from rlrs.data import (
     TensorDictReplayBuffer,
     TensorStorage,
 )
-from rlrs.data.replay_buffers import _objects
+from rlrs.data.replay_buffers._engine import _objects
 from tests.data.replay.rows import buffer, numbered, prioritized
 
 Step = collections.namedtuple("Step", "obs reward")
@@ -40,7 +40,7 @@ def plain(capacity=10, **kwargs):
 def either_bridge(request, monkeypatch):
     """Also runs a test as it would with a torch that lacks DLPack's C interface."""
     if request.param == "numpy":
-        monkeypatch.setattr("rlrs.data.replay_buffers.storages.CODEC", _objects._core.Codec(_objects, None))
+        monkeypatch.setattr(_objects, "CODEC", _objects._core.Codec(_objects, None))
 
 
 @pytest.mark.parametrize(

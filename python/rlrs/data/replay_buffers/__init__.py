@@ -1,7 +1,7 @@
 """Replay buffers, with their storages, samplers and writers."""
 
-from rlrs._core import DamagedTableError, NothingToSampleError
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
+from rlrs.data.replay_buffers._engine import DamagedTableError, NothingToSampleError
 from rlrs.data.replay_buffers._limits import RateLimiter
 from rlrs.data.replay_buffers._presets import (
     PrioritizedReplayBuffer,
@@ -26,7 +26,7 @@ from rlrs.data.replay_buffers.storages import (
     Storage,
     TensorStorage,
 )
-from rlrs.data.replay_buffers.writers import RoundRobinWriter, TensorDictRoundRobinWriter
+from rlrs.data.replay_buffers.writers import RoundRobinWriter, TensorDictRoundRobinWriter, Writer
 
 __all__ = [
     "DamagedTableError",
@@ -52,4 +52,5 @@ __all__ = [
     "TensorDictReplayBuffer",
     "TensorDictRoundRobinWriter",
     "TensorStorage",
+    "Writer",
 ]

@@ -1,61 +1,50 @@
-"""The replay buffer: one process's handle on a shared table."""
+"""The replay buffer: one process's handle on some rows, which a backend keeps."""
 
 from __future__ import annotations
 
-import json
+import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.utils.data import IterableDataset, get_worker_info
 
 from rlrs._arguments import positive, require_defaults
-from rlrs._core import MAX_BATCH, NeedsRows
-from rlrs.data.replay_buffers import _checkpoint, _indexing
-from rlrs.data.replay_buffers._episodes import DISCOUNTS, SOURCE, Steps, merge_links
+from rlrs.data.replay_buffers import _checkpoints
+from rlrs.data.replay_buffers._assembly import Parts, build_part
+from rlrs.data.replay_buffers._backend import Backend, Epoch, Layout, Options
+from rlrs.data.replay_buffers._batches import Delivery, about_to_change
+from rlrs.data.replay_buffers._context import pending_generations
+from rlrs.data.replay_buffers._dataset import Batches
+from rlrs.data.replay_buffers._engine import MAX_BATCH
+from rlrs.data.replay_buffers._episodes import DISCOUNTS, SOURCE, Steps
+from rlrs.data.replay_buffers._indexing import is_batch
 from rlrs.data.replay_buffers._keys import Key, as_numbers, as_path, is_key
-from rlrs.data.replay_buffers._limits import RateLimiter, wait_until
-from rlrs.data.replay_buffers._objects import split_rows
+from rlrs.data.replay_buffers._limits import Gate, RateLimiter, wait_until
 from rlrs.data.replay_buffers._prefetch import Prefetcher
-from rlrs.data.replay_buffers._sampling import Sampling, eagerly
+from rlrs.data.replay_buffers._python import PythonBackend
 from rlrs.data.replay_buffers._seeds import Seeds
+from rlrs.data.replay_buffers._storage import Storage, adopt, deliver, note_first_rows
 from rlrs.data.replay_buffers._transforms import Transform, Transforms
-from rlrs.data.replay_buffers.samplers import (
-    PrioritizedSampler,
-    RandomSampler,
-    Sampler,
-    SamplerWithoutReplacement,
-)
-from rlrs.data.replay_buffers.samplers._rows import EngineSampler, updating
-from rlrs.data.replay_buffers.storages import ListStorage, Storage
-from rlrs.data.replay_buffers.writers import RoundRobinWriter, TensorDictRoundRobinWriter
-
-__all__ = ["ReplayBuffer", "build_part"]
+from rlrs.data.replay_buffers.samplers import RandomSampler, Sampler
+from rlrs.data.replay_buffers.storages import ListStorage, storage_notes
+from rlrs.data.replay_buffers.writers import RoundRobinWriter, TensorDictRoundRobinWriter, Writer
 
 # Each has a thread.
 _MOST_PREFETCHED = 1024
 
 
-def build_part(name: str, given: Any, base: type, default: Callable[[], Any]) -> Any:
-    """A storage, sampler or writer, from itself or from a function that makes it."""
-    part = (
-        default() if given is None else given() if callable(given) and not isinstance(given, base) else given
-    )
-    if not isinstance(part, base):
-        raise TypeError(
-            f"{name} must be an rlrs {base.__name__}, but got {type(part).__module__}.{type(part).__name__}."
-        )
-    return part
+@torch.compiler.disable
+def eagerly(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a buffer's method from compiled code, which breaks its graph there."""
+    return method(*args, **kwargs)
 
 
-def _own_class(instance: Any) -> str:
-    """The name of the nearest class of ours."""
-    return next(cls for cls in type(instance).__mro__ if cls.__module__.startswith("rlrs.data.")).__name__
-
-
-class ReplayBuffer(Sampling):
+class ReplayBuffer:
     """A table of rows that any number of processes and threads write and sample.
 
     Handing the buffer to ``multiprocessing`` shares the table; ``deepcopy`` and ``pickle.dumps`` copy it.
@@ -63,7 +52,7 @@ class ReplayBuffer(Sampling):
     Args:
         storage: where rows live; by default a ``ListStorage`` of 1,000.
         sampler: how rows are chosen; by default a ``RandomSampler``.
-        writer: a ``RoundRobinWriter``, which is the only kind.
+        writer: which slots new rows take; by default a ``RoundRobinWriter``.
         collate_fn: makes the batch, from a list of heterogeneous rows or a stacked batch of fixed ones.
         pin_memory: deliver batches in pinned memory.
         prefetch: how many batches to draw ahead in threads. It needs ``batch_size``.
@@ -78,9 +67,17 @@ class ReplayBuffer(Sampling):
         frame_stack: for each of these keys, how many frames to stack when sampling.
     """
 
+    #: The nearest class of ours, which ``rlrs.open`` builds.
+    _kind = "ReplayBuffer"
+    _adds_keys = False
     _priority_key: Key | None = None
-    #: How the table links rows, until this handle has written some.
-    _unchecked_links: dict[str, Any] | None = None
+    _cap: float | None = None
+    _prefetcher: Prefetcher | None = None
+    #: That of the newest iterator over an epoch.
+    _ahead: Prefetcher | None = None
+    _passes = 0
+    _told_end = False
+    _has_written = False
 
     def __init__(
         self,
@@ -88,7 +85,7 @@ class ReplayBuffer(Sampling):
         storage: Storage | Callable[[], Storage] | None = None,
         sampler: Sampler | Callable[[], Sampler] | None = None,
         sample_unit: Any = None,
-        writer: RoundRobinWriter | Callable[[], RoundRobinWriter] | None = None,
+        writer: Writer | Callable[[], Writer] | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         prefetch: int | None = None,
@@ -113,12 +110,11 @@ class ReplayBuffer(Sampling):
         store_once: Iterable[Key] | None = None,
         frame_stack: Mapping[Key, int] | None = None,
     ) -> None:
-        self._storage = build_part("storage", storage, Storage, lambda: ListStorage(1000))
-        self._table = self._storage._table
+        built: Storage = build_part("storage", storage, Storage, lambda: ListStorage(1000))
         require_defaults(
             type(self).__name__,
             sample_unit=(sample_unit, None),
-            dim_extend=(None if dim_extend == self._storage.ndim - 1 else dim_extend, None),
+            dim_extend=(None if dim_extend == built.ndim - 1 else dim_extend, None),
             checkpointer=(checkpointer, None),
             consume_after_n_samples=(consume_after_n_samples, None),
             delayed_init=(delayed_init or None, None),
@@ -127,125 +123,122 @@ class ReplayBuffer(Sampling):
             transport=(transport, "auto"),
             transport_options=(transport_options, None),
         )
-        default_writer = TensorDictRoundRobinWriter if self._adds_keys else RoundRobinWriter
-        self._writer = build_part("writer", writer, RoundRobinWriter, default_writer)
         self._batch_size = None if batch_size is None else positive("batch_size", batch_size, MAX_BATCH)
         self._prefetch = positive("prefetch", prefetch, _MOST_PREFETCHED) if prefetch else 0
         self._collate_fn, self._output = collate_fn, output
         self._steps = Steps.of(n_step, gamma, store_once, frame_stack)
         if not isinstance(rate_limiter, RateLimiter | None):
             raise TypeError(f"rate_limiter must be a RateLimiter, but got {rate_limiter!r}.")
-        self._limits = None if rate_limiter is None else rate_limiter._limits()
+        self._gate = Gate(rate_limiter, self._cap)
         self._pin_memory = pin_memory and torch.cuda.is_available()
         if pin_memory and not self._pin_memory:
             warnings.warn("pin_memory has no effect, since there is no CUDA device.", stacklevel=2)
-        self._check_options()
+        if output not in ("torch", "numpy"):
+            raise ValueError(f"output must be 'torch' or 'numpy', but got {output!r}.")
+        if self._prefetch and self._batch_size is None:
+            raise ValueError("prefetch needs the buffer's batch_size.")
+        if self._prefetch and self._gate != Gate():
+            raise ValueError("prefetch cannot be combined with a rate limit: it would sample ahead of it.")
+        self._seeds = Seeds(None)
         self.set_rng(generator)
         self._transforms = Transforms()
         if transform is not None and transform_factory is not None:
             raise TypeError("Give transform or transform_factory, not both.")
         if transform is not None or transform_factory is not None:
             self.append_transform(transform if transform_factory is None else transform_factory())  # type: ignore[arg-type]
-        self._use_sampler(build_part("sampler", sampler, Sampler, RandomSampler))
+        default_writer = TensorDictRoundRobinWriter if self._adds_keys else RoundRobinWriter
+        writer = build_part("writer", writer, Writer, default_writer)
+        self._assemble(Parts(built, writer, build_part("sampler", sampler, Sampler, RandomSampler)))
 
-    def _check_options(self) -> None:
-        storage, device = self._storage, self._storage.device
-        if self._output not in ("torch", "numpy"):
-            raise ValueError(f"output must be 'torch' or 'numpy', but got {self._output!r}.")
-        if self._output == "numpy" and (self._pin_memory or (device is not None and device.type != "cpu")):
-            raise ValueError("output='numpy' cannot be combined with pin_memory or a device.")
-        if self._prefetch and self._batch_size is None:
-            raise ValueError("prefetch needs the buffer's batch_size.")
-        if self._prefetch and (self._limits is not None or self._reserves):
-            raise ValueError("prefetch cannot be combined with a rate limit: it would sample ahead of it.")
-        if self._limits is not None and self._limits[1] > storage.max_size:
-            raise ValueError(
-                f"The rate limiter's min_size, {self._limits[1]}, is over the capacity, {storage.max_size}."
-            )
-        if storage._heterogeneous and self._steps.links(None) is not None:
-            raise ValueError(
-                "n_step, store_once and frame_stack need a storage of fixed fields, like LazyTensorStorage."
-            )
-
-    def _use_sampler(self, sampler: Sampler) -> None:
-        """Agrees with the table on links and priorities. Nothing changes if they cannot agree."""
-        storage, found = self._storage, self._storage._settings()
-        settings = dict(found)
-        engine = sampler if isinstance(sampler, EngineSampler) else None
-        links = self._steps.links(None if engine is None else engine._episodes())
-        if engine is not None:
-            engine._check(storage)
-            engine._batch_units = 1 if self._batch_size is None else engine._units(self._batch_size)
-        written = self._table.is_sealed()
-        if links is not None:
-            settings["episodes"] = merge_links(settings["episodes"], links, written)
-        if engine is not None:
-            engine._reserve(storage)
-        self._sampler, self._unchecked_links = sampler, settings["episodes"]
-        self._native = type(sampler).sample is EngineSampler.sample
-        self._prioritized = isinstance(sampler, PrioritizedSampler)
-        self._notifies = not type(sampler).__module__.startswith("rlrs.")
-        # A buffer that has only opened the table must not describe it: its creator may be about to.
-        if not (written or settings["notes"] or storage._opened):
-            settings["notes"] = self._notes()
-        if not written and settings != found and not self._table.configure(json.dumps(settings)) and links:
-            merge_links(storage._settings()["episodes"], links, True)
-        if engine is not None:
-            engine._bind(storage)
-            engine._seeds = None if self._native else self._seeds
-        # Drawing ahead would move the shared epoch past what the caller has seen; only iteration does.
-        ahead = self._prefetch and not isinstance(sampler, SamplerWithoutReplacement)
-        self._prefetcher = Prefetcher(self._prefetch, ordered=not self._native) if ahead else None
-        storage._output = self._output
-        self._connect(vars(self).get("_port"))
-        if storage._initial is not None:
-            self._write(storage._initial, storage.ndim, None, None)
-            storage._initial = None
-
-    def _connect(self, after: Any = None) -> None:
-        """Opens the handle's port, which goes on with the episodes of the port ``after``."""
-        engine = self._sampler if isinstance(self._sampler, EngineSampler) else RandomSampler()
-        key = None if self._priority_key is None else as_path(self._priority_key)
-        engine._drawing = {
-            "write": engine._write_options() | {"priority_key": key, "batch_size": self._batch_size},
-            "recipe": engine._recipe(self._adds_keys) | {"steps": self._steps.recipe()},
-        }
-        self._port = self._storage._port(
-            after, **engine._drawing, numpy=self._output == "numpy", own_keys=self._adds_keys
+    def _options(self) -> Options:
+        return Options(
+            n_step=self._steps.n_step,
+            frame_stack=self._steps.frame_stack,
+            priority_key=None if self._priority_key is None else as_path(self._priority_key),
+            batch_size=self._batch_size,
+            own_keys=self._adds_keys,
+            numpy=self._output == "numpy",
+            as_list=self._collate_fn is not None,
         )
+
+    def _assemble(self, parts: Parts, moves: bool = False) -> None:
+        storage, limiter = parts.storage, self._gate.limiter
+        if self._output == "numpy" and (self._pin_memory or getattr(storage.device, "type", "cpu") != "cpu"):
+            raise ValueError("output='numpy' cannot be combined with pin_memory or a device.")
+        if limiter is not None and limiter.min_size > storage.max_size:
+            raise ValueError(
+                f"The rate limiter's min_size, {limiter.min_size}, is over the capacity, {storage.max_size}."
+            )
+        parts.agree(self._options(), self._steps, self._prefetch, self._notes(parts), moves)
+        self._discard_prefetched()
+        self._storage, self._writer, self._sampler = parts
+        initial, self._has_written = adopt(storage, self._output), False
+        self._connect(vars(self).get("_backend"))
+        # Drawing ahead would move the shared epoch past what the caller has seen; only iteration does.
+        ahead = self._prefetch and self._backend.options.epochs is None
+        self._prefetcher = Prefetcher(self._prefetch, ordered=not self._choosing.is_native) if ahead else None
+        if initial is not None:
+            self._write(initial, storage.ndim, None, None)
+
+    def _connect(self, after: Backend | None = None) -> None:
+        """Makes all that follows from the parts, and is not pickled."""
+        parts = self._parts()
+        self._backend = backend = parts.open(self._options(), after)
+        self._choosing = parts.choosing()
+        self._choosing.bind(self._storage, backend.options, self._seeds)
+        self._delivery = Delivery(
+            backend.options,
+            self._storage,
+            backend.heterogeneous,
+            self._collate_fn,
+            self._pin_memory,
+            self._transforms,
+            self._choosing.is_native,
+            is_untouched=not isinstance(backend, PythonBackend),
+        )
+        self._is_limited = self._gate != Gate()
         if self._steps.n_step is not None and self._steps.n_step[0] > 1:
             DISCOUNTS[self] = self._steps.n_step[1]
 
+    def _parts(self) -> Parts:
+        return Parts(self._storage, self._writer, self._sampler)
+
     def _arguments(self) -> dict[str, Any]:
         """The constructor's arguments that are plain data."""
-        n_step, gamma = self._steps.n_step or (None, None)
+        (n_step, gamma), limiter = self._steps.n_step or (None, None), self._gate.limiter
         return {
             "batch_size": self._batch_size,
             "output": self._output,
-            "rate_limiter": self._limits,
+            "rate_limiter": limiter
+            and [float(limiter.samples_per_insert), int(limiter.min_size), float(limiter.slack)],
             "n_step": n_step,
             "gamma": gamma,
             "frame_stack": self._steps.frame_stack,
         }
 
-    def _notes(self) -> dict[str, Any]:
+    def _notes(self, parts: Parts) -> dict[str, Any]:
         """What ``rlrs.open`` builds this buffer again from."""
-        engine = self._sampler if isinstance(self._sampler, EngineSampler) else RandomSampler()
         return {
-            "buffer": {"class": _own_class(self), "arguments": self._arguments()},
-            "storage": {"class": _own_class(self._storage), "ndim": self._storage.ndim},
-            "sampler": {"class": _own_class(engine), "arguments": engine._arguments()},
+            "buffer": {"class": self._kind, "arguments": self._arguments()},
+            "storage": storage_notes(parts.storage),
+            "sampler": parts.choosing().notes(),
         }
 
     def __getstate__(self) -> dict[str, Any]:
         self._discard_prefetched(redraw=True)
-        # The storage first: a deep copy of it makes the table that the other parts then share.
-        return {"_storage": self._storage} | {
-            name: value for name, value in vars(self).items() if name != "_port"
+        kept = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_backend", "_choosing", "_delivery")
         }
+        # The storage first: a deep copy of it makes the table that the other parts then share.
+        return {"_storage": self._storage} | kept
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if vars(self).pop("_table", None) is not None:  # As the first release pickled it.
+            limits, cap = vars(self).pop("_limits"), vars(self).pop("samples_per_insert", None)
+            self._gate = Gate(limits and RateLimiter(*limits), cap)
         self._connect()
 
     @property
@@ -257,7 +250,7 @@ class ReplayBuffer(Sampling):
         return self._sampler
 
     @property
-    def writer(self) -> RoundRobinWriter:
+    def writer(self) -> Writer:
         return self._writer
 
     @property
@@ -271,11 +264,11 @@ class ReplayBuffer(Sampling):
     @property
     def write_count(self) -> int:
         """The rows written by all processes, overwritten ones included."""
-        return self._table.written()
+        return self._backend.counts().written
 
     def __len__(self) -> int:
         """The rows stored. It is exact when no write is in flight, and otherwise not too high."""
-        return eagerly(self._table.len) if is_dynamo_compiling() else self._table.len()
+        return eagerly(len, self._backend) if is_dynamo_compiling() else len(self._backend)
 
     def __repr__(self) -> str:
         parts = f"storage={self._storage}, sampler={self._sampler}, batch_size={self._batch_size}"
@@ -284,13 +277,27 @@ class ReplayBuffer(Sampling):
     def set_rng(self, generator: torch.Generator | None) -> None:
         if generator is not None and not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator, but got {generator!r}.")
-        self._seeds = Seeds(generator)
+        self._seeds.use(generator)
 
     def set_sampler(self, sampler: Sampler) -> Sampler:
         """Replaces this handle's sampler, and returns the old one."""
         previous = self._sampler
-        self._discard_prefetched()
-        self._use_sampler(build_part("sampler", sampler, Sampler, RandomSampler))
+        self._assemble(self._parts()._replace(sampler=build_part("sampler", sampler, Sampler, RandomSampler)))
+        return previous
+
+    def set_writer(self, writer: Writer) -> Writer:
+        """Replaces this handle's writer, and returns the old one."""
+        previous = self._writer
+        self._assemble(self._parts()._replace(writer=build_part("writer", writer, Writer, RoundRobinWriter)))
+        return previous
+
+    def set_storage(self, storage: Storage, collate_fn: Callable[[Any], Any] | None = None) -> Storage:
+        """Moves this handle, with its writer and sampler, to another storage, and returns the old one."""
+        previous, storage = self._storage, build_part("storage", storage, Storage, lambda: None)
+        self._assemble(self._parts()._replace(storage=storage), moves=True)
+        if collate_fn is not None:
+            self._collate_fn = collate_fn
+            self._connect(self._backend)
         return previous
 
     def append_transform(self, transform: Transform, *, invert: bool = False) -> ReplayBuffer:
@@ -305,27 +312,15 @@ class ReplayBuffer(Sampling):
     def _write(self, rows: Any, batch_dims: int, priority: Any, stream: Any) -> Any:
         if priority is not None or stream is not None:
             priority, stream = as_numbers(priority), as_numbers(stream)
-        if self._unchecked_links is not None:
-            self._steps.check_time(rows, batch_dims, self._unchecked_links, stream is not None)
-            self._unchecked_links = None
-        if self._storage._follows_rows:
-            self._storage.device, self._storage._follows_rows = getattr(rows, "device", None), False
-            if not isinstance(self._storage.device, torch.device):
-                self._storage.device = None
-        try:
-            return self._port.write(rows, batch_dims, priority, stream, None, SOURCE.get())
-        except NeedsRows:
-            rows, steps = split_rows(rows, batch_dims)
-        return self._port.write(rows, 1, priority, stream, steps if batch_dims > 1 else None, SOURCE.get())
-
-    def _may_write(self) -> bool:
-        if self._limits is None or self._table.may_write(self._limits):
-            return True
-        # Samplers that have no complete window to draw cannot catch up.
-        return not self._has_batch(self._any_size())
+        if not self._has_written:
+            if (links := self._backend.settings().links) is not None:
+                self._steps.check_time(rows, batch_dims, links, stream is not None)
+            note_first_rows(self._storage, rows)
+            self._has_written = True
+        return self._backend.write(rows, batch_dims, priority, stream, SOURCE.get())
 
     def _before_write(self, rows: Any, timeout: float | None) -> Any:
-        if not wait_until(self._may_write, timeout):
+        if not wait_until(lambda: self._gate.may_write(self._backend), timeout):
             raise TimeoutError(f"The samplers did not catch up within {timeout} s. Nothing was written.")
         if not self._transforms.on_write:
             return rows
@@ -344,16 +339,13 @@ class ReplayBuffer(Sampling):
         """
         if is_dynamo_compiling():
             return eagerly(self.add, data, priority=priority, stream=stream, timeout=timeout)
-        if self._storage.ndim > 1 and _indexing.is_batch(data) and data.ndim:
+        if self._storage.ndim > 1 and is_batch(data) and data.ndim:
             return self.extend(
                 data.unsqueeze(self._storage.ndim - 1), priority=priority, stream=stream, timeout=timeout
             )
-        if self._limits is not None or self._transforms.on_write:
+        if self._is_limited or self._transforms.on_write:
             data = self._before_write([data], timeout)[0]
-        index = self._write(data, 0, priority, stream)
-        if self._notifies:
-            self._sampler.add(index)
-        return index
+        return self._write(data, 0, priority, stream)
 
     def extend(
         self,
@@ -374,56 +366,41 @@ class ReplayBuffer(Sampling):
             timeout: with a rate limiter, raise ``TimeoutError`` after waiting this many seconds.
         """
         if is_dynamo_compiling():
-            return eagerly(
-                self.extend,
-                data,
-                update_priority=update_priority,
-                priority=priority,
-                stream=stream,
-                timeout=timeout,
-            )
-        if self._limits is not None or self._transforms.on_write:
+            given = {"update_priority": update_priority, "priority": priority, "stream": stream}
+            return eagerly(self.extend, data, **given, timeout=timeout)
+        if self._is_limited or self._transforms.on_write:
             data = self._before_write(data, timeout)
-        if update_priority is False and priority is None and self._prioritized:
-            priority = self._sampler.default_priority if self._notifies else self._port.default_priority()
+        if update_priority is False and priority is None and self._backend.options.priorities:
+            priority = self._backend.default_priority()
         batch_dims = self._storage.ndim
-        if batch_dims > 1 and stream is not None and _indexing.is_batch(data):
+        if batch_dims > 1 and stream is not None and is_batch(data):
             batch_dims = max(1, min(batch_dims, data.ndim))
-        index = self._write(data, batch_dims, priority, stream)
-        if self._notifies and len(index):
-            self._sampler.extend(index)
-        return index
+        return self._write(data, batch_dims, priority, stream)
 
     def end_episode(self, stream: Any = None) -> None:
         """Ends this handle's open episodes as if truncated: all, or those of these streams or ids."""
         streams = None if stream is None else torch.as_tensor(stream).reshape(-1).tolist()
-        self._port.end_episodes(streams, SOURCE.get())
+        self._backend.end_episodes(streams, SOURCE.get())
 
     def update_priority(self, index: Any, priority: Any, *, generation: Any = None) -> None:
         """Sets the priorities in these slots. With ``generation``, rows that have gone are passed over."""
         if is_dynamo_compiling():
             return eagerly(self.update_priority, index, priority, generation=generation)
-        if self._notifies and type(self._sampler).update_priority is not PrioritizedSampler.update_priority:
-            with updating(index, generation):
-                return self._sampler.update_priority(index, priority, storage=self._storage)
-        if not self._prioritized and self._table.priorities() is None:
+        if not self._backend.takes_priorities():
             return warnings.warn("update_priority has no effect without a prioritized sampler.", stacklevel=2)
-        return self._port.update_priority(as_numbers(index), as_numbers(priority), as_numbers(generation))
+        index = as_numbers(index)
+        generation = pending_generations(index) if generation is None else as_numbers(generation)
+        return self._backend.update_priority(index, as_numbers(priority), generation)
 
     def __getitem__(self, index: Any) -> Any:
         """Copies of the stored rows at ``index``, or of one entry of every row if it is a key."""
         if is_dynamo_compiling():
             return eagerly(self.__getitem__, index)
-        if is_key(index):
-            if self._transforms.on_read or (self._adds_keys and index == "index"):
-                return self[:][index]
-            return self._storage._deliver(_indexing.read_key(self._storage, self._port, index))
-        rows, slots = _indexing.read(self._storage, self._port, index, as_list=self._collate_fn is not None)
-        if self._collate_fn is not None and slots.ndim:
-            rows = self._collate_fn(rows)
-        if self._adds_keys:
-            self._add_keys(rows, {"index": slots})
-        return self._transforms(self._storage._deliver(rows))
+        if not is_key(index):
+            return self._delivery.of_indexed(*self._backend.get(index))
+        if self._transforms.on_read or (self._adds_keys and index == "index"):
+            return self[:][index]
+        return deliver(self._storage, self._backend.get(index)[0])
 
     def __setitem__(self, index: Any, rows: Any) -> None:
         """Replaces stored rows, which keep their generation, priority and links."""
@@ -431,34 +408,197 @@ class ReplayBuffer(Sampling):
             raise TypeError(
                 f"A key cannot be set by itself. Read the rows, change {index!r}, and set rb[:] = rows."
             )
-        _indexing.rewrite(self._storage, self._port, index, self._transforms.inv(rows))
-        if self._notifies:
-            self._sampler.mark_update(index, storage=self._storage)
+        self._backend.set(index, self._transforms.inv(rows))
+
+    def _size(self, batch_size: int | None) -> int:
+        if batch_size is not None:
+            return positive("batch_size", batch_size, MAX_BATCH)
+        if self._batch_size is None:
+            raise RuntimeError(
+                "batch_size is not given. Pass it to this call, or to the buffer's constructor."
+            )
+        return self._batch_size
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        """Whether ``sample`` would return a batch now, without waiting."""
+        return self._gate.may_draw(self._backend, self._size(batch_size))
+
+    def wait_until_sampleable(
+        self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
+    ) -> bool:
+        """Waits until ``min_items`` rows are stored, by default a batch. False on a timeout or cancel."""
+        backend, count, capacity = self._backend, self._size(min_items), self._backend.capacity
+        if min_items is None:
+            count = min(count, capacity)
+        elif count > capacity and timeout is None and cancel_event is None:
+            raise ValueError(f"min_items is {count}, but this buffer never holds more than {capacity} rows.")
+
+        def ready() -> bool:
+            has_batch = len(backend) >= count and backend.can_draw(backend.options.any_size())
+            return has_batch or self._gate.ask_for_rows(backend)
+
+        return wait_until(ready, timeout, cancel_event)
+
+    def sample(
+        self,
+        batch_size: int | None = None,
+        return_info: bool = False,
+        *,
+        wait: bool = False,
+        timeout: float | None = None,
+        cancel_event: Any = None,
+        out: Any = None,
+        layout: str | None = None,
+        padding_value: float = 0,
+        padding_side: str = "right",
+    ) -> Any:
+        """Draws a batch, in memory that later writes never change.
+
+        Args:
+            batch_size: rows to draw; by default the buffer's.
+            return_info: also return a dict with ``index`` and, with priorities, ``index_generation`` and
+                ``priority_weight``.
+            wait: wait for something to draw instead of raising. A ``RateLimiter`` always waits.
+            timeout: raise ``TimeoutError`` after waiting this many seconds.
+            cancel_event: raise ``RuntimeError`` if its ``is_set()`` comes true during a wait.
+            out: an earlier batch, pinned or not, to gather into and return.
+            layout: for heterogeneous rows, ``"padded"`` or ``"jagged"``.
+            padding_value: what ``"padded"`` pads with. Booleans are padded with False.
+            padding_side: ``"right"``, or ``"left"`` to pad the start of the first dimension.
+        """
+        if is_dynamo_compiling():
+            padding = {"layout": layout, "padding_value": padding_value, "padding_side": padding_side}
+            waits = {"wait": wait, "timeout": timeout, "cancel_event": cancel_event}
+            return eagerly(self.sample, batch_size, return_info, out=out, **waits, **padding)
+        size = self._size(batch_size)
+        plain = layout is None and padding_value == 0 and padding_side == "right"
+        shape = None if plain else self._delivery.layout(layout, padding_value, padding_side)
+        if wait or self._is_limited:
+            fetch = functools.partial(self._fetch, size, shape, out)
+            drawn = self._gate.draw(self._backend, size, self.can_sample, fetch, wait, timeout, cancel_event)
+        elif timeout is not None or cancel_event is not None:
+            raise ValueError("timeout and cancel_event apply to a wait. Pass wait=True.")
+        else:
+            drawn = self._fetch(size, shape, out)
+        return drawn if return_info else drawn[0]
+
+    def _fetch(self, size: int, layout: Layout | None, out: Any) -> Any:
+        if self._prefetcher is not None and size == self._batch_size and layout is None and out is None:
+            return self._prefetcher.take(functools.partial(self._draw, size), self._seeds)
+        return self._draw(size, self._seeds.next(), None, layout, out)
+
+    def next(self) -> Any:
+        """The next batch, or None once at the end of an epoch."""
+        if self._sampler.ran_out and not self._told_end:
+            self._told_end = True
+            return None
+        self._told_end = False
+        return self.sample()
+
+    def _draw(
+        self, size: int, seed: int, epoch: Any = None, layout: Layout | None = None, out: Any = None
+    ) -> Any:
+        """A finished batch and its info, or None if ``epoch`` has ended."""
+        backend, counts = self._backend, self._gate.cap is None
+        if out is not None:
+            about_to_change(out)
+        drawn = backend.draw(size, seed, self._choosing.beta(), epoch, layout or backend.layout, out, counts)
+        return drawn and self._delivery.of_drawn(drawn, out)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yields batches: for one epoch without replacement, and otherwise until the sampler runs out."""
+        size, sampler, is_native = self._size(None), self._sampler, self._choosing.is_native
+        if is_native and (epoch := self._choosing.epoch()) is not None:
+            yield from self._one_pass(epoch, size)
+            return
+        while True:
+            # With a Python sampler, a prefetched batch would run ahead of `ran_out`.
+            yield self.sample() if is_native else self._sample_now(size)
+            if sampler.ran_out:
+                return
+
+    def _sample_now(self, size: int, epoch: Any = None) -> Any:
+        draw = lambda: self._draw(size, self._seeds.next(), epoch)  # noqa: E731
+        drawn = self._gate.draw(self._backend, size, self.can_sample, draw)
+        return drawn and drawn[0]
+
+    def _one_pass(self, epoch: Epoch, size: int) -> Iterator[Any]:
+        self._discard_prefetched()
+        len(self)  # A storage of the user's may have changed by itself.
+        options, worker = self._backend.options, get_worker_info()
+        needed = options.units(size) if options.epochs and options.epochs.drop_last else 1
+        if worker is None:
+            key = self._seeds.next()
+        else:
+            # The workers of one pass have a base seed in common. Persistent ones keep it for the next pass.
+            self._passes += 1
+            key = hash((worker.seed - worker.id, self._passes)) % 2**63
+        join = functools.partial(epoch.join, key, needed, None if worker is None else worker.id)
+        current = (
+            self._gate.draw(self._backend, size, self.can_sample, join) if self._gate.limiter else join()
+        )
+        if not self._prefetch:
+            while epoch.progress()[1] and (batch := self._sample_now(size, current)) is not None:
+                yield batch
+            return
+        self._ahead = ahead = Prefetcher(self._prefetch, True, epoch.bookmark)
+        try:
+            while drawn := ahead.take(functools.partial(self._draw, size, epoch=current), self._seeds):
+                yield drawn[0]
+        finally:
+            ahead.discard()
+
+    def _discard_prefetched(self, *, redraw: bool = False) -> None:
+        """With ``redraw``, the next batches get the seeds of those that are dropped."""
+        for prefetcher in filter(None, (self._prefetcher, self._ahead)):
+            seeds = prefetcher.discard()
+            self._seeds.unused += reversed(seeds if redraw else [])
+
+    def as_dataset(self, *, num_batches: int | None = None) -> IterableDataset[Any]:
+        """The buffer's batches, for ``DataLoader(..., batch_size=None)``.
+
+        Workers split an epoch, or ``num_batches``. The loader's default conversion cannot take TensorDicts:
+        for those, give it a ``collate_fn`` that returns its argument.
+        """
+        self._size(None)
+        return Batches(self, None if num_batches is None else positive("num_batches", num_batches))
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forgets every row, for every process. The fields stay as the first write fixed them."""
         self._discard_prefetched()
-        self._table.clear(empty_write_count)
-        self._sampler._empty()
+        self._backend.clear(empty_write_count)
 
     def flush(self) -> None:
         """Makes the rows of a table in a directory survive a power loss. Others have nothing to flush."""
-        self._table.flush()
+        self._backend.flush()
+
+    def _handle(self) -> _checkpoints.Handle:
+        """Take it before the rows are saved: batches that were drawn ahead go back."""
+        self._discard_prefetched(redraw=True)
+        parts = self._parts()
+        return _checkpoints.Handle(
+            parts, self._transforms, self._seeds, bool(self._prefetch), self._notes(parts), self._restored
+        )
+
+    def _restored(self, batch_size: int | None, allow_pickle: bool) -> None:
+        self._batch_size = self._batch_size or batch_size
+        adopt(self._storage, self._output, allow_pickle)
+        self._connect(self._backend)
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Saves a checkpoint in a directory. One that is there stays whole until the new one replaces it."""
-        _checkpoint.dumps(self, path)
+        _checkpoints.dumps(self._backend, self._handle(), Path(path))
 
     def loads(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
         """Replaces the rows, cursor, priorities and epoch by a checkpoint's, after checking all of it."""
-        _checkpoint.loads(self, path, allow_pickle)
+        _checkpoints.loads(self._backend, self._handle(), Path(path), allow_pickle)
 
     save = dump = dumps
     load = loads
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint in memory, which ``torch.save`` can save."""
-        return _checkpoint.state_dict(self)
+        return _checkpoints.state_dict(self._backend, self._handle())
 
     def load_state_dict(self, state_dict: dict[str, Any], *, allow_pickle: bool = False) -> None:
-        _checkpoint.load_state_dict(self, state_dict, allow_pickle)
+        _checkpoints.load_state_dict(self._backend, self._handle(), state_dict, allow_pickle)

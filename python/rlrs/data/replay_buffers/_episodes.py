@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 from tensordict import TensorDictBase
 
 from rlrs._arguments import positive
-from rlrs.data.replay_buffers._keys import Key, as_key, as_path
+from rlrs.data.replay_buffers._backend import Links
+from rlrs.data.replay_buffers._context import holding
+from rlrs.data.replay_buffers._keys import Key, KeyPath, as_path
 
 __all__ = ["DISCOUNTS", "SOURCE", "Steps", "merge_links", "writing_as"]
 
@@ -21,30 +23,17 @@ DISCOUNTS: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 SOURCE = ContextVar("source", default=0)
 _MOST_FRAMES = 2**16
 
-_DEFAULT_LINKS: dict[str, Any] = {
-    "id_keys": [["collector", "traj_ids"], ["episode"]],
-    "end_keys": [["next", "done"], ["next", "terminated"], ["next", "truncated"]],
-    "init_key": ["is_init"],
-    "required": [],
-    "store_once": [],
-}
 
-
-@contextlib.contextmanager
-def writing_as(source: int) -> Iterator[None]:
+def writing_as(source: int) -> contextlib.AbstractContextManager[Any]:
     """Rows written in this block continue only the episodes of ``source``, a number from 1 to 2**64 - 1."""
-    token = SOURCE.set(source)
-    try:
-        yield
-    finally:
-        SOURCE.reset(token)
+    return holding(SOURCE, source)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Steps:
     n_step: tuple[int, float] | None
-    store_once: list[list[str]]
-    frame_stack: list[tuple[list[str], int]]
+    store_once: tuple[KeyPath, ...]
+    frame_stack: tuple[tuple[KeyPath, int], ...]
 
     @staticmethod
     def of(
@@ -67,17 +56,24 @@ class Steps:
             for key, k in (frame_stack or {}).items()
         ]
         for path in [*once, *(path for path, _ in stacks)]:
-            if path[0] == "next" or path == ["reward"]:
-                raise ValueError(f"store_once and frame_stack take an observation's own key, but got {path}.")
+            if path[0] == "next" or path == ("reward",):
+                raise ValueError(
+                    f"store_once and frame_stack take an observation's own key, but got {list(path)}."
+                )
         window = (
             None if n_step is None else (positive("n_step", n_step), 1.0 if gamma is None else float(gamma))
         )
-        return Steps(window, once, stacks)
+        return Steps(window, tuple(once), tuple(stacks))
 
-    def recipe(self) -> dict[str, Any]:
-        return {"n_step": self.n_step, "frame_stack": self.frame_stack}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release pickled lists.
+        stacks = tuple((tuple(path), frames) for path, frames in state["frame_stack"])
+        vars(self).update(state, store_once=tuple(map(tuple, state["store_once"])), frame_stack=stacks)
 
-    def check_time(self, rows: Any, batch_dims: int, links: dict[str, Any], has_streams: bool) -> None:
+    def __bool__(self) -> bool:
+        return bool(self.n_step or self.store_once or self.frame_stack)
+
+    def check_time(self, rows: Any, batch_dims: int, links: Links, has_streams: bool) -> None:
         """Refuses a batch whose dimension named "time" is not the one along which rows would be linked."""
         names = list(rows.names) if isinstance(rows, TensorDictBase) else []
         if "time" in names[batch_dims:] and (self.frame_stack or (self.n_step or [1])[0] > 1):
@@ -87,11 +83,7 @@ class Steps:
                 "Nothing was written."
             )
         is_early = "time" in names[: max(batch_dims - 1, 0)]
-        if (
-            is_early
-            and not has_streams
-            and all(rows.get(as_key(key), None) is None for key in links["id_keys"])
-        ):
+        if is_early and not has_streams and all(rows.get(key, None) is None for key in links.id_keys):
             raise ValueError(
                 "Rows without ids are linked along a batch's last dimension, but this one has the "
                 f"names {names}. Transpose it to [envs, time]. Nothing was written."
@@ -99,17 +91,17 @@ class Steps:
 
     def links(self, sampler: dict[str, Any] | None) -> dict[str, Any] | None:
         """What this buffer chooses about links, given its sampler's choices. None if it needs no links."""
-        if sampler is None and not (self.n_step or self.store_once or self.frame_stack):
+        if sampler is None and not self:
             return None
         links = dict(sampler or {})
-        required = [path for path, _ in self.frame_stack] + ([["next", "reward"]] if self.n_step else [])
-        links["required"] = links.get("required", []) + required
+        required = [path for path, _ in self.frame_stack] + ([("next", "reward")] if self.n_step else [])
+        links["required"] = (*links.get("required", ()), *required)
         return links | ({"store_once": self.store_once} if self.store_once else {})
 
 
 def merge_links(
-    current: dict[str, Any] | None, wanted: dict[str, Any], written: bool, owner: str = "This storage"
-) -> dict[str, Any]:
+    current: Links | None, wanted: dict[str, Any], written: bool, owner: str = "This storage"
+) -> Links:
     """The table's links after a buffer has chosen ``wanted``. Raises where two buffers disagree."""
     if current is None and written:
         raise ValueError(
@@ -117,15 +109,15 @@ def merge_links(
             "n_step, store_once and frame_stack need. Build this buffer before the first write, or build it "
             "on a new storage and extend it with these rows, oldest first."
         )
-    merged = dict(current or _DEFAULT_LINKS)
+    merged = dataclasses.asdict(current or Links())
     for name, value in wanted.items():
         if name == "required":
-            merged[name] = merged[name] + [path for path in value if path not in merged[name]]
+            merged[name] = tuple(dict.fromkeys((*merged[name], *value)))
         elif value != merged[name]:
-            default = merged[name] == _DEFAULT_LINKS[name]
+            default = merged[name] == getattr(Links, name)
             if default and name != "store_once" and written and all(path in merged[name] for path in value):
                 continue
             if written or not default:
                 raise ValueError(f"{owner} already links its rows with {name}={merged[name]}, not {value}.")
             merged[name] = value
-    return merged
+    return Links(**merged)

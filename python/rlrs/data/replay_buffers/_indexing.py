@@ -1,27 +1,16 @@
-"""Reading and changing rows by index or key, for storages and buffers alike."""
+"""Indices as users give them, and batches of any structure."""
 
 from __future__ import annotations
 
-import functools
-import json
-from typing import TYPE_CHECKING, Any
+import math
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensorclass
-from torch.utils import _pytree
 
-from rlrs._core import NeedsRows, Port
+from rlrs._torch import tree_leaves, tree_map
 from rlrs.data.replay_buffers._keys import as_path
-from rlrs.data.replay_buffers._objects import split_rows
-
-if TYPE_CHECKING:
-    from rlrs.data.replay_buffers.storages import Storage
-
-__all__ = ["ROWS", "is_batch", "map_tensors", "read", "read_key", "rewrite", "stack_lazily"]
-
-#: The layout that leaves heterogeneous rows as a list.
-ROWS = ("rows", 0, False)
 
 
 def is_batch(value: Any) -> bool:
@@ -33,11 +22,13 @@ def map_tensors(function: Any, value: Any) -> Any:
     if is_batch(value):
         return function(value)
     convert = lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) or is_batch(leaf) else leaf  # noqa: E731
-    return _pytree.tree_map(convert, value, is_leaf=is_batch)
+    return tree_map(convert, value, is_leaf=is_batch)
 
 
-def stack_lazily(rows: Any) -> Any:
+def stack_lazily(rows: Any, shape: tuple[int, ...] = ()) -> Any:
     """A lazy stack of a list of rows that allow one, and anything else as it is."""
+    if type(rows) is list and len(shape) == 2 and len(rows) == shape[0] * shape[1]:
+        rows = [stack_lazily(rows[start : start + shape[1]]) for start in range(0, len(rows), shape[1])]
     if type(rows) is not list or not rows or not all(map(is_batch, rows)):
         return rows
     if any(row.batch_size != rows[0].batch_size for row in rows):
@@ -47,7 +38,7 @@ def stack_lazily(rows: Any) -> Any:
     return rows if any(map(is_tensorclass, rows)) else LazyStackedTensorDict(*rows)
 
 
-def _slots(index: Any, used: int) -> tuple[np.ndarray, bool]:
+def slots_of(index: Any, used: int) -> tuple[np.ndarray, bool]:
     """The slots that ``index`` names, in its shape, and whether empty ones are to be left out."""
     if isinstance(index, tuple):
         if len(index) != 1:
@@ -66,75 +57,60 @@ def _slots(index: Any, used: int) -> tuple[np.ndarray, bool]:
     return np.where((slots < 0) & (slots >= -used), slots + used, slots), False
 
 
-def _reshape(value: Any, shape: tuple[int, ...]) -> Any:
+def reshape(value: Any, shape: tuple[int, ...]) -> Any:
     """Turns the leading dimension of a batch into ``shape``."""
 
-    def reshape(leaf: Any) -> Any:
+    def one(leaf: Any) -> Any:
         if not (isinstance(leaf, (torch.Tensor, np.ndarray)) or is_batch(leaf)):
             return leaf
         return leaf.reshape(*shape, *leaf.shape[1:]) if shape else leaf[0, ...]
 
-    return reshape(value) if is_batch(value) else _pytree.tree_map(reshape, value, is_leaf=is_batch)
+    return one(value) if is_batch(value) else tree_map(one, value, is_leaf=is_batch)
 
 
-def read(storage: Storage, port: Port, index: Any, as_list: bool = False) -> tuple[Any, Any]:
-    """Copies of the rows at ``index``, and their slots."""
-    slots, skip = _slots(index, storage._table.used())
-    if not slots.size and not storage._table.used():
-        return [], torch.zeros(0, dtype=torch.int64)
-    layout = ROWS if as_list or slots.ndim == 0 else storage._layout
-    rows, info, _ = port.read(slots, skip, layout=layout)
-    if storage._heterogeneous and slots.ndim == 0:
-        return rows[0], info["index"][0]
-    if storage._heterogeneous and not as_list:
-        rows = stack_lazily(rows)
-    if slots.ndim == 1 or (storage._heterogeneous and type(rows) is list):
-        return rows, info["index"]
-    return _reshape(rows, slots.shape), info["index"].reshape(slots.shape)
+def count_rows(rows: Any, batch_dims: int) -> int:
+    """The rows in a list, or along a batch's first dimensions."""
+    if not batch_dims:
+        return 1
+    if isinstance(rows, (list, range)):
+        return len(rows)
+    leaves = tree_leaves(rows, is_leaf=lambda each: is_batch(each) or isinstance(each, list))
+    shapes = [each.shape for each in leaves if hasattr(each, "shape")]
+    shapes += [[len(each)] for each in leaves if isinstance(each, list)]
+    if not (shapes and shapes[0]):
+        raise ValueError(f"This {type(rows).__name__} is no batch of rows. For a single row, use add.")
+    return math.prod(shapes[0][:batch_dims])
 
 
-def _entry(row: Any, key: Any) -> Any:
+def entry(rows: Any, key: Any) -> Any:
+    """One entry of a row, of a batch or of a list of rows: a list where those do not stack."""
+    if type(rows) is list:
+        entries = [entry(row, key) for row in rows]
+        tensors = all(isinstance(each, torch.Tensor) for each in entries)
+        alike = tensors and len({(each.shape, each.dtype) for each in entries}) == 1
+        return torch.stack(entries) if alike else entries
     try:
         for part in as_path(key):
-            row = getattr(row, part) if is_tensorclass(row) else row[part]
+            rows = getattr(rows, part) if is_tensorclass(rows) else rows[part]
     except (KeyError, AttributeError, IndexError, TypeError):
         raise KeyError(f"The rows have no key {key!r}.") from None
-    return row
+    return rows
 
 
-def read_key(storage: Storage, port: Port, key: Any) -> Any:
-    """A copy of one entry of every stored row; a list where the entries do not stack."""
-    slots = np.arange(storage._table.used())
-    if not slots.size:
-        raise KeyError(f"The buffer is empty, so it has no key {key!r}.")
-    rows, _, _ = port.read(slots, True, only=json.dumps(as_path(key)))
-    if storage._heterogeneous and type(rows) is list:
-        entries = [_entry(row, key) for row in rows]
-        tensors = all(isinstance(entry, torch.Tensor) for entry in entries)
-        return (
-            torch.stack(entries) if tensors and len({(e.shape, e.dtype) for e in entries}) == 1 else entries
+def trim(out: Any, rows: int) -> Any:
+    """``out``, or its start where the batch is shorter."""
+    if all(len(leaf) == rows for leaf in tree_leaves(out, is_leaf=is_batch)):
+        return out
+    return tree_map(lambda leaf: leaf[:rows], out, is_leaf=is_batch)
+
+
+def copy_into(out: Any, batch: Any) -> None:
+    if isinstance(batch, (dict, TensorDictBase, tuple, list)):
+        for key, value in enumerate(batch) if isinstance(batch, (tuple, list)) else batch.items():
+            copy_into(out[key], value)
+    elif (out.shape, out.dtype) != (batch.shape, batch.dtype):
+        raise ValueError(
+            f"out has {out.dtype} of shape {out.shape} where the batch has {batch.dtype} of {batch.shape}."
         )
-    return _entry(rows, key)
-
-
-def rewrite(storage: Storage, port: Port, index: Any, rows: Any) -> None:
-    """Replaces stored rows, or appends if ``index`` names the first slots that have not been used."""
-    used = storage._table.used()
-    beyond = isinstance(index, slice) and (not used or (index.start or 0) >= used)
-    slots, _ = _slots(index, storage.max_size if beyond else used)
-    unused = np.arange(used, min(used + slots.size, storage.max_size))
-    if slots.size and np.array_equal(slots.ravel(), unused):
-        first = (
-            rows
-            if is_batch(rows) or isinstance(rows, list) or not slots.ndim
-            else _pytree.tree_leaves(rows)[0]
-        )
-        if slots.ndim and len(first) != len(slots):
-            raise ValueError(f"Got {len(first)} rows for {len(slots)} indices. Nothing was written.")
-        write = port.write
     else:
-        write = functools.partial(port.rewrite, slots)
-    try:
-        write(rows, slots.ndim)
-    except NeedsRows:
-        write(split_rows(rows, slots.ndim)[0], 1)
+        out[...] = batch

@@ -6,27 +6,28 @@ from typing import Any, TypeAlias
 
 import torch
 
-__all__ = ["Key", "as_key", "as_numbers", "as_path", "is_key"]
+__all__ = ["Key", "KeyPath", "as_key", "as_numbers", "as_path", "is_key"]
 
 Key: TypeAlias = "str | tuple[Any, ...]"
+KeyPath: TypeAlias = tuple[str, ...]
 
 
 def is_key(index: Any) -> bool:
     return isinstance(index, str) or (isinstance(index, tuple) and bool(index) and all(map(is_key, index)))
 
 
-def as_path(key: Any) -> list[str]:
+def as_path(key: Any) -> KeyPath:
     """A key, nested or not, as the engine takes it."""
     if isinstance(key, str):
-        return [key]
+        return (key,)
     if isinstance(key, (tuple, list)) and key:
-        return [part for each in key for part in as_path(each)]
+        return tuple(part for each in key for part in as_path(each))
     raise TypeError(f"A key is a string or a tuple of strings, but got {key!r}.")
 
 
 def as_key(key: Any) -> Key:
     path = as_path(key)
-    return path[0] if len(path) == 1 else tuple(path)
+    return path[0] if len(path) == 1 else path
 
 
 def as_numbers(values: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The rate limiter, and the only waits that a buffer makes."""
+"""Rate limits, and the only waits that a buffer makes."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-__all__ = ["RateLimiter", "check_ratio", "wait_until"]
+from rlrs.data.replay_buffers._backend import Backend, Counts
+from rlrs.data.replay_buffers._engine import NothingToSampleError
 
 
 def check_ratio(samples_per_insert: float) -> float:
@@ -41,9 +42,6 @@ class RateLimiter:
                 f"min_size must be a whole number and slack finite, and neither negative: {self}."
             )
 
-    def _limits(self) -> tuple[float, int, float]:
-        return float(self.samples_per_insert), int(self.min_size), float(self.slack)
-
 
 def wait_until(ready: Callable[[], bool], timeout: float | None, cancel_event: Any = None) -> bool:
     """Whether ``ready`` came true before the timeout or the event.
@@ -63,3 +61,85 @@ def wait_until(ready: Callable[[], bool], timeout: float | None, cancel_event: A
         pause = min(2 * pause, 2e-3)
         if ready():
             return True
+
+
+@dataclass
+class Gate:
+    """When a buffer may write and draw. The counts are the backend's, so all processes obey the same ones."""
+
+    limiter: RateLimiter | None = None
+    #: The most rows sampled for each one written. They are counted before they are drawn.
+    cap: float | None = None
+
+    def _lead(self, limiter: RateLimiter, counts: Counts) -> float:
+        return limiter.samples_per_insert * (counts.written - limiter.min_size) - counts.sampled
+
+    def may_write(self, backend: Backend) -> bool:
+        if (limiter := self.limiter) is None:
+            return True
+        counts = backend.counts()
+        if self._lead(limiter, counts) <= limiter.slack or counts.rows < max(limiter.min_size, 1):
+            return True
+        # Samplers that have no complete window to draw cannot catch up.
+        return counts.starved or not backend.can_draw(backend.options.any_size())
+
+    def may_draw(self, backend: Backend, size: int) -> bool:
+        if (limiter := self.limiter) is not None:
+            counts = backend.counts()
+            if self._lead(limiter, counts) < -limiter.slack or counts.rows < limiter.min_size:
+                return False
+        elif self.cap is not None and (counts := backend.counts()).sampled + size > self.cap * counts.written:
+            return False
+        return backend.can_draw(size) or self.ask_for_rows(backend)
+
+    def ask_for_rows(self, backend: Backend) -> bool:
+        """Tells writers that the limiter must not hold them back, as there is no batch. Returns False."""
+        if self.limiter is not None:
+            backend.starve()
+        return False
+
+    def _within_cap(self, backend: Backend, size: int, draw: Callable[[], Any]) -> Any:
+        if self.cap is None:
+            return draw()
+        if not backend.count_sampled(size, self.cap * (written := backend.counts().written)):
+            raise NothingToSampleError(
+                f"Sampling {size} more rows would pass {self.cap} for each of the {written} written. "
+                "Write more, or pass wait=True."
+            )
+        drawn = None
+        try:
+            drawn = draw()
+            return drawn
+        finally:
+            # Give back what was counted and not delivered.
+            backend.count_sampled((0 if drawn is None else math.prod(drawn[1]["index"].shape)) - size)
+
+    def draw(
+        self,
+        backend: Backend,
+        size: int,
+        ready: Callable[[int], bool],
+        draw: Callable[[], Any],
+        wait: bool = False,
+        timeout: float | None = None,
+        cancel_event: Any = None,
+    ) -> Any:
+        """The result of ``draw``. With ``wait`` or a limiter, once ``ready`` says that there is a batch."""
+        if not wait and self.limiter is None:
+            return self._within_cap(backend, size, draw)
+        drawn: list[Any] = []
+
+        def attempt() -> bool:
+            if not ready(size):
+                return False
+            try:
+                drawn.append(self._within_cap(backend, size, draw))
+            except NothingToSampleError:  # The rows have gone since, or another process has taken them.
+                return self.ask_for_rows(backend)
+            return True
+
+        if wait_until(attempt, timeout, cancel_event):
+            return drawn[0]
+        if cancel_event is not None and cancel_event.is_set():
+            raise RuntimeError("The wait for a batch was cancelled.")
+        raise TimeoutError(f"No batch could be sampled within {timeout} s.")

@@ -8,17 +8,24 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rlrs._arguments import positive
-from rlrs._core import DamagedTableError, Lease, Table
 from rlrs.data.replay_buffers import _presets, samplers, storages
+from rlrs.data.replay_buffers._backend import Options
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
+from rlrs.data.replay_buffers._engine import PICKLE_REFUSAL, DamagedTableError, EngineBackend, Table
 from rlrs.data.replay_buffers._keys import as_key
 from rlrs.data.replay_buffers._limits import RateLimiter
-from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
+from rlrs.data.replay_buffers._storage import opened_storage
+from rlrs.data.replay_buffers.samplers._rows import resume_first_epoch
 
 __all__ = ["open_buffer"]
 
-_BUFFERS = {"ReplayBuffer": ReplayBuffer} | {name: getattr(_presets, name) for name in _presets.__all__}
+_UNDER: dict[type, type] = {
+    _presets.PrioritizedReplayBuffer: ReplayBuffer,
+    _presets.TensorDictPrioritizedReplayBuffer: _presets.TensorDictReplayBuffer,
+}
 _SAMPLERS = {name: getattr(samplers, name) for name in samplers.__all__}
 _SAVED = {
     "batch_size",
@@ -40,15 +47,14 @@ def _saved_arguments(notes: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _saved_sampler(notes: dict[str, Any], table: Table) -> samplers.Sampler:
+def _saved_sampler(notes: dict[str, Any], storage: storages.Storage, table: Table) -> samplers.Sampler:
     cls, arguments = _SAMPLERS[notes.get("class", "RandomSampler")], notes.get("arguments", {})
     priorities = table.priorities()
     if priorities is not None and "alpha" in arguments:
         arguments = arguments | {"alpha": priorities[0], "eps": priorities[1]}
     sampler = cls(**arguments)
     if isinstance(sampler, samplers.SamplerWithoutReplacement):
-        # It is the first buffer's sampler again, so it shares that one's epoch.
-        sampler._lease = Lease(table, 0)
+        resume_first_epoch(sampler, storage, table)
     return sampler
 
 
@@ -63,23 +69,26 @@ def open_buffer(
         )
     if table.holds_pickles() and not allow_pickle:
         raise ValueError(PICKLE_REFUSAL)
-    settings = json.loads(table.settings())
+    settings = EngineBackend(table, Options()).settings()
+    device = device if device in (None, "auto") else torch.device(device)
     try:
-        notes = settings["notes"] or {}
-        cls = _BUFFERS[notes.get("buffer", {}).get("class", "ReplayBuffer")]
+        notes = json.loads(settings.notes) or {}
+        cls = _presets.BUFFERS[notes.get("buffer", {}).get("class", "ReplayBuffer")]
         arguments = _saved_arguments(notes.get("buffer", {}))
+        kind, ndim = notes.get("storage", {}).get("class"), notes.get("storage", {}).get("ndim", 1)
+        varied = storages.LazyStackStorage if kind == "LazyStackStorage" else storages.ListStorage
+        storage_class = varied if settings.heterogeneous else storages.LazyMemmapStorage
+        storage = opened_storage(storage_class, table, device, positive("ndim", ndim), allow_pickle)
         if "sampler" not in given:
-            arguments["sampler"] = _saved_sampler(notes.get("sampler", {}), table)
-        lazy = notes.get("storage", {}).get("class") == "LazyStackStorage"
-        ndim = positive("ndim", notes.get("storage", {}).get("ndim", 1))
+            arguments["sampler"] = _saved_sampler(notes.get("sampler", {}), storage, table)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DamagedTableError(
             f"The table's notes describe no buffer that this rlrs knows: {error!r}."
         ) from error
-    heterogeneous = storages.LazyStackStorage if lazy else storages.ListStorage
-    storage = object.__new__(heterogeneous if settings["heterogeneous"] else storages.LazyMemmapStorage)
-    storage._attach(table, device, ndim, allow_pickle)
-    storage._opened = True
+    if kind == "Storage":
+        raise ValueError(
+            "This checkpoint's rows are in a storage of the user's own. Build it, and call loads."
+        )
     if "state" in notes:
         warnings.warn(
             f"{str(path)!r} is a checkpoint, with only {table.capacity} slots, and writes will change it. "
@@ -90,6 +99,6 @@ def open_buffer(
         arguments["gamma"] = None
     # The prioritized presets only build a sampler, and that is at hand.
     buffer = object.__new__(cls)
-    base: Any = next(base for base in cls.__mro__ if "Prioritized" not in base.__name__)
+    base: Any = _UNDER.get(cls, cls)
     base.__init__(buffer, storage=storage, **arguments | given)
     return buffer

@@ -10,20 +10,14 @@ from tensordict import TensorDict
 from torch.compiler import is_dynamo_compiling
 
 from rlrs._arguments import require_defaults
-from rlrs._core import NothingToSampleError
-from rlrs.data.replay_buffers._buffer import ReplayBuffer, build_part
+from rlrs._tensordict import entries as entries_of
+from rlrs.data.replay_buffers._assembly import build_part
+from rlrs.data.replay_buffers._buffer import ReplayBuffer, eagerly
+from rlrs.data.replay_buffers._context import UPDATE, holding
 from rlrs.data.replay_buffers._keys import Key, as_key, as_path
 from rlrs.data.replay_buffers._limits import check_ratio
-from rlrs.data.replay_buffers._sampling import Layout, eagerly
 from rlrs.data.replay_buffers.samplers import PrioritizedSampler
 from rlrs.data.replay_buffers.storages import ListStorage, Storage
-
-__all__ = [
-    "PrioritizedReplayBuffer",
-    "RateLimitedReplayBuffer",
-    "TensorDictPrioritizedReplayBuffer",
-    "TensorDictReplayBuffer",
-]
 
 
 class TensorDictReplayBuffer(ReplayBuffer):
@@ -33,6 +27,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
     may go without it. The other arguments are those of ``ReplayBuffer``.
     """
 
+    _kind = "TensorDictReplayBuffer"
     _adds_keys = True
     _priority_key: Key
 
@@ -51,9 +46,9 @@ class TensorDictReplayBuffer(ReplayBuffer):
         """Gives the rows of a sampled batch the priorities at its ``priority_key``, unless they have gone."""
         if is_dynamo_compiling():
             return eagerly(self.update_tensordict_priority, data)
-        if not (self._prioritized or self._notifies) and self._table.priorities() is None:
+        if not self._backend.takes_priorities():
             return None
-        entries = priority = data._tensordict if type(data) is TensorDict else data
+        entries = priority = entries_of(data) if type(data) is TensorDict else data
         for part in self._priority_path:
             priority = None if priority is None else priority.get(part, None)
         index, generation = entries.get("index", None), entries.get("index_generation", None)
@@ -68,9 +63,10 @@ class TensorDictReplayBuffer(ReplayBuffer):
             # The index of a row that has batch dimensions of its own is expanded along them.
             while index.ndim > 1 and (index == index[..., :1]).all():
                 index, generation = index[..., 0], None if generation is None else generation[..., 0]
-        if self._notifies:
-            return self.update_priority(index, priority, generation=generation)
-        return self._port.update_priority(index, priority, generation)
+        if type(self).update_priority is not ReplayBuffer.update_priority:
+            with holding(UPDATE, (index, generation)):
+                return self.update_priority(index, priority)
+        return self._backend.update_priority(index, priority, generation)
 
 
 def _prioritized(
@@ -84,6 +80,8 @@ def _prioritized(
 
 class PrioritizedReplayBuffer(ReplayBuffer):
     """A ``ReplayBuffer`` with a ``PrioritizedSampler``, whose arguments it takes."""
+
+    _kind = "PrioritizedReplayBuffer"
 
     def __init__(
         self,
@@ -109,6 +107,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
     """A ``TensorDictReplayBuffer`` with a ``PrioritizedSampler``, whose arguments it takes."""
 
+    _kind = "TensorDictPrioritizedReplayBuffer"
+
     def __init__(
         self,
         *,
@@ -129,7 +129,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
 
     @property
     def prioritized_sampler(self) -> PrioritizedSampler:
-        return self._sampler
+        return self.sampler
 
 
 class RateLimitedReplayBuffer(ReplayBuffer):
@@ -139,42 +139,33 @@ class RateLimitedReplayBuffer(ReplayBuffer):
     too, give any buffer a ``RateLimiter``.
     """
 
-    _reserves = True
+    _kind = "RateLimitedReplayBuffer"
 
     def __init__(self, *, samples_per_insert: float, **kwargs: Any) -> None:
-        self.samples_per_insert = check_ratio(samples_per_insert)
+        self._cap = check_ratio(samples_per_insert)
         require_defaults(type(self).__name__, rate_limiter=(kwargs.get("rate_limiter"), None))
         super().__init__(**kwargs)
+
+    @property
+    def samples_per_insert(self) -> float | None:
+        return self._gate.cap
+
+    @samples_per_insert.setter
+    def samples_per_insert(self, value: float) -> None:
+        self._gate.cap = check_ratio(value)
 
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments() | {"samples_per_insert": self.samples_per_insert}
 
-    def can_sample(self, batch_size: int | None = None) -> bool:
-        size = self._size(batch_size)
-        return self._table.sampled() + size <= self.samples_per_insert * self.write_count and self._has_batch(
-            size
-        )
 
-    def _admits(self, size: int, waits: bool) -> bool:
-        reserved = (not waits or self._has_batch(size)) and self._table.reserve_samples(
-            size, self.samples_per_insert
-        )
-        if not (reserved or waits):
-            raise NothingToSampleError(
-                f"Sampling {size} more rows would pass {self.samples_per_insert} for each of the "
-                f"{self.write_count} written. Write more, or pass wait=True."
-            )
-        return reserved
-
-    def _draw(
-        self, size: int, seed: int, epoch: int | None = None, layout: Layout = None, out: Any = None
-    ) -> Any:
-        drawn = None
-        try:
-            drawn = super()._draw(size, seed, epoch, layout, out)
-            return drawn
-        finally:
-            # Give back what was reserved and not delivered.
-            self._table.count_sampled(
-                (0 if drawn is None else torch.Size(drawn[1]["index"].shape).numel()) - size
-            )
+#: Our buffers, by the names that a table's notes have for them.
+BUFFERS: dict[str, type[ReplayBuffer]] = {
+    cls._kind: cls
+    for cls in (
+        ReplayBuffer,
+        PrioritizedReplayBuffer,
+        RateLimitedReplayBuffer,
+        TensorDictReplayBuffer,
+        TensorDictPrioritizedReplayBuffer,
+    )
+}

@@ -43,6 +43,9 @@ class Seeds:
         self.unused: list[int] = []
         _live.add(self)
 
+    def use(self, generator: torch.Generator | None) -> None:
+        self.generator, self.unused = generator, []
+
     def next(self) -> int:
         if self.unused:
             return self.unused.pop()
@@ -65,14 +68,12 @@ class Seeds:
         )
         return _restore, (state, salt)
 
-    def _share(self) -> tuple[Any, ...]:
+    def share(self) -> tuple[Any, ...]:
         self._children += 1
         return self._reduce(self._child_salt())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            self._share() if is_starting_process() else (*self._reduce(self._salt), {"unused": self.unused})
-        )
+        return self.share() if is_starting_process() else (*self._reduce(self._salt), {"unused": self.unused})
 
 
 # The salt that a buffer built in this process starts with.
@@ -98,4 +99,4 @@ def _in_child() -> None:
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_in_child)
-reduction.register(Seeds, Seeds._share)
+reduction.register(Seeds, Seeds.share)

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import copyreg
 import os
-import tempfile
 import weakref
 from multiprocessing import context, reduction, resource_sharer
 from pathlib import Path
 from typing import Any
 
-from rlrs._core import Table
+from rlrs.data.replay_buffers._engine import Table, blank_table
 
 __all__ = ["copy_table", "is_starting_process"]
 
@@ -28,18 +27,14 @@ def is_starting_process() -> bool:
     return context.get_spawning_popen() is not None
 
 
-def _blank(capacity: int, on_disk: bool) -> Table:
-    return Table.in_temporary_file(capacity, tempfile.gettempdir()) if on_disk else Table.in_memory(capacity)
-
-
 def copy_table(source: Table) -> Table:
-    copy = _blank(source.capacity, source.on_disk)
+    copy = blank_table(source.capacity, source.on_disk)
     copy.imitate(source)
     return copy
 
 
 def _unpickle(capacity: int, on_disk: bool, data: bytes) -> Table:
-    copy = _blank(capacity, on_disk)
+    copy = blank_table(capacity, on_disk)
     copy.imitate(Table.from_bytes(data))
     return copy
 

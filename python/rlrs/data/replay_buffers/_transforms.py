@@ -8,19 +8,21 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-__all__ = ["DRAWN", "Drawn", "Transforms"]
+from rlrs.data.replay_buffers._context import holding
+
+__all__ = ["DRAWN", "Order", "Transforms"]
 
 Transform = Callable[[Any], Any]
 
 
-class Drawn(NamedTuple):
+class Order(NamedTuple):
     rows: int
     #: The rows in each run that is in the table's order. None if there is no order.
     runs: list[int] | None
 
 
 #: What one of our samplers drew, while a transform has it.
-DRAWN: ContextVar[Drawn | None] = ContextVar("drawn", default=None)
+DRAWN: ContextVar[Order | None] = ContextVar("drawn", default=None)
 
 
 class Transforms:
@@ -54,12 +56,9 @@ class Transforms:
             rows = transform(rows)
         return rows
 
-    def of_drawn(self, batch: Any, drawn: Drawn | None) -> Any:
-        token = DRAWN.set(drawn)
-        try:
+    def of_drawn(self, batch: Any, drawn: Order | None) -> Any:
+        with holding(DRAWN, drawn):
             return self(batch)
-        finally:
-            DRAWN.reset(token)
 
     def inv(self, rows: Any) -> Any:
         for transform in self.on_write:

@@ -1,19 +1,89 @@
-"""Writers. Every table is written round-robin by the engine, so these only name that choice."""
+"""Writers. They choose the slots of new rows."""
 
 from __future__ import annotations
 
-__all__ = ["RoundRobinWriter", "TensorDictRoundRobinWriter"]
+import os
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from rlrs.data.replay_buffers._calls import CALL, Writing, call_on
+from rlrs.data.replay_buffers._context import holding
+from rlrs.data.replay_buffers._storage import Storage, backend_of, keeps_own_rows
+
+__all__ = ["RoundRobinWriter", "TensorDictRoundRobinWriter", "Writer"]
 
 
-class RoundRobinWriter:
-    """Overwrites the oldest row. Generations are always tracked."""
+class Writer(ABC):
+    """The base of writers. A subclass needs ``add`` and ``extend``; the buffer also calls the other methods.
 
-    def __init__(self, compilable: bool = False, *, track_generations: bool = False) -> None:
-        pass
+    It stores rows with ``self._storage.set(slots, rows)``, and fills unused slots in order.
+    """
+
+    _storage: Any = None
+
+    def __init__(self, compilable: bool = False) -> None:  # noqa: B027
+        """``compilable`` has no effect."""
+
+    def register_storage(self, storage: Storage) -> None:
+        self._storage = storage
+
+    @abstractmethod
+    def add(self, data: Any) -> Any:
+        """Stores one row and returns its slot, or None if the row is left out."""
+
+    @abstractmethod
+    def extend(self, data: Any) -> Any:
+        """Stores a batch or a list of rows and returns a slot for each, -1 for one that is left out."""
+
+    def _empty(self, empty_write_count: bool = True) -> None:  # noqa: B027
+        """Called after the buffer has been emptied."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:  # noqa: B027
+        """Takes what ``state_dict`` gave."""
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:  # noqa: B027
+        """Saves whatever ``state_dict`` does not hold."""
+
+    def loads(self, path: str | os.PathLike[str]) -> None:  # noqa: B027
+        """Reads what ``dumps`` saved."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
 
+class RoundRobinWriter(Writer):
+    """Overwrites the oldest row. All processes share its cursor, and generations are always tracked."""
+
+    def __init__(self, compilable: bool = False, *, track_generations: bool = False) -> None:
+        pass
+
+    def add(self, data: Any) -> Any:
+        return next(iter(self._write(data, 0)), None)
+
+    def extend(self, data: Any) -> Any:
+        batch_dims = min(self._storage.ndim, max(getattr(data, "batch_dims", self._storage.ndim), 1))
+        return torch.tensor(self._write(data, batch_dims), dtype=torch.int64)
+
+    def _write(self, rows: Any, batch_dims: int) -> list[int]:
+        storage, call = self._storage, call_on(self._storage)
+        if not isinstance(call, Writing):
+            call = Writing(storage, backend_of(storage), keeps_own_rows(storage))
+        before, cursor = len(call.slots), call.offer(rows, batch_dims)
+        with holding(CALL, call):
+            storage.set(cursor, rows)
+        if call.is_ledger:
+            call.set(cursor, rows)
+        return call.slots[before:]
+
+
 class TensorDictRoundRobinWriter(RoundRobinWriter):
     """The same, under the name that TensorDict buffers use."""
+
+
+def written_storage(writer: Writer) -> Storage | None:
+    return writer._storage

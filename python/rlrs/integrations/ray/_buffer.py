@@ -14,51 +14,34 @@ from typing import Any, NoReturn
 import ray
 
 from rlrs._arguments import require_defaults
-from rlrs.data import PrioritizedSampler, RandomSampler, ReplayBuffer, TensorDictReplayBuffer
-from rlrs.data.replay_buffers import Storage
-from rlrs.data.replay_buffers._indexing import _slots
-from rlrs.data.replay_buffers._keys import is_key
-from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
-from rlrs.integrations.ray._port import ShardedPort
-from rlrs.integrations.ray._table import ShardedTable, connect
+from rlrs.data import LazyStackStorage, ReplayBuffer, TensorDictReplayBuffer
+from rlrs.data.replay_buffers._assembly import Parts
+from rlrs.data.replay_buffers._backend import Backend, Options, require
+from rlrs.data.replay_buffers._presets import BUFFERS
+from rlrs.data.replay_buffers._storage import TableStorage, backend_of
+from rlrs.integrations.ray._backend import LACKS, ShardedBackend
+from rlrs.integrations.ray._cluster import Cluster, connect
 
 __all__ = ["RayReplayBuffer"]
 
 
-class ShardedStorage(Storage):
+class ShardedStorage(TableStorage):
     """The storage ``like``, once on each node."""
 
-    def __init__(self, like: Storage, table: ShardedTable) -> None:
-        vars(self).update(vars(like), _table=table, _heterogeneous=like._heterogeneous, _layout=like._layout)
-        self._home: int | None = None
+    scratch_dir = None
 
-    def _port(self, after: Any = None, **options: Any) -> Any:
-        options = {"numpy": self._output == "numpy", "allow_pickle": self._allow_pickle, **options}
-        return ShardedPort(self._table, options, self._home)  # type: ignore[arg-type]
+    def __init__(self, like: Any, cluster: Cluster) -> None:
+        self._attach(None, "auto" if like._follows_rows else like.device, like.ndim)  # type: ignore[arg-type]
+        self._cluster, self._lazy = cluster, isinstance(like, LazyStackStorage)
+
+    def _backend(self, options: Options, after: Backend | None) -> Backend:
+        return ShardedBackend(self._cluster, options)
 
     def view(self, key: Any = None) -> NoReturn:
         raise NotImplementedError("The rows are on several machines, so they have no view. Use rb[key].")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         raise NotImplementedError("A RayReplayBuffer cannot be copied. Save it with dumps, and load another.")
-
-
-def _check_shardable(buffer: ReplayBuffer) -> None:
-    if type(buffer.sampler) not in (RandomSampler, PrioritizedSampler):
-        raise NotImplementedError(
-            f"RayReplayBuffer needs a RandomSampler or PrioritizedSampler, but got {buffer.sampler!r}."
-        )
-    if buffer._limits is not None or buffer._reserves:
-        raise NotImplementedError("RayReplayBuffer does not implement a rate_limiter or samples_per_insert.")
-    if not type(buffer).__module__.startswith("rlrs."):
-        raise NotImplementedError(
-            f"replay_buffer_cls must be one of rlrs's own classes, not {type(buffer).__name__}."
-        )
-    if len(buffer) or buffer.storage.scratch_dir is not None:
-        raise ValueError(
-            "The storage only describes each shard, so it must be empty and have no scratch_dir. "
-            "Give scratch_dir to RayReplayBuffer itself."
-        )
 
 
 def _choose_nodes(nodes: Sequence[str] | None) -> list[str]:
@@ -89,7 +72,7 @@ class RayReplayBuffer(TensorDictReplayBuffer):
         **kwargs: the arguments of ``replay_buffer_cls``. Its ``storage`` describes each shard.
     """
 
-    _shards: ShardedTable
+    _home: int | None = None
 
     def __init__(
         self,
@@ -106,94 +89,81 @@ class RayReplayBuffer(TensorDictReplayBuffer):
         require_defaults("RayReplayBuffer", transport=("auto" if transport == "ray" else transport, "auto"))
         if not 0 < shard_timeout < math.inf:
             raise ValueError(f"shard_timeout must be finite and positive, but got {shard_timeout!r}.")
-        model = replay_buffer_cls(**kwargs)
-        _check_shardable(model)
+        if replay_buffer_cls not in BUFFERS.values():
+            raise NotImplementedError(
+                f"replay_buffer_cls must be one of rlrs's own classes, not {replay_buffer_cls!r}. "
+                "To change a method, subclass RayReplayBuffer."
+            )
+        # It starts as the local buffer, whose empty table each shard copies, and then moves to the shards.
+        local = replay_buffer_cls(**kwargs)
+        self._adds_keys = isinstance(local, TensorDictReplayBuffer)
+        self.__setstate__(local.__getstate__())
+        require(self._parts().needs(self._options(), self._steps, self._prefetch), LACKS)
+        if len(local) or local.storage.scratch_dir is not None:
+            raise ValueError(
+                "The storage only describes each shard, so it must be empty and have no scratch_dir. "
+                "Give scratch_dir to RayReplayBuffer itself."
+            )
         connect(ray_init_config)
-        directory = None if scratch_dir is None else Path(scratch_dir).absolute()
-        shards = ShardedTable(
-            model._table, _choose_nodes(nodes), directory, remote_config or {}, shard_timeout
+        directory, blank = (
+            None if scratch_dir is None else Path(scratch_dir).absolute(),
+            backend_of(local.storage),
         )
-        atexit.register(shards.close)
-        # From here on it is the local buffer, over another table.
-        vars(self).update(vars(model), _adds_keys=model._adds_keys, _shards=shards, _table=shards)
-        self._storage = ShardedStorage(model.storage, shards)
-        if isinstance(self._sampler, PrioritizedSampler):
-            vars(self._sampler).update(_table=shards, _storage=self._storage)
-        self._connect()
+        self._cluster = Cluster(blank, _choose_nodes(nodes), directory, remote_config or {}, shard_timeout)  # type: ignore[arg-type]
+        atexit.register(self._cluster.close)
+        super()._assemble(self._parts()._replace(storage=ShardedStorage(local.storage, self._cluster)), True)
+
+    def _assemble(self, parts: Parts, moves: bool = False) -> NoReturn:
+        raise NotImplementedError(
+            "A RayReplayBuffer keeps the storage, writer and sampler that it was built with."
+        )
+
+    def _connect(self, after: Backend | None = None) -> None:
+        super()._connect(after)
+        if isinstance(self._backend, ShardedBackend):
+            self._backend.home = self._home
+
+    def _notes(self, parts: Parts) -> dict[str, Any]:
+        """A shard that is opened by itself is the local buffer."""
+        notes = json.loads(self._cluster.settings.notes)
+        return notes | {"sampler": parts.choosing().notes()}
 
     def __getstate__(self) -> dict[str, Any]:
         # Copies of one generator must not draw the same batches.
-        restore, arguments = self._seeds._share()
+        restore, arguments = self._seeds.share()
         return super().__getstate__() | {"_seeds": restore(*arguments)}
 
     @property
     def nodes(self) -> list[str]:
         """The id of each shard's node."""
-        return list(self._shards.nodes)
+        return list(self._cluster.nodes)
 
     def shard_lengths(self) -> list[int | None]:
         """The rows that each shard holds; None for one that does not answer."""
-        states = self._shards.states()
-        return [states[shard].rows if shard in states else None for shard in range(len(self.nodes))]
+        states = self._cluster.states()
+        return [states[shard].counts.rows if shard in states else None for shard in range(len(self.nodes))]
 
     def writing_to(self, shard: int) -> RayReplayBuffer:
         """Another handle on this buffer, whose writes go to ``shard`` from whichever node it is on."""
         if shard not in range(len(self.nodes)):
             raise IndexError(f"This buffer has shards 0 to {len(self.nodes) - 1}, but got {shard!r}.")
         handle = copy.copy(self)
-        handle._storage = copy.copy(self._storage)
-        vars(handle._storage).update(_home=shard)
+        handle._home = shard
         handle._connect()
         return handle
-
-    def __setitem__(self, index: Any, rows: Any) -> None:
-        """Replaces stored rows. It cannot append, since the next slot depends on the shard written to."""
-        if not is_key(index):
-            used = self._table.used()
-            if not (_slots(index, used)[0] < used).any():
-                raise IndexError(f"No row is stored at {index!r}. Write new rows with add or extend.")
-        super().__setitem__(index, rows)
 
     def update_tensordict_priority(self, data: Any) -> None:
         if self._priority_key is None:
             raise TypeError("This needs a replay_buffer_cls of TensorDicts. Use update_priority here.")
         super().update_tensordict_priority(data)
 
-    def dumps(self, path: str | os.PathLike[str]) -> None:
-        """Has each shard save its rows and priorities in ``path/shard-K``, as its own node sees that path."""
-        notes = json.loads(self._shards.settings())["notes"]
-        self._shards.on_files("save", Path(path).absolute(), json.dumps(notes))
-
-    def loads(self, path: str | os.PathLike[str], *, allow_pickle: bool = False) -> None:
-        """Has each shard load what ``dumps`` saved, once every shard has found its part whole."""
-        directory = Path(path).absolute()
-        if (directory / f"shard-{len(self.nodes)}").exists():
-            raise ValueError(f"The checkpoint has more shards than this buffer's {len(self.nodes)}.")
-        self._shards.on_files("check", directory)
-        if not allow_pickle and any(self._shards.on_files("holds_pickles", directory)):
-            raise ValueError(PICKLE_REFUSAL)
-        self._discard_prefetched()
-        self._shards.on_files("restore", directory)
-
-    save = dump = dumps
-    load = loads
-
-    def state_dict(self) -> NoReturn:
-        raise NotImplementedError("A RayReplayBuffer has no state_dict. Use dumps and loads.")
-
-    def load_state_dict(self, state_dict: dict[str, Any], *, allow_pickle: bool = False) -> NoReturn:
-        self.state_dict()
-
-    def set_sampler(self, sampler: Any) -> NoReturn:
-        raise NotImplementedError("A RayReplayBuffer keeps the sampler that it was built with.")
-
     def close(self) -> None:
         """Ends the shards' actors, for every handle, and removes shards that have no ``scratch_dir``."""
         self._discard_prefetched()
-        self._shards.close()
+        self._cluster.close()
 
     def __repr__(self) -> str:
-        sizes = f"shards={len(self.nodes)}, max_size={self._shards.shard_capacity}"
+        sizes = f"shards={len(self.nodes)}, max_size={self._cluster.shard_capacity}"
         return (
-            f"RayReplayBuffer({sizes}, sampler={type(self._sampler).__name__}, batch_size={self._batch_size})"
+            f"RayReplayBuffer({sizes}, sampler={type(self._sampler).__name__}, batch_size={self.batch_size})"
         )

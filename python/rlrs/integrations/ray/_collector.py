@@ -25,7 +25,7 @@ from rlrs.envs._processes import seed_everything
 from rlrs.envs._registry import register_ids, registered_ids
 from rlrs.envs.env_creator import one_each
 from rlrs.integrations.ray._buffer import RayReplayBuffer
-from rlrs.integrations.ray._table import LostNodeWarning, connect, pinned_to
+from rlrs.integrations.ray._cluster import LostNodeWarning, connect, pinned_to
 from rlrs.integrations.ray._wire import pack, unpack
 
 __all__ = ["RayCollector"]
@@ -171,7 +171,15 @@ class RayCollector(BaseCollector):
     def _start(self, arguments: list[dict[str, Any]], options: list[Mapping[str, Any]]) -> None:
         buffer, count, actor = self.replay_buffer, self.num_collectors, ray.remote(_Actor)
         ids = registered_ids(cloudpickle.dumps)
-        nodes = [] if buffer is None else [buffer.nodes[shard] for shard in buffer._shards.states()]
+        nodes = (
+            []
+            if buffer is None
+            else [
+                node
+                for node, rows in zip(buffer.nodes, buffer.shard_lengths(), strict=True)
+                if rows is not None
+            ]
+        )
         defaults = {"num_cpus": 1, "max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
         for index in range(count):
             place = pinned_to(nodes[index % len(nodes)]) if nodes else {"scheduling_strategy": "SPREAD"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import shutil
@@ -11,48 +12,46 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrs._core import DamagedTableError, NothingToSampleError, Port, Table
-from rlrs.data.replay_buffers._indexing import _entry
-from rlrs.data.replay_buffers._objects import CODEC
+from rlrs.data.replay_buffers._backend import Counts, Options, Priorities, Settings
+from rlrs.data.replay_buffers._engine import DamagedTableError, EngineBackend, NothingToSampleError, Table
+from rlrs.data.replay_buffers._indexing import entry
+from rlrs.data.replay_buffers._keys import KeyPath
 from rlrs.integrations.ray._wire import pack, unpack
 
-__all__ = ["Handle", "Shard", "State", "admit"]
+__all__ = ["Handle", "Part", "Shard", "State"]
 
-#: A port's name, which keeps its episodes apart from other writers', and its options as JSON.
-Handle = tuple[str, str]
+#: A name, which keeps a writer's episodes apart from others', and its options.
+Handle = tuple[str, Options]
 
-# Beyond this many, the port that has been idle longest is dropped, and its open episodes end.
-_PORTS = 1024
+# Beyond this many, the handle that has been idle longest is dropped, and its open episodes end.
+_HANDLES = 1024
 # A draw is made again, up to this many times in all, if the least priority changed while it was made.
 _DRAWS = 4
-# The engine's limit on a row's mass, less what its rounding to float32 can add.
-_MAX_MASS = 1e28 * (1 - 1e-6)
-
-
-def admit(priority: float, alpha: float, eps: float) -> None:
-    """Refuses a priority that the engine would, so that the shards which do not get it can refuse too."""
-    with np.errstate(over="ignore"):
-        base = np.float32(priority) + np.float32(eps)
-        mass = np.float64(base) ** np.float64(np.float32(alpha))
-    if np.isinf(base) or mass >= _MAX_MASS:
-        raise ValueError(
-            f"The priority {priority:g} is too large: (p + eps) ** alpha must be under 1e28. "
-            "Nothing was changed."
-        )
+# A cluster's buffer has one sampler, and so one epoch.
+_EPOCH = 0
 
 
 class State(NamedTuple):
-    rows: int
+    counts: Counts
     used: int
-    written: int
-    priorities: tuple[float, float, float, float | None, float | None] | None
+    priorities: Priorities | None
+    #: The id of the current epoch, its slots, and how many of them are left.
+    epoch: tuple[int, int, int]
 
     def least_mass(self) -> float:
         """The smallest ``(p + eps) ** alpha`` that can be drawn."""
-        if self.priorities is None or self.priorities[3] is None:
-            return np.inf
-        alpha, eps, _, least, _ = self.priorities
-        return (least + eps) ** alpha  # type: ignore[operator]
+        known = self.priorities
+        return np.inf if known is None or known.least is None else (known.least + known.eps) ** known.alpha
+
+
+class Part(NamedTuple):
+    """A shard's part of a batch."""
+
+    rows: Any
+    info: dict[str, np.ndarray]
+    lengths: list[int] | None
+    #: Just after the draw. Its least mass is the one that the weights are relative to.
+    state: State
 
 
 class Shard:
@@ -63,14 +62,15 @@ class Shard:
 
     def __init__(self, directory: str) -> None:
         self._directory = Path(tempfile.gettempdir(), directory)
-        self._port = functools.lru_cache(_PORTS)(self._new_port)
+        self._backend = functools.lru_cache(_HANDLES)(lambda handle: EngineBackend(self._table, handle[1]))
 
     @functools.cached_property
     def _table(self) -> Table:
         return Table.open(self._directory, True)[0]
 
-    def _new_port(self, handle: Handle) -> Port:
-        return Port(self._table, CODEC, handle[1], None)
+    @functools.cached_property
+    def _plain(self) -> EngineBackend:
+        return EngineBackend(self._table, Options())
 
     def serve(self, request: bytes) -> bytes:
         """Runs a method for another node. An error travels as a value, so that it arrives as itself."""
@@ -88,56 +88,69 @@ class Shard:
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def state(self) -> State:
-        table = self._table
-        return State(table.len(), table.used(), table.written(), table.priorities())
+        plain = self._plain
+        return State(plain.counts(), plain.used(), plain.priorities(), self._table.progress(_EPOCH))
 
-    def table(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._table, method)(*arguments)
+    def call(self, handle: Handle | None, method: str, *arguments: Any) -> Any:
+        """Runs a method of the shard's own backend."""
+        return getattr(self._plain if handle is None else self._backend(handle), method)(*arguments)
 
-    def port(self, handle: Handle, method: str, *arguments: Any) -> Any:
-        return getattr(self._port(handle), method)(*arguments)
-
-    def update_priority(self, handle: Handle, greatest: float, *part: Any) -> None:
+    def update_priority(self, greatest: float, *part: Any) -> None:
         """Applies this shard's part of an update, whose ``greatest`` priority may be in another's."""
-        if (known := self._table.priorities()) is not None:
-            admit(greatest, *known[:2])
-        self._port(handle).update_priority(*part)
+        self._plain.port.check_priorities(greatest, 1)
+        self._plain.update_priority(*part)
 
-    def sample(self, handle: Handle, size: int, seed: int, beta: float, layout: Any) -> Any:
-        """Rows, their info, and the mass that their weights are relative to; None with nothing to draw."""
-        least = self.state().least_mass()
+    def draw(self, handle: Handle, size: int, seed: int, beta: float, epoch: int | None, count: bool) -> Any:
+        """A ``Part``; None if ``epoch`` has ended; or the error that says why there is nothing to draw."""
+        backend, state = self._backend(handle), self.state()
         for _ in range(_DRAWS):
             try:
-                rows, info, _ = self.port(handle, "sample", size, seed, beta, None, layout, None, True)
-            except NothingToSampleError:
+                drawn = backend.draw(size, seed, beta, epoch, backend.layout, None, False)
+            except NothingToSampleError as error:
+                return error
+            if drawn is None:
                 return None
-            before, least = least, self.state().least_mass()
-            if least == before:
+            before, state = state, self.state()
+            if handle[1].priorities is None or state.least_mass() == before.least_mass():
                 break
-        return rows, {key: np.asarray(value) for key, value in info.items()}, least
+        assert drawn is not None
+        rows, info, lengths = drawn
+        backend.count_sampled(len(info["index"]) * count)
+        return Part(rows, {key: np.asarray(value) for key, value in info.items()}, lengths, state)
 
-    def read(self, handle: Handle, slots: np.ndarray, skip: bool, layout: Any, only: str | None) -> Any:
+    def survey(self, handle: Handle, probes: int | None, seed: int) -> float:
+        return self._backend(handle).port.survey(probes, seed)
+
+    def begin_epoch(self, ended: int, key: int) -> State:
+        self._table.begin_epoch(_EPOCH, ended, key)
+        return self.state()
+
+    def join_epoch(self, key: int, worker: int) -> int | None:
+        with contextlib.suppress(NothingToSampleError):
+            return self._table.join_epoch(_EPOCH, key, 1, worker)
+        return None
+
+    def read(self, handle: Handle, slots: np.ndarray, skip: bool, only: KeyPath | None) -> Any:
         """Rows and their slots. None if all were skipped."""
-        slots = slots[slots < self._table.used()] if skip else slots
+        backend, slots = self._backend(handle), slots[slots < self._table.used()] if skip else slots
         if not len(slots):
             return None
-        rows, info, _ = self._port(handle).read(slots, skip, False, layout, None, only)
+        rows, info, _ = backend.read(slots, skip, backend.layout, only)
         if only is not None and not isinstance(rows, list):
             # Leave out the placeholders of the other entries.
-            path = json.loads(only)
-            rows = functools.reduce(lambda inner, key: {key: inner}, reversed(path), _entry(rows, path))
+            rows = functools.reduce(lambda inner, key: {key: inner}, reversed(only), entry(rows, only))
         return (rows, np.asarray(info["index"])) if len(info["index"]) else None
 
-    def save(self, directory: Path, notes: str) -> None:
-        self._table.save(directory, notes)
+    def save(self, directory: Path | None, notes: str | None) -> Any:
+        return self._plain.save(directory, notes)
 
-    def check(self, directory: Path) -> None:
-        faults = json.loads(Table.open(directory, False)[0].verify())["faults"]
-        if faults:
-            raise DamagedTableError(f"{directory} is damaged: {faults[0]}. Nothing was changed.")
+    def check(self, source: Any) -> tuple[Settings, bool]:
+        """The settings of a checkpoint that is whole, and whether it holds pickles."""
+        saved = self._plain.open_saved(table := self._plain.saved_table(source))
+        if faults := json.loads(table.verify())["faults"]:
+            name = source if isinstance(source, Path) else "A shard's state"
+            raise DamagedTableError(f"{name} is damaged: {faults[0]}. Nothing was changed.")
+        return saved.settings, saved.holds_pickles
 
-    def holds_pickles(self, directory: Path) -> bool:
-        return Table.open(directory, False)[0].holds_pickles()
-
-    def restore(self, directory: Path) -> None:
-        self._table.restore(Table.open(directory, False)[0])
+    def restore(self, source: Any) -> None:
+        self._plain.open_saved(source).restore([_EPOCH, _EPOCH])

@@ -13,7 +13,7 @@ import torch
 from ray import cloudpickle
 from tensordict import TensorDict
 
-from rlrs.data.replay_buffers._objects import make_tensordict
+from rlrs import _tensordict
 
 __all__ = ["pack", "unpack"]
 
@@ -25,7 +25,7 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torc
 class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is TensorDict and not any(value.names):
-            return make_tensordict, (dict(value.items()), tuple(value.batch_size), None)
+            return _tensordict.make, (dict(value.items()), tuple(value.batch_size), None)
         if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
             if not value.numel():
                 return torch.empty(value.shape, dtype=value.dtype).__reduce_ex__(5)

@@ -4,16 +4,18 @@
 //! If that goes on, a draw by priority leaves out the slots that it has tried, since a few may have most of the
 //! mass. When it has cost about as much as looking at every slot, one scan lists the slots that can.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use rand::RngExt;
 
 use super::reader::Reader;
-use super::request::nothing_stored;
+use super::request::{Recipe, nothing_stored};
+use super::steps::Walk;
 use crate::buffer::afford;
 use crate::error::{Error, NothingToDraw, Result};
 use crate::random::Random;
-use crate::table::ring::Ticket;
+use crate::table::ring::{Ring, Ticket};
 use crate::table::tree::{Remainder, Tree};
 
 const SCANS: usize = 40;
@@ -44,15 +46,7 @@ pub(super) fn fill(reader: &mut Reader, tree: Option<Tree>, random: &mut Random)
                 reader.work += 3 * count;
             }
             (None, Some(tree)) => tree.draw(count, random, &mut slots, &mut masses),
-            (None, None) => {
-                let (first, capacity) = (ring.slot_of(Ticket(window.start)) as u32, ring.capacity as u32);
-                let span = (window.end - window.start) as u32;
-                slots.clear();
-                slots.extend((0..count).map(|_| {
-                    let slot = first + random.random_range(0..span);
-                    slot.min(slot.wrapping_sub(capacity))
-                }));
-            }
+            (None, None) => uniformly(ring, window, count, random, &mut slots),
         }
         reader.work += count - slots.len();
         reader.take(&slots, &masses, random)?;
@@ -63,20 +57,44 @@ pub(super) fn fill(reader: &mut Reader, tree: Option<Tree>, random: &mut Random)
     Ok(())
 }
 
+#[inline]
+pub(super) fn uniformly(
+    ring: Ring,
+    window: Range<u64>,
+    count: usize,
+    random: &mut Random,
+    slots: &mut Vec<u32>,
+) {
+    let (first, capacity) = (ring.slot_of(Ticket(window.start)) as u32, ring.capacity as u32);
+    let span = (window.end - window.start).max(1) as u32;
+    slots.clear();
+    slots.extend((0..count).map(|_| {
+        let slot = first + random.random_range(0..span);
+        slot.min(slot.wrapping_sub(capacity))
+    }));
+}
+
+/// Each slot that can start a unit, with its mass, and the longest run of usable steps.
+pub(super) fn weighed_starts(
+    walk: Walk,
+    len: usize,
+    recipe: &Recipe,
+    tree: Option<Tree>,
+) -> Result<(Vec<(u32, f32)>, usize)> {
+    afford(walk.ring.window().count(), 40)?;
+    let (starts, longest) = walk.starts(len, recipe.strict());
+    let mass = |slot: u32| {
+        tree.map_or(1.0, |tree| tree.load(slot as usize).priority().map_or(0.0, |p| tree.shaping().mass(p)))
+    };
+    Ok((starts.into_iter().map(|slot| (slot, mass(slot))).filter(|&(_, mass)| mass > 0.0).collect(), longest))
+}
+
 fn fill_by_scan(reader: &mut Reader, tree: Option<Tree>, random: &mut Random) -> Result<()> {
     let ring = reader.ring;
     for scan in 1..=SCANS {
         let busy = ring.table.repair()?.is_some();
         let window = ring.window();
-        afford((window.end - window.start) as usize, 40)?;
-        let (starts, longest) = reader.walk().starts(reader.len, reader.recipe.strict());
-        let mass = |slot: u32| {
-            tree.map_or(1.0, |tree| {
-                tree.load(slot as usize).priority().map_or(0.0, |p| tree.shaping().mass(p))
-            })
-        };
-        let starts: Vec<(u32, f32)> =
-            starts.into_iter().map(|slot| (slot, mass(slot))).filter(|&(_, mass)| mass > 0.0).collect();
+        let (starts, longest) = weighed_starts(reader.walk(), reader.len, reader.recipe, tree)?;
         let mut total = 0.0;
         let ends: Vec<f64> = (starts.iter().map(|&(_, mass)| f64::from(mass)))
             .map(|mass| {

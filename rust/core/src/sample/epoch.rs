@@ -135,6 +135,16 @@ pub(super) fn fill(
 }
 
 impl Table {
+    /// Begins an epoch, unless there is no row or the current one is no longer the one that has `ended`.
+    pub fn begin_epoch(&self, lane: Lane, ended: u32, key: u64) -> Result<()> {
+        self.require_writable()?;
+        let (epoch, ring) = (self.progress(lane), self.ring()?);
+        if let Some(ring) = ring.filter(|ring| epoch.id == ended && !ring.window().is_empty()) {
+            self.epoch(lane).begin(ring, epoch, key as u32);
+        }
+        Ok(())
+    }
+
     /// The id of the epoch for a new iterator: the current one if it has `needed` slots left, or else a new one.
     ///
     /// The `worker`s of one `DataLoader` pass give the same `key`, and join one epoch even after it has ended.

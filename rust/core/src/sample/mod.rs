@@ -12,22 +12,22 @@ mod request;
 mod slices;
 mod steps;
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rand::SeedableRng;
 
+use crate::buffer::afford;
 use crate::error::{Error, NoRow, Result, refuse};
 use crate::random::Random;
 use crate::table::Table;
 use crate::table::patience::Patience;
-use crate::update::update;
 pub use lease::Lease;
 use reader::Reader;
 use request::nothing_stored;
 pub use request::{Batch, Collation, Destination, Order, Recipe, Request};
 pub(crate) use request::{checked_slots, no_row};
 pub use slices::Slicing;
+use steps::Walk;
 pub use steps::{FrameStacks, Steps};
 
 impl Table {
@@ -84,13 +84,27 @@ impl Table {
         }
     }
 
-    /// Counts rows as sampled, for the rate limiters.
-    pub fn count_sampled(&self, rows: i64) {
-        if self.require_writable().is_ok() {
-            update(&self.header().sampled, Relaxed, Relaxed, |sampled| {
-                Some(sampled.saturating_add_signed(rows))
-            });
+    /// How much of the table can start a slice of `len` rows: the hits among so many blind `probes`, or
+    /// without a number the mass of all such rows. Tables that are drawn from as one compare these.
+    pub fn survey(&self, recipe: &Recipe, len: usize, probes: Option<usize>, seed: u64) -> Result<f64> {
+        let Some(ring) = self.ring()?.filter(|ring| !ring.window().is_empty()) else { return Ok(0.0) };
+        let tree = ring.tree().filter(|_| matches!(recipe.order, Order::Prioritized));
+        let walk = Walk { ring, steps: &recipe.steps, oldest: ring.window().start };
+        let Some(probes) = probes else {
+            return Ok(draw::weighed_starts(walk, len, recipe, tree)?.0.iter().map(|s| f64::from(s.1)).sum());
+        };
+        afford(probes, 8)?;
+        let (mut slots, mut rows, random) = (Vec::new(), Vec::new(), &mut Random::seed_from_u64(seed));
+        match tree {
+            Some(tree) => tree.draw(probes, random, &mut slots, &mut Vec::new()),
+            None => draw::uniformly(ring, ring.window(), probes, random, &mut slots),
         }
+        let hits =
+            slots.into_iter().filter_map(|slot| ring.observe(slot as usize, walk.oldest)).filter(|&row| {
+                rows.clear();
+                walk.slice(row, len, recipe.strict() != Some(false), &mut rows)
+            });
+        Ok(hits.count() as f64)
     }
 
     /// Whether `sample` has something to draw now.

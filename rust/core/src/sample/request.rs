@@ -1,7 +1,5 @@
 //! What a draw asks for, and what it gives.
 
-use serde::Deserialize;
-
 use super::slices::Slicing;
 use super::steps::Steps;
 use crate::buffer::{Buffer, afford};
@@ -10,8 +8,7 @@ use crate::row::skeleton::Skeleton;
 use crate::row::{Array, DType, Flat, Number, Path, Value};
 use crate::table::{Lane, Table};
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(tag = "kind", rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default)]
 pub enum Order {
     #[default]
     Uniform,
@@ -25,8 +22,7 @@ pub enum Order {
 }
 
 /// What stays the same from one batch to the next.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, Default)]
 pub struct Recipe {
     pub order: Order,
     pub slices: Option<Slicing>,

@@ -1,7 +1,6 @@
 //! Slices: runs of consecutive steps of one episode, found by following links.
 
 use rand::RngExt;
-use serde::Deserialize;
 
 use super::steps::Walk;
 use crate::error::{Result, refuse};
@@ -9,8 +8,7 @@ use crate::random::Random;
 use crate::row::{Array, Key, Kind, Path, Value};
 use crate::table::ring::{Pick, Ticket};
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, Default)]
 pub struct Slicing {
     /// Exactly one of these two is set.
     pub num_slices: Option<usize>,

@@ -2,15 +2,12 @@
 
 use std::collections::HashMap;
 
-use serde::Deserialize;
-
 use crate::row::{Key, Path};
 use crate::table::arena::Blob;
 use crate::table::links::Next;
 use crate::table::ring::{Pick, Ring};
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, Default)]
 pub struct Steps {
     /// The most steps in a return, and their discount.
     pub n_step: Option<(usize, f64)>,
@@ -18,8 +15,7 @@ pub struct Steps {
 }
 
 /// Keys that come as stacks, and how many frames each has. They are indexed once, and not at every draw.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(from = "Vec<(Path, usize)>")]
+#[derive(Clone, Debug, Default)]
 pub struct FrameStacks {
     /// Each key once.
     listed: Vec<(Path, usize)>,

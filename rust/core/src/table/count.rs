@@ -74,6 +74,22 @@ impl Table {
         Ok(self.ring()?.map_or(0, |ring| ring.used()))
     }
 
+    /// The slot that the next row gets, unless another writer comes first.
+    pub fn cursor(&self) -> Result<usize> {
+        Ok(self.ring()?.map_or(0, |ring| ring.slot_of(Ticket(ring.window().end))))
+    }
+
+    /// The generation of the row in each slot, or of the one that is on its way there. None if there is neither.
+    pub fn generations(&self, slots: &[i64]) -> Result<Vec<Option<u64>>> {
+        let window = self.ring()?.map_or(0..0, |ring| ring.window());
+        let generation = |&slot: &i64| {
+            let slot = u64::try_from(slot).ok().filter(|&slot| slot < self.capacity())?;
+            let generation = window.end.checked_sub(slot + 1)? / self.capacity();
+            (generation * self.capacity() + slot >= window.start).then_some(generation)
+        };
+        Ok(slots.iter().map(generation).collect())
+    }
+
     /// Forgets every row, and with `counts` how many were written and sampled.
     pub fn clear(&self, counts: bool) -> Result<()> {
         let Some(ring) = self.ring()? else { return Ok(()) };

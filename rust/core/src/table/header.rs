@@ -105,7 +105,7 @@ pub(crate) struct Header {
     _writers: [AtomicU64; 5],
 
     pub sampled: AtomicU64,
-    /// One more than `written` when a sampler last found no batch; see `limiter`.
+    /// One more than `written` when a sampler last found no batch; see `traffic`.
     pub starved: AtomicU64,
     _samplers: [AtomicU64; 6],
 
@@ -131,8 +131,7 @@ pub(crate) struct Header {
 }
 
 /// Which of a table's epochs a sampler without replacement draws from. It is always below [`LANES`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
-#[serde(from = "usize")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Lane(usize);
 
 impl From<usize> for Lane {

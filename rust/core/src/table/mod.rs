@@ -21,6 +21,7 @@ pub(crate) mod epoch;
 pub(crate) mod links;
 mod reconcile;
 pub(crate) mod ring;
+mod traffic;
 pub(crate) mod tree;
 
 // What must allow for writers that have died.

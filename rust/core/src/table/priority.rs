@@ -17,8 +17,7 @@ pub(super) fn is_allowed(value: f64) -> bool {
 }
 
 /// How a row's several values, such as one error for each agent, become its one priority.
-#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Reduction {
     #[default]
     Max,
@@ -109,6 +108,13 @@ impl Ring<'_> {
 }
 
 impl Table {
+    /// One priority for each of `rows` rows, unless an update would refuse them.
+    pub fn check_priorities(&self, values: Vec<f64>, rows: usize, reduction: Reduction) -> Result<Vec<f32>> {
+        afford(rows, 4)?;
+        let priorities = if rows == 0 { Vec::new() } else { reduction.apply(values, rows)? };
+        Shaping::of(self.header()).admit(&priorities).map(|_| priorities)
+    }
+
     /// Starts keeping priorities, or changes how they become probabilities. Rows without one get 1.
     pub fn prioritize(&self, alpha: f64, eps: f64) -> Result<()> {
         for (name, value) in [("alpha", alpha), ("eps", eps)] {

@@ -1,14 +1,11 @@
 //! What a handle's writes have in common.
 
-use serde::Deserialize;
-
 use crate::row::Path;
 use crate::sample::Recipe;
 use crate::table::Reduction;
 use crate::table::ring::Ring;
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, Default)]
 pub struct WriteOptions {
     /// Rows may carry their priority here, and may always go without.
     pub priority_key: Option<Path>,

@@ -1,9 +1,9 @@
 """Samplers. They only choose rows: the built-in ones in the engine, and your own in Python."""
 
+from rlrs.data.replay_buffers.samplers._base import Sampler
 from rlrs.data.replay_buffers.samplers._rows import (
     PrioritizedSampler,
     RandomSampler,
-    Sampler,
     SamplerWithoutReplacement,
 )
 from rlrs.data.replay_buffers.samplers._slices import (

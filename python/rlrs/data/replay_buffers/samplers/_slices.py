@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from rlrs._arguments import positive, require_defaults
+from rlrs.data.replay_buffers._backend import Options, Slicing
 from rlrs.data.replay_buffers._keys import Key, as_key, as_path
+from rlrs.data.replay_buffers.samplers._base import EngineSampler
 from rlrs.data.replay_buffers.samplers._rows import (
-    EngineSampler,
     PrioritizedSampler,
     SamplerWithoutReplacement,
 )
@@ -41,6 +43,8 @@ class SliceSampler(EngineSampler):
         slice_end_key: in a ``"batch_time"`` batch, set at each slice's last real step.
         time_dim_name: the name of the time dimension of a ``"batch_time"`` batch.
     """
+
+    _kind = "SliceSampler"
 
     def __init__(
         self,
@@ -114,65 +118,33 @@ class SliceSampler(EngineSampler):
     def slice_len(self) -> int | None:
         return self._slicing["slice_len"]
 
-    @property
-    def _batch_time(self) -> bool:
-        return self._slicing["output_layout"] == "batch_time"
-
-    def _units(self, batch_size: int) -> int:
-        name = "num_slices" if self.slice_len is None else "slice_len"
-        if batch_size % self._slicing[name]:
-            raise ValueError(
-                f"The batch size, {batch_size}, must be a multiple of {name}, {self._slicing[name]}."
-            )
-        return self.num_slices or batch_size // self._slicing[name]
-
-    def _marks(self) -> dict[str, Key | None]:
-        """The keys that get flags in this layout."""
-        slicing, timed = self._slicing, self._batch_time
-        return {
-            "truncated_key": None if timed else slicing["truncated_key"],
-            "init_key": slicing["init_key"],
-            "slice_end_key": slicing["slice_end_key"] if timed else None,
-            "mask_key": _MASK_KEY
-            if slicing["pad_output"] or (timed and not slicing["strict_length"])
-            else None,
-        }
-
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments() | self._slicing
 
-    def _recipe(self, marks: bool) -> dict[str, Any]:
-        slices = {
-            "num_slices": self.num_slices,
-            "slice_len": self.slice_len,
-            "strict": self._slicing["strict_length"],
-            "pad": self._slicing["pad_output"],
-            "batch_time": self._batch_time,
-        }
-        keys = {name: as_path(key) for name, key in self._marks().items() if marks and key is not None}
-        return super()._recipe(marks) | {"slices": slices | keys}
+    def _options(self, options: Options) -> Options:
+        given, timed = self._slicing, self._slicing["output_layout"] == "batch_time"
+        path = lambda name: None if given[name] is None else as_path(given[name])  # noqa: E731
+        slices = Slicing(
+            self.num_slices,
+            self.slice_len,
+            strict=given["strict_length"],
+            pad=given["pad_output"],
+            batch_time=timed,
+            time_name=given["time_dim_name"],
+            truncated_key=None if timed else path("truncated_key"),
+            init_key=path("init_key"),
+            slice_end_key=path("slice_end_key") if timed else None,
+            mask_key=_MASK_KEY if given["pad_output"] or (timed and not given["strict_length"]) else None,
+        )
+        return dataclasses.replace(super()._options(options), slices=slices)
 
-    def _episodes(self) -> dict[str, Any]:
+    def _links(self) -> dict[str, Any]:
         traj_key, end_key, end_keys = (self._slicing[name] for name in ("traj_key", "end_key", "end_keys"))
-        chosen = {
-            "id_keys": [] if traj_key is None else [as_path(traj_key)],
-            "end_keys": [as_path(key) for key in end_keys or ([] if end_key is None else [end_key])],
-            "required": [as_path(key) for key in (traj_key, end_key) if key is not None],
+        chosen = {"id_keys": [traj_key], "end_keys": end_keys or [end_key], "required": [traj_key, end_key]}
+        paths = {
+            name: tuple(as_path(key) for key in keys if key is not None) for name, keys in chosen.items()
         }
-        return {name: keys for name, keys in chosen.items() if keys}
-
-    def _slice_info(self, lengths: list[int], index: Any) -> dict[Any, Any]:
-        """The slices' ends and padding, for callers whose batches have no place for them."""
-        real = torch.tensor(lengths)[:, None]
-        padded = self._batch_time or self._slicing["pad_output"]
-        steps = torch.arange(torch.Size(index.shape).numel() // len(lengths) if padded else max(lengths))
-        mask, last = steps < real, steps == real - 1
-        last = (last if padded else last[mask]).reshape(*index.shape, 1)
-        marks = self._marks()
-        info = {marks["truncated_key"] or marks["slice_end_key"]: last}
-        if padded:
-            info[marks["mask_key"]] = mask.reshape(index.shape)
-        return {key: flags for key, flags in info.items() if key is not None}
+        return {name: keys for name, keys in paths.items() if keys}
 
 
 class SliceSamplerWithoutReplacement(SliceSampler, SamplerWithoutReplacement):
@@ -180,6 +152,8 @@ class SliceSamplerWithoutReplacement(SliceSampler, SamplerWithoutReplacement):
 
     It takes the arguments of ``SliceSampler`` and of ``SamplerWithoutReplacement``.
     """
+
+    _kind = "SliceSamplerWithoutReplacement"
 
     def __init__(self, *, drop_last: bool = False, shuffle: bool = True, **kwargs: Any) -> None:
         SliceSampler.__init__(self, **kwargs)
@@ -191,6 +165,8 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
 
     It takes the arguments of ``PrioritizedSampler`` and of ``SliceSampler``.
     """
+
+    _kind = "PrioritizedSliceSampler"
 
     def __init__(
         self,

@@ -16,23 +16,15 @@ from tensordict import (
     MetaData,
     NonTensorData,
     NonTensorStack,
-    TensorDict,
     TensorDictBase,
     UnbatchedTensor,
     is_tensorclass,
 )
 
-from rlrs import _core
+from rlrs import _core, _tensordict
 
-__all__ = ["CODEC", "CPU", "PICKLE_REFUSAL", "as_dtype", "split_rows"]
-
-_ATTRIBUTES = {"_tensordict", "_device", "_batch_size", "_td_dim_names"}
-_probe = TensorDict({}, [1])
-_KNOWN_LAYOUT = set(vars(_probe)) == _ATTRIBUTES and type(_probe._tensordict) is dict
-
-CPU = torch.device("cpu")
 TENSOR = torch.Tensor
-TENSORDICT = TensorDict if _KNOWN_LAYOUT else None
+make_tensordict = _tensordict.make
 
 # The tensorclasses and named tuples that this process has written. Nothing is imported to find one: that
 # would run code which a table names.
@@ -40,22 +32,6 @@ _classes: dict[str, type] = {}
 
 Description = tuple[str, Any, Any]
 _SPLIT: Description = ("rows", None, None)
-
-
-def make_tensordict(
-    entries: dict[str, Any], batch_size: tuple[int, ...], device: Any, names: list[str | None] | None = None
-) -> TensorDict:
-    """A TensorDict of entries that are known to fit it, without the constructor's checks."""
-    if not _KNOWN_LAYOUT:
-        return TensorDict(entries, batch_size, device=device, names=names)
-    made = object.__new__(TensorDict)
-    made.__dict__ = {
-        "_tensordict": entries,
-        "_device": device,
-        "_batch_size": torch.Size(batch_size),
-        "_td_dim_names": names,
-    }
-    return made
 
 
 def as_dtype(data: np.ndarray, name: str, numpy: bool) -> Any:
@@ -138,7 +114,7 @@ def describe(value: Any, batched: bool, in_place: bool) -> Description:
     if isinstance(value, TensorDictBase):
         return "tensordict", value.batch_size, {key: value.get(key) for key in value.keys()}  # noqa: SIM118
     if is_tensorclass(value):
-        return "class", f"tensorclass:{_class_name(cls)}", _fields_of(value)
+        return "class", f"tensorclass:{_class_name(cls)}", _tensordict.fields_of(value)
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
         return "class", f"namedtuple:{_class_name(cls)}", tuple(value)
     if cls is OrderedDict:
@@ -164,17 +140,6 @@ _SIMPLE: dict[type, Callable[[Any], Any]] = {
     dict: lambda value: list(value.items()),
     torch.Size: tuple,
 }
-
-
-def _fields_of(instance: Any) -> TensorDictBase:
-    """A tensorclass's fields, those that hold no tensor included."""
-    others = {key: value for key, value in instance._non_tensordict.items() if value is not None}
-    if not others:
-        return instance._tensordict
-    fields = instance._tensordict.copy()
-    for key, value in others.items():
-        fields.set_non_tensor(key, value)
-    return fields
 
 
 class _Stacked(list[Any]):
@@ -211,7 +176,7 @@ def rebuild(name: str, content: Any, around: list[int] | None, allow_pickle: boo
     if kind == "tensorclass":
         cls = _find_class(detail)
         known = cls is not None and is_tensorclass(cls) and isinstance(content, TensorDictBase)
-        return cls._from_tensordict(content) if known else content
+        return cls.from_tensordict(content) if known else content
     if kind == "namedtuple":
         cls = _find_class(detail)
         known = (

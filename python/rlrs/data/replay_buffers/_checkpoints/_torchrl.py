@@ -5,28 +5,21 @@ The rows go into a table of their own, which is then restored like any checkpoin
 
 from __future__ import annotations
 
-import copy
 import json
 import math
-import tempfile
-import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
-from torch.utils import _pytree
 
 from rlrs._arguments import positive
-from rlrs._core import FILE_NAME, DamagedTableError, NeedsRows, Table
+from rlrs._torch import tree_leaves
+from rlrs.data.replay_buffers._backend import Options
+from rlrs.data.replay_buffers._engine import FILE_NAME, DamagedTableError, EngineBackend, Table, blank_table
 from rlrs.data.replay_buffers._indexing import is_batch, map_tensors
-from rlrs.data.replay_buffers._keys import as_path
-from rlrs.data.replay_buffers._objects import split_rows
-
-if TYPE_CHECKING:
-    from rlrs.data.replay_buffers._buffer import ReplayBuffer
 
 __all__ = ["is_torchrl_checkpoint", "read"]
 
@@ -104,7 +97,7 @@ def _rows(directory: Path, ndim: int) -> tuple[Any, int, int, int]:
     """Every slot as one flat batch; the slots, how many are used, and how many there are to a time step."""
     meta = _json(directory / "storage_metadata.json")
     rows = _pytree_of(directory, meta["metadata"]) if meta["is_pytree"] else _tensordict(directory)
-    shapes = {tuple(leaf.shape[:ndim]) for leaf in _pytree.tree_leaves(rows, is_leaf=is_batch)}
+    shapes = {tuple(leaf.shape[:ndim]) for leaf in tree_leaves(rows, is_leaf=is_batch)}
     shape = shapes.pop()
     if shapes or len(shape) < ndim:
         raise ValueError(f"its rows do not have the {ndim} leading dimensions of this storage's ndim")
@@ -126,15 +119,15 @@ def _priorities(directory: Path, used: int) -> tuple[dict[str, Any], torch.Tenso
     return {"alpha": alpha, "eps": eps, "beta": float(meta["_beta"])}, priorities
 
 
-def read(buffer: ReplayBuffer, directory: Path) -> tuple[Table, dict[str, Any]]:
-    """The checkpoint as a table that ``buffer`` can restore, and as the state of its handle."""
+def read(backend: EngineBackend, ndim: int, directory: Path) -> tuple[Table, int | None, float | None]:
+    """The checkpoint as a table that ``backend`` can restore, its batch size, and its sampler's beta."""
     try:
-        rows, slots, used, envs = _rows(directory / "storage", buffer.storage.ndim)
+        rows, slots, used, envs = _rows(directory / "storage", ndim)
         cursor = int(_json(directory / "writer" / "metadata.json")["cursor"]) * envs
         if not (0 <= cursor < slots == used or 0 <= cursor == used < slots):
             raise ValueError(
                 f"its cursor is at {cursor} with {used} of {slots} slots used, but no round-robin "
-                f"writer leaves that with ndim={buffer.storage.ndim}"
+                f"writer leaves that with ndim={ndim}"
             )
         shaping, priorities = _priorities(directory / "sampler", used) or ({}, None)
         batch_size = _json(directory / "buffer_metadata.json")["batch_size"]
@@ -147,16 +140,13 @@ def read(buffer: ReplayBuffer, directory: Path) -> tuple[Table, dict[str, Any]]:
             "Nothing was changed."
         ) from error
 
-    storage = copy.copy(buffer.storage)
-    on_disk = buffer._table.on_disk
-    table = storage._table = (
-        Table.in_temporary_file(slots, tempfile.gettempdir()) if on_disk else Table.in_memory(slots)
-    )
-    table.configure(buffer._table.settings())
-    if shaping or buffer._table.priorities() is not None:
-        table.prioritize(*(shaping["alpha"], shaping["eps"]) if shaping else buffer._table.priorities()[:2])  # type: ignore[index]
-    key = None if buffer._priority_key is None else as_path(buffer._priority_key)
-    port = storage._port(write={"priority_key": key}, own_keys=buffer._adds_keys)
+    table = blank_table(slots, backend.table.on_disk, backend.settings())
+    if shaping:
+        table.prioritize(shaping["alpha"], shaping["eps"])
+    elif (known := backend.priorities()) is not None:
+        table.prioritize(known.alpha, known.eps)
+    options = Options(priority_key=backend.options.priority_key, own_keys=backend.options.own_keys)
+    scratch = EngineBackend(table, options)
     has_ids = isinstance(rows, TensorDictBase) and any(
         rows.get(key, None) is not None for key in _TRAJECTORY_KEYS
     )
@@ -166,19 +156,12 @@ def read(buffer: ReplayBuffer, directory: Path) -> tuple[Table, dict[str, Any]]:
             part = map_tensors(lambda each: each[start:stop], rows)
             priority = None if priorities is None else priorities[start:stop]
             stream = torch.arange(start, stop) % envs if envs > 1 and not has_ids else None
-            try:
-                port.write(part, 1, priority, stream)
-            except NeedsRows:
-                port.write(split_rows(part, 1)[0], 1, priority, stream)
+            scratch.write(part, 1, priority, stream, 0)
 
     # In a ring that has wrapped, the first write only moves the cursor to the oldest row.
     write(0, cursor)
     if used == slots:
-        port.end_episodes(None)
+        scratch.end_episodes(None, 0)
         write(cursor, slots)
         write(0, cursor)
-    if (directory / "transform.t").exists() and buffer.transform.state_dict():
-        warnings.warn("The state of TorchRL's transforms is not loaded.", stacklevel=4)
-    prioritized = hasattr(buffer.sampler, "beta") and shaping
-    sampler = buffer.sampler.state_dict() | ({"beta": shaping["beta"]} if prioritized else {})
-    return table, {"batch_size": batch_size, "sampler": sampler, "transforms": {}, "generator": None}
+    return table, batch_size, shaping.get("beta")

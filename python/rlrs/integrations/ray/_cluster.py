@@ -1,4 +1,4 @@
-"""A cluster's shards as one table. Slot ``s`` of shard ``k`` has the index ``k * shard_capacity + s``."""
+"""The actors of a buffer's shards: starting them, asking them, and going on without those that are lost."""
 
 from __future__ import annotations
 
@@ -11,16 +11,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rlrs._core import Table
-from rlrs.integrations.ray._shard import Shard, State, admit
+from rlrs.data.replay_buffers._engine import EngineBackend
+from rlrs.integrations.ray._shard import Shard, State
 from rlrs.integrations.ray._wire import pack, unpack
 
-__all__ = ["LostNodeWarning", "ShardedTable", "connect", "pinned_to"]
+__all__ = ["Cluster", "LostNodeWarning", "connect", "pinned_to"]
 
 #: The name of a method of ``Shard``, and its arguments.
 Request = tuple[Any, ...]
@@ -48,8 +47,8 @@ def shard_directory(directory: Path, shard: int) -> Path:
     return directory / f"shard-{shard}"
 
 
-class ShardedTable:
-    """Has those methods of the engine's ``Table`` that a buffer calls. A pickled copy uses the same shards.
+class Cluster:
+    """A pickled copy uses the same shards.
 
     Args:
         blank: an empty table, whose capacity and settings each shard gets.
@@ -59,18 +58,16 @@ class ShardedTable:
         timeout: the seconds after which a silent shard is left out.
     """
 
-    directory = None
-
     def __init__(
         self,
-        blank: Table,
+        blank: EngineBackend,
         nodes: list[str],
         scratch_dir: Path | None,
         options: Mapping[str, Any],
         timeout: float,
     ) -> None:
-        self.nodes, self.shard_capacity, self.capacity = nodes, blank.capacity, blank.capacity * len(nodes)
-        self._settings, self._temporary, self._timeout = blank.settings(), scratch_dir is None, timeout
+        self.nodes, self.shard_capacity, self.settings = nodes, blank.capacity, blank.settings()
+        self._temporary, self._timeout = scratch_dir is None, timeout
         self._closed = False
         #: The shards left out, each with a call that ends when it answers; None once it is dead for good.
         self._away: dict[int, Any] = {}
@@ -86,7 +83,7 @@ class ShardedTable:
             actor.options(**options | pinned_to(node)).remote(directory)
             for node, directory in zip(nodes, self._directories, strict=True)
         ]
-        request = pack(("create", (blank.capacity, blank.to_bytes(None))))
+        request = pack(("create", (blank.capacity, blank.table.to_bytes(None))))
         try:
             replies = ray.get([actor.serve.remote(request) for actor in self.actors], timeout=_START_SECONDS)
             self._directories = [_result(reply) for reply in replies]
@@ -167,13 +164,13 @@ class ShardedTable:
             ) from error
         return _result(data)
 
-    def on_files(self, method: str, directory: Path, *arguments: Any) -> list[Any]:
+    def on_checkpoint(self, method: str, sources: Sequence[Any], *arguments: Any) -> list[Any]:
         """Has every shard work on its part of a checkpoint, for as long as that takes."""
         live, answers = self.live(), []
         if len(live) < len(self.nodes):
             raise ConnectionError(f"A checkpoint needs every shard, but {sorted(self._away)} do not answer.")
         for shard in live:
-            given = (shard_directory(directory, shard), *arguments)
+            given = (sources[shard], *arguments)
             if shard in self.local:
                 answers.append(getattr(self.local[shard], method)(*given))
             else:
@@ -195,51 +192,6 @@ class ShardedTable:
 
     def states(self) -> dict[int, State]:
         return self.ask_all("state")
-
-    def len(self) -> int:
-        return sum(state.rows for state in self.states().values())
-
-    def written(self) -> int:
-        return sum(state.written for state in self.states().values())
-
-    def used(self) -> int:
-        ends = [at * self.shard_capacity + state.used for at, state in self.states().items() if state.used]
-        return max(ends, default=0)
-
-    def settings(self) -> str:
-        return self._settings
-
-    def body(self) -> None:
-        """No one process maps all the rows, so there are no views."""
-
-    def clear(self, counts: bool) -> None:
-        self.ask_all("table", "clear", counts)
-
-    def flush(self) -> None:
-        self.ask_all("table", "flush")
-
-    def prioritize(self, alpha: float, eps: float) -> None:
-        if (known := self.priorities()) is not None and known[4] is not None:
-            admit(known[4], alpha, eps)
-        self.ask_all("table", "prioritize", alpha, eps)
-
-    def priorities(self) -> tuple[float, float, float, float | None, float | None] | None:
-        known: Sequence[Any] = [state.priorities for state in self.states().values() if state.priorities]
-        if not known:
-            return None
-        filled = [each for each in known if each[3] is not None]
-        least = min((each[3] for each in filled), default=None)
-        greatest = max((each[4] for each in filled), default=None)
-        return known[0][0], known[0][1], sum(each[2] for each in known), least, greatest
-
-    def all_priorities(self) -> np.ndarray:
-        parts = self.ask_all("table", "all_priorities")
-        starts = {shard: shard * self.shard_capacity for shard, part in parts.items() if part.size}
-        size = max((start + parts[shard].size for shard, start in starts.items()), default=0)
-        joined = np.full(size, np.nan, np.float32)
-        for shard, start in starts.items():
-            joined[start : start + parts[shard].size] = parts[shard]
-        return joined
 
 
 def _result(reply: bytes) -> Any:

@@ -1,0 +1,318 @@
+"""The seam under a buffer: what it needs of whatever keeps its rows, and the options that it asks with.
+
+There are three backends: the Rust table (``_engine``), a user's storage, writer and sampler (``_python``),
+and a Ray cluster's shards (``rlrs.integrations.ray``).
+"""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from rlrs.data.replay_buffers._indexing import count_rows, entry, reshape, slots_of, stack_lazily
+from rlrs.data.replay_buffers._keys import KeyPath, as_path, is_key
+
+
+@dataclass(frozen=True)
+class Links:
+    """How rows are linked into episodes."""
+
+    id_keys: tuple[KeyPath, ...] = (("collector", "traj_ids"), ("episode",))
+    end_keys: tuple[KeyPath, ...] = (("next", "done"), ("next", "terminated"), ("next", "truncated"))
+    init_key: KeyPath = ("is_init",)
+    required: tuple[KeyPath, ...] = ()
+    store_once: tuple[KeyPath, ...] = ()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all handles on the same rows have in common."""
+
+    heterogeneous: bool = False
+    max_bytes: int | None = None
+    links: Links | None = None
+    #: JSON, from which ``rlrs.open`` builds a buffer.
+    notes: str = "null"
+    #: Whether the first write has fixed the others.
+    sealed: bool = False
+
+
+@dataclass(frozen=True)
+class Slicing:
+    num_slices: int | None
+    slice_len: int | None
+    strict: bool
+    pad: bool
+    batch_time: bool
+    time_name: str | None
+    #: Where to flag each slice's last step as truncated, its first step, its last, and its real steps.
+    truncated_key: KeyPath | None
+    init_key: KeyPath | None
+    slice_end_key: KeyPath | None
+    mask_key: KeyPath | None
+
+
+@dataclass(frozen=True)
+class Epochs:
+    #: Which of the table's epochs.
+    number: int
+    shuffle: bool
+    drop_last: bool
+
+
+@dataclass(frozen=True)
+class Prioritizing:
+    reduction: str
+    #: A row without a priority gets the largest ever given, not the largest now stored.
+    largest_ever: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    """What stays the same from one of a handle's calls to the next."""
+
+    epochs: Epochs | None = None
+    priorities: Prioritizing | None = None
+    slices: Slicing | None = None
+    #: The most steps in a return, and their discount.
+    n_step: tuple[int, float] | None = None
+    frame_stack: tuple[tuple[KeyPath, int], ...] = ()
+    priority_key: KeyPath | None = None
+    batch_size: int | None = None
+    #: Batches carry ``index`` and its like, which are not stored, and the flags of their slices.
+    own_keys: bool = False
+    numpy: bool = False
+    allow_pickle: bool = True
+    #: Heterogeneous rows come as a list, or as a lazy stack, even where they agree.
+    as_list: bool = False
+    lazy: bool = False
+
+    def units(self, size: int) -> int:
+        """The rows or slices in a batch of ``size`` rows."""
+        if self.slices is None:
+            return size
+        name = "num_slices" if self.slices.slice_len is None else "slice_len"
+        if size % (given := getattr(self.slices, name)):
+            raise ValueError(f"The batch size, {size}, must be a multiple of {name}, {given}.")
+        return self.slices.num_slices or size // given
+
+    def any_size(self) -> int:
+        """The batch size, or else the least that can be drawn."""
+        return self.batch_size or (self.slices and (self.slices.slice_len or self.slices.num_slices)) or 1
+
+
+class Layout(NamedTuple):
+    """How heterogeneous rows become a batch: ``"rows"``, ``"padded"`` or ``"jagged"``."""
+
+    kind: str
+    padding: Any = 0
+    left: bool = False
+
+
+ROWS = Layout("rows")
+
+#: Rows; their ``index`` and whatever else is known of them; and the real steps in each slice.
+Drawn = tuple[Any, dict[Any, Any], list[int] | None]
+
+
+class Counts(NamedTuple):
+    rows: int
+    written: int
+    sampled: int
+    #: A sampler has found no batch since the last write.
+    starved: bool
+
+
+class Priorities(NamedTuple):
+    alpha: float
+    eps: float
+    #: The sum of ``(p + eps) ** alpha``.
+    mass: float
+    #: None with nothing to draw.
+    least: float | None
+    greatest: float | None
+
+
+class Saved(NamedTuple):
+    """A checkpoint that has been opened."""
+
+    #: Its links are None if it has no rows.
+    settings: Settings
+    holds_pickles: bool
+    #: Checks all of it, and then replaces the rows. The first epoch given gets the state of the second.
+    restore: Callable[[list[int]], Any]
+
+
+class Epoch(Protocol):
+    """One sampler's pass over the rows, which its copies in other processes share."""
+
+    @property
+    def number(self) -> int: ...
+
+    def progress(self) -> tuple[int, int]:
+        """The slots in the current pass, and how many of them are left."""
+
+    def join(self, key: int, needed: int, worker: int | None) -> Any:
+        """Names the current pass if it has ``needed`` slots left, and otherwise a new one, for ``draw``."""
+
+    def bookmark(self) -> Callable[[], None]:
+        """What gives back the slots that this process draws from now on."""
+
+
+class Feature(enum.Enum):
+    """What some backend lacks."""
+
+    SLICES = "A slice sampler"
+    STEPS = "n_step, store_once or frame_stack"
+    NDIM = "A storage with ndim over 1"
+    NUMPY = "output='numpy'"
+    OWN_PARTS = "A storage, writer or sampler with methods of your own"
+    PREFETCHED_EPOCHS = "prefetch with a sampler without replacement"
+
+
+class Unsupported(NotImplementedError, ValueError):
+    """A combination that a backend lacks."""
+
+
+def require(needed: Iterable[Feature], lacks: Mapping[Feature, str]) -> None:
+    for feature in needed:
+        if feature in lacks:
+            raise Unsupported(f"{feature.value} {lacks[feature]}")
+
+
+class Backend(ABC):
+    """One handle on some rows. A row is named by its slot, and with its generation for good."""
+
+    def __init__(self, options: Options, capacity: int, heterogeneous: bool) -> None:
+        self.options, self.capacity, self.heterogeneous = options, capacity, heterogeneous
+        #: That of a call which names none.
+        self.layout = ROWS if heterogeneous and (options.as_list or options.lazy) else None
+
+    def lacks(self) -> dict[Feature, str]:
+        """Each feature that it lacks, with the rest of a sentence that gives the way out."""
+        needs = "needs a storage of fixed fields, like LazyTensorStorage."
+        return {Feature.STEPS: needs} if self.heterogeneous else {}
+
+    @abstractmethod
+    def settings(self) -> Settings: ...
+
+    @abstractmethod
+    def configure(self, settings: Settings) -> bool:
+        """False if a write has fixed them."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def used(self) -> int:
+        """One more than the last slot that has been used."""
+
+    @abstractmethod
+    def counts(self) -> Counts: ...
+
+    @abstractmethod
+    def starve(self) -> None:
+        """Sets ``Counts.starved``."""
+
+    @abstractmethod
+    def count_sampled(self, rows: int, most: float = np.inf) -> bool:
+        """Adds to the rows sampled, unless that makes more than ``most``."""
+
+    @abstractmethod
+    def write(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
+        """Stores new rows, and returns their slots: one number if ``batch_dims`` is zero."""
+
+    @abstractmethod
+    def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int) -> None:
+        """Changes stored rows, which keep their generation, priority and links."""
+
+    @abstractmethod
+    def end_episodes(self, streams: list[int] | None, source: int) -> None: ...
+
+    @abstractmethod
+    def read(self, slots: Any, skip: bool, layout: Layout | None, only: KeyPath | None = None) -> Drawn:
+        """Copies of rows, or of ``only`` one entry. An empty slot is an error, or with ``skip`` left out."""
+
+    @abstractmethod
+    def can_draw(self, size: int) -> bool: ...
+
+    @abstractmethod
+    def draw(
+        self, size: int, seed: int, beta: float, epoch: Any, layout: Layout | None, out: Any, count: bool
+    ) -> Drawn | None:
+        """A batch, in ``out`` if that is given. None if ``epoch`` has ended. With ``count`` it is counted."""
+
+    @abstractmethod
+    def new_epoch(self, is_first: bool) -> Epoch:
+        """A storage's first sampler goes on with the epoch that its rows were left in."""
+
+    @abstractmethod
+    def priorities(self) -> Priorities | None: ...
+
+    @abstractmethod
+    def all_priorities(self) -> np.ndarray: ...
+
+    @abstractmethod
+    def prioritize(self, alpha: float, eps: float) -> None: ...
+
+    @abstractmethod
+    def default_priority(self) -> float: ...
+
+    @abstractmethod
+    def update_priority(self, index: Any, priority: Any, generation: Any) -> None:
+        """With ``generation``, an update for a row that has gone is dropped."""
+
+    def takes_priorities(self) -> bool:
+        return self.options.priorities is not None or self.priorities() is not None
+
+    @abstractmethod
+    def clear(self, counts: bool) -> None: ...
+
+    @abstractmethod
+    def flush(self) -> None: ...
+
+    @abstractmethod
+    def save(self, directory: Path | None, notes: str | None) -> Any:
+        """Saves a checkpoint in ``directory``, or without one returns it as tensors."""
+
+    @abstractmethod
+    def open_saved(self, source: Any) -> Saved:
+        """``source`` is the directory that ``save`` was given, or what it returned."""
+
+    def get(self, index: Any) -> tuple[Any, Any]:
+        """Copies of the rows at a user's index, and their slots; or of one entry of every row."""
+        used = self.used()
+        if is_key(index):
+            if not used:
+                raise KeyError(f"The buffer is empty, so it has no key {index!r}.")
+            return entry(self.read(np.arange(used), True, None, as_path(index))[0], index), None
+        slots, skip = slots_of(index, used)
+        if not slots.size and not used:
+            return [], torch.zeros(0, dtype=torch.int64)
+        rows, info, _ = self.read(slots, skip, self.layout if slots.ndim else ROWS)
+        if self.heterogeneous and slots.ndim == 0:
+            return rows[0], info["index"][0]
+        if self.heterogeneous and not self.options.as_list:
+            rows = stack_lazily(rows)
+        if slots.ndim == 1 or (self.heterogeneous and type(rows) is list):
+            return rows, info["index"]
+        return reshape(rows, slots.shape), info["index"].reshape(slots.shape)
+
+    def set(self, index: Any, rows: Any) -> None:
+        """Replaces stored rows, or appends if ``index`` names the first slots that have not been used."""
+        used = self.used()
+        beyond = isinstance(index, slice) and (not used or (index.start or 0) >= used)
+        slots, _ = slots_of(index, self.capacity if beyond else used)
+        unused = np.arange(used, min(used + slots.size, self.capacity))
+        if not (slots.size and np.array_equal(slots.ravel(), unused)):
+            return self.rewrite(slots, rows, slots.ndim)
+        if (count := count_rows(rows, min(slots.ndim, 1))) != len(np.atleast_1d(slots)):
+            raise ValueError(f"Got {count} rows for {len(slots)} indices. Nothing was written.")
+        self.write(rows, slots.ndim, None, None, 0)

@@ -1,0 +1,237 @@
+"""A handle on one table. A write, a draw and a priority update each cross into Rust once."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import gc
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from rlrs._core import Lease, NeedsRows, Port, Table
+from rlrs.data.replay_buffers._backend import (
+    Backend,
+    Counts,
+    Drawn,
+    Layout,
+    Links,
+    Options,
+    Priorities,
+    Saved,
+    Settings,
+)
+from rlrs.data.replay_buffers._engine import _objects
+from rlrs.data.replay_buffers._indexing import copy_into, trim
+from rlrs.data.replay_buffers._keys import KeyPath
+
+_CPU = torch.device("cpu")
+_Made = TypeVar("_Made")
+
+
+def _despite_garbage(make: Callable[[], _Made]) -> _Made:
+    """What is in the way may belong to a buffer or a sampler that is garbage already."""
+    try:
+        return make()
+    except RuntimeError:
+        gc.collect()
+        return make()
+
+
+def blank_table(capacity: int, on_disk: bool = False, settings: Settings | None = None) -> Table:
+    table = Table.in_temporary_file(capacity, tempfile.gettempdir()) if on_disk else Table.in_memory(capacity)
+    if settings is not None:
+        table.configure(settings)
+    return table
+
+
+def table_in_directory(capacity: int, directory: Any, replace: bool, settings: Settings) -> Table:
+    path = Path(directory).absolute()
+    return _despite_garbage(lambda: Table.in_directory(capacity, path, replace, settings))
+
+
+def _settings(table: Table) -> Settings:
+    heterogeneous, max_bytes, links, notes, sealed = table.settings()
+    return Settings(heterogeneous, max_bytes, links and Links(*links), notes, sealed)
+
+
+class TableEpoch:
+    """One of a table's epochs, which no other sampler is given while this lives."""
+
+    def __init__(self, table: Table, number: int, lease: Lease | None = None) -> None:
+        self._table, self.number, self._lease = table, number, lease or Lease(table, number)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TableEpoch, (self._table, self.number)
+
+    def progress(self) -> tuple[int, int]:
+        return self._table.progress(self.number)[1:]
+
+    def join(self, key: int, needed: int, worker: int | None) -> int:
+        return self._table.join_epoch(self.number, key, needed, worker)
+
+    def bookmark(self) -> Callable[[], None]:
+        return functools.partial(self._table.rewind, self.number, self._table.bookmark(self.number))
+
+
+class EngineBackend(Backend):
+    """It goes on with the episodes that the handle ``after`` has open."""
+
+    def __init__(self, table: Table, options: Options, after: Backend | None = None) -> None:
+        super().__init__(options, table.capacity, table.heterogeneous)
+        earlier = after.port if isinstance(after, EngineBackend) and after.table is table else None
+        self.table: Table = table
+        self.port: Port = Port(table, _objects.CODEC, options, None if self.heterogeneous else _CPU, earlier)
+        # The flags that mark slices are made after the rows have been gathered.
+        self._marks = options.own_keys and options.slices is not None
+
+    def settings(self) -> Settings:
+        return _settings(self.table)
+
+    def configure(self, settings: Settings) -> bool:
+        return self.table.configure(settings)
+
+    def __len__(self) -> int:
+        return self.table.len()
+
+    def used(self) -> int:
+        return self.table.used()
+
+    def counts(self) -> Counts:
+        return Counts(*self.table.counts())
+
+    def starve(self) -> None:
+        self.table.starve()
+
+    def count_sampled(self, rows: int, most: float = np.inf) -> bool:
+        return self.table.count_sampled(rows, most)
+
+    def write(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
+        try:
+            return self.port.write(rows, batch_dims, priority, stream, None, source)
+        except NeedsRows:
+            rows, steps = _objects.split_rows(rows, batch_dims)
+        return self.port.write(rows, 1, priority, stream, steps if batch_dims > 1 else None, source)
+
+    def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int) -> None:
+        try:
+            return self.port.rewrite(slots, rows, batch_dims)
+        except NeedsRows:
+            rows = _objects.split_rows(rows, batch_dims)[0]
+        return self.port.rewrite(slots, rows, 1)
+
+    def end_episodes(self, streams: list[int] | None, source: int) -> None:
+        self.port.end_episodes(streams, source)
+
+    def read(self, slots: Any, skip: bool, layout: Layout | None, only: KeyPath | None = None) -> Drawn:
+        return self.port.read(slots, skip, False, layout, None, only)
+
+    def can_draw(self, size: int) -> bool:
+        return self.port.can_sample(size)
+
+    def draw(
+        self, size: int, seed: int, beta: float, epoch: Any, layout: Layout | None, out: Any, count: bool
+    ) -> Drawn | None:
+        if out is None or not self._marks:
+            return self.port.sample(size, seed, beta, epoch, layout, out, count)
+        drawn = self.port.sample(size, seed, beta, epoch, layout, None, count)
+        if drawn is not None:
+            self.port.check_destination(out)
+            copy_into(trim(out, len(drawn[1]["index"])), drawn[0])
+        return drawn
+
+    def new_epoch(self, is_first: bool) -> TableEpoch:
+        # Epoch 0 is left to the storage's first sampler, which `rlrs.open` builds again.
+        lease = _despite_garbage(lambda: Lease(self.table, None, 0 if is_first else 1))
+        if lease.number or not is_first:
+            lease.reset()
+        return TableEpoch(self.table, lease.number, lease)
+
+    def priorities(self) -> Priorities | None:
+        known = self.table.priorities()
+        return known and Priorities(*known)
+
+    def all_priorities(self) -> np.ndarray:
+        return self.table.all_priorities()
+
+    def prioritize(self, alpha: float, eps: float) -> None:
+        self.table.prioritize(alpha, eps)
+
+    def default_priority(self) -> float:
+        return self.port.default_priority()
+
+    def update_priority(self, index: Any, priority: Any, generation: Any) -> None:
+        self.port.update_priority(index, priority, generation)
+
+    def clear(self, counts: bool) -> None:
+        self.table.clear(counts)
+
+    def flush(self) -> None:
+        self.table.flush()
+
+    def save(self, directory: Path | None, notes: str | None) -> Any:
+        if directory is None:
+            return torch.frombuffer(bytearray(self.table.to_bytes(notes)), dtype=torch.uint8)
+        return self.table.save(directory, notes or self.settings().notes)
+
+    @staticmethod
+    def saved_table(source: Any) -> Table:
+        if isinstance(source, list):
+            raise ValueError("This is the state of a RayReplayBuffer. Load it into one with as many shards.")
+        if isinstance(source, torch.Tensor):
+            return Table.from_bytes(source.cpu().numpy().tobytes())
+        return source if isinstance(source, Table) else Table.open(source, False)[0]
+
+    def open_saved(self, source: Any) -> Saved:
+        saved = self.saved_table(source)
+        settings = _settings(saved) if saved.used() else dataclasses.replace(_settings(saved), links=None)
+        return Saved(settings, saved.holds_pickles(), functools.partial(self.table.restore, saved))
+
+    def view(self, path: tuple[Any, ...]) -> Any:
+        """One field of the slots used so far, over the table's own memory."""
+        body = self.table.body()
+        if self.heterogeneous or body is None:
+            raise ValueError("Only a storage of fixed fields has views, and only after its first write.")
+        fields, data = body
+        if path not in fields:
+            raise KeyError(f"No field {path!r} is stored in every row. These are: {list(fields)}.")
+        rows, (dtype, shape, width, offset, stride) = self.used(), fields[path]
+        data = data[offset:][: max(0, (rows - 1) * stride + width)]
+        flat = _objects.as_dtype(data, dtype, self.options.numpy)
+        if not rows * width:
+            return flat[:0].reshape(rows, *shape)
+        steps = [stride // flat.itemsize, *torch.empty(shape, device="meta").stride()]
+        if isinstance(flat, torch.Tensor):
+            return flat.as_strided((rows, *shape), steps)
+        strides = [step * flat.itemsize for step in steps]
+        return np.lib.stride_tricks.as_strided(flat, (rows, *shape), strides, writeable=False)
+
+
+class UnlikeRows(ValueError):
+    """Rows that make no one batch."""
+
+
+class Collator(threading.local):
+    """Makes one batch of rows from elsewhere exactly as a table would: through a small one."""
+
+    def __init__(self, options: Options, heterogeneous: bool) -> None:
+        self._options = Options(numpy=options.numpy, allow_pickle=options.allow_pickle)
+        self._settings = Settings(heterogeneous)
+        self._kept: EngineBackend | None = None
+
+    def __call__(self, parts: list[Any], order: Any, layout: Layout | None, out: Any, keep: bool) -> Any:
+        """The rows of ``parts``, in ``order``. With ``keep``, the next batch has the same fields."""
+        scratch = self._kept if keep else None
+        if scratch is None or scratch.capacity < len(order):
+            scratch = EngineBackend(blank_table(len(order), False, self._settings), self._options)
+            self._kept = scratch if keep else self._kept
+        try:
+            slots = np.concatenate([scratch.write(part, 1, None, None, 0) for part in parts])
+        except ValueError as error:
+            raise UnlikeRows(str(error)) from None
+        return scratch.port.read(slots[order], False, False, layout, out)[0]

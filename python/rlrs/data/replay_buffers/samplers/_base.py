@@ -1,0 +1,155 @@
+"""The base of all samplers, the base of those that the engine runs, and how a buffer binds either."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from rlrs._arguments import positive
+from rlrs.data.replay_buffers._backend import Backend, Epoch, Options
+from rlrs.data.replay_buffers._batches import slice_flags
+from rlrs.data.replay_buffers._context import overrides
+from rlrs.data.replay_buffers._engine import MAX_BATCH
+from rlrs.data.replay_buffers._seeds import Seeds
+from rlrs.data.replay_buffers._storage import Storage, filled_backend_of
+
+
+class Sampler(ABC):
+    """The base of samplers. A subclass needs only ``sample``; the buffer also calls the other methods."""
+
+    @abstractmethod
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        """Slots below ``len(storage)``, and information about them. It is asked again if one holds no row."""
+
+    def can_sample(self, storage: Storage, batch_size: int) -> bool:
+        return len(storage) > 0
+
+    @property
+    def ran_out(self) -> bool:
+        """Whether the last batch ended an epoch, and so an iteration."""
+        return False
+
+    def add(self, index: int) -> None:  # noqa: B027
+        """Called after this handle has written a row."""
+
+    def extend(self, index: torch.Tensor) -> None:  # noqa: B027
+        """Called after this handle has written rows."""
+
+    def mark_update(self, index: Any, *, storage: Storage | None = None) -> None:  # noqa: B027
+        """Called after this handle has changed stored rows."""
+
+    def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:  # noqa: B027
+        """Called with the priorities that the buffer is given."""
+
+    def _empty(self) -> None:  # noqa: B027
+        """Called after the buffer has been emptied."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:  # noqa: B027
+        """Takes what ``state_dict`` gave."""
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:  # noqa: B027
+        """Saves whatever ``state_dict`` does not hold."""
+
+    def loads(self, path: str | os.PathLike[str]) -> None:  # noqa: B027
+        """Reads what ``dumps`` saved."""
+
+
+class EngineSampler(Sampler):
+    """A sampler that the engine runs. Its state is in the table, so every process shares it."""
+
+    #: The nearest class of ours, which ``rlrs.open`` builds.
+    _kind: str
+    _storage: Storage | None = None
+    _epoch: Epoch | None = None
+    _seeds: Seeds | None = None
+    _beta = 0.0
+    #: Those of its buffer, which say what can be drawn.
+    _buffer_options: Options | None = None
+
+    def _arguments(self) -> dict[str, Any]:
+        """What builds it again, as JSON."""
+        return {}
+
+    def _options(self, options: Options) -> Options:
+        """With its own way of drawing."""
+        return options
+
+    def _links(self) -> dict[str, Any] | None:
+        """The keys by which it needs rows linked, if it does."""
+        return None
+
+    def _reserve(self, storage: Storage, moves: bool) -> None:
+        """Takes what it needs of ``storage``, or raises. This changes nothing that others see."""
+        if self._storage is not None and self._storage is not storage and not moves:
+            raise ValueError(f"This {type(self).__name__} already samples another storage. Build a new one.")
+
+    def _bind(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def _backend(self, storage: Storage) -> Backend:
+        if storage is not self._storage:
+            self._reserve(storage, False)
+            self._bind(storage)
+        return filled_backend_of(storage, self._options(Options()))
+
+    def can_sample(self, storage: Storage, batch_size: int) -> bool:
+        return self._backend(storage).can_draw(positive("batch_size", batch_size, MAX_BATCH))
+
+    def sample(self, storage: Storage, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        backend, size = self._backend(storage), positive("batch_size", batch_size, MAX_BATCH)
+        seed = (self._seeds or Seeds(None)).next()
+        drawn = backend.draw(size, seed, self._beta, None, backend.layout, None, False)
+        assert drawn is not None
+        _, info, lengths = drawn
+        index = info.pop("index")
+        return index, info | slice_flags(backend.options.slices, lengths, index)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._arguments().items())})"
+
+
+def sampler_overrides(sampler: Sampler, *names: str) -> bool:
+    """Whether one of these members comes from a class of the user's."""
+    ours = next((cls for cls in type(sampler).__mro__ if "_kind" in vars(cls)), Sampler)
+    return overrides(sampler, ours, *(name for name in names if hasattr(ours, name)))
+
+
+def is_native(sampler: Sampler) -> bool:
+    """Whether the engine chooses its rows."""
+    return isinstance(sampler, EngineSampler) and not sampler_overrides(sampler, "sample", "ran_out")
+
+
+class Choosing:
+    """What a buffer asks of its sampler. One of the user's needs nothing of the engine."""
+
+    def __init__(self, sampler: Sampler, stand_in: EngineSampler) -> None:
+        self._sampler = sampler if isinstance(sampler, EngineSampler) else stand_in
+        self.is_native = is_native(sampler)
+
+    def options(self, options: Options) -> Options:
+        return self._sampler._options(options)
+
+    def links(self) -> dict[str, Any] | None:
+        return self._sampler._links()
+
+    def notes(self) -> dict[str, Any]:
+        return {"class": self._sampler._kind, "arguments": self._sampler._arguments()}
+
+    def reserve(self, storage: Storage, moves: bool) -> None:
+        self._sampler._reserve(storage, moves)
+
+    def bind(self, storage: Storage, options: Options, seeds: Seeds) -> None:
+        self._sampler._bind(storage)
+        self._sampler._buffer_options, self._sampler._seeds = options, None if self.is_native else seeds
+
+    def beta(self) -> float:
+        return self._sampler._beta
+
+    def epoch(self) -> Epoch | None:
+        return self._sampler._epoch

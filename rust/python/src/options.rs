@@ -1,0 +1,176 @@
+//! The frozen options of `replay_buffers/_backend.py`, read attribute by attribute.
+
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use rlrs_core::row::{Key, Path};
+use rlrs_core::{Episodes, Order, Recipe, Reduction, Steps, WriteOptions};
+
+#[derive(FromPyObject)]
+enum GivenKey {
+    Text(String),
+    Integer(i64),
+}
+
+#[derive(FromPyObject)]
+pub struct KeyPath(Vec<GivenKey>);
+
+impl From<KeyPath> for Path {
+    fn from(KeyPath(keys): KeyPath) -> Self {
+        let key = |key| match key {
+            GivenKey::Text(text) => Key::Text(text.into()),
+            GivenKey::Integer(number) => Key::Integer(number),
+        };
+        Self(keys.into_iter().map(key).collect())
+    }
+}
+
+pub fn path_tuple<'py>(py: Python<'py>, path: &Path) -> PyResult<Bound<'py, PyTuple>> {
+    let key = |key: &Key| match key {
+        Key::Text(text) => text.into_bound_py_any(py),
+        Key::Integer(number) => number.into_bound_py_any(py),
+    };
+    PyTuple::new(py, path.0.iter().map(key).collect::<PyResult<Vec<_>>>()?)
+}
+
+#[derive(FromPyObject)]
+struct Links {
+    id_keys: Vec<KeyPath>,
+    end_keys: Vec<KeyPath>,
+    init_key: KeyPath,
+    required: Vec<KeyPath>,
+    store_once: Vec<KeyPath>,
+}
+
+/// The fields of `Links`, in order.
+pub fn links_tuple<'py>(py: Python<'py>, links: &Episodes) -> PyResult<Bound<'py, PyTuple>> {
+    let all = |paths: &[Path]| {
+        PyTuple::new(py, paths.iter().map(|path| path_tuple(py, path)).collect::<PyResult<Vec<_>>>()?)
+    };
+    let Episodes { id_keys, end_keys, init_key, required, store_once } = links;
+    PyTuple::new(
+        py,
+        [all(id_keys)?, all(end_keys)?, path_tuple(py, init_key)?, all(required)?, all(store_once)?],
+    )
+}
+
+#[derive(FromPyObject)]
+pub struct Settings {
+    heterogeneous: bool,
+    max_bytes: Option<u64>,
+    links: Option<Links>,
+    notes: String,
+}
+
+/// A table stores its caller's notes as JSON, and does not look into them.
+pub fn notes(text: &str) -> PyResult<serde_json::Value> {
+    serde_json::from_str(text).map_err(|error| PyValueError::new_err(format!("Bad notes: {error}")))
+}
+
+impl TryFrom<Settings> for rlrs_core::Settings {
+    type Error = PyErr;
+
+    fn try_from(given: Settings) -> PyResult<Self> {
+        let all = |paths: Vec<KeyPath>| paths.into_iter().map(Path::from).collect();
+        let episodes = given.links.map(|links| Episodes {
+            id_keys: all(links.id_keys),
+            end_keys: all(links.end_keys),
+            init_key: links.init_key.into(),
+            required: all(links.required),
+            store_once: all(links.store_once),
+        });
+        let Settings { heterogeneous, max_bytes, .. } = given;
+        Ok(Self { heterogeneous, max_bytes, episodes, notes: notes(&given.notes)? })
+    }
+}
+
+#[derive(FromPyObject)]
+struct Slicing {
+    num_slices: Option<usize>,
+    slice_len: Option<usize>,
+    strict: bool,
+    pad: bool,
+    batch_time: bool,
+    truncated_key: Option<KeyPath>,
+    init_key: Option<KeyPath>,
+    slice_end_key: Option<KeyPath>,
+    mask_key: Option<KeyPath>,
+}
+
+#[derive(FromPyObject)]
+struct Epochs {
+    number: usize,
+    shuffle: bool,
+    drop_last: bool,
+}
+
+fn reduction(name: &Bound<PyAny>) -> PyResult<Reduction> {
+    Ok(match name.extract()? {
+        "max" => Reduction::Max,
+        "min" => Reduction::Min,
+        "mean" => Reduction::Mean,
+        "median" => Reduction::Median,
+        "sum" => Reduction::Sum,
+        other => return Err(PyValueError::new_err(format!("There is no reduction {other:?}."))),
+    })
+}
+
+#[derive(Clone, Copy, Default, FromPyObject)]
+struct Prioritizing {
+    #[pyo3(from_py_with = reduction)]
+    reduction: Reduction,
+    largest_ever: bool,
+}
+
+#[derive(FromPyObject)]
+pub struct Options {
+    epochs: Option<Epochs>,
+    priorities: Option<Prioritizing>,
+    slices: Option<Slicing>,
+    n_step: Option<(usize, f64)>,
+    frame_stack: Vec<(KeyPath, usize)>,
+    priority_key: Option<KeyPath>,
+    batch_size: Option<usize>,
+    pub own_keys: bool,
+    pub numpy: bool,
+    pub allow_pickle: bool,
+}
+
+impl From<Options> for WriteOptions {
+    fn from(given: Options) -> Self {
+        let order = match (given.epochs, given.priorities) {
+            (Some(Epochs { number, shuffle, drop_last }), _) => {
+                Order::Epoch { lane: number.into(), shuffle, drop_last }
+            }
+            (None, Some(_)) => Order::Prioritized,
+            (None, None) => Order::Uniform,
+        };
+        let flag = |key: Option<KeyPath>| key.filter(|_| given.own_keys).map(Path::from);
+        let slices = given.slices.map(|slices| rlrs_core::Slicing {
+            num_slices: slices.num_slices,
+            slice_len: slices.slice_len,
+            strict: slices.strict,
+            pad: slices.pad,
+            batch_time: slices.batch_time,
+            truncated_key: flag(slices.truncated_key),
+            init_key: flag(slices.init_key),
+            slice_end_key: flag(slices.slice_end_key),
+            mask_key: flag(slices.mask_key),
+        });
+        let stacks: Vec<_> =
+            given.frame_stack.into_iter().map(|(key, frames)| (key.into(), frames)).collect();
+        let Prioritizing { reduction, largest_ever } = given.priorities.unwrap_or_default();
+        Self {
+            priority_key: given.priority_key.map(Path::from),
+            reduction,
+            largest_ever,
+            recipe: Recipe {
+                order,
+                slices,
+                steps: Steps { n_step: given.n_step, frame_stack: stacks.into() },
+            },
+            batch_size: given.batch_size,
+        }
+    }
+}

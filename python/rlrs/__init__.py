@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from rlrs._core import __version__
+from rlrs._moved import Finder
 
 if TYPE_CHECKING:
     from rlrs._capture import CaptureError, CaptureWarning, capture
     from rlrs.data import ReplayBuffer
 
 __all__ = ["CaptureError", "CaptureWarning", "__version__", "capture", "open"]
+
+sys.meta_path.append(Finder())
 
 _SUBPACKAGES = {"collectors", "data", "envs", "integrations", "modules", "objectives", "record"}
 

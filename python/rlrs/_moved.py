@@ -1,0 +1,35 @@
+"""Private modules that have gone, but that pickles of an earlier release still name."""
+
+from __future__ import annotations
+
+import pkgutil
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+#: For each of them, where its classes are now.
+_MOVED = {
+    "rlrs.envs.transforms._base": {
+        "Transform": "rlrs.envs:Transform",
+        "ObservationTransform": "rlrs.envs:ObservationTransform",
+    },
+    "rlrs.envs.transforms._compose": {
+        "Compose": "rlrs.envs:Compose",
+        "_Function": "rlrs.envs._compose:_Function",
+    },
+    "rlrs.envs.transforms._env": {"TransformedEnv": "rlrs.envs:TransformedEnv"},
+}
+
+
+class Finder:
+    """Goes last in ``sys.meta_path``, so it is asked only for modules that are not found."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in _MOVED else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        for name, place in _MOVED[module.__name__].items():
+            setattr(module, name, pkgutil.resolve_name(place))

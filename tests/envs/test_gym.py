@@ -1,3 +1,7 @@
+import copy
+import pickle
+
+import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
@@ -225,3 +229,24 @@ def test_a_policy_may_write_a_flag_in_place():
     assert steps["truncated"].all()
     assert not steps["next", "truncated"].any()
     assert not env.rollout(5)["truncated"].any()
+
+
+@pytest.mark.parametrize("mode", [None, *gymnasium.vector.AutoresetMode])
+def test_a_pickle_without_the_attributes_that_the_first_release_lacked_works(mode):
+    vector = {"num_envs": 2, "vectorization_mode": "sync", "vector_kwargs": {"autoreset_mode": mode}}
+    env = GymWrapper(gymnasium.make_vec("CartPole-v1", **vector) if mode else gymnasium.make("CartPole-v1"))
+    old = copy.deepcopy(env)
+    for name in ("_rewards", "_has_one_reward", "_mask_keys", "_latest"):
+        delattr(old, name)
+    for name in ("_wrappers", "_casting") if mode else ():
+        delattr(old._vector, name)
+    # Protocol 2 spells a class as two lines.
+    pickled = cloudpickle.dumps(old, 2)
+    for name in (b"Vector", b"CopyFinal"):
+        pickled = pickled.replace(b"libs._vector\n" + name, b"libs.gym\n_" + name)
+    runs = []
+    for each in (env, pickle.loads(pickled)):
+        each.set_seed(0)
+        torch.manual_seed(0)
+        runs.append(each.rollout(60, break_when_any_done=False))
+    assert (runs[0] == runs[1]).all()

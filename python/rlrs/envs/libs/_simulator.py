@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._array_env import ArrayEnv
 from rlrs.envs._specs import flag_spec, leaf_specs
 from rlrs.envs.common import EnvBase
+from rlrs.envs.libs._spaces import numbers
 from rlrs.envs.libs._text import Text
 
 BASE_ARGUMENTS = ("device", "batch_size", "allow_done_after_reset", "spec_locked")
@@ -36,6 +39,12 @@ class Simulator(ArrayEnv, EnvBase, arrays=True):
         self.__dict__["_env"] = env
         flags = {name: flag_spec((*shape, 1)) for name in ("done", "terminated", "truncated")}
         self.done_spec = Composite(flags, shape=shape)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_rewards" not in state:  # The first release stored one number for a reward.
+            dtype = self.reward_spec.zero().cpu().numpy().dtype
+            self._rewards = numbers("reward", -np.inf, np.inf, (1,), dtype, tuple(self.batch_size))
 
     def _fits_arrays(self) -> bool:
         return all(not isinstance(spec, Text) for spec in leaf_specs(self).values())

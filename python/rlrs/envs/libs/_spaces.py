@@ -126,7 +126,6 @@ class _Choices(_Leaf):
             spec = OneHot(int(counts.flat[0]), (*counts.shape, int(counts.flat[0])), dtype=torch.int64)
         super().__init__(key, spec, batch)
         self._counts, self._start, self._dtype = counts, np.asarray(start, _INDEX), np.dtype(dtype)
-        self._batch = batch
         self._native_shape = (*batch, *counts.shape)
         # A single choice of a single environment is a Python integer.
         self._first = None if self._native_shape else int(start)
@@ -138,7 +137,7 @@ class _Choices(_Leaf):
         if self._indices:
             frame[self.key] = np.asarray(index, self._dtype)
         elif self._uneven:
-            index = index.reshape(*self._batch, -1)
+            index = index.reshape(*self.shape[:-1], -1)
             parts = [index[..., [i]] == np.arange(count) for i, count in enumerate(self._counts.flat)]
             frame[self.key] = np.concatenate(parts, -1).astype(np.int64)
         else:

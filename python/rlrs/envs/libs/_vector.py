@@ -72,7 +72,7 @@ def _entry(info: Any, name: str, index: int) -> Any:
     return value[index]
 
 
-class _CopyFinal(gymnasium.Wrapper):
+class CopyFinal(gymnasium.Wrapper):
     """Keeps a final observation from being overwritten by the reset that SAME_STEP mode makes at once."""
 
     def step(self, action: Any) -> Any:
@@ -150,18 +150,17 @@ def _sparing_others(wrappers: list[Any], mask: np.ndarray) -> Iterator[None]:
 class Vector:
     """Makes a vector environment in any autoreset mode return final observations, and reset when asked."""
 
+    #: Each environment's latest action mask, if a reset's info had one.
+    masks: list[Any] | None = None
+
     def __init__(self, env: VectorEnv) -> None:
         self.env = env
-        *self._wrappers, _ = layers(env)
         # Environments of one class may share their metadata, which then tells the mode of the last one made.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", None) or declared)
+        self._find_layers()
         self._tell_wrappers_the_mode()
-        # It keeps the observations that it has cast, so its casts can be checked.
-        self._casting: Any = env.unwrapped if type(env.unwrapped) is SyncVectorEnv else None
         self._ended = np.zeros(env.num_envs, bool)
-        #: Each environment's latest action mask, if a reset's info had one.
-        self.masks: list[Any] | None = None
         # In SAME_STEP mode, the observations that the last step returned: after the resets that it made.
         self._restarted: Any = None
         self._resets_some: bool | None = None
@@ -170,7 +169,16 @@ class Vector:
         elif self.mode is AutoresetMode.NEXT_STEP:
             self._probe_reset_mask(env.unwrapped)
         if isinstance(env.unwrapped, SyncVectorEnv) and self.mode is AutoresetMode.SAME_STEP:
-            env.unwrapped.envs = [_CopyFinal(each) for each in env.unwrapped.envs]
+            env.unwrapped.envs = [CopyFinal(each) for each in env.unwrapped.envs]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._find_layers()  # The first release's pickles lack them.
+
+    def _find_layers(self) -> None:
+        *self._wrappers, inner = layers(self.env)
+        # It keeps the observations that it has cast, so its casts can be checked.
+        self._casting: Any = inner if type(inner) is SyncVectorEnv else None
 
     def _tell_wrappers_the_mode(self) -> None:
         for wrapper in self._wrappers:

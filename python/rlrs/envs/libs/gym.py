@@ -21,13 +21,15 @@ from rlrs.envs._limits import MOST_ENVIRONMENTS
 from rlrs.envs._masks import MASK, Path, mask_parts, stack_masks
 from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Simulator, check_frame_skip
 from rlrs.envs.libs._spaces import gym_codec, numbers
-from rlrs.envs.libs._vector import InTurn, Vector, layers
+from rlrs.envs.libs._vector import CopyFinal, InTurn, Vector, layers
 
 __all__ = ["GymEnv", "GymWrapper", "set_gym_backend"]
 
 _RESERVED = {"reward", "done", "terminated", "truncated", "next"}
 # Rewards that ``cast`` would accept, and that are quicker to store without it.
 _FLOATS, _EXACT_IN_FLOAT32 = (float, np.float64, np.float32), 2**24
+# The first release's pickles look for them here.
+_Vector, _CopyFinal = Vector, CopyFinal
 
 
 class set_gym_backend(contextlib.ContextDecorator):
@@ -164,9 +166,17 @@ class GymWrapper(Simulator):
         self.action_spec_unbatched = Composite(self._actions.specs())
         shape = _reward_shape(env, batch)
         self._rewards = numbers("reward", -np.inf, np.inf, shape, np.float32, batch)
-        self._has_one_reward = shape == (1,)
         self.reward_spec_unbatched = self._rewards.spec
-        self._mask_keys = [key for key in specs if path(key)[0] == MASK]
+        self._prepare_steps()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_latest" not in state:  # The first release pickled it.
+            self._prepare_steps()
+
+    def _prepare_steps(self) -> None:
+        self._has_one_reward = self._rewards.spec.shape == (1,)
+        self._mask_keys = [key for key in self.observation_spec.keys(True, True) if path(key)[0] == MASK]
         # The masks among the latest observations, and a single environment's latest info.
         self._latest: dict[str, Any] = {}
 

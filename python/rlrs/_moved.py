@@ -18,6 +18,11 @@ _MOVED = {
         "_Function": "rlrs.envs._compose:_Function",
     },
     "rlrs.envs.transforms._env": {"TransformedEnv": "rlrs.envs:TransformedEnv"},
+    "rlrs.objectives._estimator_choice": {"ValueEstimators": "rlrs.objectives:ValueEstimators"},
+    "rlrs.objectives._on_policy": {"OnPolicyLoss": "rlrs.objectives:PPOLoss"},  # For its _AcceptedKeys.
+    "rlrs.objectives._updaters": {
+        name: f"rlrs.objectives:{name}" for name in ("HardUpdate", "SoftUpdate", "TargetNetUpdater")
+    },
 }
 
 

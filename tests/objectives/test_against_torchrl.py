@@ -341,3 +341,20 @@ def test_arguments_keys_and_defaults(name):
     ours, theirs = both(name)
     assert vars(ours.tensor_keys) == vars(theirs.tensor_keys)
     assert ours.out_keys == theirs.out_keys
+
+
+@pytest.mark.parametrize("library", ["rlrs", "torchrl"])
+def test_dqn_knows_a_spec_by_its_class_and_not_by_its_name(library):
+    specs, make = pytest.importorskip(f"{library}.data"), loss_class("dqn")
+    for spec, size, encoding in [
+        (specs.OneHot, 3, "one_hot"),
+        (specs.MultiOneHot, [2, 3], "mult_one_hot"),
+        (specs.Binary, 3, "binary"),
+        (specs.Categorical, 3, "categorical"),
+    ]:
+        for cls in (spec, type("Mine", (spec,), {})):
+            network = TensorDictModule(nn.Linear(5, 3), ["observation"], ["action_value"])
+            assert make(network, action_space=cls(size)).action_space == encoding
+    for spec in (specs.MultiCategorical([2, 3]), type("OneHot", (), {})()):
+        with pytest.raises(ValueError, match="Cannot tell how actions are encoded"):
+            make(network, action_space=spec)

@@ -157,7 +157,8 @@ def private_uses(source):
 
 @pytest.mark.parametrize("cls", LOSSES, ids=lambda cls: cls.__name__)
 def test_a_loss_has_one_base_and_uses_only_public_names(cls):
-    assert cls.__bases__ == (loss_class("ppo") if cls is loss_class("clip_ppo") else LossModule,)
+    variants = {loss_class("clip_ppo"): loss_class("ppo"), loss_class("redq_deprecated"): loss_class("redq")}
+    assert cls.__bases__ == (variants.get(cls, LossModule),)
     assert private_uses(Path(inspect.getfile(cls)).read_text()) == []
 
 

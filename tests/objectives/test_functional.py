@@ -14,7 +14,7 @@ ROW, COLUMN = torch.ones(3), torch.ones(3, 1)
 @pytest.mark.parametrize(
     ("call", "expected"),
     [
-        (lambda: F.ensemble_td_loss(t([[1.0], [4.0]]), t([2.0]), "l2"), [[1.0], [4.0]]),
+        (lambda: F.td_loss(t([[1.0], [4.0]]), t([2.0]), "l2", stacked=True), [[1.0], [4.0]]),
         (lambda: F.soft_value(t([1.0]), t([-2.0]), 0.5), [2.0]),
         (lambda: F.temperature_loss(t(2.0), t([1.0]), -3.0), [4.0]),
         (lambda: F.advantage_weighted_loss(t([-1.0, -1.0]), t([0.5, 9.0]), 2.0, 20.0), [math.e, 20.0]),
@@ -35,7 +35,7 @@ def test_values(call, expected):
     "call",
     [
         lambda: F.td_loss(COLUMN, ROW, "l2"),
-        lambda: F.ensemble_td_loss(torch.ones(2, 3), COLUMN, "l2"),
+        lambda: F.td_loss(torch.ones(2, 3), COLUMN, "l2", stacked=True),
         lambda: F.chosen_value(torch.ones(3, 2), COLUMN, "one_hot"),
         lambda: F.soft_value(torch.ones(2, 3), ROW, 1.0),
         lambda: F.advantage_weighted_loss(ROW, COLUMN, 1.0, 1.0),

@@ -1,10 +1,7 @@
 """Losses, target updaters and value estimators."""
 
-from rlrs.objectives._estimator_choice import ValueEstimators, default_value_kwargs
-from rlrs.objectives._optimizers import group_optimizers
-from rlrs.objectives._updaters import HardUpdate, SoftUpdate, TargetNetUpdater
 from rlrs.objectives.a2c import A2CLoss
-from rlrs.objectives.common import LossModule
+from rlrs.objectives.common import LossModule, ValueEstimators, default_value_kwargs
 from rlrs.objectives.cql import CQLLoss
 from rlrs.objectives.ddpg import DDPGLoss
 from rlrs.objectives.dqn import DQNLoss
@@ -15,6 +12,7 @@ from rlrs.objectives.redq import REDQLoss
 from rlrs.objectives.reinforce import ReinforceLoss
 from rlrs.objectives.sac import SACLoss
 from rlrs.objectives.td3 import TD3Loss
+from rlrs.objectives.utils import HardUpdate, SoftUpdate, TargetNetUpdater, group_optimizers
 
 __all__ = [
     "A2CLoss",

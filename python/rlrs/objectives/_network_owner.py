@@ -16,6 +16,9 @@ from rlrs.modules._base import ScheduledModule
 from rlrs.objectives import _networks
 from rlrs.objectives._networks import BufferPair, Frozen, Slot
 
+# The parameters of the targets, their online twins, and the buffers of both.
+Twins = tuple[list[Tensor], list[Tensor], list[BufferPair]]
+
 
 class NetworkOwner(ScheduledModule):
     """Holds each network as the submodule ``name`` and its target, a copy, as ``target_name``.
@@ -29,18 +32,15 @@ class NetworkOwner(ScheduledModule):
         # For each network, those of its parameters that belong to another, which alone trains them.
         self._borrowed: dict[str, list[Slot]] = {}
         self._awaits_updater = False
-        self._update_lists: tuple[list[Tensor], list[Tensor]] | None = None
-        # Where the networks kept each parameter when those lists were made.
-        self._listed: list[tuple[Any, str, Any]] = []
-        self._buffer_pairs: list[BufferPair] = []
+        self._refresh()
         self.register_load_state_dict_post_hook(_refresh_after_load)
 
     def register_network(
         self,
         name: str,
         network: Any,
-        *,
         copies: int | None = None,
+        *,
         target: bool = False,
         borrow: bool = False,
     ) -> None:
@@ -134,9 +134,8 @@ class NetworkOwner(ScheduledModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if isinstance(value, nn.Module) and name.removeprefix("target_") in self.__dict__.get(
-            "_borrowed", ()
-        ):
+        networks = self.__dict__.get("_borrowed", ())
+        if isinstance(value, nn.Module) and name.removeprefix("target_") in networks:
             if name in self._borrowed:
                 borrowed = [getattr(layer, key) for layer, key in self._borrowed[name]]
                 self._borrowed[name] = _networks.slots(value, borrowed)
@@ -155,29 +154,24 @@ class NetworkOwner(ScheduledModule):
         return TensorDictParams(params, no_convert=True, lock=True)
 
     def _view_names(self) -> list[str]:
-        return [
-            name
-            for online in self._borrowed
-            for name in (online, f"target_{online}")
-            if name in _torch.children_of(self)
-        ]
+        names = [name for online in self._borrowed for name in (online, f"target_{online}")]
+        return [name for name in names if name in _torch.children_of(self)]
 
     def _refresh(self) -> None:
         """Rebuild what refers to the networks' tensors, so that compiled code finds it ready."""
-        self._update_lists = None
-        self._listed, ready = [], True
+        # Where the networks keep each parameter now, and whether any is yet to be made.
+        self._listed: list[tuple[Any, str, Any]] = []
+        self._has_lazy_layers = False
         for name in self._view_names():
-            for layer, key in _networks.slots(_torch.children_of(self)[name]):
+            network = _torch.children_of(self)[name]
+            for layer, key in _networks.slots(network):
                 self._listed.append((layer, key, _torch.parameters_of(layer)[key]))
             self.__dict__.pop(f"{name}_params", None)
-            if _networks.has_lazy_layers(_torch.children_of(self)[name]):
-                ready = False
+            if _networks.has_lazy_layers(network):
+                self._has_lazy_layers = True
             else:
                 self.__dict__[f"{name}_params"] = self._params(name)
-        self._buffer_pairs = list(self._pair_buffers())
-        if ready:
-            pairs = list(self._pair_parameters())
-            self._update_lists = [target for target, _ in pairs], [online for _, online in pairs]
+        self._twins = self._pair_targets()
 
     def _target_names(self) -> list[str]:
         return [
@@ -187,39 +181,32 @@ class NetworkOwner(ScheduledModule):
             and (name.endswith("_params") or name.removeprefix("target_") in self._borrowed)
         ]
 
-    def _pair_parameters(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each target parameter beside its online twin; once each."""
+    def _pair_targets(self) -> Twins:
+        pairs: list[tuple[Tensor, Tensor]] = []
+        buffers: list[BufferPair] = []
         for name in self._target_names():
             target, online = _torch.children_of(self)[name], getattr(self, name.removeprefix("target_"))
-            pairs: Iterable[tuple[Tensor, Tensor]]
             if isinstance(online, TensorDictBase):
-                trained = online.items(True, True)
-                pairs = [(target.get(k), v) for k, v in trained if _is_weight(v)]
+                for key, value in online.items(True, True):
+                    if isinstance(value, nn.Parameter) and value.is_floating_point():
+                        pairs.append((target.get(key), value))
+                    else:
+                        buffers.append(({key: target.get(key)}, {key: value}, key))
             else:
                 _networks.fill_lazy_layers(target, online)
-                pairs = list(zip(target.parameters(), online.parameters(), strict=True))
-            yield from (pair for pair in pairs if not is_lazy(pair[0]))
+                pairs += zip(target.parameters(), online.parameters(), strict=True)
+                buffers += _networks.pair_buffers(target, online)
+        pairs = [pair for pair in pairs if not is_lazy(pair[0])]
+        return [target for target, _ in pairs], [online for _, online in pairs], buffers
 
-    def _pair_buffers(self) -> Iterator[BufferPair]:
-        for name in self._target_names():
-            target, online = _torch.children_of(self)[name], getattr(self, name.removeprefix("target_"))
-            if isinstance(online, TensorDictBase):
-                kept = [(key, value) for key, value in online.items(True, True) if not _is_weight(value)]
-                yield from (({key: target.get(key)}, {key: value}, key) for key, value in kept)
-            else:
-                yield from _networks.pair_buffers(target, online)
-
-    def _targets_and_online(self) -> tuple[list[Tensor], list[Tensor]]:
+    def _current_twins(self) -> Twins:
         # A network can be given new parameters unknown to the loss, as by loading it with assign=True.
-        if self._update_lists is None or (
+        if self._has_lazy_layers or (
             not torch.compiler.is_compiling()
             and any(_torch.parameters_of(layer).get(key) is not kept for layer, key, kept in self._listed)
         ):
             self._refresh()
-        if self._update_lists is not None:
-            return self._update_lists
-        pairs = list(self._pair_parameters())
-        return [target for target, _ in pairs], [online for _, online in pairs]
+        return self._twins
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -246,16 +233,12 @@ class NetworkOwner(ScheduledModule):
         state = super().__getstate__()
         for name in self._view_names():
             state.pop(f"{name}_params", None)
-        state["_update_lists"], state["_listed"], state["_buffer_pairs"] = None, [], []
+        del state["_listed"], state["_twins"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._refresh()
-
-
-def _is_weight(stacked: Tensor) -> bool:
-    return isinstance(stacked, nn.Parameter) and stacked.is_floating_point()
 
 
 def _refresh_after_load(owner: NetworkOwner, incompatible_keys: object) -> None:

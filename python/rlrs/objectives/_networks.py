@@ -28,15 +28,12 @@ class Ensemble(nn.ModuleList):
     replicated = False
 
     @property
-    def in_keys(self) -> list[NestedKey]:
-        return list(dict.fromkeys(key for member in self._members() for key in member.in_keys))
+    def in_keys(self: Any) -> list[NestedKey]:
+        return list(dict.fromkeys(key for member in self for key in member.in_keys))
 
     @property
-    def out_keys(self) -> list[NestedKey]:
-        return self._members()[0].out_keys
-
-    def _members(self) -> list[Any]:
-        return list(self)
+    def out_keys(self: Any) -> list[NestedKey]:
+        return self[0].out_keys
 
 
 def require_keys(network: object, name: str) -> None:
@@ -66,9 +63,7 @@ def redraw(parameter: Tensor, copies: int) -> Tensor:
     return values.new_empty(copies, *values.shape).uniform_(values.min().item(), values.max().item())
 
 
-def make_ensemble(
-    networks: nn.Module | Sequence[nn.Module], size: int, name: str, shared: Sequence[Tensor]
-) -> Ensemble:
+def make_ensemble(networks: Any, size: int, name: str, shared: Sequence[Tensor]) -> Ensemble:
     """A list as it is, or ``size`` copies of one network, with new weights apart from ``shared``."""
     require_size(size, name)
     if isinstance(networks, (list, tuple, nn.ModuleList)):
@@ -77,7 +72,6 @@ def make_ensemble(
             require_keys(network, name)
         return Ensemble(networks)
     require_keys(networks, name)
-    assert isinstance(networks, nn.Module)
     kept: dict[int, Any] = {id(parameter): parameter for parameter in shared}
     # A layer that is shared whole stays one layer, with one set of buffers and one lazy initialization.
     for layer in networks.modules():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rlrs.objectives import functional as F
 from rlrs.objectives import on_policy, policies
-from rlrs.objectives.common import LossModule, ValueEstimators, refuse_moved_arguments, require_defaults
+from rlrs.objectives.common import LossModule, ValueEstimators, require_defaults
 
 __all__ = ["A2CLoss"]
 
@@ -28,19 +28,12 @@ class A2CLoss(LossModule):
         actor_network, actor: a probabilistic actor.
         critic_network, critic: the state-value network.
         entropy_bonus: return the entropy and its loss, unless ``entropy_coeff`` is 0.
-        samples_mc_entropy: the draws that estimate an entropy which has no formula.
-        entropy_coeff: 0.01 by default.
         critic_coeff: ``None`` for no critic loss.
-        loss_critic_type: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
-        separate_losses: parameters shared with the actor are trained by the actor's losses alone.
-        functional: has no effect, as the networks are plain modules.
-        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
-        clip_value: how far a value may move from the stored one; adds ``"value_clip_fraction"``.
+        samples_mc_entropy, entropy_coeff, separate_losses, clip_value: see ``PPOLoss``.
+        loss_critic_type, reduction, functional: see ``LossModule``.
     """
 
-    class _AcceptedKeys(on_policy.OnPolicyKeys):
-        pass
-
+    _AcceptedKeys: Any = on_policy.OnPolicyKeys
     default_value_estimator = ValueEstimators.GAE
     estimator_network_name = "critic_network"
 
@@ -65,21 +58,15 @@ class A2CLoss(LossModule):
         reduction: str | None = None,
         clip_value: float | None = None,
     ) -> None:
-        refuse_moved_arguments(
-            "A2CLoss", gamma, advantage_key=advantage_key, value_target_key=value_target_key
-        )
+        self.refuse_moved_arguments(gamma, advantage_key=advantage_key, value_target_key=value_target_key)
         require_defaults("A2CLoss", advantage_norm=(advantage_norm, None))
         critic = critic_network if critic is None else critic
         if critic is None:
             raise TypeError("A2CLoss needs a critic_network.")
         actor = actor_network if actor is None else actor
-        policies.require_stochastic(actor)
         super().__init__(loss_critic_type=loss_critic_type, reduction=reduction)
-        self.separate_losses, self.delay_actor, self.delay_value = separate_losses, False, False
-        self.register_network("actor_network", actor)
-        self.register_network("critic_network", critic, borrow=separate_losses)
+        on_policy.register_networks(self, actor, critic, separate_losses)
         self.register_coefficient("clip_value", clip_value or None)
-        self.set_keys(**policies.actor_keys(actor, "sample_log_prob"))
         self.entropy_bonus = bool(entropy_bonus and entropy_coeff != 0)
         on_policy.register_entropy_bonus(self, entropy_coeff, samples_mc_entropy)
         self.register_coefficient("critic_coeff", critic_coeff)
@@ -90,10 +77,7 @@ class A2CLoss(LossModule):
         ]
 
     def keys_changed(self) -> None:
-        self.declare_inputs(*on_policy.inputs(self))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, on_policy.assigned(self, name, value))
+        on_policy.declare_inputs(self)
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -106,7 +90,7 @@ class A2CLoss(LossModule):
             terms.update({**logged, "loss_entropy": -bonus})
         if self.critic_coeff is not None:
             terms["loss_critic"], terms["value_clip_fraction"] = self.loss_critic(batch, acted)
-        return on_policy.reduced(self, terms, batch)
+        return on_policy.reduce_terms(self, terms, batch)
 
     def loss_critic(
         self, tensordict: TensorDictBase, acted: TensorDictBase | None = None

@@ -16,6 +16,7 @@ from rlrs.modules import _direct
 __all__ = [
     "TransitionKeys",
     "as_list",
+    "declare_transitions",
     "lookup",
     "next_key",
     "output",
@@ -25,7 +26,6 @@ __all__ = [
     "require_rows",
     "run",
     "select",
-    "transition_inputs",
 ]
 
 
@@ -45,10 +45,13 @@ def as_list(key: NestedKey | list[NestedKey]) -> list[NestedKey]:
     return key if isinstance(key, list) else [key]
 
 
-def transition_inputs(action: Any, actor: Any, critic: Any) -> tuple[list[Any], list[NestedKey]]:
-    """What an actor and a critic of its action read of a step, and of the next, for ``declare_inputs``."""
+def declare_transitions(loss: Any) -> None:
+    """``declare_inputs`` for a loss's ``actor_network``, ``qvalue_network`` and any ``value_network``."""
+    action, actor, critic = loss.tensor_keys.action, loss.actor_network, loss.qvalue_network
     state = [key for key in critic.in_keys if key != action and key not in actor.out_keys]
-    return [action, *actor.in_keys, *critic.in_keys], [*actor.in_keys, *state]
+    loss.declare_inputs([action, *actor.in_keys, *critic.in_keys], [*actor.in_keys, *state])
+    if (value := getattr(loss, "value_network", None)) is not None:
+        loss.declare_inputs([*loss.in_keys, *value.in_keys], value.in_keys)
 
 
 def next_key(key: NestedKey) -> tuple[str, ...]:

@@ -6,7 +6,8 @@ import dataclasses
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -17,29 +18,60 @@ from torch import Tensor, nn
 from rlrs import _tensordict, _torch
 from rlrs._arguments import require_defaults
 from rlrs.modules._exploration_mode import ExplorationType, set_exploration_type
-from rlrs.objectives._estimator_choice import (
-    ValueEstimators,
-    as_choice,
-    default_value_kwargs,
-    estimator_class,
-)
 from rlrs.objectives._network_owner import NetworkOwner
 from rlrs.objectives.batches import as_list, lookup, next_key, per_row, read
 from rlrs.objectives.functional import checked_distance, reduce_loss, require_same_shape
+from rlrs.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, VTrace
 
-__all__ = ["TD_ESTIMATORS", "LossModule", "ValueEstimators", "refuse_moved_arguments", "require_defaults"]
+__all__ = ["TD_ESTIMATORS", "LossModule", "ValueEstimators", "require_defaults"]
 
+
+class ValueEstimators(Enum):
+    """The choices of ``LossModule.make_value_estimator``."""
+
+    TD0 = "td0"
+    TD1 = "td1"
+    TDLambda = "tdlambda"
+    GAE = "gae"
+    VTrace = "vtrace"
+
+
+def _as_choice(value_type: object) -> ValueEstimators:
+    """The member that a member, its name in any case, or another library's member of that name stands for."""
+    name = value_type.name if isinstance(value_type, Enum) else value_type
+    for choice in ValueEstimators:
+        if isinstance(name, str) and name.lower() == choice.value:
+            return choice
+    raise ValueError(
+        f"Unknown value estimator {value_type!r}. Give an estimator, its class, or one of "
+        f"{', '.join(str(choice) for choice in ValueEstimators)}."
+    )
+
+
+def default_value_kwargs(value_type: ValueEstimators | str) -> dict[str, Any]:
+    """The settings that ``make_value_estimator`` starts from.
+
+    >>> default_value_kwargs(ValueEstimators.GAE)
+    {'gamma': 0.99, 'lmbda': 0.95, 'differentiable': True}
+    """
+    if _as_choice(value_type) in (ValueEstimators.TDLambda, ValueEstimators.GAE):
+        return {"gamma": 0.99, "lmbda": 0.95, "differentiable": True}
+    return {"gamma": 0.99, "differentiable": True}
+
+
+_ESTIMATORS = {
+    "td0": TD0Estimator,
+    "td1": TD1Estimator,
+    "tdlambda": TDLambdaEstimator,
+    "gae": GAE,
+    "vtrace": VTrace,
+}
 #: The estimators that need only the value of the next state, which an off-policy loss computes itself.
 TD_ESTIMATORS = (ValueEstimators.TD0, ValueEstimators.TD1, ValueEstimators.TDLambda)
 
 # Padding written by a collector or sampler, and steps that a shifted estimator could not value.
 _MASK_KEYS = (("collector", "mask"), "shifted_valid")
 _ESTIMATOR_KEYS = ("advantage", "value_target", "reward", "done", "terminated", "sample_log_prob")
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "reduction": (None, "mean", "sum", "none"),
-    "use_prioritized_weights": ("auto", True, False),
-    "scalar_output_mode": (None, "exclude", "non_tensor"),
-}
 
 # The first per-thread mode changes how tensordict reads the mode, which would recompile every loss.
 with set_exploration_type(None, thread_local=True):
@@ -71,8 +103,13 @@ class LossModule(NetworkOwner):
     dataclass named ``_AcceptedKeys``.
 
     Args:
-        **options: those of ``loss_function``, ``loss_critic_type``, ``reduction``, ``scalar_output_mode``
-            and ``use_prioritized_weights`` that the loss has. They are checked, and kept as attributes.
+        loss_function, loss_critic_type: the distance from a value to its target: ``"smooth_l1"``, ``"l2"``
+            or ``"l1"``. A loss passes on those of these arguments that it has, to be checked and kept.
+        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
+        use_prioritized_weights: weigh rows by ``"priority_weight"`` where the batch has it.
+        scalar_output_mode: with ``reduction="none"``, ``"non_tensor"`` keeps ``"alpha"`` and ``"entropy"``.
+
+    A loss's ``functional`` and ``deactivate_vmap`` have no effect, as its networks are plain modules.
 
     Attributes:
         value_estimator_choices: those that ``make_value_estimator`` takes by name.
@@ -93,6 +130,7 @@ class LossModule(NetworkOwner):
     loss_mask_key: NestedKey | None = "auto"
     reduction: str = "mean"
     use_prioritized_weights: str | bool = False
+    scalar_output_mode: str | None = None
 
     value_estimator_choices: ClassVar[tuple[ValueEstimators, ...]] = tuple(ValueEstimators)
     estimator_network_name: ClassVar[str | None] = None
@@ -108,16 +146,27 @@ class LossModule(NetworkOwner):
                 if inspect.isfunction(method) and getattr(method, "_in_loss_mode", None) is not method:
                     setattr(cls, name, _in_loss_mode(method))
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(
+        self,
+        loss_function: Any = ...,
+        reduction: Any = ...,
+        use_prioritized_weights: Any = ...,
+        scalar_output_mode: Any = ...,
+        loss_critic_type: Any = ...,
+    ) -> None:
         super().__init__()
-        for name, value in options.items():
-            if name in ("loss_function", "loss_critic_type"):
-                checked_distance(value)
-            elif name not in _CHOICES:
-                raise TypeError(f"LossModule has no option {name!r}. Set it as an attribute.")
-            elif value not in _CHOICES[name]:
-                raise ValueError(f"{name} must be one of {list(_CHOICES[name])}, got {value!r}.")
-            setattr(self, name, (value or "mean") if name == "reduction" else value)
+        for name, value in (("loss_function", loss_function), ("loss_critic_type", loss_critic_type)):
+            if value is not ...:
+                setattr(self, name, checked_distance(value))
+        for name, value, choices in (
+            ("reduction", "mean" if reduction is None else reduction, ["mean", "sum", "none"]),
+            ("use_prioritized_weights", use_prioritized_weights, ["auto", True, False]),
+            ("scalar_output_mode", scalar_output_mode, [None, "exclude", "non_tensor"]),
+        ):
+            if value in choices:
+                setattr(self, name, value)
+            elif value is not ...:
+                raise ValueError(f"{name} must be one of {choices}, got {value!r}.")
         self._tensor_keys: Any = self._AcceptedKeys()
         self._value_estimator: Any = None
         self.value_type: Any = self.default_value_estimator
@@ -131,7 +180,15 @@ class LossModule(NetworkOwner):
             return
         modules: Any = _torch.children_of(self)
         replaced, estimator = modules.get(name), modules.get("_value_estimator")
-        if isinstance(value, Real) and _torch.buffers_of(self).get(name, False) is None:
+        is_off = _torch.buffers_of(self).get(name, False) is None
+        # Assigning a coefficient is like building the loss with it.
+        if name == "entropy_coeff" and "_head_coefficients" in self.__dict__:
+            by_head = isinstance(value, Mapping)
+            self._head_coefficients = {key: float(each) for key, each in value.items()} if by_head else None
+            value = 0.0 if by_head else value
+        if name == "clip_value" and name in _torch.buffers_of(self):
+            value = None if value is False or (is_off and value == 0) else value
+        if is_off and isinstance(value, Real):
             self.register_coefficient(name, float(value))
             return
         if name == "gamma" and isinstance(value, Real) and hasattr(estimator, "gamma"):
@@ -146,6 +203,17 @@ class LossModule(NetworkOwner):
                 estimator.__dict__["value_network"] = value
             if getattr(estimator, "actor_network", None) is replaced:
                 estimator.actor_network = value
+
+    def refuse_moved_arguments(self, gamma: float | None, **keys: NestedKey | None) -> None:
+        """Refuse the constructor arguments whose job belongs to a method."""
+        start = f"{type(self).__name__} takes no"
+        if gamma is not None:
+            raise TypeError(f"{start} gamma. Call loss.make_value_estimator(gamma={gamma}) instead.")
+        for name, key in keys.items():
+            if key is not None:
+                raise TypeError(
+                    f"{start} {name}. Call loss.set_keys({name.removesuffix('_key')}={key!r}) instead."
+                )
 
     def register_coefficient(self, name: str, value: float | Tensor | None, device: Any = None) -> None:
         """Keep a number, or None, as a buffer. Assigning another needs no new recording or compilation."""
@@ -235,13 +303,13 @@ class LossModule(NetworkOwner):
             if isinstance(value_type, type):
                 cls, settings = value_type, {}
             else:
-                value_type = as_choice(value_type)
+                value_type = _as_choice(value_type)
                 if value_type not in self.value_estimator_choices:
                     raise NotImplementedError(
                         f"{type(self).__name__} cannot use {value_type}. "
                         f"Choose one of {', '.join(map(str, self.value_estimator_choices))}."
                     )
-                cls, settings = estimator_class(value_type), default_value_kwargs(value_type)
+                cls, settings = _ESTIMATORS[value_type.value], default_value_kwargs(value_type)
                 if isinstance(self.__dict__.get("gamma"), Real):
                     settings["gamma"] = self.gamma
             settings |= {"value_network": self._estimated_network(), "device": self.parameter_device()}
@@ -310,18 +378,7 @@ class LossModule(NetworkOwner):
         if self.reduction != "none":
             return _tensordict.make({**terms, **scalars}, torch.Size())
         outputs = _tensordict.make(dict(terms), torch.Size() if batch is None else batch.batch_size)
-        if getattr(self, "scalar_output_mode", None) == "non_tensor":
+        if self.scalar_output_mode == "non_tensor":
             for name, value in scalars.items():
                 outputs.set_non_tensor(name, value)
         return outputs
-
-
-def refuse_moved_arguments(owner: str, gamma: float | None, **keys: NestedKey | None) -> None:
-    """Refuse the constructor arguments whose job belongs to a method."""
-    if gamma is not None:
-        raise TypeError(f"{owner} takes no gamma. Call loss.make_value_estimator(gamma={gamma}) instead.")
-    for name, key in keys.items():
-        if key is not None:
-            raise TypeError(
-                f"{owner} takes no {name}. Call loss.set_keys({name.removesuffix('_key')}={key!r}) instead."
-            )

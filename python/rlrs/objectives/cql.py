@@ -11,18 +11,10 @@ from tensordict import NestedKey, TensorDict, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
+from rlrs.objectives import batches, max_entropy, policies
 from rlrs.objectives import functional as F
-from rlrs.objectives import max_entropy, policies
-from rlrs.objectives.batches import (
-    TransitionKeys,
-    output,
-    read,
-    recorded,
-    require_rows,
-    select,
-    transition_inputs,
-)
-from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.batches import TransitionKeys, declare_transitions, output, read, recorded
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators
 from rlrs.objectives.critics import evaluate, evaluate_each, frozen, split_encoder
 
 __all__ = ["CQLLoss"]
@@ -50,12 +42,9 @@ class CQLLoss(LossModule):
     Args:
         actor_network: a probabilistic actor.
         qvalue_network: a list of two critics, or one to replicate with new weights.
-        loss_function: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
-        alpha_init, min_alpha, max_alpha: the first value of α, and its bounds.
+        alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy: see ``SACLoss``.
         action_spec: gives the ``"auto"`` target entropy and the bounds of the uniform actions; by default
             the actor's spec. Without bounds there, they are those of its distribution, or else -1 and 1.
-        fixed_alpha: do not train α.
-        target_entropy: a number, or ``"auto"`` for minus the number of action dimensions.
         delay_actor, delay_qvalue: which networks have a target. No term reads the actor's.
         temperature: ``T``.
         min_q_weight: the weight of the penalty.
@@ -64,10 +53,8 @@ class CQLLoss(LossModule):
         num_random: the draws from each of the three distributions.
         with_lagrange: scale the penalty by a trained ``α'``, and return its ``"loss_alpha_prime"``.
         lagrange_thresh: the penalty that ``α'`` steers each critic to.
-        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
-        deactivate_vmap: has no effect, as the critics are plain modules.
-        scalar_output_mode: with ``reduction="none"``, ``"non_tensor"`` keeps ``"alpha"`` and ``"entropy"``.
-        use_prioritized_weights: weigh rows by ``"priority_weight"`` where the batch has it.
+        loss_function, reduction, use_prioritized_weights, scalar_output_mode, deactivate_vmap: see
+            ``LossModule``.
     """
 
     @dataclasses.dataclass
@@ -113,16 +100,11 @@ class CQLLoss(LossModule):
         scalar_output_mode: str | None = None,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        refuse_moved_arguments("CQLLoss", gamma)
+        self.refuse_moved_arguments(gamma)
         policies.require_stochastic(actor_network)
         if not (temperature > 0 and num_random > 0):
             raise ValueError(f"temperature and num_random must be positive, got {temperature}, {num_random}.")
-        super().__init__(
-            loss_function=loss_function,
-            reduction=reduction,
-            use_prioritized_weights=use_prioritized_weights,
-            scalar_output_mode=scalar_output_mode,
-        )
+        super().__init__(loss_function, reduction, use_prioritized_weights, scalar_output_mode)
         self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = 2, delay_actor, delay_qvalue
         self.temperature, self.min_q_weight, self.num_random = temperature, min_q_weight, num_random
         self.max_q_backup, self.deterministic_backup = max_q_backup, deterministic_backup
@@ -142,7 +124,7 @@ class CQLLoss(LossModule):
 
     def keys_changed(self) -> None:
         key, spec = self.tensor_keys.action, max_entropy.action_spec(self)
-        self.declare_inputs(*transition_inputs(key, self.actor_network, self.qvalue_network))
+        declare_transitions(self)
         max_entropy.infer_target_entropy(self)
         bounds = policies.enclosing_bounds(spec.get(key, None) if hasattr(spec, "keys") else spec)
         for name, bound in zip(("_low", "_high"), bounds or (None, None), strict=True):
@@ -270,7 +252,7 @@ class CQLLoss(LossModule):
     def _policy(self, batch: TensorDictBase, at_next: bool = False) -> _Policy:
         if not at_next:
             return policies.distribution(self.actor_network, batch, explore=True)
-        require_rows(batch)
+        batches.require_rows(batch)
         with torch.no_grad():
             return policies.distribution(self.actor_network, batch, at_next=True, explore=True)
 
@@ -320,7 +302,7 @@ class CQLLoss(LossModule):
         """``[critics, *batch, draws]``: the values of the actions of each of ``proposals`` in turn."""
         keys, values = self.tensor_keys, []
         for critic in critics:
-            states = select(
+            states = batches.select(
                 [key for key in critic.in_keys if key != keys.action], batch, acted, at_next=at_next
             )
             encoder, head = split_encoder(critic, [keys.action])

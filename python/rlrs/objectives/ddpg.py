@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rlrs.objectives import functional as F
 from rlrs.objectives.batches import TransitionKeys, recorded, run
-from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators
 from rlrs.objectives.critics import evaluate, frozen
 
 __all__ = ["DDPGLoss"]
@@ -29,11 +29,9 @@ class DDPGLoss(LossModule):
     Args:
         actor_network: a deterministic actor.
         value_network: the critic.
-        loss_function: ``"l2"``, ``"l1"`` or ``"smooth_l1"``.
         delay_actor, delay_value: which networks have a target.
         separate_losses: parameters shared with the actor are trained by the actor's loss alone.
-        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
-        use_prioritized_weights: weigh rows by ``"priority_weight"`` where the batch has it.
+        loss_function, reduction, use_prioritized_weights: see ``LossModule``.
     """
 
     @dataclasses.dataclass
@@ -57,11 +55,8 @@ class DDPGLoss(LossModule):
         reduction: str | None = None,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        refuse_moved_arguments("DDPGLoss", gamma)
-        super().__init__(
-            loss_function=loss_function, reduction=reduction, use_prioritized_weights=use_prioritized_weights
-        )
-        self.scalar_output_mode = None
+        self.refuse_moved_arguments(gamma)
+        super().__init__(loss_function, reduction, use_prioritized_weights)
         self.delay_actor, self.delay_value = delay_actor, delay_value
         self.register_network("actor_network", actor_network, target=delay_actor)
         self.register_network("value_network", value_network, target=delay_value, borrow=separate_losses)

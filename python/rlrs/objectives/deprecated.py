@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
-from torch import Tensor, nn
 
 from rlrs.objectives import functional as F
 from rlrs.objectives import max_entropy
-from rlrs.objectives.batches import TransitionKeys, as_list, recorded, transition_inputs
-from rlrs.objectives.common import (
-    TD_ESTIMATORS,
-    LossModule,
-    ValueEstimators,
-    refuse_moved_arguments,
-    require_defaults,
-)
+from rlrs.objectives.batches import TransitionKeys, as_list, recorded
 from rlrs.objectives.critics import evaluate_each, evaluate_subset, frozen, share_encoders
-from rlrs.objectives.policies import actor_keys, require_stochastic, sample
+from rlrs.objectives.policies import sample
+from rlrs.objectives.redq import REDQLoss
 
 __all__ = ["REDQLoss_deprecated"]
 
 
-class REDQLoss_deprecated(LossModule):
+class REDQLoss_deprecated(REDQLoss):
     """``REDQLoss``, with its arguments and its actor and critic losses, but:
 
     - ``"loss_alpha"`` and ``"entropy"`` use the actions drawn at ``s`` alone;
@@ -43,71 +36,10 @@ class REDQLoss_deprecated(LossModule):
         log_prob: NestedKey = "action_log_prob"
         state_action_value: NestedKey = "state_action_value"
 
-    default_value_estimator = ValueEstimators.TD0
-    value_estimator_choices = TD_ESTIMATORS
-    target_entropy = max_entropy.target_entropy
-    delay_actor: bool = False
-
-    def __init__(
-        self,
-        actor_network: nn.Module,
-        qvalue_network: nn.Module | Sequence[nn.Module],
-        *,
-        num_qvalue_nets: int = 10,
-        sub_sample_len: int = 2,
-        loss_function: str = "smooth_l1",
-        alpha_init: float = 1.0,
-        min_alpha: float = 0.1,
-        max_alpha: float = 10.0,
-        action_spec: Any = None,
-        fixed_alpha: bool = False,
-        target_entropy: str | float = "auto",
-        delay_qvalue: bool = True,
-        gSDE: bool = False,
-        gamma: float | None = None,
-        priority_key: NestedKey | None = None,
-        separate_losses: bool = False,
-        reduction: str | None = None,
-        deactivate_vmap: bool = False,
-        scalar_output_mode: str | None = None,
-        use_prioritized_weights: str | bool = "auto",
-    ) -> None:
-        refuse_moved_arguments(type(self).__name__, gamma, priority_key=priority_key)
-        require_defaults(type(self).__name__, gSDE=(gSDE, False))
-        require_stochastic(actor_network)
-        super().__init__(
-            loss_function=loss_function,
-            reduction=reduction,
-            use_prioritized_weights=use_prioritized_weights,
-            scalar_output_mode=scalar_output_mode,
-        )
-        self.num_qvalue_nets, self.delay_qvalue = num_qvalue_nets, delay_qvalue
-        self.sub_sample_len = max(1, min(sub_sample_len, num_qvalue_nets - 1))
-
-        self.register_network("actor_network", actor_network, target=self.delay_actor)
-        self.register_network(
-            "qvalue_network",
-            qvalue_network,
-            copies=num_qvalue_nets,
-            target=delay_qvalue,
-            borrow=separate_losses,
-        )
-        max_entropy.register_temperature(
-            self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
-        )
+    @functools.wraps(REDQLoss.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.out_keys = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]
-        self.set_keys(**actor_keys(actor_network, "log_prob"))
-
-    def keys_changed(self) -> None:
-        self.declare_inputs(
-            *transition_inputs(self.tensor_keys.action, self.actor_network, self.qvalue_network)
-        )
-        max_entropy.infer_target_entropy(self)
-
-    @property
-    def alpha(self) -> Tensor:
-        """α within its bounds, as a constant."""
-        return max_entropy.bounded_log_alpha(self).detach().exp()
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -133,7 +65,7 @@ class REDQLoss_deprecated(LossModule):
             )
             next_value = F.soft_value(next_q.amin(0), next_log_prob, alpha)  # Q - α log π
             target = self.bootstrapped_target(tensordict, next_value)  # r + γ V(s')
-        loss_qvalue = F.ensemble_td_loss(q, target, self.loss_function)
+        loss_qvalue = F.td_loss(q, target, self.loss_function, stacked=True)
 
         trained_alpha = max_entropy.bounded_log_alpha(self).exp()
         loss_alpha = F.temperature_loss(trained_alpha, log_prob, self.target_entropy)

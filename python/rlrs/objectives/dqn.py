@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs.data import Binary, Categorical, MultiOneHot, OneHot
+from rlrs import data
 from rlrs.modules import QValueActor
 from rlrs.objectives import functional as F
 from rlrs.objectives.batches import TransitionKeys, output, read, run
-from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators
 from rlrs.objectives.critics import evaluate, split_greedy
 
 __all__ = ["DQNLoss"]
@@ -27,13 +28,11 @@ class DQNLoss(LossModule):
 
     Args:
         value_network: a ``QValueActor``, or a plain module from ``"observation"`` to action values.
-        loss_function: ``"l2"``, ``"l1"`` or ``"smooth_l1"``.
         delay_value: keep a target network.
         double_dqn: let the online network choose ``a'``, rather than the target.
         action_space: ``"one_hot"``, ``"categorical"``, ``"mult_one_hot"``, ``"binary"`` or an action spec.
             By default that of ``value_network``.
-        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
-        use_prioritized_weights: weigh rows by ``"priority_weight"`` where the batch has it.
+        loss_function, reduction, use_prioritized_weights: see ``LossModule``.
     """
 
     @dataclasses.dataclass
@@ -61,13 +60,10 @@ class DQNLoss(LossModule):
         reduction: str | None = None,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        refuse_moved_arguments("DQNLoss", gamma, priority_key=priority_key)
+        self.refuse_moved_arguments(gamma, priority_key=priority_key)
         if double_dqn and not delay_value:
             raise ValueError("double_dqn=True needs a target network: pass delay_value=True.")
-        super().__init__(
-            loss_function=loss_function, reduction=reduction, use_prioritized_weights=use_prioritized_weights
-        )
-        self.scalar_output_mode = None
+        super().__init__(loss_function, reduction, use_prioritized_weights)
         self.delay_value, self.double_dqn = delay_value, double_dqn
         self.action_space = _action_space(action_space, value_network)
         if isinstance(value_network, nn.Module) and not hasattr(value_network, "in_keys"):
@@ -109,14 +105,26 @@ class DQNLoss(LossModule):
         return output(run(body, batch, at_next=True), choice.action_value_key).amax(-1)
 
 
-# The names of encodings, in lower case and without separators. TorchRL's specs are known only so.
-_ACTION_SPACES = {
-    "onehot": "one_hot",
-    "multonehot": "mult_one_hot",
-    "multionehot": "mult_one_hot",
-    "binary": "binary",
-    "categorical": "categorical",
+# The encodings by the class of a spec, subclasses first. A MultiCategorical has none that fits.
+_SPECS = {
+    "MultiOneHot": "mult_one_hot",
+    "OneHot": "one_hot",
+    "MultiCategorical": None,
+    "Binary": "binary",
+    "Categorical": "categorical",
 }
+
+
+def _encoding(space: Any) -> str | None:
+    if isinstance(space, str):
+        names = {name.lower(): each for name, each in _SPECS.items()} | {"multonehot": "mult_one_hot"}
+        return names.get(space.lower().replace("-", "").replace("_", ""))
+    # Whoever has one of TorchRL's specs has imported it.
+    libraries = data, sys.modules.get("torchrl.data", data)
+    for name, encoding in _SPECS.items():
+        if any(isinstance(space, getattr(library, name)) for library in libraries):
+            return encoding
+    return None
 
 
 def _action_space(given: Any, network: Any) -> str:
@@ -129,12 +137,9 @@ def _action_space(given: Any, network: Any) -> str:
         if hasattr(space, "keys"):
             leaves = [(key if isinstance(key, str) else key[-1], key) for key in space.keys(True, True)]
             space = next((space[key] for name, key in leaves if name == "action"), None)
-        ours = [kind for kind in type(space).__mro__ if kind in (Binary, Categorical, MultiOneHot, OneHot)]
-        name = space if isinstance(space, str) else [*ours, type(space)][0].__name__
-        encoding = _ACTION_SPACES.get(name.lower().replace("-", "").replace("_", ""))
-        if encoding is not None:
+        if encoding := _encoding(space):
             return encoding
     raise ValueError(
         f"Cannot tell how actions are encoded from action_space={given!r} and the value network. "
-        f"Pass a discrete spec or one of {sorted(set(_ACTION_SPACES.values()))} as action_space."
+        f"Pass a discrete spec or one of {sorted(filter(None, _SPECS.values()))} as action_space."
     )

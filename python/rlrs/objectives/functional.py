@@ -17,7 +17,6 @@ __all__ = [
     "conservative_penalty",
     "distance_loss",
     "effective_sample_size",
-    "ensemble_td_loss",
     "expectile_loss",
     "explained_variance",
     "kl_estimate",
@@ -66,17 +65,11 @@ def distance_loss(v1: Tensor, v2: Tensor, loss_function: str, strict_shape: bool
     return DISTANCES[checked_distance(loss_function)](v1, v2, reduction="none")
 
 
-def td_loss(value: Tensor, target: Tensor, loss_function: str) -> Tensor:
-    """``distance(value, target)``. All are ``[*batch]``."""
-    require_same_shape(value, "The predicted value", target, "its target")
-    return distance_loss(value, target, loss_function)
-
-
-def ensemble_td_loss(values: Tensor, target: Tensor, loss_function: str) -> Tensor:
-    """``distance(values[i], target)``: ``[critics, *batch]``, as ``values`` is. ``target``: ``[*batch]``."""
-    if values.shape[1:] != target.shape:
-        require_same_shape(values[0], "The predicted value", target, "its target")
-    return distance_loss(values, target.expand_as(values), loss_function)
+def td_loss(value: Tensor, target: Tensor, loss_function: str, *, stacked: bool = False) -> Tensor:
+    """``distance(value, target)``. Both are ``[*batch]``, but a ``stacked`` value is an ensemble's."""
+    if value.shape[int(stacked) :] != target.shape:
+        require_same_shape(value[0] if stacked else value, "The predicted value", target, "its target")
+    return distance_loss(value, target.expand_as(value) if stacked else target, loss_function)
 
 
 def chosen_value(values: Tensor, action: Tensor, encoding: str, name: object = "action") -> Tensor:

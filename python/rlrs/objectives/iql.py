@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from rlrs.objectives import functional as F
 from rlrs.objectives import policies
-from rlrs.objectives.batches import TransitionKeys, lookup, recorded, transition_inputs
-from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.batches import TransitionKeys, declare_transitions, lookup, recorded
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators
 from rlrs.objectives.critics import evaluate, evaluate_each
 
 __all__ = ["IQLLoss"]
@@ -37,15 +37,12 @@ class IQLLoss(LossModule):
             ``num_qvalue_nets=1``, is trained as it is.
         value_network: the state-value network.
         num_qvalue_nets: the number of critics.
-        loss_function: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
         temperature: the paper's β. Near 0 the actor clones the data; the larger, the greedier it is.
         expectile: the paper's τ, between 0 and 1.
         separate_losses: a shared parameter is trained by the first of the actor, the value network and the
             critics that has it.
-        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
-        deactivate_vmap: has no effect, as the critics are plain modules.
-        scalar_output_mode: with ``reduction="none"``, ``"non_tensor"`` keeps ``"entropy"``.
-        use_prioritized_weights: weigh rows by ``"priority_weight"`` where the batch has it.
+        loss_function, reduction, use_prioritized_weights, scalar_output_mode, deactivate_vmap: see
+            ``LossModule``.
     """
 
     @dataclasses.dataclass
@@ -77,16 +74,11 @@ class IQLLoss(LossModule):
         scalar_output_mode: str | None = None,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        refuse_moved_arguments("IQLLoss", gamma, priority_key=priority_key)
+        self.refuse_moved_arguments(gamma, priority_key=priority_key)
         policies.require_stochastic(actor_network)
         if not 0 <= expectile <= 1:
             raise ValueError(f"expectile must be between 0 and 1, got {expectile}.")
-        super().__init__(
-            loss_function=loss_function,
-            reduction=reduction,
-            use_prioritized_weights=use_prioritized_weights,
-            scalar_output_mode=scalar_output_mode,
-        )
+        super().__init__(loss_function, reduction, use_prioritized_weights, scalar_output_mode)
         self.num_qvalue_nets, self.temperature, self.expectile = num_qvalue_nets, temperature, expectile
 
         self.register_network("actor_network", actor_network)
@@ -100,10 +92,7 @@ class IQLLoss(LossModule):
         self.keys_changed()
 
     def keys_changed(self) -> None:
-        self.declare_inputs(
-            *transition_inputs(self.tensor_keys.action, self.actor_network, self.qvalue_network)
-        )
-        self.declare_inputs([*self.in_keys, *self.value_network.in_keys], self.value_network.in_keys)
+        declare_transitions(self)
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -142,7 +131,7 @@ class IQLLoss(LossModule):
         with self.frozen_borrowed("qvalue_network"):
             stored = recorded(tensordict, self.actor_network, keys.action)
             q = evaluate_each(self.qvalue_network, keys.state_action_value, stored)
-        loss = F.ensemble_td_loss(q, target, self.loss_function).sum(0)
+        loss = F.td_loss(q, target, self.loss_function, stacked=True).sum(0)
         return self.reduce_rows(loss, tensordict), {"td_error": (q.detach() - target).square()}
 
     def actor_loss(

@@ -22,21 +22,21 @@ from rlrs.objectives.functional import require_same_shape
 
 __all__ = [
     "OnPolicyKeys",
-    "assigned",
     "critic_values",
+    "declare_inputs",
     "entropy_bonus",
-    "inputs",
     "log_prob",
     "old_log_prob",
-    "reduced",
+    "reduce_terms",
     "register_entropy_bonus",
+    "register_networks",
     "with_advantage",
 ]
 
 
 @dataclasses.dataclass
 class OnPolicyKeys:
-    """The keys of a policy-gradient loss: a base for its ``_AcceptedKeys``."""
+    """The keys of a policy-gradient loss: its ``_AcceptedKeys``, or their base."""
 
     advantage: NestedKey = "advantage"
     value_target: NestedKey = "value_target"
@@ -48,43 +48,39 @@ class OnPolicyKeys:
     terminated: NestedKey = "terminated"
 
 
-def inputs(loss: Any) -> tuple[list[Any], list[NestedKey]]:
-    """What the loss reads of a step, and of the next, for ``declare_inputs``."""
+def register_networks(
+    loss: Any, actor: Any, critic: Any, separate: bool, delay_actor: bool = False, delay_value: bool = False
+) -> None:
+    """Give ``loss`` its ``actor_network``, with the keys of that, and its ``critic_network`` or None."""
+    policies.require_stochastic(actor)
+    loss.separate_losses, loss.delay_actor, loss.delay_value = separate, delay_actor, delay_value
+    loss.register_network("actor_network", actor, target=delay_actor)
+    if critic is None:
+        loss.critic_network = loss.critic_network_params = loss.target_critic_network_params = None
+    else:
+        loss.register_network("critic_network", critic, target=delay_value, borrow=separate)
+    loss.set_keys(**policies.actor_keys(loss))
+
+
+def declare_inputs(loss: Any) -> None:
+    """``loss.declare_inputs`` with what the functions here read."""
     keys, observed = loss.tensor_keys, [*loss.actor_network.in_keys]
     if loss.critic_network is not None:
         observed += loss.critic_network.in_keys
-    return [
-        keys.action,
-        keys.sample_log_prob,
-        keys.advantage,
-        keys.value_target,
-        keys.value,
-        *observed,
-    ], observed
+    stored = [keys.action, keys.sample_log_prob, keys.advantage, keys.value_target, keys.value]
+    loss.declare_inputs([*stored, *observed], observed)
 
 
 def register_entropy_bonus(loss: Any, coefficient: Any, samples: int, device: Any = None) -> None:
     """Give ``loss`` its ``samples_mc_entropy``, and its ``entropy_coeff``: a number, or one for each head."""
     if samples < 1:
         raise ValueError(f"samples_mc_entropy must be at least 1, got {samples}.")
-    loss.samples_mc_entropy = samples
-    number = _keep_head_coefficients(loss, 0.01 if coefficient is None else coefficient)
+    loss.samples_mc_entropy, loss._head_coefficients = samples, None
+    by_head = isinstance(coefficient, Mapping)
+    number = 0.01 if coefficient is None or by_head else coefficient
     loss.register_coefficient("entropy_coeff", number, device)
-
-
-def _keep_head_coefficients(loss: Any, coefficient: Any) -> Any:
-    is_mapping = isinstance(coefficient, Mapping)
-    loss._head_coefficients = {k: float(v) for k, v in coefficient.items()} if is_mapping else None
-    return 0.0 if is_mapping else coefficient
-
-
-def assigned(loss: Any, name: str, value: Any) -> Any:
-    """What ``loss.name = value`` is to keep, so that assigning a coefficient is like building with it."""
-    if name == "entropy_coeff" and hasattr(loss, "_head_coefficients"):
-        return _keep_head_coefficients(loss, value)
-    if name == "clip_value" and (value is False or (getattr(loss, name, None) is None and value == 0)):
-        return None
-    return value
+    if by_head:
+        loss.entropy_coeff = coefficient
 
 
 def with_advantage(loss: Any, batch: TensorDictBase) -> tuple[TensorDictBase, Tensor]:
@@ -150,7 +146,7 @@ def entropy_bonus(loss: Any, dist: Any, advantage: Tensor) -> tuple[Tensor, dict
     heads = {}
     for name, head in dist.dists.items():
         key = f"{name}_entropy" if isinstance(name, str) else (*name[:-1], f"{name[-1]}_entropy")
-        entropy = policies.sum_features(policies.entropy(head, samples), advantage.ndim - 1)
+        entropy = policies.total([policies.entropy(head, samples)], advantage.ndim - 1)
         heads[key] = _like_advantage(loss, entropy, f"the entropy of {name!r}", advantage)
     entropy = policies.total(list(heads.values()), advantage.ndim)
     composite = TensorDict(heads, batch_size=advantage.shape).detach()
@@ -188,7 +184,7 @@ def critic_values(
     return value, target, old_value
 
 
-def reduced(loss: Any, terms: dict[str, Any], batch: TensorDictBase) -> TensorDictBase:
+def reduce_terms(loss: Any, terms: dict[str, Any], batch: TensorDictBase) -> TensorDictBase:
     """The outputs of the loss: ``terms`` but those that are None, with each ``"loss_*"`` reduced."""
     outputs = {name: term for name, term in terms.items() if term is not None}
     for name, term in list(outputs.items()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import CompositeDistribution
 from torch import Tensor
@@ -16,13 +17,12 @@ from rlrs.objectives.batches import apply, lookup, read
 
 __all__ = [
     "actor_keys",
+    "clip_action",
     "distribution",
     "enclosing_bounds",
     "entropy",
-    "fitted",
-    "has_bounds",
     "log_prob",
-    "repeated_dims",
+    "register_bounds",
     "require_stochastic",
     "rsample",
     "sample",
@@ -38,11 +38,11 @@ def require_stochastic(actor: object) -> None:
         )
 
 
-def actor_keys(actor: object, log_prob_field: str) -> dict[str, Any]:
-    """The arguments of ``set_keys`` for where ``actor`` writes actions and log-probabilities."""
-    keys = {}
+def actor_keys(loss: Any) -> dict[str, Any]:
+    """The arguments of ``set_keys`` for where a loss's actor writes actions and log-probabilities."""
+    keys, log_prob_field = {}, "log_prob" if hasattr(loss.tensor_keys, "log_prob") else "sample_log_prob"
     for field, attribute in (("action", "dist_sample_keys"), (log_prob_field, "log_prob_keys")):
-        found = getattr(actor, attribute, None)
+        found = getattr(loss.actor_network, attribute, None)
         if found:
             keys[field] = found[0] if len(found) == 1 else list(found)
     return keys
@@ -80,16 +80,10 @@ def _draw(dist: Any, shape: tuple[int, ...], reparameterized: bool) -> tuple[Ten
     return action, dist.log_prob(action)
 
 
-def sum_features(values: Tensor, ndim: int) -> Tensor:
-    return values.flatten(ndim).sum(-1) if values.ndim > ndim else values
-
-
 def total(terms: list[Tensor], ndim: int) -> Tensor:
     """The sum over heads, and over what follows the first ``ndim`` dimensions of each."""
-    result = sum_features(terms[0], ndim)
-    for term in terms[1:]:
-        result = result + sum_features(term, ndim)
-    return result
+    first, *others = [term.flatten(ndim).sum(-1) if term.ndim > ndim else term for term in terms]
+    return sum(others, first)
 
 
 def _within(key: NestedKey | list[NestedKey], head: NestedKey) -> NestedKey:
@@ -148,3 +142,33 @@ def entropy(dist: Any, samples: int) -> Tensor:
     if _has_closed_form_entropy(dist):
         return dist.entropy()
     return -_draw(dist, (samples,), dist.has_rsample)[1].mean(0)
+
+
+def register_bounds(loss: Any, spec: Any, bounds: tuple[Any, Any] | None) -> None:
+    """Give ``loss`` its ``min_action`` and ``max_action``, from either a spec or ``(low, high)``."""
+    if (spec is None) == (bounds is None):
+        raise ValueError(f"Give exactly one of action_spec and bounds, got {spec} and {bounds}.")
+    if bounds is None:
+        batch_dims = 0
+        while hasattr(spec, "keys"):
+            names = list(spec.keys())
+            if "action" not in names and len(names) != 1:
+                raise ValueError(f"action_spec has the entries {names}. Pass the action's own spec.")
+            batch_dims, spec = len(spec.shape), spec["action" if "action" in names else names[0]]
+        if not has_bounds(spec):
+            raise ValueError(f"action_spec must be a Bounded spec, got {type(spec).__name__}.")
+        space, first = spec.space, (0,) * batch_dims
+        alike = all((bound == bound[first]).all() for bound in (space.low, space.high))
+        bounds = (space.low[first], space.high[first]) if alike else (space.low, space.high)
+    low, high = (torch.as_tensor(bound, dtype=torch.get_default_dtype()).clone() for bound in bounds)
+    if not (low <= high).all():
+        raise ValueError(f"The action's low bound {low} must not exceed its high bound {high}.")
+    loss._repeats = repeated_dims(low, high)
+    loss.register_buffer("min_action", low.to(loss.parameter_device()))
+    loss.register_buffer("max_action", high.to(loss.parameter_device()))
+
+
+def clip_action(loss: Any, action: Tensor) -> Tensor:
+    """``action`` within the loss's bounds. Those that several environments repeat fit a batch of any size."""
+    repeats = getattr(loss, "_repeats", 0)
+    return action.clamp(fitted(loss.min_action, repeats, action), fitted(loss.max_action, repeats, action))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rlrs.objectives import functional as F
 from rlrs.objectives import on_policy, policies
 from rlrs.objectives.batches import lookup, per_row
-from rlrs.objectives.common import LossModule, ValueEstimators, refuse_moved_arguments, require_defaults
+from rlrs.objectives.common import LossModule, ValueEstimators, require_defaults
 
 __all__ = ["ClipPPOLoss", "PPOLoss"]
 
@@ -36,21 +36,17 @@ class PPOLoss(LossModule):
         entropy_coeff: 0.01 by default. For several heads, it may map each ``"<head>_entropy"`` to a number.
         log_explained_variance: return ``"explained_variance"``.
         critic_coeff: 1 by default.
-        loss_critic_type: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
         normalize_advantage: give each batch's advantages a mean of 0 and a standard deviation of 1.
         normalize_advantage_exclude_dims: dimensions that keep statistics of their own, such as agents.
         separate_losses: parameters shared with the actor are trained by the actor's losses alone.
-        functional: has no effect, as the networks are plain modules.
-        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
         clip_value: how far a value may move from the stored one; adds ``"value_clip_fraction"``.
         delay_actor: measure the ratio against a target actor, and weigh each row by ``π_target / π_old``.
         max_importance_ratio: scale down the rows whose ``π / π_old`` exceeds this.
         device: where the coefficients are kept; by default with the networks.
+        loss_critic_type, reduction, functional: see ``LossModule``.
     """
 
-    class _AcceptedKeys(on_policy.OnPolicyKeys):
-        pass
-
+    _AcceptedKeys: Any = on_policy.OnPolicyKeys
     default_value_estimator = ValueEstimators.GAE
     estimator_network_name = "critic_network"
 
@@ -82,27 +78,19 @@ class PPOLoss(LossModule):
         max_importance_ratio: float | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        name = type(self).__name__
-        refuse_moved_arguments(
-            name, gamma, advantage_key=advantage_key, value_target_key=value_target_key, value_key=value_key
+        self.refuse_moved_arguments(
+            gamma, advantage_key=advantage_key, value_target_key=value_target_key, value_key=value_key
         )
-        require_defaults(name, advantage_norm=(advantage_norm, None))
+        require_defaults(type(self).__name__, advantage_norm=(advantage_norm, None))
         critic = critic_network if critic is None else critic
         if critic is None and critic_coeff:
             raise TypeError(f"critic_coeff={critic_coeff} needs a critic_network.")
         if max_importance_ratio is not None and not max_importance_ratio > 0:
             raise ValueError(f"max_importance_ratio must be positive, got {max_importance_ratio}.")
         actor = actor_network if actor is None else actor
-        policies.require_stochastic(actor)
         super().__init__(loss_critic_type=loss_critic_type, reduction=reduction)
-        self.separate_losses, self.delay_actor, self.delay_value = separate_losses, delay_actor, False
-        self.register_network("actor_network", actor, target=delay_actor)
-        if critic is None:
-            self.critic_network = self.critic_network_params = self.target_critic_network_params = None
-        else:
-            self.register_network("critic_network", critic, borrow=separate_losses)
+        on_policy.register_networks(self, actor, critic, separate_losses, delay_actor=delay_actor)
         self.register_coefficient("clip_value", clip_value or None, device)
-        self.set_keys(**policies.actor_keys(actor, "sample_log_prob"))
         self.entropy_bonus, self.log_explained_variance = entropy_bonus, log_explained_variance
         self.normalize_advantage = normalize_advantage
         self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
@@ -119,10 +107,7 @@ class PPOLoss(LossModule):
         ]
 
     def keys_changed(self) -> None:
-        self.declare_inputs(*on_policy.inputs(self))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, on_policy.assigned(self, name, value))
+        on_policy.declare_inputs(self)
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -140,7 +125,7 @@ class PPOLoss(LossModule):
         if self.critic_coeff is not None:
             critic = self.loss_critic(batch, acted)
             terms["loss_critic"], terms["value_clip_fraction"], terms["explained_variance"] = critic
-        return on_policy.reduced(self, terms, batch)
+        return on_policy.reduce_terms(self, terms, batch)
 
     def surrogate_terms(
         self, log_ratio: Tensor, log_weight: Tensor | None, advantage: Tensor

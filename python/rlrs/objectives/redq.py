@@ -13,14 +13,8 @@ from torch import Tensor, nn
 
 from rlrs.objectives import functional as F
 from rlrs.objectives import max_entropy
-from rlrs.objectives.batches import TransitionKeys, as_list, recorded, transition_inputs
-from rlrs.objectives.common import (
-    TD_ESTIMATORS,
-    LossModule,
-    ValueEstimators,
-    refuse_moved_arguments,
-    require_defaults,
-)
+from rlrs.objectives.batches import TransitionKeys, as_list, declare_transitions, recorded
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, require_defaults
 from rlrs.objectives.critics import evaluate_each, evaluate_subset, frozen, share_encoders
 from rlrs.objectives.policies import actor_keys, require_stochastic, sample
 
@@ -43,17 +37,12 @@ class REDQLoss(LossModule):
         qvalue_network: a list of critics, or one to replicate with new weights.
         num_qvalue_nets: the number of critics.
         sub_sample_len: the size of ``M``, at most one less than the number of critics.
-        loss_function: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
-        alpha_init, min_alpha, max_alpha: the first value of α, and its bounds.
+        alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy: see ``SACLoss``.
         action_spec: gives the ``"auto"`` target entropy; by default the actor's spec.
-        fixed_alpha: do not train α.
-        target_entropy: a number, or ``"auto"`` for minus the number of action dimensions.
         delay_qvalue: keep target critics.
         separate_losses: parameters shared with the actor are trained by the actor's loss alone.
-        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
-        deactivate_vmap: has no effect, as the critics are plain modules.
-        scalar_output_mode: with ``reduction="none"``, ``"non_tensor"`` keeps ``"alpha"`` and ``"entropy"``.
-        use_prioritized_weights: weigh rows by ``"priority_weight"`` where the batch has it.
+        loss_function, reduction, use_prioritized_weights, scalar_output_mode, deactivate_vmap: see
+            ``LossModule``.
     """
 
     @dataclasses.dataclass
@@ -92,25 +81,16 @@ class REDQLoss(LossModule):
         scalar_output_mode: str | None = None,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        refuse_moved_arguments(type(self).__name__, gamma, priority_key=priority_key)
+        self.refuse_moved_arguments(gamma, priority_key=priority_key)
         require_defaults(type(self).__name__, gSDE=(gSDE, False))
         require_stochastic(actor_network)
-        super().__init__(
-            loss_function=loss_function,
-            reduction=reduction,
-            use_prioritized_weights=use_prioritized_weights,
-            scalar_output_mode=scalar_output_mode,
-        )
+        super().__init__(loss_function, reduction, use_prioritized_weights, scalar_output_mode)
         self.num_qvalue_nets, self.delay_qvalue = num_qvalue_nets, delay_qvalue
         self.sub_sample_len = max(1, min(sub_sample_len, num_qvalue_nets - 1))
 
         self.register_network("actor_network", actor_network, target=self.delay_actor)
         self.register_network(
-            "qvalue_network",
-            qvalue_network,
-            copies=num_qvalue_nets,
-            target=delay_qvalue,
-            borrow=separate_losses,
+            "qvalue_network", qvalue_network, num_qvalue_nets, target=delay_qvalue, borrow=separate_losses
         )
         max_entropy.register_temperature(
             self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
@@ -118,12 +98,10 @@ class REDQLoss(LossModule):
         outputs = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]
         outputs += ["state_action_value_actor", "action_log_prob_actor", "next.state_value", "target_value"]
         self.out_keys = outputs
-        self.set_keys(**actor_keys(actor_network, "sample_log_prob"))
+        self.set_keys(**actor_keys(self))
 
     def keys_changed(self) -> None:
-        self.declare_inputs(
-            *transition_inputs(self.tensor_keys.action, self.actor_network, self.qvalue_network)
-        )
+        declare_transitions(self)
         max_entropy.infer_target_entropy(self)
 
     @property
@@ -155,7 +133,7 @@ class REDQLoss(LossModule):
             )
             next_value = F.soft_value(next_q.amin(0), next_log_prob, alpha)  # Q - α log π
             target = self.bootstrapped_target(tensordict, next_value)  # r + γ V(s')
-        loss_qvalue = F.ensemble_td_loss(q, target, self.loss_function)
+        loss_qvalue = F.td_loss(q, target, self.loss_function, stacked=True)
 
         # The gradient passes through the bounds, so that α can come back from one.
         log_alpha = max_entropy.bounded_log_alpha(self).detach() + (self.log_alpha - self.log_alpha.detach())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rlrs.objectives import functional as F
 from rlrs.objectives import on_policy, policies
-from rlrs.objectives.common import LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.common import LossModule, ValueEstimators
 
 __all__ = ["ReinforceLoss"]
 
@@ -27,16 +27,11 @@ class ReinforceLoss(LossModule):
         actor_network, actor: a probabilistic actor.
         critic_network, critic: the state-value network.
         delay_value: estimate advantages with a target critic's value of the next state.
-        loss_critic_type: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
-        separate_losses: parameters shared with the actor are trained by the actor's loss alone.
-        functional: has no effect, as the networks are plain modules.
-        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
-        clip_value: how far a value may move from the stored one; adds ``"value_clip_fraction"``.
+        separate_losses, clip_value: see ``PPOLoss``.
+        loss_critic_type, reduction, functional: see ``LossModule``.
     """
 
-    class _AcceptedKeys(on_policy.OnPolicyKeys):
-        pass
-
+    _AcceptedKeys: Any = on_policy.OnPolicyKeys
     default_value_estimator = ValueEstimators.GAE
     estimator_network_name = "critic_network"
 
@@ -57,27 +52,18 @@ class ReinforceLoss(LossModule):
         reduction: str | None = None,
         clip_value: float | None = None,
     ) -> None:
-        refuse_moved_arguments(
-            "ReinforceLoss", gamma, advantage_key=advantage_key, value_target_key=value_target_key
-        )
+        self.refuse_moved_arguments(gamma, advantage_key=advantage_key, value_target_key=value_target_key)
         critic = critic_network if critic is None else critic
         if critic is None:
             raise TypeError("ReinforceLoss needs a critic_network.")
         actor = actor_network if actor is None else actor
-        policies.require_stochastic(actor)
         super().__init__(loss_critic_type=loss_critic_type, reduction=reduction)
-        self.separate_losses, self.delay_actor, self.delay_value = separate_losses, False, delay_value
-        self.register_network("actor_network", actor)
-        self.register_network("critic_network", critic, target=delay_value, borrow=separate_losses)
+        on_policy.register_networks(self, actor, critic, separate_losses, delay_value=delay_value)
         self.register_coefficient("clip_value", clip_value or None)
-        self.set_keys(**policies.actor_keys(actor, "sample_log_prob"))
         self.out_keys = ["loss_actor", "loss_value"]
 
     def keys_changed(self) -> None:
-        self.declare_inputs(*on_policy.inputs(self))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, on_policy.assigned(self, name, value))
+        on_policy.declare_inputs(self)
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -86,7 +72,7 @@ class ReinforceLoss(LossModule):
         log_prob = on_policy.log_prob(self, dist, batch, advantage)
         terms: dict[str, Any] = {"loss_actor": F.policy_gradient_loss(log_prob, advantage)}
         terms["loss_value"], terms["value_clip_fraction"] = self.loss_critic(batch, acted)
-        return on_policy.reduced(self, terms, batch)
+        return on_policy.reduce_terms(self, terms, batch)
 
     def loss_critic(
         self, tensordict: TensorDictBase, acted: TensorDictBase | None = None

@@ -11,22 +11,10 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
+from rlrs.objectives import batches, max_entropy
 from rlrs.objectives import functional as F
-from rlrs.objectives import max_entropy
-from rlrs.objectives.batches import (
-    TransitionKeys,
-    as_list,
-    lookup,
-    next_key,
-    per_row,
-    read,
-    recorded,
-    require_rows,
-    run,
-    select,
-    transition_inputs,
-)
-from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.batches import TransitionKeys, declare_transitions, next_key, read, recorded
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators
 from rlrs.objectives.critics import evaluate, evaluate_each, frozen
 from rlrs.objectives.policies import actor_keys, require_stochastic, sample
 
@@ -51,7 +39,6 @@ class SACLoss(LossModule):
         qvalue_network: a list of critics, or one to replicate with new weights.
         value_network: the state-value network of the first version.
         num_qvalue_nets: the number of critics.
-        loss_function: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
         alpha_init, min_alpha, max_alpha: the first value of α, and its bounds.
         action_spec: gives the ``"auto"`` target entropy; by default the actor's spec.
         fixed_alpha: do not train α.
@@ -59,11 +46,9 @@ class SACLoss(LossModule):
         delay_actor, delay_qvalue, delay_value: which networks have a target. Only the first version reads
             the actor's and the value network's.
         separate_losses: parameters shared with the actor are trained by the actor's loss alone.
-        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
         skip_done_states: never show the actor the observation that follows the end of an episode.
-        deactivate_vmap: has no effect, as the critics are plain modules.
-        use_prioritized_weights: weigh rows by ``"priority_weight"`` where the batch has it.
-        scalar_output_mode: with ``reduction="none"``, ``"non_tensor"`` keeps ``"alpha"`` and ``"entropy"``.
+        loss_function, reduction, use_prioritized_weights, scalar_output_mode, deactivate_vmap: see
+            ``LossModule``.
     """
 
     @dataclasses.dataclass
@@ -104,14 +89,9 @@ class SACLoss(LossModule):
         use_prioritized_weights: str | bool = "auto",
         scalar_output_mode: str | None = None,
     ) -> None:
-        refuse_moved_arguments("SACLoss", gamma, priority_key=priority_key)
+        self.refuse_moved_arguments(gamma, priority_key=priority_key)
         require_stochastic(actor_network)
-        super().__init__(
-            loss_function=loss_function,
-            reduction=reduction,
-            use_prioritized_weights=use_prioritized_weights,
-            scalar_output_mode=scalar_output_mode,
-        )
+        super().__init__(loss_function, reduction, use_prioritized_weights, scalar_output_mode)
         self.num_qvalue_nets, self.skip_done_states = num_qvalue_nets, skip_done_states
         self.delay_actor, self.delay_qvalue, self.delay_value = delay_actor, delay_qvalue, delay_value
         self.out_keys = ["loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy"]
@@ -123,23 +103,15 @@ class SACLoss(LossModule):
             self.register_network("value_network", value_network, target=delay_value, borrow=separate_losses)
             self.out_keys = [*self.out_keys, "loss_value"]
         self.register_network(
-            "qvalue_network",
-            qvalue_network,
-            copies=num_qvalue_nets,
-            target=delay_qvalue,
-            borrow=separate_losses,
+            "qvalue_network", qvalue_network, num_qvalue_nets, target=delay_qvalue, borrow=separate_losses
         )
         max_entropy.register_temperature(
             self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
         )
-        self.set_keys(**actor_keys(actor_network, "log_prob"))
+        self.set_keys(**actor_keys(self))
 
     def keys_changed(self) -> None:
-        self.declare_inputs(
-            *transition_inputs(self.tensor_keys.action, self.actor_network, self.qvalue_network)
-        )
-        if self.value_network is not None:
-            self.declare_inputs([*self.in_keys, *self.value_network.in_keys], self.value_network.in_keys)
+        declare_transitions(self)
         max_entropy.infer_target_entropy(self)
 
     @dispatch
@@ -172,7 +144,7 @@ class SACLoss(LossModule):
             target = self.bootstrapped_target(tensordict, next_value)  # r + γ V(s')
         with self.frozen_borrowed("qvalue_network"):
             q = evaluate_each(self.qvalue_network, q_key, recorded(tensordict, actor, action_key))
-        loss = F.ensemble_td_loss(q, target, self.loss_function).sum(0)
+        loss = F.td_loss(q, target, self.loss_function, stacked=True).sum(0)
         return self.reduce_rows(loss, tensordict), {"td_error": (q.detach() - target).abs().amax(0)}
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
@@ -192,7 +164,7 @@ class SACLoss(LossModule):
     def qvalue_v1_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss with a value network."""
         keys, critics = self.tensor_keys, self.qvalue_network
-        require_rows(tensordict)
+        batches.require_rows(tensordict)
         if tensordict.shape[0] % len(critics):
             raise ValueError(
                 f"A batch of {tensordict.shape[0]} rows cannot be split evenly among {len(critics)} critics."
@@ -200,7 +172,7 @@ class SACLoss(LossModule):
         with torch.no_grad():
             actor, value_network = self.target_actor_network, self.target_value_network
             reads_features = any(key in actor.out_keys for key in value_network.in_keys)
-            features = run(actor, tensordict, at_next=True) if reads_features else None
+            features = batches.run(actor, tensordict, at_next=True) if reads_features else None
             next_value = evaluate(value_network, keys.value, tensordict, features, at_next=True)
             target = self.bootstrapped_target(tensordict, next_value)  # r + γ V(s')
         shares = recorded(tensordict, self.actor_network, keys.action).chunk(len(critics))
@@ -229,17 +201,17 @@ class SACLoss(LossModule):
         done = read(batch, next_key(keys.done))
 
         def unless_done(value: Tensor, otherwise: Tensor | float = 0.0) -> Tensor:
-            return torch.where(per_row(done, keys.done, value.shape), otherwise, value)
+            return torch.where(batches.per_row(done, keys.done, value.shape), otherwise, value)
 
         own = [key[0] for key in actor.out_keys if isinstance(key, tuple)]
         # A group that the actor fills and then reads whole, as that of its heads' parameters, is no input.
-        inputs = [k for k in actor.in_keys if k not in own or lookup(batch, next_key(k)) is not None]
-        following = select(inputs, batch, at_next=True)
+        inputs = [k for k in actor.in_keys if k not in own or batches.lookup(batch, next_key(k)) is not None]
+        following = batches.select(inputs, batch, at_next=True)
         # The actor sees s in place of such an s', which keeps every shape fixed.
         shown = following.named_apply(lambda key, s: unless_done(s, read(batch, key)), nested_keys=True)
         acted, log_prob = sample(actor, shown, keys.action)
         acted.update(following)
-        for key in as_list(keys.action):
+        for key in batches.as_list(keys.action):
             action = acted.get(key)
             is_group = not isinstance(action, Tensor)
             acted.set(key, action.apply(unless_done) if is_group else unless_done(action))

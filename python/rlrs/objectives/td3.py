@@ -12,10 +12,10 @@ from tensordict.nn import dispatch
 from torch import Tensor, nn
 
 from rlrs.objectives import functional as F
-from rlrs.objectives.batches import TransitionKeys, output, recorded, run, transition_inputs
-from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators, refuse_moved_arguments
+from rlrs.objectives.batches import TransitionKeys, declare_transitions, output, recorded, run
+from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators
 from rlrs.objectives.critics import evaluate, evaluate_each, frozen
-from rlrs.objectives.policies import fitted, has_bounds, repeated_dims
+from rlrs.objectives.policies import clip_action, register_bounds
 
 __all__ = ["TD3Loss"]
 
@@ -39,12 +39,9 @@ class TD3Loss(LossModule):
         policy_noise: the standard deviation of the noise, in the action's own units: a number, or a tensor
             with one for each action.
         noise_clip: the largest size of the noise, likewise.
-        loss_function: ``"smooth_l1"``, ``"l2"`` or ``"l1"``.
         delay_actor, delay_qvalue: which networks have a target.
         separate_losses: parameters shared with the actor are trained by the actor's loss alone.
-        reduction: ``"mean"`` (the default), ``"sum"`` or ``"none"``.
-        deactivate_vmap: has no effect, as the critics are plain modules.
-        use_prioritized_weights: weigh rows by ``"priority_weight"`` where the batch has it.
+        loss_function, reduction, use_prioritized_weights, deactivate_vmap: see ``LossModule``.
     """
 
     @dataclasses.dataclass
@@ -55,8 +52,6 @@ class TD3Loss(LossModule):
     default_value_estimator = ValueEstimators.TD0
     value_estimator_choices = TD_ESTIMATORS
     estimator_value_field = "state_action_value"
-    # The leading dimensions of the bounds that only repeat, as those of several environments do.
-    _repeats = 0
 
     def __init__(
         self,
@@ -78,26 +73,16 @@ class TD3Loss(LossModule):
         deactivate_vmap: bool = False,
         use_prioritized_weights: str | bool = "auto",
     ) -> None:
-        refuse_moved_arguments("TD3Loss", gamma, priority_key=priority_key)
-        super().__init__(
-            loss_function=loss_function, reduction=reduction, use_prioritized_weights=use_prioritized_weights
-        )
-        self.scalar_output_mode = None
+        self.refuse_moved_arguments(gamma, priority_key=priority_key)
+        super().__init__(loss_function, reduction, use_prioritized_weights)
         self.num_qvalue_nets, self.policy_noise, self.noise_clip = num_qvalue_nets, policy_noise, noise_clip
         self.delay_actor, self.delay_qvalue = delay_actor, delay_qvalue
-        low, high = _action_bounds(action_spec, bounds)
 
         self.register_network("actor_network", actor_network, target=delay_actor)
         self.register_network(
-            "qvalue_network",
-            qvalue_network,
-            copies=num_qvalue_nets,
-            target=delay_qvalue,
-            borrow=separate_losses,
+            "qvalue_network", qvalue_network, num_qvalue_nets, target=delay_qvalue, borrow=separate_losses
         )
-        self._repeats = repeated_dims(low, high)
-        self.register_buffer("min_action", low.to(self.parameter_device()))
-        self.register_buffer("max_action", high.to(self.parameter_device()))
+        register_bounds(self, action_spec, bounds)
         self.out_keys = [
             "loss_actor",
             "loss_qvalue",
@@ -109,9 +94,7 @@ class TD3Loss(LossModule):
         self.keys_changed()
 
     def keys_changed(self) -> None:
-        self.declare_inputs(
-            *transition_inputs(self.tensor_keys.action, self.actor_network, self.qvalue_network)
-        )
+        declare_transitions(self)
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -128,15 +111,14 @@ class TD3Loss(LossModule):
             action = output(acted, action_key)
             limit: Any = self.noise_clip
             noise = (torch.randn_like(action) * self.policy_noise).clamp(-limit, limit)
-            low, high = (fitted(bound, self._repeats, action) for bound in (self.min_action, self.max_action))
-            acted.set(action_key, (action + noise).clamp(low, high))
+            acted.set(action_key, clip_action(self, action + noise))
             next_q = evaluate_each(self.target_qvalue_network, q_key, tensordict, acted, at_next=True).amin(0)
             target = self.bootstrapped_target(tensordict, next_q)  # r + γ Q(s', a')
         with self.frozen_borrowed("qvalue_network"):
             q = evaluate_each(
                 self.qvalue_network, q_key, recorded(tensordict, self.actor_network, action_key)
             )
-        loss = self.reduce_rows(F.ensemble_td_loss(q, target, self.loss_function).sum(0), tensordict)
+        loss = self.reduce_rows(F.td_loss(q, target, self.loss_function, stacked=True).sum(0), tensordict)
         q = q.detach()
         error = (q - target).square()
         return loss, {"td_error": error, "next_state_value": next_q, "pred_value": q, "target_value": target}
@@ -155,24 +137,3 @@ class TD3Loss(LossModule):
         with torch.no_grad():
             every_q = torch.stack([q, *[evaluate(critic, key, tensordict, acted) for critic in others]])
         return self.reduce_rows(-q, tensordict), {"state_action_value_actor": every_q}
-
-
-def _action_bounds(spec: Any, bounds: tuple[Any, Any] | None) -> tuple[Tensor, Tensor]:
-    if (spec is None) == (bounds is None):
-        raise ValueError(f"Give exactly one of action_spec and bounds, got {spec} and {bounds}.")
-    if bounds is None:
-        batch_dims = 0
-        while hasattr(spec, "keys"):
-            names = list(spec.keys())
-            if "action" not in names and len(names) != 1:
-                raise ValueError(f"action_spec has the entries {names}. Pass the action's own spec.")
-            batch_dims, spec = len(spec.shape), spec["action" if "action" in names else names[0]]
-        if not has_bounds(spec):
-            raise ValueError(f"action_spec must be a Bounded spec, got {type(spec).__name__}.")
-        space, first = spec.space, (0,) * batch_dims
-        alike = all((bound == bound[first]).all() for bound in (space.low, space.high))
-        bounds = (space.low[first], space.high[first]) if alike else (space.low, space.high)
-    low, high = (torch.as_tensor(bound, dtype=torch.get_default_dtype()).clone() for bound in bounds)
-    if not (low <= high).all():
-        raise ValueError(f"The action's low bound {low} must not exceed its high bound {high}.")
-    return low, high

@@ -1,79 +1,10 @@
 """Replay buffers and specs."""
 
-from rlrs.data.replay_buffers import (
-    DamagedTableError,
-    LazyMemmapStorage,
-    LazyStackStorage,
-    LazyTensorStorage,
-    ListStorage,
-    NothingToSampleError,
-    PrioritizedReplayBuffer,
-    PrioritizedSampler,
-    PrioritizedSliceSampler,
-    RandomSampler,
-    RateLimitedReplayBuffer,
-    RateLimiter,
-    ReplayBuffer,
-    RoundRobinWriter,
-    Sampler,
-    SamplerWithoutReplacement,
-    SliceSampler,
-    SliceSamplerWithoutReplacement,
-    Storage,
-    TensorDictPrioritizedReplayBuffer,
-    TensorDictReplayBuffer,
-    TensorDictRoundRobinWriter,
-    TensorStorage,
-    Writer,
-)
-from rlrs.data.tensor_specs import (
-    Binary,
-    Bounded,
-    Categorical,
-    CategoricalBox,
-    Composite,
-    ContinuousBox,
-    MultiCategorical,
-    MultiOneHot,
-    OneHot,
-    TensorSpec,
-    Unbounded,
-)
+from rlrs.data import replay_buffers, tensor_specs
+from rlrs.data.replay_buffers import *  # noqa: F403
+from rlrs.data.replay_buffers.samplers import *  # noqa: F403
+from rlrs.data.replay_buffers.storages import *  # noqa: F403
+from rlrs.data.replay_buffers.writers import *  # noqa: F403
+from rlrs.data.tensor_specs import *  # noqa: F403
 
-__all__ = [
-    "Binary",
-    "Bounded",
-    "Categorical",
-    "CategoricalBox",
-    "Composite",
-    "ContinuousBox",
-    "DamagedTableError",
-    "LazyMemmapStorage",
-    "LazyStackStorage",
-    "LazyTensorStorage",
-    "ListStorage",
-    "MultiCategorical",
-    "MultiOneHot",
-    "NothingToSampleError",
-    "OneHot",
-    "PrioritizedReplayBuffer",
-    "PrioritizedSampler",
-    "PrioritizedSliceSampler",
-    "RandomSampler",
-    "RateLimitedReplayBuffer",
-    "RateLimiter",
-    "ReplayBuffer",
-    "RoundRobinWriter",
-    "Sampler",
-    "SamplerWithoutReplacement",
-    "SliceSampler",
-    "SliceSamplerWithoutReplacement",
-    "Storage",
-    "TensorDictPrioritizedReplayBuffer",
-    "TensorDictReplayBuffer",
-    "TensorDictRoundRobinWriter",
-    "TensorSpec",
-    "TensorStorage",
-    "Unbounded",
-    "Writer",
-]
+__all__ = [*replay_buffers.__all__, *tensor_specs.__all__]

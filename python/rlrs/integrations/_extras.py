@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 
-__all__: list[str] = []
-
 
 def require(package: str, extra: str) -> None:
     if importlib.util.find_spec(package) is None:

@@ -115,7 +115,7 @@ class Last(Sampler):
 def test_a_wait_goes_on_if_the_buffer_is_emptied_just_as_it_ends(make, monkeypatch):
     rb = make()
     rb.extend(numbered(0, 4))
-    draw, emptied = rb._draw, threading.Event()
+    draw, emptied = rb._backend.draw, threading.Event()
 
     def empty_first(*arguments):
         if not emptied.is_set():
@@ -123,7 +123,7 @@ def test_a_wait_goes_on_if_the_buffer_is_emptied_just_as_it_ends(make, monkeypat
             emptied.set()
         return draw(*arguments)
 
-    monkeypatch.setattr(rb, "_draw", empty_first)
+    monkeypatch.setattr(rb._backend, "draw", empty_first)
     with ThreadPoolExecutor(1) as pool:
         batch = pool.submit(rb.sample, 2, wait=True, timeout=20)
         emptied.wait()

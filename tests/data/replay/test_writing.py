@@ -19,7 +19,7 @@ from rlrs.data import (
     TensorDictReplayBuffer,
     TensorStorage,
 )
-from rlrs.data.replay_buffers._engine import _objects
+from rlrs.data.replay_buffers import _objects
 from tests.data.replay.rows import buffer, numbered, prioritized
 
 Step = collections.namedtuple("Step", "obs reward")

@@ -1,5 +1,6 @@
 """Replay buffers, with their storages, samplers and writers."""
 
+from rlrs.data.replay_buffers import samplers, storages, writers
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
 from rlrs.data.replay_buffers._engine import DamagedTableError, NothingToSampleError
 from rlrs.data.replay_buffers._limits import RateLimiter
@@ -9,48 +10,13 @@ from rlrs.data.replay_buffers._presets import (
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
-from rlrs.data.replay_buffers.samplers import (
-    PrioritizedSampler,
-    PrioritizedSliceSampler,
-    RandomSampler,
-    Sampler,
-    SamplerWithoutReplacement,
-    SliceSampler,
-    SliceSamplerWithoutReplacement,
-)
-from rlrs.data.replay_buffers.storages import (
-    LazyMemmapStorage,
-    LazyStackStorage,
-    LazyTensorStorage,
-    ListStorage,
-    Storage,
-    TensorStorage,
-)
-from rlrs.data.replay_buffers.writers import RoundRobinWriter, TensorDictRoundRobinWriter, Writer
+from rlrs.data.replay_buffers.samplers import *  # noqa: F403
+from rlrs.data.replay_buffers.storages import *  # noqa: F403
+from rlrs.data.replay_buffers.writers import *  # noqa: F403
 
-__all__ = [
-    "DamagedTableError",
-    "LazyMemmapStorage",
-    "LazyStackStorage",
-    "LazyTensorStorage",
-    "ListStorage",
-    "NothingToSampleError",
-    "PrioritizedReplayBuffer",
-    "PrioritizedSampler",
-    "PrioritizedSliceSampler",
-    "RandomSampler",
-    "RateLimitedReplayBuffer",
-    "RateLimiter",
-    "ReplayBuffer",
-    "RoundRobinWriter",
-    "Sampler",
-    "SamplerWithoutReplacement",
-    "SliceSampler",
-    "SliceSamplerWithoutReplacement",
-    "Storage",
-    "TensorDictPrioritizedReplayBuffer",
-    "TensorDictReplayBuffer",
-    "TensorDictRoundRobinWriter",
-    "TensorStorage",
-    "Writer",
-]
+__all__ = ["DamagedTableError", "NothingToSampleError", "RateLimiter", "ReplayBuffer"]
+__all__ += ["PrioritizedReplayBuffer", "RateLimitedReplayBuffer"]
+__all__ += ["TensorDictPrioritizedReplayBuffer", "TensorDictReplayBuffer"]
+__all__ += samplers.__all__
+__all__ += storages.__all__
+__all__ += writers.__all__

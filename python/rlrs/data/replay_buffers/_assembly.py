@@ -11,17 +11,19 @@ from rlrs.data.replay_buffers import _python
 from rlrs.data.replay_buffers._backend import Backend, Feature, Options, require
 from rlrs.data.replay_buffers._engine import EngineBackend
 from rlrs.data.replay_buffers._episodes import Steps, merge_links
-from rlrs.data.replay_buffers._storage import Storage, backend_of, is_opened
+from rlrs.data.replay_buffers._seeds import Seeds
+from rlrs.data.replay_buffers._storage import Storage, backend_of
 from rlrs.data.replay_buffers.samplers import RandomSampler, Sampler
-from rlrs.data.replay_buffers.samplers._base import Choosing
-from rlrs.data.replay_buffers.writers import Writer, written_storage
+from rlrs.data.replay_buffers.samplers._base import EngineSampler, is_native
+from rlrs.data.replay_buffers.storages import storage_notes
+from rlrs.data.replay_buffers.writers import Writer
 
 
 def build_part(name: str, given: Any, base: type, default: Callable[[], Any]) -> Any:
     """A storage, sampler or writer, from itself or from a function that makes it."""
-    part = (
-        default() if given is None else given() if callable(given) and not isinstance(given, base) else given
-    )
+    part = default() if given is None else given
+    if callable(part) and not isinstance(part, base):
+        part = part()
     if not isinstance(part, base):
         raise TypeError(
             f"{name} must be an rlrs {base.__name__}, but got {type(part).__module__}.{type(part).__name__}."
@@ -34,11 +36,18 @@ class Parts(NamedTuple):
     writer: Writer
     sampler: Sampler
 
-    def choosing(self) -> Choosing:
-        return Choosing(self.sampler, RandomSampler())
+    @property
+    def chooser(self) -> EngineSampler:
+        """The sampler as the engine sees it. One of the user's needs no more of it than a uniform one."""
+        return self.sampler if isinstance(self.sampler, EngineSampler) else RandomSampler()
+
+    def notes(self) -> dict[str, Any]:
+        """What ``rlrs.open`` builds them again from."""
+        sampler = {"class": self.chooser._kind, "arguments": self.chooser._arguments()}
+        return {"storage": storage_notes(self.storage), "sampler": sampler}
 
     def needs(self, options: Options, steps: Steps, prefetch: int) -> Iterator[Feature]:
-        options = self.choosing().options(options)
+        options = self.chooser._options(options)
         wanted = {
             Feature.OWN_PARTS: _python.has_own_methods(*self),
             Feature.SLICES: options.slices,
@@ -56,35 +65,31 @@ class Parts(NamedTuple):
 
         With ``moves``, the writer and the sampler leave the storage that they had.
         """
-        storage, writer, choosing = self.storage, self.writer, self.choosing()
+        storage, writer, chooser = self.storage, self.writer, self.chooser
         table = backend_of(storage)
         require(self.needs(options, steps, prefetch), table.lacks() | _python.lacks(storage, writer))
-        former = written_storage(writer)
-        if (
-            former is not None
-            and former is not storage
-            and not moves
-            and _python.calls_writer(storage, writer)
-        ):
+        is_taken = writer._storage is not None and writer._storage is not storage
+        if is_taken and not moves and _python.calls_writer(storage, writer):
             raise ValueError(f"This {type(writer).__name__} already writes another storage. Build a new one.")
         if options.batch_size is not None:
-            choosing.options(options).units(options.batch_size)
-        found, wanted = table.settings(), steps.links(choosing.links())
+            chooser._options(options).units(options.batch_size)
+        found, wanted = table.settings(), steps.links(chooser._links())
         links = found.links if wanted is None else merge_links(found.links, wanted, found.sealed)
-        choosing.reserve(storage, moves)
+        chooser._reserve(storage, moves)
         # A buffer that has only opened the table must not describe it: its creator may be about to.
-        describes = not (json.loads(found.notes) or is_opened(storage))
-        settings = dataclasses.replace(
-            found, links=links, notes=json.dumps(notes) if describes else found.notes
-        )
+        described = found.notes if json.loads(found.notes) or storage._opened else json.dumps(notes)
+        settings = dataclasses.replace(found, links=links, notes=described)
         if not found.sealed and settings != found and not table.configure(settings) and wanted:
             merge_links(table.settings().links, wanted, True)
 
-    def open(self, options: Options, after: Backend | None) -> Backend:
-        """A handle that goes on with the episodes of ``after``."""
-        if written_storage(self.writer) is not self.storage:
-            self.writer.register_storage(self.storage)
-        backend = backend_of(self.storage, self.choosing().options(options), after)
+    def open(self, options: Options, seeds: Seeds, after: Backend | None) -> Backend:
+        """Binds the parts, and gives a handle that goes on with the episodes of ``after``."""
+        storage, writer, chooser = self.storage, self.writer, self.chooser
+        if writer._storage is not storage:
+            writer.register_storage(storage)
+        backend = backend_of(storage, chooser._options(options), after)
+        chooser._bind(storage)
+        chooser._buffer_options, chooser._seeds = backend.options, None if is_native(self.sampler) else seeds
         if isinstance(backend, EngineBackend) and _python.has_own_methods(*self):
             return _python.PythonBackend(backend, *self)
         return backend

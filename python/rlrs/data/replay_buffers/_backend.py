@@ -7,7 +7,6 @@ and a Ray cluster's shards (``rlrs.integrations.ray``).
 from __future__ import annotations
 
 import enum
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,6 +102,9 @@ class Options:
             raise ValueError(f"The batch size, {size}, must be a multiple of {name}, {given}.")
         return self.slices.num_slices or size // given
 
+    def layout(self, heterogeneous: bool) -> Layout | None:
+        return ROWS if heterogeneous and (self.as_list or self.lazy) else None
+
     def any_size(self) -> int:
         """The batch size, or else the least that can be drawn."""
         return self.batch_size or (self.slices and (self.slices.slice_len or self.slices.num_slices)) or 1
@@ -187,102 +189,82 @@ def require(needed: Iterable[Feature], lacks: Mapping[Feature, str]) -> None:
             raise Unsupported(f"{feature.value} {lacks[feature]}")
 
 
-class Backend(ABC):
+class Backend(Protocol):
     """One handle on some rows. A row is named by its slot, and with its generation for good."""
 
-    def __init__(self, options: Options, capacity: int, heterogeneous: bool) -> None:
-        self.options, self.capacity, self.heterogeneous = options, capacity, heterogeneous
-        #: That of a call which names none.
-        self.layout = ROWS if heterogeneous and (options.as_list or options.lazy) else None
+    options: Options
+    capacity: int
+    heterogeneous: bool
+    #: That of a call which names none.
+    layout: Layout | None
+    #: No method of the user's sees the rows or their info, so the two are known to fit.
+    is_untouched: bool = True
 
     def lacks(self) -> dict[Feature, str]:
         """Each feature that it lacks, with the rest of a sentence that gives the way out."""
         needs = "needs a storage of fixed fields, like LazyTensorStorage."
         return {Feature.STEPS: needs} if self.heterogeneous else {}
 
-    @abstractmethod
     def settings(self) -> Settings: ...
 
-    @abstractmethod
     def configure(self, settings: Settings) -> bool:
         """False if a write has fixed them."""
 
-    @abstractmethod
     def __len__(self) -> int: ...
 
-    @abstractmethod
     def used(self) -> int:
         """One more than the last slot that has been used."""
 
-    @abstractmethod
     def counts(self) -> Counts: ...
 
-    @abstractmethod
     def starve(self) -> None:
         """Sets ``Counts.starved``."""
 
-    @abstractmethod
     def count_sampled(self, rows: int, most: float = np.inf) -> bool:
         """Adds to the rows sampled, unless that makes more than ``most``."""
 
-    @abstractmethod
     def write(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
         """Stores new rows, and returns their slots: one number if ``batch_dims`` is zero."""
 
-    @abstractmethod
     def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int) -> None:
         """Changes stored rows, which keep their generation, priority and links."""
 
-    @abstractmethod
     def end_episodes(self, streams: list[int] | None, source: int) -> None: ...
 
-    @abstractmethod
     def read(self, slots: Any, skip: bool, layout: Layout | None, only: KeyPath | None = None) -> Drawn:
         """Copies of rows, or of ``only`` one entry. An empty slot is an error, or with ``skip`` left out."""
 
-    @abstractmethod
     def can_draw(self, size: int) -> bool: ...
 
-    @abstractmethod
     def draw(
         self, size: int, seed: int, beta: float, epoch: Any, layout: Layout | None, out: Any, count: bool
     ) -> Drawn | None:
         """A batch, in ``out`` if that is given. None if ``epoch`` has ended. With ``count`` it is counted."""
 
-    @abstractmethod
     def new_epoch(self, is_first: bool) -> Epoch:
         """A storage's first sampler goes on with the epoch that its rows were left in."""
 
-    @abstractmethod
     def priorities(self) -> Priorities | None: ...
 
-    @abstractmethod
     def all_priorities(self) -> np.ndarray: ...
 
-    @abstractmethod
     def prioritize(self, alpha: float, eps: float) -> None: ...
 
-    @abstractmethod
     def default_priority(self) -> float: ...
 
-    @abstractmethod
     def update_priority(self, index: Any, priority: Any, generation: Any) -> None:
         """With ``generation``, an update for a row that has gone is dropped."""
 
     def takes_priorities(self) -> bool:
         return self.options.priorities is not None or self.priorities() is not None
 
-    @abstractmethod
     def clear(self, counts: bool) -> None: ...
 
-    @abstractmethod
     def flush(self) -> None: ...
 
-    @abstractmethod
     def save(self, directory: Path | None, notes: str | None) -> Any:
         """Saves a checkpoint in ``directory``, or without one returns it as tensors."""
 
-    @abstractmethod
     def open_saved(self, source: Any) -> Saved:
         """``source`` is the directory that ``save`` was given, or what it returned."""
 

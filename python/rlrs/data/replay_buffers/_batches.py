@@ -11,11 +11,12 @@ from tensordict import TensorDict, TensorDictBase
 
 from rlrs._tensordict import batch_size_of, entries
 from rlrs._torch import tree_leaves
-from rlrs.data.replay_buffers._backend import Drawn, Layout, Options, Slicing
+from rlrs.data.replay_buffers._backend import Backend, Drawn, Layout, Slicing
+from rlrs.data.replay_buffers._context import holding
 from rlrs.data.replay_buffers._indexing import map_tensors, stack_lazily, trim
 from rlrs.data.replay_buffers._keys import as_key
 from rlrs.data.replay_buffers._storage import Storage, deliver
-from rlrs.data.replay_buffers._transforms import Order, Transforms
+from rlrs.data.replay_buffers._transforms import DRAWN, Order, Transforms
 
 
 def about_to_change(out: Any) -> None:
@@ -31,11 +32,8 @@ def slice_flags(slices: Slicing | None, lengths: list[int] | None, index: Any) -
     real, padded = torch.tensor(lengths)[:, None], slices.batch_time or slices.pad
     steps = torch.arange(torch.Size(index.shape).numel() // len(lengths) if padded else max(lengths))
     mask, last = steps < real, steps == real - 1
-    flags = {
-        slices.truncated_key or slices.slice_end_key: (last if padded else last[mask]).reshape(
-            *index.shape, 1
-        )
-    }
+    ends = (last if padded else last[mask]).reshape(*index.shape, 1)
+    flags = {slices.truncated_key or slices.slice_end_key: ends}
     if padded:
         flags[slices.mask_key] = mask.reshape(index.shape)
     return {as_key(key): each for key, each in flags.items() if key is not None}
@@ -60,16 +58,13 @@ def _add_keys(batch: Any, info: dict[Any, Any]) -> None:
 class Delivery:
     """Collates, adds the buffer's keys, moves to the device and transforms."""
 
-    options: Options
+    backend: Backend
     storage: Storage
-    heterogeneous: bool
     collate_fn: Callable[[Any], Any] | None
     pin_memory: bool
     transforms: Transforms
     #: The engine chose the rows, so their order is known.
     is_native: bool
-    #: No method of the user's has seen the rows or their info, so the two are known to fit.
-    is_untouched: bool
 
     def layout(self, layout: str | None, padding_value: float, padding_side: str) -> Layout:
         if layout not in ("padded", "jagged") or padding_side not in ("left", "right"):
@@ -77,7 +72,7 @@ class Delivery:
                 f"layout must be 'padded' or 'jagged' and padding_side 'left' or 'right', "
                 f"but got {layout!r} and {padding_side!r}."
             )
-        if not self.heterogeneous or self.collate_fn is not None:
+        if not self.backend.heterogeneous or self.collate_fn is not None:
             raise ValueError(
                 "layout collates the rows of a ListStorage or LazyStackStorage that has no collate_fn."
             )
@@ -91,13 +86,13 @@ class Delivery:
             batch = trim(out, len(info["index"]))
         if collate is not None:
             batch = collate(batch)
-        elif self.heterogeneous:
+        elif self.backend.heterogeneous:
             batch = stack_lazily(batch, info["index"].shape)
         if lengths is not None:
             self._describe_slices(batch, info, lengths)
-        if self.options.own_keys:
+        if self.backend.options.own_keys:
             flat = type(batch) is TensorDict and len(batch_size_of(batch)) == 1
-            if flat and collate is None and out is None and self.is_untouched:
+            if flat and collate is None and out is None and self.backend.is_untouched:
                 entries(batch).update(info)
             else:
                 _add_keys(batch, info)
@@ -105,25 +100,26 @@ class Delivery:
             batch = map_tensors(lambda each: each.pin_memory(), batch)
         batch = deliver(self.storage, batch, self.pin_memory and out is None)
         if self.transforms.on_read:
-            batch = self.transforms.of_drawn(batch, self._order(lengths, info["index"]))
+            with holding(DRAWN, self._order(lengths, info["index"])):
+                batch = self.transforms(batch)
         return batch, info
 
     def of_indexed(self, rows: Any, slots: Any) -> Any:
         if self.collate_fn is not None and slots.ndim:
             rows = self.collate_fn(rows)
-        if self.options.own_keys:
+        if self.backend.options.own_keys:
             _add_keys(rows, {"index": slots})
         return self.transforms(deliver(self.storage, rows))
 
     def _describe_slices(self, batch: Any, info: dict[Any, Any], lengths: list[int]) -> None:
-        slices = self.options.slices
-        if not self.options.own_keys:
+        slices = self.backend.options.slices
+        if not self.backend.options.own_keys:
             info.update(slice_flags(slices, lengths, info["index"]))
         if slices and slices.batch_time and (name := slices.time_name) and type(batch) is TensorDict:
             batch.names = [None, name, *(None if own == name else own for own in batch.names[2:])]
 
     def _order(self, lengths: list[int] | None, index: Any) -> Order | None:
-        rows, epochs = torch.Size(index.shape).numel(), self.options.epochs
+        rows, epochs = torch.Size(index.shape).numel(), self.backend.options.epochs
         if lengths is not None:  # Padding makes them equal.
             return Order(rows, lengths if sum(lengths) == rows else [rows // len(lengths)] * len(lengths))
         return Order(rows, [rows] if epochs and not epochs.shuffle else None) if self.is_native else None

@@ -11,37 +11,28 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from rlrs._arguments import positive, require_defaults
 from rlrs.data.replay_buffers import _checkpoints
 from rlrs.data.replay_buffers._assembly import Parts, build_part
-from rlrs.data.replay_buffers._backend import Backend, Epoch, Layout, Options
-from rlrs.data.replay_buffers._batches import Delivery, about_to_change
-from rlrs.data.replay_buffers._context import pending_generations
-from rlrs.data.replay_buffers._dataset import Batches
+from rlrs.data.replay_buffers._backend import Backend, Options
+from rlrs.data.replay_buffers._batches import Delivery
+from rlrs.data.replay_buffers._checkpoints import Handle
+from rlrs.data.replay_buffers._context import eagerly, pending_generations
 from rlrs.data.replay_buffers._engine import MAX_BATCH
 from rlrs.data.replay_buffers._episodes import DISCOUNTS, SOURCE, Steps
 from rlrs.data.replay_buffers._indexing import is_batch
 from rlrs.data.replay_buffers._keys import Key, as_numbers, as_path, is_key
 from rlrs.data.replay_buffers._limits import Gate, RateLimiter, wait_until
-from rlrs.data.replay_buffers._prefetch import Prefetcher
-from rlrs.data.replay_buffers._python import PythonBackend
+from rlrs.data.replay_buffers._sampling import MOST_PREFETCHED, Drawer, _Batches
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers._storage import Storage, adopt, deliver, note_first_rows
 from rlrs.data.replay_buffers._transforms import Transform, Transforms
 from rlrs.data.replay_buffers.samplers import RandomSampler, Sampler
-from rlrs.data.replay_buffers.storages import ListStorage, storage_notes
+from rlrs.data.replay_buffers.samplers._base import is_native
+from rlrs.data.replay_buffers.storages import ListStorage
 from rlrs.data.replay_buffers.writers import RoundRobinWriter, TensorDictRoundRobinWriter, Writer
-
-# Each has a thread.
-_MOST_PREFETCHED = 1024
-
-
-@torch.compiler.disable
-def eagerly(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls a buffer's method from compiled code, which breaks its graph there."""
-    return method(*args, **kwargs)
 
 
 class ReplayBuffer:
@@ -72,10 +63,6 @@ class ReplayBuffer:
     _adds_keys = False
     _priority_key: Key | None = None
     _cap: float | None = None
-    _prefetcher: Prefetcher | None = None
-    #: That of the newest iterator over an epoch.
-    _ahead: Prefetcher | None = None
-    _passes = 0
     _told_end = False
     _has_written = False
 
@@ -124,11 +111,9 @@ class ReplayBuffer:
             transport_options=(transport_options, None),
         )
         self._batch_size = None if batch_size is None else positive("batch_size", batch_size, MAX_BATCH)
-        self._prefetch = positive("prefetch", prefetch, _MOST_PREFETCHED) if prefetch else 0
+        self._prefetch = positive("prefetch", prefetch, MOST_PREFETCHED) if prefetch else 0
         self._collate_fn, self._output = collate_fn, output
         self._steps = Steps.of(n_step, gamma, store_once, frame_stack)
-        if not isinstance(rate_limiter, RateLimiter | None):
-            raise TypeError(f"rate_limiter must be a RateLimiter, but got {rate_limiter!r}.")
         self._gate = Gate(rate_limiter, self._cap)
         self._pin_memory = pin_memory and torch.cuda.is_available()
         if pin_memory and not self._pin_memory:
@@ -137,15 +122,15 @@ class ReplayBuffer:
             raise ValueError(f"output must be 'torch' or 'numpy', but got {output!r}.")
         if self._prefetch and self._batch_size is None:
             raise ValueError("prefetch needs the buffer's batch_size.")
-        if self._prefetch and self._gate != Gate():
-            raise ValueError("prefetch cannot be combined with a rate limit: it would sample ahead of it.")
-        self._seeds = Seeds(None)
+        self._seeds, self._drawer = Seeds(None), Drawer()
         self.set_rng(generator)
         self._transforms = Transforms()
         if transform is not None and transform_factory is not None:
             raise TypeError("Give transform or transform_factory, not both.")
-        if transform is not None or transform_factory is not None:
-            self.append_transform(transform if transform_factory is None else transform_factory())  # type: ignore[arg-type]
+        if transform_factory is not None:
+            self.append_transform(transform_factory())
+        elif transform is not None:
+            self.append_transform(transform)
         default_writer = TensorDictRoundRobinWriter if self._adds_keys else RoundRobinWriter
         writer = build_part("writer", writer, Writer, default_writer)
         self._assemble(Parts(built, writer, build_part("sampler", sampler, Sampler, RandomSampler)))
@@ -162,40 +147,25 @@ class ReplayBuffer:
         )
 
     def _assemble(self, parts: Parts, moves: bool = False) -> None:
-        storage, limiter = parts.storage, self._gate.limiter
+        storage = parts.storage
         if self._output == "numpy" and (self._pin_memory or getattr(storage.device, "type", "cpu") != "cpu"):
             raise ValueError("output='numpy' cannot be combined with pin_memory or a device.")
-        if limiter is not None and limiter.min_size > storage.max_size:
-            raise ValueError(
-                f"The rate limiter's min_size, {limiter.min_size}, is over the capacity, {storage.max_size}."
-            )
+        self._gate.check(storage.max_size, self._prefetch)
         parts.agree(self._options(), self._steps, self._prefetch, self._notes(parts), moves)
-        self._discard_prefetched()
+        self._drawer.discard()
         self._storage, self._writer, self._sampler = parts
         initial, self._has_written = adopt(storage, self._output), False
-        self._connect(vars(self).get("_backend"))
-        # Drawing ahead would move the shared epoch past what the caller has seen; only iteration does.
-        ahead = self._prefetch and self._backend.options.epochs is None
-        self._prefetcher = Prefetcher(self._prefetch, ordered=not self._choosing.is_native) if ahead else None
+        self._connect()
         if initial is not None:
             self._write(initial, storage.ndim, None, None)
 
-    def _connect(self, after: Backend | None = None) -> None:
+    def _connect(self) -> None:
         """Makes all that follows from the parts, and is not pickled."""
         parts = self._parts()
-        self._backend = backend = parts.open(self._options(), after)
-        self._choosing = parts.choosing()
-        self._choosing.bind(self._storage, backend.options, self._seeds)
-        self._delivery = Delivery(
-            backend.options,
-            self._storage,
-            backend.heterogeneous,
-            self._collate_fn,
-            self._pin_memory,
-            self._transforms,
-            self._choosing.is_native,
-            is_untouched=not isinstance(backend, PythonBackend),
-        )
+        self._backend: Backend = parts.open(self._options(), self._seeds, vars(self).get("_backend"))
+        finishing = self._collate_fn, self._pin_memory, self._transforms
+        self._delivery = Delivery(self._backend, parts.storage, *finishing, is_native(parts.sampler))
+        self._drawer.connect(self._delivery, parts.chooser, self._gate, self._seeds, self._prefetch)
         self._is_limited = self._gate != Gate()
         if self._steps.n_step is not None and self._steps.n_step[0] > 1:
             DISCOUNTS[self] = self._steps.n_step[1]
@@ -205,12 +175,11 @@ class ReplayBuffer:
 
     def _arguments(self) -> dict[str, Any]:
         """The constructor's arguments that are plain data."""
-        (n_step, gamma), limiter = self._steps.n_step or (None, None), self._gate.limiter
+        n_step, gamma = self._steps.n_step or (None, None)
         return {
             "batch_size": self._batch_size,
             "output": self._output,
-            "rate_limiter": limiter
-            and [float(limiter.samples_per_insert), int(limiter.min_size), float(limiter.slack)],
+            "rate_limiter": self._gate.limits(),
             "n_step": n_step,
             "gamma": gamma,
             "frame_stack": self._steps.frame_stack,
@@ -218,24 +187,17 @@ class ReplayBuffer:
 
     def _notes(self, parts: Parts) -> dict[str, Any]:
         """What ``rlrs.open`` builds this buffer again from."""
-        return {
-            "buffer": {"class": self._kind, "arguments": self._arguments()},
-            "storage": storage_notes(parts.storage),
-            "sampler": parts.choosing().notes(),
-        }
+        return {"buffer": {"class": self._kind, "arguments": self._arguments()}} | parts.notes()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._discard_prefetched(redraw=True)
-        kept = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("_backend", "_choosing", "_delivery")
-        }
+        self._drawer.discard(redraw=True)
+        derived = ("_backend", "_delivery", "_drawer")
+        kept = {name: value for name, value in vars(self).items() if name not in derived}
         # The storage first: a deep copy of it makes the table that the other parts then share.
         return {"_storage": self._storage} | kept
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _drawer=Drawer())
         if vars(self).pop("_table", None) is not None:  # As the first release pickled it.
             limits, cap = vars(self).pop("_limits"), vars(self).pop("samples_per_insert", None)
             self._gate = Gate(limits and RateLimiter(*limits), cap)
@@ -275,8 +237,6 @@ class ReplayBuffer:
         return f"{type(self).__name__}({parts})"
 
     def set_rng(self, generator: torch.Generator | None) -> None:
-        if generator is not None and not isinstance(generator, torch.Generator):
-            raise TypeError(f"generator must be a torch.Generator, but got {generator!r}.")
         self._seeds.use(generator)
 
     def set_sampler(self, sampler: Sampler) -> Sampler:
@@ -297,7 +257,7 @@ class ReplayBuffer:
         self._assemble(self._parts()._replace(storage=storage), moves=True)
         if collate_fn is not None:
             self._collate_fn = collate_fn
-            self._connect(self._backend)
+            self._connect()
         return previous
 
     def append_transform(self, transform: Transform, *, invert: bool = False) -> ReplayBuffer:
@@ -305,7 +265,7 @@ class ReplayBuffer:
         return self.insert_transform(len(self._transforms), transform, invert=invert)
 
     def insert_transform(self, index: int, transform: Transform, *, invert: bool = False) -> ReplayBuffer:
-        self._discard_prefetched()
+        self._drawer.discard()
         self._transforms.insert(index, transform, invert)
         return self
 
@@ -324,11 +284,7 @@ class ReplayBuffer:
             raise TimeoutError(f"The samplers did not catch up within {timeout} s. Nothing was written.")
         if not self._transforms.on_write:
             return rows
-        return (
-            [self._transforms.inv(row) for row in rows]
-            if isinstance(rows, list)
-            else self._transforms.inv(rows)
-        )
+        return list(map(self._transforms.inv, rows)) if isinstance(rows, list) else self._transforms.inv(rows)
 
     def add(
         self, data: Any, *, priority: Any = None, stream: Any = None, timeout: float | None = None
@@ -340,9 +296,8 @@ class ReplayBuffer:
         if is_dynamo_compiling():
             return eagerly(self.add, data, priority=priority, stream=stream, timeout=timeout)
         if self._storage.ndim > 1 and is_batch(data) and data.ndim:
-            return self.extend(
-                data.unsqueeze(self._storage.ndim - 1), priority=priority, stream=stream, timeout=timeout
-            )
+            step = data.unsqueeze(self._storage.ndim - 1)
+            return self.extend(step, priority=priority, stream=stream, timeout=timeout)
         if self._is_limited or self._transforms.on_write:
             data = self._before_write([data], timeout)[0]
         return self._write(data, 0, priority, stream)
@@ -427,17 +382,12 @@ class ReplayBuffer:
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
         """Waits until ``min_items`` rows are stored, by default a batch. False on a timeout or cancel."""
-        backend, count, capacity = self._backend, self._size(min_items), self._backend.capacity
+        count, capacity = self._size(min_items), self._backend.capacity
         if min_items is None:
             count = min(count, capacity)
         elif count > capacity and timeout is None and cancel_event is None:
             raise ValueError(f"min_items is {count}, but this buffer never holds more than {capacity} rows.")
-
-        def ready() -> bool:
-            has_batch = len(backend) >= count and backend.can_draw(backend.options.any_size())
-            return has_batch or self._gate.ask_for_rows(backend)
-
-        return wait_until(ready, timeout, cancel_event)
+        return self._gate.wait_for_rows(self._backend, count, timeout, cancel_event)
 
     def sample(
         self,
@@ -474,18 +424,13 @@ class ReplayBuffer:
         plain = layout is None and padding_value == 0 and padding_side == "right"
         shape = None if plain else self._delivery.layout(layout, padding_value, padding_side)
         if wait or self._is_limited:
-            fetch = functools.partial(self._fetch, size, shape, out)
+            fetch = functools.partial(self._drawer.fetch, size, shape, out)
             drawn = self._gate.draw(self._backend, size, self.can_sample, fetch, wait, timeout, cancel_event)
         elif timeout is not None or cancel_event is not None:
             raise ValueError("timeout and cancel_event apply to a wait. Pass wait=True.")
         else:
-            drawn = self._fetch(size, shape, out)
+            drawn = self._drawer.fetch(size, shape, out)
         return drawn if return_info else drawn[0]
-
-    def _fetch(self, size: int, layout: Layout | None, out: Any) -> Any:
-        if self._prefetcher is not None and size == self._batch_size and layout is None and out is None:
-            return self._prefetcher.take(functools.partial(self._draw, size), self._seeds)
-        return self._draw(size, self._seeds.next(), None, layout, out)
 
     def next(self) -> Any:
         """The next batch, or None once at the end of an epoch."""
@@ -495,64 +440,17 @@ class ReplayBuffer:
         self._told_end = False
         return self.sample()
 
-    def _draw(
-        self, size: int, seed: int, epoch: Any = None, layout: Layout | None = None, out: Any = None
-    ) -> Any:
-        """A finished batch and its info, or None if ``epoch`` has ended."""
-        backend, counts = self._backend, self._gate.cap is None
-        if out is not None:
-            about_to_change(out)
-        drawn = backend.draw(size, seed, self._choosing.beta(), epoch, layout or backend.layout, out, counts)
-        return drawn and self._delivery.of_drawn(drawn, out)
-
     def __iter__(self) -> Iterator[Any]:
         """Yields batches: for one epoch without replacement, and otherwise until the sampler runs out."""
-        size, sampler, is_native = self._size(None), self._sampler, self._choosing.is_native
-        if is_native and (epoch := self._choosing.epoch()) is not None:
-            yield from self._one_pass(epoch, size)
+        size, sampler, is_native = self._size(None), self._sampler, self._delivery.is_native
+        if is_native and self._backend.options.epochs:
+            yield from self._drawer.one_pass(size, self.can_sample)
             return
         while True:
             # With a Python sampler, a prefetched batch would run ahead of `ran_out`.
-            yield self.sample() if is_native else self._sample_now(size)
+            yield self.sample() if is_native else self._drawer.now(size, self.can_sample)
             if sampler.ran_out:
                 return
-
-    def _sample_now(self, size: int, epoch: Any = None) -> Any:
-        draw = lambda: self._draw(size, self._seeds.next(), epoch)  # noqa: E731
-        drawn = self._gate.draw(self._backend, size, self.can_sample, draw)
-        return drawn and drawn[0]
-
-    def _one_pass(self, epoch: Epoch, size: int) -> Iterator[Any]:
-        self._discard_prefetched()
-        len(self)  # A storage of the user's may have changed by itself.
-        options, worker = self._backend.options, get_worker_info()
-        needed = options.units(size) if options.epochs and options.epochs.drop_last else 1
-        if worker is None:
-            key = self._seeds.next()
-        else:
-            # The workers of one pass have a base seed in common. Persistent ones keep it for the next pass.
-            self._passes += 1
-            key = hash((worker.seed - worker.id, self._passes)) % 2**63
-        join = functools.partial(epoch.join, key, needed, None if worker is None else worker.id)
-        current = (
-            self._gate.draw(self._backend, size, self.can_sample, join) if self._gate.limiter else join()
-        )
-        if not self._prefetch:
-            while epoch.progress()[1] and (batch := self._sample_now(size, current)) is not None:
-                yield batch
-            return
-        self._ahead = ahead = Prefetcher(self._prefetch, True, epoch.bookmark)
-        try:
-            while drawn := ahead.take(functools.partial(self._draw, size, epoch=current), self._seeds):
-                yield drawn[0]
-        finally:
-            ahead.discard()
-
-    def _discard_prefetched(self, *, redraw: bool = False) -> None:
-        """With ``redraw``, the next batches get the seeds of those that are dropped."""
-        for prefetcher in filter(None, (self._prefetcher, self._ahead)):
-            seeds = prefetcher.discard()
-            self._seeds.unused += reversed(seeds if redraw else [])
 
     def as_dataset(self, *, num_batches: int | None = None) -> IterableDataset[Any]:
         """The buffer's batches, for ``DataLoader(..., batch_size=None)``.
@@ -561,29 +459,27 @@ class ReplayBuffer:
         for those, give it a ``collate_fn`` that returns its argument.
         """
         self._size(None)
-        return Batches(self, None if num_batches is None else positive("num_batches", num_batches))
+        return _Batches(self, None if num_batches is None else positive("num_batches", num_batches))
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forgets every row, for every process. The fields stay as the first write fixed them."""
-        self._discard_prefetched()
+        self._drawer.discard()
         self._backend.clear(empty_write_count)
 
     def flush(self) -> None:
         """Makes the rows of a table in a directory survive a power loss. Others have nothing to flush."""
         self._backend.flush()
 
-    def _handle(self) -> _checkpoints.Handle:
+    def _handle(self) -> Handle:
         """Take it before the rows are saved: batches that were drawn ahead go back."""
-        self._discard_prefetched(redraw=True)
-        parts = self._parts()
-        return _checkpoints.Handle(
-            parts, self._transforms, self._seeds, bool(self._prefetch), self._notes(parts), self._restored
-        )
+        self._drawer.discard(redraw=True)
+        parts, is_ahead = self._parts(), bool(self._prefetch)
+        return Handle(parts, self._transforms, self._seeds, is_ahead, self._notes(parts), self._restored)
 
     def _restored(self, batch_size: int | None, allow_pickle: bool) -> None:
         self._batch_size = self._batch_size or batch_size
         adopt(self._storage, self._output, allow_pickle)
-        self._connect(self._backend)
+        self._connect()
 
     def dumps(self, path: str | os.PathLike[str]) -> None:
         """Saves a checkpoint in a directory. One that is there stays whole until the new one replaces it."""

@@ -16,9 +16,10 @@ import numpy as np
 import torch
 
 from rlrs.data.replay_buffers._backend import Feature, require
-from rlrs.data.replay_buffers._engine import EngineBackend, Table, split_rows
+from rlrs.data.replay_buffers._engine import EngineBackend, Table
 from rlrs.data.replay_buffers._indexing import count_rows, entry, slots_of
 from rlrs.data.replay_buffers._keys import is_key
+from rlrs.data.replay_buffers._objects import split_rows
 from rlrs.data.replay_buffers._sharing import is_starting_process
 
 PLACED = "needs rows in the order of their writing, so a writer that leaves the slots to RoundRobinWriter."
@@ -156,9 +157,8 @@ class Writing(Call):
         if self.is_ledger or (slots < backend.used()).all():
             self._replace(slots, rows, dims)
         elif count > 1:
-            for slot, row in zip(
-                slots, rows if type(rows) is list else split_rows(rows, dims)[0], strict=True
-            ):
+            each = rows if type(rows) is list else split_rows(rows, dims)[0]
+            for slot, row in zip(slots, each, strict=True):
                 self.set(slot, row)
         else:
             raise IndexError(f"Slots are filled in order: the next is {backend.used()}, but got {slots[0]}.")

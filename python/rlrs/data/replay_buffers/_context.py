@@ -1,7 +1,8 @@
-"""What TorchRL's signatures have no room for travels past a user's method in a context variable."""
+"""Calls to and from a user's code. What their signatures have no room for travels in a context variable."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -27,6 +28,12 @@ class holding:
 
     def __exit__(self, *exception: object) -> None:
         self._variable.reset(self._token)
+
+
+@torch.compiler.disable
+def eagerly(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a buffer's method from compiled code, which breaks its graph there."""
+    return method(*args, **kwargs)
 
 
 def overrides(part: Any, base: type, *names: str) -> bool:

@@ -16,8 +16,6 @@ from rlrs.data.replay_buffers._backend import Links
 from rlrs.data.replay_buffers._context import holding
 from rlrs.data.replay_buffers._keys import Key, KeyPath, as_path
 
-__all__ = ["DISCOUNTS", "SOURCE", "Steps", "merge_links", "writing_as"]
-
 #: The ``gamma`` of each of this process's buffers that sums rewards, for a loss to compare with its own.
 DISCOUNTS: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 SOURCE = ContextVar("source", default=0)

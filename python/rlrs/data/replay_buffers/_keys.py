@@ -6,8 +6,6 @@ from typing import Any, TypeAlias
 
 import torch
 
-__all__ = ["Key", "KeyPath", "as_key", "as_numbers", "as_path", "is_key"]
-
 Key: TypeAlias = "str | tuple[Any, ...]"
 KeyPath: TypeAlias = tuple[str, ...]
 

@@ -33,11 +33,8 @@ class RateLimiter:
 
     def __post_init__(self) -> None:
         check_ratio(self.samples_per_insert)
-        if not (
-            0 <= self.min_size < math.inf
-            and self.min_size == int(self.min_size)
-            and 0 <= self.slack < math.inf
-        ):
+        is_count = 0 <= self.min_size < math.inf and self.min_size == int(self.min_size)
+        if not (is_count and 0 <= self.slack < math.inf):
             raise ValueError(
                 f"min_size must be a whole number and slack finite, and neither negative: {self}."
             )
@@ -50,17 +47,14 @@ def wait_until(ready: Callable[[], bool], timeout: float | None, cancel_event: A
     """
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must not be negative, but got {timeout!r}.")
-    if ready():
-        return True
     deadline, pause = math.inf if timeout is None else time.monotonic() + timeout, 5e-5
-    while True:
+    while not ready():
         left = deadline - time.monotonic()
         if left <= 0 or (cancel_event is not None and cancel_event.is_set()):
             return False
         time.sleep(min(pause, left))
         pause = min(2 * pause, 2e-3)
-        if ready():
-            return True
+    return True
 
 
 @dataclass
@@ -70,6 +64,21 @@ class Gate:
     limiter: RateLimiter | None = None
     #: The most rows sampled for each one written. They are counted before they are drawn.
     cap: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.limiter, RateLimiter | None):
+            raise TypeError(f"rate_limiter must be a RateLimiter, but got {self.limiter!r}.")
+
+    def check(self, capacity: int, prefetch: int) -> None:
+        if prefetch and self != Gate():
+            raise ValueError("prefetch cannot be combined with a rate limit: it would sample ahead of it.")
+        if self.limiter is not None and (least := self.limiter.min_size) > capacity:
+            raise ValueError(f"The rate limiter's min_size, {least}, is over the capacity, {capacity}.")
+
+    def limits(self) -> list[float] | None:
+        """The limiter's arguments, as JSON."""
+        given = self.limiter
+        return given and [float(given.samples_per_insert), int(given.min_size), float(given.slack)]
 
     def _lead(self, limiter: RateLimiter, counts: Counts) -> float:
         return limiter.samples_per_insert * (counts.written - limiter.min_size) - counts.sampled
@@ -82,6 +91,13 @@ class Gate:
             return True
         # Samplers that have no complete window to draw cannot catch up.
         return counts.starved or not backend.can_draw(backend.options.any_size())
+
+    def wait_for_rows(self, backend: Backend, count: int, timeout: float | None, cancel_event: Any) -> bool:
+        def ready() -> bool:
+            has_batch = len(backend) >= count and backend.can_draw(backend.options.any_size())
+            return has_batch or self.ask_for_rows(backend)
+
+        return wait_until(ready, timeout, cancel_event)
 
     def may_draw(self, backend: Backend, size: int) -> bool:
         if (limiter := self.limiter) is not None:

@@ -12,38 +12,26 @@ import torch
 
 from rlrs._arguments import positive
 from rlrs.data.replay_buffers import _presets, samplers, storages
-from rlrs.data.replay_buffers._backend import Options
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
-from rlrs.data.replay_buffers._engine import PICKLE_REFUSAL, DamagedTableError, EngineBackend, Table
+from rlrs.data.replay_buffers._engine import DamagedTableError, Table, TableEpoch, settings_of
 from rlrs.data.replay_buffers._keys import as_key
 from rlrs.data.replay_buffers._limits import RateLimiter
-from rlrs.data.replay_buffers._storage import opened_storage
-from rlrs.data.replay_buffers.samplers._rows import resume_first_epoch
-
-__all__ = ["open_buffer"]
+from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 
 _UNDER: dict[type, type] = {
     _presets.PrioritizedReplayBuffer: ReplayBuffer,
     _presets.TensorDictPrioritizedReplayBuffer: _presets.TensorDictReplayBuffer,
 }
 _SAMPLERS = {name: getattr(samplers, name) for name in samplers.__all__}
-_SAVED = {
-    "batch_size",
-    "output",
-    "rate_limiter",
-    "n_step",
-    "gamma",
-    "frame_stack",
-    "priority_key",
-    "samples_per_insert",
-}
+_SAVED = {"batch_size", "output", "n_step", "gamma", "priority_key", "samples_per_insert"}
 
 
 def _saved_arguments(notes: dict[str, Any]) -> dict[str, Any]:
-    arguments = {name: value for name, value in notes.get("arguments", {}).items() if name in _SAVED}
-    limits = arguments.get("rate_limiter")
+    saved = notes.get("arguments", {})
+    arguments = {name: value for name, value in saved.items() if name in _SAVED}
+    limits = saved.get("rate_limiter")
     arguments["rate_limiter"] = None if limits is None else RateLimiter(*limits)
-    arguments["frame_stack"] = {as_key(key): frames for key, frames in arguments.get("frame_stack", [])}
+    arguments["frame_stack"] = {as_key(key): frames for key, frames in saved.get("frame_stack", [])}
     return arguments
 
 
@@ -54,7 +42,8 @@ def _saved_sampler(notes: dict[str, Any], storage: storages.Storage, table: Tabl
         arguments = arguments | {"alpha": priorities[0], "eps": priorities[1]}
     sampler = cls(**arguments)
     if isinstance(sampler, samplers.SamplerWithoutReplacement):
-        resume_first_epoch(sampler, storage, table)
+        # It is the first sampler of the table again, whose epoch it shares.
+        sampler._storage, sampler._epoch, storage._lanes = storage, TableEpoch(table, 0), 1
     return sampler
 
 
@@ -69,7 +58,7 @@ def open_buffer(
         )
     if table.holds_pickles() and not allow_pickle:
         raise ValueError(PICKLE_REFUSAL)
-    settings = EngineBackend(table, Options()).settings()
+    settings = settings_of(table)
     device = device if device in (None, "auto") else torch.device(device)
     try:
         notes = json.loads(settings.notes) or {}
@@ -77,8 +66,9 @@ def open_buffer(
         arguments = _saved_arguments(notes.get("buffer", {}))
         kind, ndim = notes.get("storage", {}).get("class"), notes.get("storage", {}).get("ndim", 1)
         varied = storages.LazyStackStorage if kind == "LazyStackStorage" else storages.ListStorage
-        storage_class = varied if settings.heterogeneous else storages.LazyMemmapStorage
-        storage = opened_storage(storage_class, table, device, positive("ndim", ndim), allow_pickle)
+        storage = object.__new__(varied if settings.heterogeneous else storages.LazyMemmapStorage)
+        storage._attach(table, device, positive("ndim", ndim), allow_pickle)
+        storage._opened = True
         if "sampler" not in given:
             arguments["sampler"] = _saved_sampler(notes.get("sampler", {}), storage, table)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

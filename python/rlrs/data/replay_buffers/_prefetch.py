@@ -10,8 +10,6 @@ from typing import Any
 
 from rlrs.data.replay_buffers._seeds import Seeds
 
-__all__ = ["Prefetcher"]
-
 #: Called just before a draw, it returns what undoes that draw and all later ones.
 Bookmark = Callable[[], Callable[[], Any]]
 
@@ -61,6 +59,3 @@ class Prefetcher:
         for undo in pending[0][2]:
             undo()
         return [seed for seed, _, _ in pending]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Prefetcher, (self._depth, self._ordered)

@@ -12,8 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from rlrs._arguments import require_defaults
 from rlrs._tensordict import entries as entries_of
 from rlrs.data.replay_buffers._assembly import build_part
-from rlrs.data.replay_buffers._buffer import ReplayBuffer, eagerly
-from rlrs.data.replay_buffers._context import UPDATE, holding
+from rlrs.data.replay_buffers._buffer import ReplayBuffer
+from rlrs.data.replay_buffers._context import UPDATE, eagerly, holding
 from rlrs.data.replay_buffers._keys import Key, as_key, as_path
 from rlrs.data.replay_buffers._limits import check_ratio
 from rlrs.data.replay_buffers.samplers import PrioritizedSampler

@@ -47,15 +47,6 @@ from rlrs.data.replay_buffers.writers import RoundRobinWriter, Writer
 
 _TRIES = 100
 _OWN_KEYS = ("index", "index_generation", "priority_weight")
-_SAMPLER_HOOKS = (
-    "can_sample",
-    "add",
-    "extend",
-    "mark_update",
-    "update_priority",
-    "default_priority",
-    "_empty",
-)
 
 
 def _storage_overrides(storage: Storage, *names: str) -> bool:
@@ -72,7 +63,8 @@ def has_own_methods(storage: Storage, writer: Writer, sampler: Sampler) -> bool:
         or overrides(writer, Writer, "_empty")
         or _storage_overrides(storage, "get", "__getitem__", "__setitem__", "_empty")
         or not is_native(sampler)
-        or sampler_overrides(sampler, *_SAMPLER_HOOKS)
+        or sampler_overrides(sampler, "can_sample", "add", "extend", "mark_update", "_empty")
+        or sampler_overrides(sampler, "update_priority", "default_priority")
     )
 
 
@@ -91,6 +83,8 @@ def _index(slots: Any) -> Any:
 
 
 class PythonBackend(EngineBackend):
+    is_untouched = False
+
     def __init__(self, base: EngineBackend, storage: Storage, writer: Writer, sampler: Sampler) -> None:
         super().__init__(base.table, base.options, base)
         self._base, self._storage, self._writer, self._sampler = base, storage, writer, sampler

@@ -12,8 +12,6 @@ import torch
 
 from rlrs.data.replay_buffers._sharing import is_starting_process
 
-__all__ = ["Seeds"]
-
 _live: weakref.WeakSet[Seeds] = weakref.WeakSet()
 
 
@@ -44,6 +42,8 @@ class Seeds:
         _live.add(self)
 
     def use(self, generator: torch.Generator | None) -> None:
+        if not isinstance(generator, torch.Generator | None):
+            raise TypeError(f"generator must be a torch.Generator, but got {generator!r}.")
         self.generator, self.unused = generator, []
 
     def next(self) -> int:
@@ -62,11 +62,9 @@ class Seeds:
         return hash((self._salt, self._children)) % 2**63
 
     def _reduce(self, salt: int) -> tuple[Any, ...]:
-        generator = self.generator
-        state = (
-            None if generator is None else (str(generator.device), generator.get_state().numpy().tobytes())
-        )
-        return _restore, (state, salt)
+        if self.generator is None:
+            return _restore, (None, salt)
+        return _restore, ((str(self.generator.device), self.generator.get_state().numpy().tobytes()), salt)
 
     def share(self) -> tuple[Any, ...]:
         self._children += 1

@@ -15,8 +15,6 @@ from typing import Any
 
 from rlrs.data.replay_buffers._engine import Table, blank_table
 
-__all__ = ["copy_table", "is_starting_process"]
-
 # A process being started may be given each descriptor once, however many pickles mention it.
 _passed: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 _inherited: weakref.WeakValueDictionary[tuple[int, int, int], Table] = weakref.WeakValueDictionary()

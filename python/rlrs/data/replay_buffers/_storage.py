@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from rlrs._arguments import positive, require_defaults
-from rlrs.data.replay_buffers._backend import Backend, Epoch, Options
+from rlrs.data.replay_buffers._backend import Backend, Options
 from rlrs.data.replay_buffers._calls import Call, Home, Writing, call_on, follow
 from rlrs.data.replay_buffers._context import overrides
-from rlrs.data.replay_buffers._engine import PICKLE_REFUSAL, EngineBackend, Table, blank_table
+from rlrs.data.replay_buffers._engine import EngineBackend, Table, blank_table
 from rlrs.data.replay_buffers._indexing import is_batch, map_tensors
 from rlrs.data.replay_buffers._keys import Key
+from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 from rlrs.data.replay_buffers._sharing import copy_table
 
 Device = torch.device | str | int | None
@@ -30,6 +31,22 @@ def load_state(file: Any, allow_pickle: bool) -> Any:
         return torch.load(file, "cpu", weights_only=not allow_pickle)
     except pickle.UnpicklingError:
         raise ValueError(PICKLE_REFUSAL) from None
+
+
+class Stateful:
+    """What a buffer's checkpoint asks of its writer and its sampler."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes what ``state_dict`` gave."""
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:
+        """Saves whatever ``state_dict`` does not hold."""
+
+    def loads(self, path: str | os.PathLike[str]) -> None:
+        """Reads what ``dumps`` saved."""
 
 
 class Storage:
@@ -48,6 +65,8 @@ class Storage:
     scratch_dir: Path | None = None
     # Not zero once a sampler without replacement has used it.
     _lanes = 0
+    #: It came from ``rlrs.open``.
+    _opened = False
 
     def __init__(self, max_size: int, checkpointer: Any = None, compilable: bool = False) -> None:
         require_defaults(type(self).__name__, checkpointer=(checkpointer, None))
@@ -114,8 +133,6 @@ class TableStorage(Storage):
     """Its rows are in a table, which a buffer reaches directly unless a subclass overrides the way there."""
 
     _lazy = False
-    #: It came from ``rlrs.open``.
-    _opened = False
 
     def _attach(self, table: Table, device: Device, ndim: int, allow_pickle: bool = True) -> None:
         self._table = table
@@ -229,31 +246,6 @@ def backend_of(storage: Storage, options: Options | None = None, after: Backend 
     ledger = EngineBackend(home.ledger, options or Options(), after)
     follow(ledger, len(storage))
     return ledger
-
-
-def filled_backend_of(storage: Storage, options: Options) -> Backend:
-    if isinstance(storage, TableStorage):
-        storage._fill()
-    return backend_of(storage, options)
-
-
-def new_epoch(storage: Storage, resumed: Epoch | None) -> Epoch:
-    epoch = resumed or backend_of(storage).new_epoch(is_first=not storage._lanes)
-    storage._lanes = 1
-    return epoch
-
-
-def opened_storage(
-    cls: type[TableStorage], table: Table, device: Device, ndim: int, pickles: bool
-) -> Storage:
-    storage = object.__new__(cls)
-    storage._attach(table, device, ndim, pickles)
-    storage._opened = True
-    return storage
-
-
-def is_opened(storage: Storage) -> bool:
-    return isinstance(storage, TableStorage) and storage._opened
 
 
 def adopt(storage: Storage, output: str, allow_pickle: bool = False) -> Any:

@@ -8,10 +8,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from rlrs.data.replay_buffers._context import holding
-
-__all__ = ["DRAWN", "Order", "Transforms"]
-
 Transform = Callable[[Any], Any]
 
 
@@ -55,10 +51,6 @@ class Transforms:
         for transform in self.on_read:
             rows = transform(rows)
         return rows
-
-    def of_drawn(self, batch: Any, drawn: Order | None) -> Any:
-        with holding(DRAWN, drawn):
-            return self(batch)
 
     def inv(self, rows: Any) -> Any:
         for transform in self.on_write:

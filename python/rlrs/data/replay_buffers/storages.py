@@ -10,7 +10,7 @@ import torch
 from rlrs._arguments import positive, require_defaults
 from rlrs._torch import tree_leaves
 from rlrs.data.replay_buffers._backend import Settings
-from rlrs.data.replay_buffers._engine import blank_table, table_in_directory
+from rlrs.data.replay_buffers._engine import blank_table, new_table
 from rlrs.data.replay_buffers._indexing import is_batch
 from rlrs.data.replay_buffers._storage import Device, Storage, TableStorage, keeps_own_rows
 
@@ -95,11 +95,9 @@ class LazyMemmapStorage(LazyTensorStorage):
     """Rows of fixed fields in a file, so that they can exceed the memory.
 
     Args:
-        max_size: the capacity, in rows.
+        max_size, device, ndim: as in ``LazyTensorStorage``.
         scratch_dir: the directory of a table that outlives its processes, for ``rlrs.open``. Without it the
             file is temporary and has no name.
-        device: where batches arrive.
-        ndim: how many leading dimensions of a batch count rows.
         existsok: replace a table that is in ``scratch_dir`` already, unless it is open.
     """
 
@@ -118,10 +116,7 @@ class LazyMemmapStorage(LazyTensorStorage):
         if auto_cleanup != (scratch_dir is None):
             require_defaults("LazyMemmapStorage", auto_cleanup=(auto_cleanup, None))
         max_size, ndim = positive("max_size", max_size), positive("ndim", ndim)
-        if scratch_dir is None:
-            self._attach(blank_table(max_size, on_disk=True), device, ndim)
-        else:
-            self._attach(table_in_directory(max_size, scratch_dir, existsok, Settings()), device, ndim)
+        self._attach(new_table(max_size, scratch_dir, existsok, True, Settings()), device, ndim)
 
 
 class ListStorage(TableStorage):
@@ -129,11 +124,8 @@ class ListStorage(TableStorage):
 
     Args:
         max_size: the capacity, in rows. In memory it may be left out, and is then 2**28.
-        device: where batches arrive.
-        scratch_dir: the directory of a table that outlives its processes, for ``rlrs.open``.
-        existsok: replace a table that is in ``scratch_dir`` already, unless it is open.
+        device, ndim, scratch_dir, existsok: as in ``LazyMemmapStorage``.
         max_bytes: evict the oldest rows to keep the stored ones within this many bytes.
-        ndim: how many leading dimensions of a batch count rows: 2 for ``[envs, time]``.
     """
 
     def __init__(
@@ -154,10 +146,7 @@ class ListStorage(TableStorage):
         if budget is not None:
             max_size = min(max_size, max(budget // _SMALLEST_ROW + 1, _FEW_SLOTS))
         settings = Settings(heterogeneous=True, max_bytes=budget)
-        if scratch_dir is None:
-            self._attach(blank_table(max_size, False, settings), device, ndim)
-        else:
-            self._attach(table_in_directory(max_size, scratch_dir, existsok, settings), device, ndim)
+        self._attach(new_table(max_size, scratch_dir, existsok, False, settings), device, ndim)
 
 
 class LazyStackStorage(ListStorage):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -10,12 +9,12 @@ import torch
 
 from rlrs.data.replay_buffers._calls import CALL, Writing, call_on
 from rlrs.data.replay_buffers._context import holding
-from rlrs.data.replay_buffers._storage import Storage, backend_of, keeps_own_rows
+from rlrs.data.replay_buffers._storage import Stateful, Storage, backend_of, keeps_own_rows
 
 __all__ = ["RoundRobinWriter", "TensorDictRoundRobinWriter", "Writer"]
 
 
-class Writer(ABC):
+class Writer(Stateful, ABC):
     """The base of writers. A subclass needs ``add`` and ``extend``; the buffer also calls the other methods.
 
     It stores rows with ``self._storage.set(slots, rows)``, and fills unused slots in order.
@@ -23,7 +22,7 @@ class Writer(ABC):
 
     _storage: Any = None
 
-    def __init__(self, compilable: bool = False) -> None:  # noqa: B027
+    def __init__(self, compilable: bool = False) -> None:
         """``compilable`` has no effect."""
 
     def register_storage(self, storage: Storage) -> None:
@@ -37,20 +36,8 @@ class Writer(ABC):
     def extend(self, data: Any) -> Any:
         """Stores a batch or a list of rows and returns a slot for each, -1 for one that is left out."""
 
-    def _empty(self, empty_write_count: bool = True) -> None:  # noqa: B027
+    def _empty(self, empty_write_count: bool = True) -> None:
         """Called after the buffer has been emptied."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:  # noqa: B027
-        """Takes what ``state_dict`` gave."""
-
-    def dumps(self, path: str | os.PathLike[str]) -> None:  # noqa: B027
-        """Saves whatever ``state_dict`` does not hold."""
-
-    def loads(self, path: str | os.PathLike[str]) -> None:  # noqa: B027
-        """Reads what ``dumps`` saved."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -83,7 +70,3 @@ class RoundRobinWriter(Writer):
 
 class TensorDictRoundRobinWriter(RoundRobinWriter):
     """The same, under the name that TensorDict buffers use."""
-
-
-def written_storage(writer: Writer) -> Storage | None:
-    return writer._storage

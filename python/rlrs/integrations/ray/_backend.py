@@ -27,14 +27,13 @@ from rlrs.data.replay_buffers._backend import (
     Saved,
     Settings,
 )
-from rlrs.data.replay_buffers._engine import Collator, EngineBackend, UnlikeRows, blank_table, split_rows
+from rlrs.data.replay_buffers._engine import Collator, EngineBackend, blank_table
 from rlrs.data.replay_buffers._indexing import copy_into, is_batch, reshape, slots_of, trim
 from rlrs.data.replay_buffers._keys import KeyPath
+from rlrs.data.replay_buffers._objects import split_rows
 from rlrs.integrations.ray._cluster import Cluster, shard_directory
 from rlrs.integrations.ray._drawing import Draw, ShardedEpoch
 from rlrs.integrations.ray._shard import Handle, Part
-
-__all__ = ["LACKS", "ShardedBackend"]
 
 LACKS = {
     Feature.OWN_PARTS: "cannot be spread over a cluster. Give RayReplayBuffer rlrs's own classes.",
@@ -54,9 +53,10 @@ def _take(rows: Any, positions: np.ndarray) -> Any:
 
 class ShardedBackend(Backend):
     def __init__(self, cluster: Cluster, options: Options) -> None:
-        settings = cluster.settings
-        super().__init__(options, cluster.shard_capacity * len(cluster.nodes), settings.heterogeneous)
-        self._cluster, self._linked = cluster, settings.links is not None
+        self.options, self.capacity = options, cluster.shard_capacity * len(cluster.nodes)
+        self.heterogeneous = cluster.settings.heterogeneous
+        self.layout = options.layout(self.heterogeneous)
+        self._cluster, self._linked = cluster, cluster.settings.links is not None
         # Rows that may differ cross as a list, and are collated here.
         self._reader: Handle = ("", dataclasses.replace(options, as_list=True))
         self._writer: Handle = (uuid.uuid4().hex, self._reader[1])
@@ -128,14 +128,6 @@ class ShardedBackend(Backend):
         if self._linked:
             self._all(self._writer, "end_episodes", streams, source)
 
-    def _join(self, parts: list[Any], order: np.ndarray, layout: Layout | None, out: Any, keep: bool) -> Any:
-        try:
-            return self._collate(parts, order, layout, out, keep)
-        except UnlikeRows as error:
-            raise ValueError(
-                f"The shards hold rows of different fields, which make no one batch: {error}"
-            ) from None
-
     def _info(self, columns: dict[str, np.ndarray]) -> dict[str, Any]:
         return (
             columns if self.options.numpy else {key: torch.from_numpy(each) for key, each in columns.items()}
@@ -176,7 +168,9 @@ class ShardedBackend(Backend):
         columns = {
             key: np.concatenate([part.info[key] for _, part in parts])[order] for key in parts[0][1].info
         }
-        rows = self._join([part.rows for _, part in parts], order, layout, None if slices else out, keep=True)
+        rows = self._collate(
+            [part.rows for _, part in parts], order, layout, None if slices else out, keep=True
+        )
         if timed:
             columns = reshape(columns, (-1, length))
             rows = rows if type(rows) is list else reshape(rows, columns["index"].shape)
@@ -234,7 +228,7 @@ class ShardedBackend(Backend):
         # Only a slice skips, and it ascends or descends.
         direction = -1 if index.flat[0] > index.flat[-1] else 1
         order = np.argsort(direction * indices if skip else np.concatenate([routes[at] for at in found]))
-        rows = self._join([part for part, _ in found.values()], order, layout, None, keep=False)
+        rows = self._collate([part for part, _ in found.values()], order, layout, None, keep=False)
         return rows, self._info({"index": indices[order]}), None
 
     def set(self, index: Any, rows: Any) -> None:

@@ -22,8 +22,6 @@ from rlrs.data.replay_buffers._storage import TableStorage, backend_of
 from rlrs.integrations.ray._backend import LACKS, ShardedBackend
 from rlrs.integrations.ray._cluster import Cluster, connect
 
-__all__ = ["RayReplayBuffer"]
-
 
 class ShardedStorage(TableStorage):
     """The storage ``like``, once on each node."""
@@ -105,11 +103,9 @@ class RayReplayBuffer(TensorDictReplayBuffer):
                 "Give scratch_dir to RayReplayBuffer itself."
             )
         connect(ray_init_config)
-        directory, blank = (
-            None if scratch_dir is None else Path(scratch_dir).absolute(),
-            backend_of(local.storage),
-        )
-        self._cluster = Cluster(blank, _choose_nodes(nodes), directory, remote_config or {}, shard_timeout)  # type: ignore[arg-type]
+        directory = None if scratch_dir is None else Path(scratch_dir).absolute()
+        blank: Any = backend_of(local.storage)
+        self._cluster = Cluster(blank, _choose_nodes(nodes), directory, remote_config or {}, shard_timeout)
         atexit.register(self._cluster.close)
         super()._assemble(self._parts()._replace(storage=ShardedStorage(local.storage, self._cluster)), True)
 
@@ -118,15 +114,14 @@ class RayReplayBuffer(TensorDictReplayBuffer):
             "A RayReplayBuffer keeps the storage, writer and sampler that it was built with."
         )
 
-    def _connect(self, after: Backend | None = None) -> None:
-        super()._connect(after)
+    def _connect(self) -> None:
+        super()._connect()
         if isinstance(self._backend, ShardedBackend):
             self._backend.home = self._home
 
     def _notes(self, parts: Parts) -> dict[str, Any]:
         """A shard that is opened by itself is the local buffer."""
-        notes = json.loads(self._cluster.settings.notes)
-        return notes | {"sampler": parts.choosing().notes()}
+        return json.loads(self._cluster.settings.notes) | {"sampler": parts.notes()["sampler"]}
 
     def __getstate__(self) -> dict[str, Any]:
         # Copies of one generator must not draw the same batches.
@@ -159,7 +154,7 @@ class RayReplayBuffer(TensorDictReplayBuffer):
 
     def close(self) -> None:
         """Ends the shards' actors, for every handle, and removes shards that have no ``scratch_dir``."""
-        self._discard_prefetched()
+        self._drawer.discard()
         self._cluster.close()
 
     def __repr__(self) -> str:

@@ -19,8 +19,6 @@ from rlrs.data.replay_buffers._engine import EngineBackend
 from rlrs.integrations.ray._shard import Shard, State
 from rlrs.integrations.ray._wire import pack, unpack
 
-__all__ = ["Cluster", "LostNodeWarning", "connect", "pinned_to"]
-
 #: The name of a method of ``Shard``, and its arguments.
 Request = tuple[Any, ...]
 
@@ -75,10 +73,8 @@ class Cluster:
             f"rlrs-{uuid.uuid4().hex}" if scratch_dir is None else str(shard_directory(scratch_dir, shard))
             for shard in range(len(nodes))
         ]
-        actor, options = (
-            ray.remote(Shard),
-            {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, **options},
-        )
+        actor = ray.remote(Shard)
+        options = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, **options}
         self.actors = [
             actor.options(**options | pinned_to(node)).remote(directory)
             for node, directory in zip(nodes, self._directories, strict=True)

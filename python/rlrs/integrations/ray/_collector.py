@@ -28,8 +28,6 @@ from rlrs.integrations.ray._buffer import RayReplayBuffer
 from rlrs.integrations.ray._cluster import LostNodeWarning, connect, pinned_to
 from rlrs.integrations.ray._wire import pack, unpack
 
-__all__ = ["RayCollector"]
-
 _RESTARTS = 3
 _POLL_SECONDS = 0.1
 # TorchRL's arguments that ``Collector`` does not know, at the values that are accepted.
@@ -171,15 +169,8 @@ class RayCollector(BaseCollector):
     def _start(self, arguments: list[dict[str, Any]], options: list[Mapping[str, Any]]) -> None:
         buffer, count, actor = self.replay_buffer, self.num_collectors, ray.remote(_Actor)
         ids = registered_ids(cloudpickle.dumps)
-        nodes = (
-            []
-            if buffer is None
-            else [
-                node
-                for node, rows in zip(buffer.nodes, buffer.shard_lengths(), strict=True)
-                if rows is not None
-            ]
-        )
+        shards = () if buffer is None else zip(buffer.nodes, buffer.shard_lengths(), strict=True)
+        nodes = [node for node, rows in shards if rows is not None]
         defaults = {"num_cpus": 1, "max_restarts": _RESTARTS, "max_task_retries": _RESTARTS}
         for index in range(count):
             place = pinned_to(nodes[index % len(nodes)]) if nodes else {"scheduling_strategy": "SPREAD"}

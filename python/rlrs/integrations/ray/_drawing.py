@@ -27,9 +27,8 @@ def _without_replacement(
     """How many of ``count`` different items come from each group: at random, or else in order."""
     ends = np.cumsum(list(sizes.values()))
     items = np.arange(count) if random is None else random.choice(ends[-1], count, replace=False)
-    return dict(
-        zip(sizes, np.bincount(ends.searchsorted(items, "right"), minlength=len(ends)).tolist(), strict=True)
-    )
+    counts = np.bincount(ends.searchsorted(items, "right"), minlength=len(ends))
+    return dict(zip(sizes, counts.tolist(), strict=True))
 
 
 def _with_replacement(shares: dict[int, float], count: int, random: np.random.Generator) -> dict[int, int]:
@@ -84,18 +83,10 @@ class Draw:
 
     def _ask(self, units: dict[int, int], epochs: dict[int, int]) -> dict[int, Any]:
         """Each shard's answer, which is None if it gives none."""
+        sizes = {at: each * self.length for at, each in units.items() if each}
         requests = {
-            at: (
-                "draw",
-                self.handle,
-                each * self.length,
-                _seed(self.random),
-                self.beta,
-                epochs.get(at),
-                self.count,
-            )
-            for at, each in units.items()
-            if each
+            at: ("draw", self.handle, size, _seed(self.random), self.beta, epochs.get(at), self.count)
+            for at, size in sizes.items()
         }
         return dict.fromkeys(requests) | self.cluster.ask(requests)
 
@@ -134,15 +125,13 @@ class Draw:
                     del shares[at]
                     reason = answer or reason
         if by_mass:
-            least = min(
-                [states[at].least_mass() for at in shares] + [each.state.least_mass() for _, each in parts]
-            )
+            seen = [states[at] for at in shares] + [part.state for _, part in parts]
+            least = min(state.least_mass() for state in seen)
             for _, part in parts:
                 if (own := part.state.least_mass()) < np.inf:
                     # (own / mass) ** beta becomes (least / mass) ** beta.
-                    part.info["priority_weight"] = part.info["priority_weight"] * np.float32(
-                        (least / own) ** self.beta
-                    )
+                    scale = np.float32((least / own) ** self.beta)
+                    part.info["priority_weight"] = part.info["priority_weight"] * scale
         return parts
 
     def of_epoch(

@@ -18,8 +18,6 @@ from rlrs.data.replay_buffers._indexing import entry
 from rlrs.data.replay_buffers._keys import KeyPath
 from rlrs.integrations.ray._wire import pack, unpack
 
-__all__ = ["Handle", "Part", "Shard", "State"]
-
 #: A name, which keeps a writer's episodes apart from others', and its options.
 Handle = tuple[str, Options]
 

@@ -15,8 +15,6 @@ from tensordict import TensorDict
 
 from rlrs import _tensordict
 
-__all__ = ["pack", "unpack"]
-
 
 def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.frombuffer(data, dtype=dtype).view(shape)

@@ -1,8 +1,7 @@
-"""The base of all samplers, the base of those that the engine runs, and how a buffer binds either."""
+"""The base of all samplers, and the base of those that the engine runs."""
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -14,10 +13,10 @@ from rlrs.data.replay_buffers._batches import slice_flags
 from rlrs.data.replay_buffers._context import overrides
 from rlrs.data.replay_buffers._engine import MAX_BATCH
 from rlrs.data.replay_buffers._seeds import Seeds
-from rlrs.data.replay_buffers._storage import Storage, filled_backend_of
+from rlrs.data.replay_buffers._storage import Stateful, Storage, backend_of
 
 
-class Sampler(ABC):
+class Sampler(Stateful, ABC):
     """The base of samplers. A subclass needs only ``sample``; the buffer also calls the other methods."""
 
     @abstractmethod
@@ -32,36 +31,27 @@ class Sampler(ABC):
         """Whether the last batch ended an epoch, and so an iteration."""
         return False
 
-    def add(self, index: int) -> None:  # noqa: B027
+    def add(self, index: int) -> None:
         """Called after this handle has written a row."""
 
-    def extend(self, index: torch.Tensor) -> None:  # noqa: B027
+    def extend(self, index: torch.Tensor) -> None:
         """Called after this handle has written rows."""
 
-    def mark_update(self, index: Any, *, storage: Storage | None = None) -> None:  # noqa: B027
+    def mark_update(self, index: Any, *, storage: Storage | None = None) -> None:
         """Called after this handle has changed stored rows."""
 
-    def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:  # noqa: B027
+    def update_priority(self, index: Any, priority: Any, *, storage: Storage | None = None) -> None:
         """Called with the priorities that the buffer is given."""
 
-    def _empty(self) -> None:  # noqa: B027
+    def _empty(self) -> None:
         """Called after the buffer has been emptied."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:  # noqa: B027
-        """Takes what ``state_dict`` gave."""
-
-    def dumps(self, path: str | os.PathLike[str]) -> None:  # noqa: B027
-        """Saves whatever ``state_dict`` does not hold."""
-
-    def loads(self, path: str | os.PathLike[str]) -> None:  # noqa: B027
-        """Reads what ``dumps`` saved."""
 
 
 class EngineSampler(Sampler):
-    """A sampler that the engine runs. Its state is in the table, so every process shares it."""
+    """A sampler that the engine runs. Its state is in the table, so every process shares it.
+
+    Its members with an underscore are what ``_assembly`` and ``_sampling`` ask of it.
+    """
 
     #: The nearest class of ours, which ``rlrs.open`` builds.
     _kind: str
@@ -96,7 +86,8 @@ class EngineSampler(Sampler):
         if storage is not self._storage:
             self._reserve(storage, False)
             self._bind(storage)
-        return filled_backend_of(storage, self._options(Options()))
+        len(storage)  # It writes the rows that it was built from.
+        return backend_of(storage, self._options(Options()))
 
     def can_sample(self, storage: Storage, batch_size: int) -> bool:
         return self._backend(storage).can_draw(positive("batch_size", batch_size, MAX_BATCH))
@@ -123,33 +114,3 @@ def sampler_overrides(sampler: Sampler, *names: str) -> bool:
 def is_native(sampler: Sampler) -> bool:
     """Whether the engine chooses its rows."""
     return isinstance(sampler, EngineSampler) and not sampler_overrides(sampler, "sample", "ran_out")
-
-
-class Choosing:
-    """What a buffer asks of its sampler. One of the user's needs nothing of the engine."""
-
-    def __init__(self, sampler: Sampler, stand_in: EngineSampler) -> None:
-        self._sampler = sampler if isinstance(sampler, EngineSampler) else stand_in
-        self.is_native = is_native(sampler)
-
-    def options(self, options: Options) -> Options:
-        return self._sampler._options(options)
-
-    def links(self) -> dict[str, Any] | None:
-        return self._sampler._links()
-
-    def notes(self) -> dict[str, Any]:
-        return {"class": self._sampler._kind, "arguments": self._sampler._arguments()}
-
-    def reserve(self, storage: Storage, moves: bool) -> None:
-        self._sampler._reserve(storage, moves)
-
-    def bind(self, storage: Storage, options: Options, seeds: Seeds) -> None:
-        self._sampler._bind(storage)
-        self._sampler._buffer_options, self._sampler._seeds = options, None if self.is_native else seeds
-
-    def beta(self) -> float:
-        return self._sampler._beta
-
-    def epoch(self) -> Epoch | None:
-        return self._sampler._epoch

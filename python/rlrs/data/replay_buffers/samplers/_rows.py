@@ -11,9 +11,9 @@ import torch
 from rlrs._arguments import positive, require_defaults
 from rlrs.data.replay_buffers._backend import Epochs, Options, Prioritizing
 from rlrs.data.replay_buffers._context import pending_generations
-from rlrs.data.replay_buffers._engine import Table, TableEpoch
+from rlrs.data.replay_buffers._engine import TableEpoch
 from rlrs.data.replay_buffers._keys import as_numbers
-from rlrs.data.replay_buffers._storage import Storage, backend_of, new_epoch
+from rlrs.data.replay_buffers._storage import Storage, backend_of
 from rlrs.data.replay_buffers.samplers._base import EngineSampler
 
 _REDUCTIONS = ("max", "min", "mean", "median", "sum")
@@ -66,17 +66,13 @@ class SamplerWithoutReplacement(EngineSampler):
     def _reserve(self, storage: Storage, moves: bool) -> None:
         super()._reserve(storage, moves)
         if storage is not self._storage:
-            self._epoch = new_epoch(storage, None)
+            self._epoch = backend_of(storage).new_epoch(is_first=not storage._lanes)
+            storage._lanes = 1
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if (table := vars(self).pop("_table", None)) is not None:  # As the first release pickled it.
             self._epoch = TableEpoch(table, state["_lane"])
-
-
-def resume_first_epoch(sampler: SamplerWithoutReplacement, storage: Storage, table: Table) -> None:
-    """Makes it the first sampler of the table again, whose epoch it shares."""
-    sampler._storage, sampler._epoch = storage, new_epoch(storage, TableEpoch(table, 0))
 
 
 def _not_negative(name: str, value: float) -> float:

@@ -12,10 +12,7 @@ from rlrs._arguments import positive, require_defaults
 from rlrs.data.replay_buffers._backend import Options, Slicing
 from rlrs.data.replay_buffers._keys import Key, as_key, as_path
 from rlrs.data.replay_buffers.samplers._base import EngineSampler
-from rlrs.data.replay_buffers.samplers._rows import (
-    PrioritizedSampler,
-    SamplerWithoutReplacement,
-)
+from rlrs.data.replay_buffers.samplers._rows import PrioritizedSampler, SamplerWithoutReplacement
 
 _MASK_KEY = ("collector", "mask")
 
@@ -70,6 +67,8 @@ class SliceSampler(EngineSampler):
         span: bool | int | tuple[bool | int, bool | int] = False,
         use_gpu: bool | torch.device = False,
     ) -> None:
+        if isinstance(span, (list, tuple)) and len(span) == 2 and not any(span):
+            span = False
         require_defaults(
             type(self).__name__,
             step_key=(step_key, "step_count"),
@@ -77,10 +76,7 @@ class SliceSampler(EngineSampler):
             ends=(ends, None),
             trajectories=(trajectories, None),
             compile=(compile, False),
-            span=(
-                False if isinstance(span, (list, tuple)) and len(span) == 2 and not any(span) else span,
-                False,
-            ),
+            span=(span, False),
             use_gpu=(use_gpu, False),
         )
         if (num_slices is None) == (slice_len is None):

@@ -16,13 +16,14 @@ from typing import Any
 
 import torch
 
+from rlrs.data.replay_buffers import _torchrl_checkpoint
 from rlrs.data.replay_buffers._assembly import Parts
 from rlrs.data.replay_buffers._backend import Backend, Saved
 from rlrs.data.replay_buffers._calls import CALL, Call
-from rlrs.data.replay_buffers._checkpoints import _torchrl
 from rlrs.data.replay_buffers._context import holding, overrides
-from rlrs.data.replay_buffers._engine import PICKLE_REFUSAL, EngineBackend
+from rlrs.data.replay_buffers._engine import EngineBackend
 from rlrs.data.replay_buffers._episodes import merge_links
+from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers._storage import Storage, TableStorage, backend_of, keeps_own_rows, load_state
 from rlrs.data.replay_buffers._transforms import Transforms
@@ -44,7 +45,7 @@ class Handle:
     restored: Callable[[int | None, bool], None]
 
     def epoch_number(self) -> int:
-        epoch = self.parts.choosing().epoch()
+        epoch = self.parts.chooser._epoch
         return 0 if epoch is None else epoch.number
 
     def state(self) -> dict[str, Any]:
@@ -93,7 +94,7 @@ def _restore(
         raise ValueError(
             f"The checkpoint's rows are those of {whose}, unlike this buffer's. Nothing was changed."
         )
-    if saved.settings.links is not None and (wanted := handle.parts.choosing().links()) is not None:
+    if saved.settings.links is not None and (wanted := handle.parts.chooser._links()) is not None:
         # Rows keep the links that they were written with, so those must be the ones that the sampler means.
         merge_links(saved.settings.links, wanted, True, "The checkpoint")
     before, restored = copy.deepcopy(handle.state()), list[None]()
@@ -150,8 +151,8 @@ def dumps(backend: Backend, handle: Handle, path: Path) -> None:
 
 
 def loads(backend: Backend, handle: Handle, path: Path, allow_pickle: bool) -> None:
-    if isinstance(backend, EngineBackend) and _torchrl.is_torchrl_checkpoint(path):
-        table, batch_size, beta = _torchrl.read(backend, handle.parts.storage.ndim, path)
+    if isinstance(backend, EngineBackend) and _torchrl_checkpoint.is_in(path):
+        table, batch_size, beta = _torchrl_checkpoint.read(backend, handle.parts.storage.ndim, path)
         if (path / "transform.t").exists() and handle.transforms.state_dict():
             warnings.warn("The state of TorchRL's transforms is not loaded.", stacklevel=3)
         sampler = handle.parts.sampler

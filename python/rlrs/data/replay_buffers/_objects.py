@@ -32,6 +32,7 @@ _classes: dict[str, type] = {}
 
 Description = tuple[str, Any, Any]
 _SPLIT: Description = ("rows", None, None)
+_UNBATCHED = "an UnbatchedTensor belongs to no row. Expand it to the batch, or leave it out"
 
 
 def as_dtype(data: np.ndarray, name: str, numpy: bool) -> Any:
@@ -91,11 +92,7 @@ def describe(value: Any, batched: bool, in_place: bool) -> Description:
     """What ``value`` is made of, as (form, detail, content)."""
     cls = type(value)
     if isinstance(value, UnbatchedTensor):
-        return (
-            "refused",
-            "an UnbatchedTensor belongs to no row. Expand it to the batch, or leave it out",
-            None,
-        )
+        return "refused", _UNBATCHED, None
     if isinstance(value, torch.Tensor):
         return _describe_tensor(value, batched, in_place)
     if isinstance(value, (np.ndarray, np.generic)) and not isinstance(value, np.ma.MaskedArray):
@@ -184,9 +181,8 @@ def rebuild(name: str, content: Any, around: list[int] | None, allow_pickle: boo
         )
         return tuple.__new__(cls, content) if known else content
     if kind == "nested":
-        return torch.nested.nested_tensor(
-            content, layout=torch.jagged if "jagged" in detail else torch.strided
-        )
+        layout = torch.jagged if "jagged" in detail else torch.strided
+        return torch.nested.nested_tensor(content, layout=layout)
     if kind not in _MAKERS:
         raise _core.DamagedTableError(
             f"The table is damaged, or from a newer rlrs: a row holds the unknown type {name!r}."
@@ -257,7 +253,7 @@ def _rows_of(batch: Any, batches: int) -> list[Any]:
 def _unbind(batch: Any, batches: int, lists_are_rows: bool) -> list[Any]:
     """The rows along the first dimension. There are so many ``batches`` like it."""
     if isinstance(batch, UnbatchedTensor):
-        raise ValueError(f"Cannot store the batch: {describe(batch, True, False)[1]}. Nothing was written.")
+        raise ValueError(f"Cannot store the batch: {_UNBATCHED}. Nothing was written.")
     if isinstance(batch, (torch.Tensor, np.ndarray, TensorDictBase, range)) or is_tensorclass(batch):
         _core.require_rows(batches * (len(batch) if getattr(batch, "ndim", 1) else 0))
     if isinstance(batch, LazyStackedTensorDict):

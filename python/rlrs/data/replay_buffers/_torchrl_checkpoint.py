@@ -17,17 +17,14 @@ from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
 from rlrs._arguments import positive
 from rlrs._torch import tree_leaves
-from rlrs.data.replay_buffers._backend import Options
+from rlrs.data.replay_buffers._backend import Links, Options
 from rlrs.data.replay_buffers._engine import FILE_NAME, DamagedTableError, EngineBackend, Table, blank_table
 from rlrs.data.replay_buffers._indexing import is_batch, map_tensors
 
-__all__ = ["is_torchrl_checkpoint", "read"]
-
 _BARE_TENSOR = "_-single-tensor-_"
-_TRAJECTORY_KEYS = (("collector", "traj_ids"), "episode")
 
 
-def is_torchrl_checkpoint(directory: Path) -> bool:
+def is_in(directory: Path) -> bool:
     return (directory / "buffer_metadata.json").exists() and not (directory / FILE_NAME).exists()
 
 
@@ -148,7 +145,7 @@ def read(backend: EngineBackend, ndim: int, directory: Path) -> tuple[Table, int
     options = Options(priority_key=backend.options.priority_key, own_keys=backend.options.own_keys)
     scratch = EngineBackend(table, options)
     has_ids = isinstance(rows, TensorDictBase) and any(
-        rows.get(key, None) is not None for key in _TRAJECTORY_KEYS
+        rows.get(key, None) is not None for key in Links.id_keys
     )
 
     def write(start: int, stop: int) -> None:

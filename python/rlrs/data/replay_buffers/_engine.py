@@ -1,4 +1,7 @@
-"""A handle on one table. A write, a draw and a priority update each cross into Rust once."""
+"""The backend on the Rust table. A write, a draw and a priority update each cross into Rust once.
+
+The other files of the replay buffers, but for ``_objects``, reach the extension through this one.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,17 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from rlrs._core import Lease, NeedsRows, Port, Table
+from rlrs._core import (  # noqa: F401
+    FILE_NAME,
+    MAX_BATCH,
+    DamagedTableError,
+    Lease,
+    NeedsRows,
+    NothingToSampleError,
+    Port,
+    Table,
+)
+from rlrs.data.replay_buffers import _objects
 from rlrs.data.replay_buffers._backend import (
     Backend,
     Counts,
@@ -26,7 +39,6 @@ from rlrs.data.replay_buffers._backend import (
     Saved,
     Settings,
 )
-from rlrs.data.replay_buffers._engine import _objects
 from rlrs.data.replay_buffers._indexing import copy_into, trim
 from rlrs.data.replay_buffers._keys import KeyPath
 
@@ -50,12 +62,16 @@ def blank_table(capacity: int, on_disk: bool = False, settings: Settings | None 
     return table
 
 
-def table_in_directory(capacity: int, directory: Any, replace: bool, settings: Settings) -> Table:
-    path = Path(directory).absolute()
-    return _despite_garbage(lambda: Table.in_directory(capacity, path, replace, settings))
+def new_table(capacity: int, directory: Any, replace: bool, on_disk: bool, settings: Settings) -> Table:
+    """A table in ``directory``, or without one a table that has no name."""
+    if directory is None:
+        return blank_table(capacity, on_disk, settings)
+    return _despite_garbage(
+        lambda: Table.in_directory(capacity, Path(directory).absolute(), replace, settings)
+    )
 
 
-def _settings(table: Table) -> Settings:
+def settings_of(table: Table) -> Settings:
     heterogeneous, max_bytes, links, notes, sealed = table.settings()
     return Settings(heterogeneous, max_bytes, links and Links(*links), notes, sealed)
 
@@ -83,7 +99,8 @@ class EngineBackend(Backend):
     """It goes on with the episodes that the handle ``after`` has open."""
 
     def __init__(self, table: Table, options: Options, after: Backend | None = None) -> None:
-        super().__init__(options, table.capacity, table.heterogeneous)
+        self.options, self.capacity, self.heterogeneous = options, table.capacity, table.heterogeneous
+        self.layout = options.layout(self.heterogeneous)
         earlier = after.port if isinstance(after, EngineBackend) and after.table is table else None
         self.table: Table = table
         self.port: Port = Port(table, _objects.CODEC, options, None if self.heterogeneous else _CPU, earlier)
@@ -91,7 +108,7 @@ class EngineBackend(Backend):
         self._marks = options.own_keys and options.slices is not None
 
     def settings(self) -> Settings:
-        return _settings(self.table)
+        return settings_of(self.table)
 
     def configure(self, settings: Settings) -> bool:
         return self.table.configure(settings)
@@ -189,7 +206,7 @@ class EngineBackend(Backend):
 
     def open_saved(self, source: Any) -> Saved:
         saved = self.saved_table(source)
-        settings = _settings(saved) if saved.used() else dataclasses.replace(_settings(saved), links=None)
+        settings = settings_of(saved) if saved.used() else dataclasses.replace(settings_of(saved), links=None)
         return Saved(settings, saved.holds_pickles(), functools.partial(self.table.restore, saved))
 
     def view(self, path: tuple[Any, ...]) -> Any:
@@ -212,10 +229,6 @@ class EngineBackend(Backend):
         return np.lib.stride_tricks.as_strided(flat, (rows, *shape), strides, writeable=False)
 
 
-class UnlikeRows(ValueError):
-    """Rows that make no one batch."""
-
-
 class Collator(threading.local):
     """Makes one batch of rows from elsewhere exactly as a table would: through a small one."""
 
@@ -233,5 +246,9 @@ class Collator(threading.local):
         try:
             slots = np.concatenate([scratch.write(part, 1, None, None, 0) for part in parts])
         except ValueError as error:
-            raise UnlikeRows(str(error)) from None
+            if self._settings.heterogeneous:
+                raise
+            raise ValueError(
+                f"The shards hold rows of different fields, which make no one batch: {error}"
+            ) from None
         return scratch.port.read(slots[order], False, False, layout, out)[0]

@@ -1,0 +1,101 @@
+"""Drawing a handle's batches: at once, ahead in threads, for one epoch, or for a ``DataLoader``."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from rlrs.data.replay_buffers._backend import Layout
+from rlrs.data.replay_buffers._batches import Delivery, about_to_change
+from rlrs.data.replay_buffers._limits import Gate
+from rlrs.data.replay_buffers._prefetch import Prefetcher
+from rlrs.data.replay_buffers._seeds import Seeds
+from rlrs.data.replay_buffers.samplers._base import EngineSampler
+
+# Each has a thread.
+MOST_PREFETCHED = 1024
+
+
+class Drawer:
+    """``ready``, where a method takes it, is the buffer's ``can_sample``."""
+
+    #: That of the newest iterator over an epoch.
+    _ahead: Prefetcher | None = None
+    _prefetcher: Prefetcher | None = None
+    _passes = 0
+
+    def connect(
+        self, delivery: Delivery, sampler: EngineSampler, gate: Gate, seeds: Seeds, depth: int
+    ) -> None:
+        self._delivery, self._backend, self._sampler = delivery, delivery.backend, sampler
+        self._gate, self._seeds, self._depth = gate, seeds, depth
+        # Drawing ahead would move the shared epoch past what the caller has seen; only iteration does.
+        is_ahead = depth and self._backend.options.epochs is None
+        self._prefetcher = Prefetcher(depth, ordered=not delivery.is_native) if is_ahead else None
+
+    def _draw(
+        self, size: int, seed: int, epoch: Any = None, layout: Layout | None = None, out: Any = None
+    ) -> Any:
+        """A finished batch and its info, or None if ``epoch`` has ended."""
+        backend, counts = self._backend, self._gate.cap is None
+        if out is not None:
+            about_to_change(out)
+        drawn = backend.draw(size, seed, self._sampler._beta, epoch, layout or backend.layout, out, counts)
+        return drawn and self._delivery.of_drawn(drawn, out)
+
+    def fetch(self, size: int, layout: Layout | None, out: Any) -> Any:
+        if self._prefetcher and size == self._backend.options.batch_size and layout is None and out is None:
+            return self._prefetcher.take(functools.partial(self._draw, size), self._seeds)
+        return self._draw(size, self._seeds.next(), None, layout, out)
+
+    def now(self, size: int, ready: Callable[[int], bool], epoch: Any = None) -> Any:
+        """A batch that has not been drawn ahead."""
+        draw = lambda: self._draw(size, self._seeds.next(), epoch)  # noqa: E731
+        drawn = self._gate.draw(self._backend, size, ready, draw)
+        return drawn and drawn[0]
+
+    def one_pass(self, size: int, ready: Callable[[int], bool]) -> Iterator[Any]:
+        epoch, options, worker = self._sampler._epoch, self._backend.options, get_worker_info()
+        assert epoch is not None
+        self.discard()
+        len(self._backend)  # A storage of the user's may have changed by itself.
+        needed = options.units(size) if options.epochs and options.epochs.drop_last else 1
+        if worker is None:
+            key = self._seeds.next()
+        else:
+            # The workers of one pass have a base seed in common. Persistent ones keep it for the next pass.
+            self._passes += 1
+            key = hash((worker.seed - worker.id, self._passes)) % 2**63
+        join = functools.partial(epoch.join, key, needed, None if worker is None else worker.id)
+        current = self._gate.draw(self._backend, size, ready, join) if self._gate.limiter else join()
+        if not self._depth:
+            while epoch.progress()[1] and (batch := self.now(size, ready, current)) is not None:
+                yield batch
+            return
+        self._ahead = ahead = Prefetcher(self._depth, True, epoch.bookmark)
+        try:
+            while drawn := ahead.take(functools.partial(self._draw, size, epoch=current), self._seeds):
+                yield drawn[0]
+        finally:
+            ahead.discard()
+
+    def discard(self, *, redraw: bool = False) -> None:
+        """Drops the batches that were drawn ahead. With ``redraw``, the next ones get their seeds."""
+        for prefetcher in filter(None, (self._prefetcher, self._ahead)):
+            seeds = prefetcher.discard()
+            self._seeds.unused += reversed(seeds if redraw else [])
+
+
+class _Batches(IterableDataset[Any]):
+    def __init__(self, buffer: Iterable[Any], num_batches: int | None) -> None:
+        self._buffer, self._num_batches = buffer, num_batches
+
+    def __iter__(self) -> Iterator[Any]:
+        worker, count = get_worker_info(), self._num_batches
+        if count is not None and worker is not None:
+            count = len(range(worker.id, count, worker.num_workers))
+        return itertools.islice(self._buffer, count)

@@ -18,6 +18,9 @@ _MOVED = {
         "_Function": "rlrs.envs._compose:_Function",
     },
     "rlrs.envs.transforms._env": {"TransformedEnv": "rlrs.envs:TransformedEnv"},
+    "rlrs.modules._output_specs": {
+        name: f"rlrs.modules._base:{name}" for name in ("SpecSequential", "_project_outputs")
+    },
     "rlrs.objectives._estimator_choice": {"ValueEstimators": "rlrs.objectives:ValueEstimators"},
     "rlrs.objectives._on_policy": {"OnPolicyLoss": "rlrs.objectives:PPOLoss"},  # For its _AcceptedKeys.
     "rlrs.objectives._updaters": {

@@ -116,3 +116,8 @@ def test_any_sequence_gives_the_depth():
 def test_a_negative_depth_is_refused():
     with pytest.raises(ValueError, match="cannot be -1"):
         MLP(3, 2, depth=-1)
+
+
+def test_a_subclass_of_the_default_aggregator_flattens_every_spatial_dimension():
+    mine = type("Mine", (type(Conv3dNet(1, 1, 4)[-1]),), {})
+    assert Conv3dNet(1, 1, 4, aggregator_class=mine)(torch.zeros(2, 1, 4, 4, 4)).shape == (2, 32)

@@ -183,6 +183,7 @@ TERMS = {
         "qvalue_loss": "qvalue",
         "qvalue_v2_loss": "qvalue",
         "alpha_loss": "alpha",
+        "_alpha_loss": "alpha",
     },
     "sac_v1": {"qvalue_v1_loss": "qvalue", "value_loss": "value"},
     "td3": {"actor_loss": "actor", "value_loss": "qvalue", "qvalue_loss": "qvalue"},

@@ -16,7 +16,7 @@ from rlrs._capture import Captured
 from rlrs._torch import forward_hooks
 from rlrs.envs._frames import Frame, Key, nest
 from rlrs.envs._groups import describes_group, flatten, unflatten
-from rlrs.modules import _networks, _output_specs, _probabilistic
+from rlrs.modules import _base, _networks, _probabilistic
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
@@ -27,7 +27,7 @@ def _classes(*namespaces: Any) -> set[type]:
 
 # These exact classes have no Python state, and no effect but their outputs.
 _KNOWN = frozenset(
-    _classes(nn, torch.distributions, tensordict.nn, modules, _networks, _probabilistic, _output_specs)
+    _classes(nn, torch.distributions, tensordict.nn, modules, _networks, _probabilistic, _base)
 )
 # Attributes at which they keep a function or a class that they call.
 _CALLED = ("module", "function", "distribution_class", "scale_mapping")
@@ -38,7 +38,7 @@ def _is_known(module: Any) -> bool:
     called = [state[name] for name in _CALLED if name in state and state[name] is not nn.functional.softplus]
     return (
         type(module) in _KNOWN
-        and all(hook is _output_specs._project_outputs for hook in forward_hooks(module))
+        and all(hook is _base._project_outputs for hook in forward_hooks(module))
         and all(isinstance(each, type) and each in _KNOWN for each in called)
         and state.get("forward") is None
     )

@@ -18,8 +18,8 @@ from tensordict.nn.distributions import Delta
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Composite, TensorSpec
+from rlrs.modules._base import HasSpec, SpecSequential, required
 from rlrs.modules._bounds import fitted, repeated_dims
-from rlrs.modules._output_specs import HasSpec, SpecSequential, required
 from rlrs.modules._probabilistic import ProbabilisticSequential
 
 
@@ -93,16 +93,13 @@ class ValueOnSharedTrunk(SpecSequential):
     def after(self, actor: Any, acted: TensorDictBase, batch: TensorDictBase) -> TensorDictModuleBase:
         """What is left once ``actor`` has made ``acted`` of ``batch``: the head, if it ran the trunk."""
         trunk, head = self.module
-        first, *rest = actor.module.children() if isinstance(actor, TensorDictSequential) else [None]
-        overwritten = [key for stage in rest for key in getattr(stage, "out_keys", ())]
+        stages: Any = list(actor.module.children()) if isinstance(actor, TensorDictSequential) else [None]
+        if stages[0] is not trunk:
+            return self
+        overwritten = [key for stage in stages[1:] for key in getattr(stage, "out_keys", ())]
         for key in trunk.out_keys:
             features = acted.get(key, None)
-            if (
-                first is not trunk
-                or key in overwritten
-                or features is None
-                or features is batch.get(key, None)
-            ):
+            if key in overwritten or features is None or features is batch.get(key, None):
                 return self
         return head
 

@@ -1,14 +1,102 @@
-"""The base of the modules that keep their coefficients in buffers."""
+"""What the TensorDict modules build on: the spec of their outputs, and coefficients in buffers."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
-from tensordict.nn import TensorDictModuleBase
-from torch import nn
+import torch
+from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from torch import Tensor, nn
 
 from rlrs import _torch
+from rlrs.data.tensor_specs import Composite, TensorSpec
+
+
+def output_spec(spec: TensorSpec | None, keys: Sequence[NestedKey]) -> Composite:
+    """A Composite with an entry, perhaps None, for each key. A bare spec describes the first key."""
+    if spec is not None and not isinstance(spec, TensorSpec):
+        raise TypeError(f"spec must be one of rlrs.data's specs, but got {type(spec)}.")
+    out = spec.clone() if isinstance(spec, Composite) else Composite({keys[0]: spec}).clone()
+    for key in keys:
+        if key not in out:
+            out[key] = None
+    return out
+
+
+def required(tensordict: TensorDictBase, key: NestedKey, reader: object) -> Tensor:
+    value = tensordict.get(key, None)
+    if value is None:
+        raise KeyError(
+            f"{type(reader).__name__} reads {key!r}, but the keys are {list(tensordict.keys(True, True))}."
+        )
+    return value
+
+
+def _project_outputs(module: Any, inputs: Any, output: Any) -> Any:
+    if isinstance(output, (Tensor, tuple)):
+        keys = [key for key in module.out_keys if key != "_"]
+        values = (output,) if isinstance(output, Tensor) else output
+        specs = [module.spec.get(key, None) for key in keys]
+        projected = [v if s is None else s.project(v) for s, v in zip(specs, values, strict=True)]
+        return projected[0] if isinstance(output, Tensor) else tuple(projected)
+    for key, spec in module.spec.items(True, True):
+        value = None if spec is None else output.get(key, None)
+        if value is not None:
+            output.set(key, spec.project(value))
+    return output
+
+
+class HasSpec:
+    """Gives a module ``spec``, which follows it across devices, and ``safe``, which projects its outputs."""
+
+    _spec: Composite
+    out_keys: Any
+    register_forward_hook: Any
+
+    def _set_spec(self, spec: TensorSpec | None, safe: bool = False) -> None:
+        self.spec, self.safe = spec, safe
+        if safe:
+            if all(entry is None for entry in self._spec.values(True, True)):
+                raise RuntimeError(f"{type(self).__name__} with safe=True needs a spec to project onto.")
+            self.register_forward_hook(_project_outputs)
+
+    @property
+    def spec(self) -> Composite:
+        """The specs of the outputs, with None for those that have none."""
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: TensorSpec | None) -> None:
+        self._spec = output_spec(spec, [unravel_key(key) for key in self.out_keys])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        specs = [spec for spec in self._spec.values(True, True) if spec is not None]
+        if specs:
+            device = fn(torch.empty(0, device=specs[0].device)).device
+            # A module is sent to "meta" to drop its weights; its bounds could not be brought back.
+            if device != specs[0].device and device.type != "meta":
+                self._spec = self._spec.to(device)
+        return super()._apply(fn, recurse)  # type: ignore[misc]
+
+
+class SpecSequential(TensorDictSequential):
+    """A sequence whose ``spec`` gathers those of its modules."""
+
+    @property
+    def spec(self) -> Composite:
+        merged = Composite()
+        for module in self.module:
+            spec = getattr(module, "spec", None)
+            if isinstance(spec, Composite):
+                merged.update(spec.exclude(*(key for key, entry in spec.items(True, True) if entry is None)))
+        return output_spec(merged, self.out_keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        # tensordict would rebuild a slice with the subclass's constructor.
+        return SpecSequential(*self.module[index]) if isinstance(index, slice) else self.module[index]
 
 
 class ScheduledModule(TensorDictModuleBase):

@@ -9,9 +9,8 @@ from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Composite, TensorSpec
-from rlrs.modules._base import ScheduledModule
+from rlrs.modules._base import HasSpec, ScheduledModule, required
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type
-from rlrs.modules._output_specs import HasSpec, required
 
 Device = torch.device | str | int | None
 

@@ -72,6 +72,11 @@ def _make(factory: Factory, device: Device, /, *args: Any, **kwargs: Any) -> nn.
     return layer.to(device) if isinstance(layer, nn.Module) else _Function(layer)
 
 
+def _takes_ndims_in(factory: Factory) -> bool:
+    """As ``SquashDims`` does, in any library."""
+    return isinstance(factory, type) and "ndims_in" in inspect.signature(factory).parameters
+
+
 def _per_layer(name: str, value: Any, layers: int) -> list[Any]:
     """``value`` for each layer, from one value or a list of them."""
     if layers > _MOST_LAYERS:
@@ -230,15 +235,15 @@ class _ConvStack(_Stack):
         for i, channels in enumerate([in_features, *self.num_cells[:-1]]):
             sizes = (self.num_cells[i], self.kernel_sizes[i], self.strides[i], self.paddings[i])
             options = {"bias": i < depth - 1 or bias_last_layer, "device": device}
-            lazy = channels is None
-            self.append(
-                self._lazy_conv(*sizes, **options) if lazy else self._conv(channels, *sizes, **options)
-            )
+            if channels is None:
+                self.append(self._lazy_conv(*sizes, **options))
+            else:
+                self.append(self._conv(channels, *sizes, **options))
             self.append(_make(activation_class, device, **activations[i]))
             if norm_class is not None:
                 self.append(_make(norm_class, device, **norms[i]))
         if aggregator_class is not None:
-            if aggregator_kwargs is None and getattr(aggregator_class, "__name__", "") == "SquashDims":
+            if aggregator_kwargs is None and _takes_ndims_in(aggregator_class):
                 aggregator_kwargs = {"ndims_in": self._spatial_dims + 1}
             self.append(_make(aggregator_class, device, **(aggregator_kwargs or {})))
         if squeeze_output:
@@ -267,12 +272,8 @@ class ConvNet(_ConvStack):
         depth: The number of layers; by default the length of the lists below, or 3.
         num_cells: The output channels: one number, or a list with one for each layer; by default 32.
         kernel_sizes: One size, or a list with a size or a tuple of sizes for each layer.
-        strides: Likewise.
-        paddings: Likewise.
-        activation_class: Makes an activation.
-        activation_kwargs: Its arguments: one dict, or a list with one for each layer.
-        norm_class: Makes a normalization layer.
-        norm_kwargs: Its arguments: one dict, or a list with one for each layer.
+        strides, paddings: Likewise.
+        activation_class, activation_kwargs, norm_class, norm_kwargs: As in ``MLP``.
         bias_last_layer: Whether the last convolution has a bias.
         aggregator_class: Makes the module that follows the last layer; None for none.
         aggregator_kwargs: Its arguments.

@@ -21,9 +21,9 @@ from torch.distributions import Distribution
 
 from rlrs import _tensordict
 from rlrs.data.tensor_specs import TensorSpec
+from rlrs.modules._base import HasSpec, SpecSequential, _project_outputs
 from rlrs.modules._bounds import without_repeats
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
-from rlrs.modules._output_specs import HasSpec, SpecSequential, _project_outputs
 
 Keys: TypeAlias = NestedKey | Sequence[NestedKey]
 

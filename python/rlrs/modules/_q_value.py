@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -10,28 +11,38 @@ from tensordict import NestedKey, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, dispatch
 from torch import Tensor
 
-from rlrs.data.tensor_specs import Binary, Categorical, Composite, MultiOneHot, OneHot, TensorSpec
+from rlrs import data
+from rlrs.data.tensor_specs import Composite, TensorSpec
 from rlrs.data.tensor_specs._discrete import as_mask
-from rlrs.modules._output_specs import HasSpec, SpecSequential, required
+from rlrs.modules._base import HasSpec, SpecSequential, required
 
-_SPACES: dict[Any, str] = {
-    "categorical": "categorical",
-    "one_hot": "one_hot",
-    "mult_one_hot": "mult_one_hot",
-    "multi_one_hot": "mult_one_hot",
-    Categorical: "categorical",
-    OneHot: "one_hot",
-    MultiOneHot: "mult_one_hot",
-    Binary: "binary",  # Listed to be refused, since it is a Categorical.
+# The encodings by the class of a spec, subclasses first. A MultiCategorical has none that fits.
+ENCODINGS = {
+    "MultiOneHot": "mult_one_hot",
+    "OneHot": "one_hot",
+    "MultiCategorical": None,
+    "Binary": "binary",
+    "Categorical": "categorical",
 }
+
+
+def encoding_of(space: Any) -> str | None:
+    """The encoding that a name or a discrete spec stands for."""
+    if isinstance(space, str):
+        names = {name.lower(): each for name, each in ENCODINGS.items()} | {"multonehot": "mult_one_hot"}
+        return names.get(space.lower().replace("-", "").replace("_", ""))
+    # Whoever has one of TorchRL's specs has imported it.
+    libraries = data, sys.modules.get("torchrl.data", data)
+    for name, encoding in ENCODINGS.items():
+        if any(isinstance(space, getattr(library, name)) for library in libraries):
+            return encoding
+    return None
 
 
 def _action_space(name: str | None, spec: TensorSpec | None) -> str:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"action_space is a name, but got {type(name).__name__}. Pass a spec as spec=.")
-    found = set() if name is None else {_SPACES.get(name.replace("-", "_"))}
-    if spec is not None:
-        found.add(next((_SPACES[kind] for kind in type(spec).__mro__ if kind in _SPACES), None))
+    found = {encoding_of(space) for space in (name, spec) if space is not None}
     if len(found) != 1 or found & {None, "binary"}:
         raise ValueError(
             'Expected action_space "categorical", "one_hot" or "mult_one_hot", or a spec of such actions, or '
@@ -133,16 +144,11 @@ class QValueActor(SpecSequential):
     Args:
         module: The network, or a TensorDict module that writes ``action_value_key``.
         in_keys: The inputs of a bare network; by default ``["observation"]``.
-        spec: The spec of the action, or a Composite that holds it.
-        safe: Whether to project the action onto ``spec``.
-        action_space: "categorical", "one_hot" or "mult_one_hot". By default, that of ``spec``.
-        action_value_key: By default ``"action_value"``.
         action_key: By default ``"action"``.
         chosen_action_value_key: By default ``"chosen_action_value"``.
-        action_mask_key: Where a bool mask is, whose false entries forbid actions.
-        strict_shape: As in ``QValueModule``.
+        spec, safe, action_space, action_value_key, action_mask_key, strict_shape: As in ``QValueModule``.
 
-    >>> QValueActor(torch.nn.Linear(3, 2), spec=OneHot(2)).out_keys
+    >>> QValueActor(torch.nn.Linear(3, 2), spec=data.OneHot(2)).out_keys
     ['action', 'action_value', 'chosen_action_value']
     """
 

@@ -155,6 +155,7 @@ class CQLLoss(LossModule):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """``loss_qvalue``, and each critic's ``"td_error"``. Writes the values that ``cql_loss`` reads."""
         keys, targets = self.tensor_keys, self.target_qvalue_network
+        q_key = keys.state_action_value
         with torch.no_grad():
             next_policy = next_policy or self._policy(tensordict, at_next=True)
             if self.max_q_backup:
@@ -163,15 +164,13 @@ class CQLLoss(LossModule):
                 next_q = self._q_of_many(targets, tensordict, acted, [actions], at_next=True).amax(-1).amin(0)
             else:
                 acted, log_prob = self._draw(next_policy)
-                next_q = evaluate_each(
-                    targets, keys.state_action_value, tensordict, acted, at_next=True
-                ).amin(0)
+                next_q = evaluate_each(targets, q_key, tensordict, acted, at_next=True).amin(0)
                 if not self.deterministic_backup:
                     next_q = F.soft_value(next_q, log_prob, self._alpha)  # Q - α log π
             target = self.bootstrapped_target(tensordict, next_q)  # r + γ Q(s', a')
         with self.frozen_borrowed("qvalue_network"):
             stored = recorded(tensordict, self.actor_network, keys.action)
-            q1, q2 = (evaluate(critic, keys.state_action_value, stored) for critic in self.qvalue_network)
+            q1, q2 = (evaluate(critic, q_key, stored) for critic in self.qvalue_network)
         tensordict.set(keys.pred_q1, q1.unsqueeze(-1)).set(keys.pred_q2, q2.unsqueeze(-1))
         loss = F.td_loss(q1, target, self.loss_function) + F.td_loss(q2, target, self.loss_function)
         td_error = (torch.stack([q1, q2]).detach() - target).square()
@@ -210,9 +209,8 @@ class CQLLoss(LossModule):
         keys = self.tensor_keys
         penalty = (read(tensordict, keys.cql_q1_loss) + read(tensordict, keys.cql_q2_loss)).detach() / 2
         loss = -self._alpha_prime * (penalty - self.target_action_gap)
-        return self.reduce_rows(
-            loss, tensordict, reduction="none" if self.reduction == "none" else "mean"
-        ), {}
+        reduction = "none" if self.reduction == "none" else "mean"
+        return self.reduce_rows(loss, tensordict, reduction=reduction), {}
 
     def actor_bc_loss(
         self, tensordict: TensorDictBase, policy: _Policy | None = None

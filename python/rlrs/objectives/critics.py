@@ -13,11 +13,12 @@ from rlrs import _torch
 from rlrs._capture import is_recording
 from rlrs.modules import _direct
 from rlrs.modules._networks import MLP, Conv3dNet, ConvNet, SquashDims
-from rlrs.modules._q_value import QValueModule
+from rlrs.modules._q_value import ENCODINGS, QValueModule, encoding_of
 from rlrs.objectives._networks import frozen
 from rlrs.objectives.batches import gather, output, run
 
 __all__ = [
+    "action_encoding",
     "evaluate",
     "evaluate_each",
     "evaluate_subset",
@@ -168,3 +169,22 @@ def split_greedy(network: Any) -> tuple[Any, QValueModule | None]:
     if len(body) == 1 and only_picks and _torch.is_unhooked(choice):
         return body[0], choice
     return network, None
+
+
+def action_encoding(given: Any, network: Any) -> str:
+    """The encoding that ``chosen_value`` takes: of the name or spec ``given``, or else of a Q network."""
+    if given is not None:
+        candidates = [given]
+    else:
+        modules = network.modules() if isinstance(network, nn.Module) else ()
+        candidates = [getattr(module, name, None) for module in modules for name in ("action_space", "spec")]
+    for space in candidates:
+        if hasattr(space, "keys"):
+            leaves = [(key if isinstance(key, str) else key[-1], key) for key in space.keys(True, True)]
+            space = next((space[key] for name, key in leaves if name == "action"), None)
+        if encoding := encoding_of(space):
+            return encoding
+    raise ValueError(
+        f"Cannot tell how actions are encoded from action_space={given!r} and the value network. "
+        f"Pass a discrete spec or one of {sorted(filter(None, ENCODINGS.values()))} as action_space."
+    )

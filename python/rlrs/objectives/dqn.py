@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from typing import Any
 
 import torch
@@ -11,12 +10,11 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
-from rlrs import data
 from rlrs.modules import QValueActor
 from rlrs.objectives import functional as F
 from rlrs.objectives.batches import TransitionKeys, output, read, run
 from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators
-from rlrs.objectives.critics import evaluate, split_greedy
+from rlrs.objectives.critics import action_encoding, evaluate, split_greedy
 
 __all__ = ["DQNLoss"]
 
@@ -65,7 +63,7 @@ class DQNLoss(LossModule):
             raise ValueError("double_dqn=True needs a target network: pass delay_value=True.")
         super().__init__(loss_function, reduction, use_prioritized_weights)
         self.delay_value, self.double_dqn = delay_value, double_dqn
-        self.action_space = _action_space(action_space, value_network)
+        self.action_space = action_encoding(action_space, value_network)
         if isinstance(value_network, nn.Module) and not hasattr(value_network, "in_keys"):
             value_network = QValueActor(value_network, action_space=self.action_space)
         self.register_network("value_network", value_network, target=delay_value)
@@ -103,43 +101,3 @@ class DQNLoss(LossModule):
         if choice is None or choice.action_space == "mult_one_hot" or choice.out_keys[-1] != key:
             return evaluate(network, key, batch, at_next=True)
         return output(run(body, batch, at_next=True), choice.action_value_key).amax(-1)
-
-
-# The encodings by the class of a spec, subclasses first. A MultiCategorical has none that fits.
-_SPECS = {
-    "MultiOneHot": "mult_one_hot",
-    "OneHot": "one_hot",
-    "MultiCategorical": None,
-    "Binary": "binary",
-    "Categorical": "categorical",
-}
-
-
-def _encoding(space: Any) -> str | None:
-    if isinstance(space, str):
-        names = {name.lower(): each for name, each in _SPECS.items()} | {"multonehot": "mult_one_hot"}
-        return names.get(space.lower().replace("-", "").replace("_", ""))
-    # Whoever has one of TorchRL's specs has imported it.
-    libraries = data, sys.modules.get("torchrl.data", data)
-    for name, encoding in _SPECS.items():
-        if any(isinstance(space, getattr(library, name)) for library in libraries):
-            return encoding
-    return None
-
-
-def _action_space(given: Any, network: Any) -> str:
-    if given is not None:
-        candidates = [given]
-    else:
-        modules = network.modules() if isinstance(network, nn.Module) else ()
-        candidates = [getattr(module, name, None) for module in modules for name in ("action_space", "spec")]
-    for space in candidates:
-        if hasattr(space, "keys"):
-            leaves = [(key if isinstance(key, str) else key[-1], key) for key in space.keys(True, True)]
-            space = next((space[key] for name, key in leaves if name == "action"), None)
-        if encoding := _encoding(space):
-            return encoding
-    raise ValueError(
-        f"Cannot tell how actions are encoded from action_space={given!r} and the value network. "
-        f"Pass a discrete spec or one of {sorted(filter(None, _SPECS.values()))} as action_space."
-    )

@@ -77,9 +77,6 @@ class ReinforceLoss(LossModule):
     def loss_critic(
         self, tensordict: TensorDictBase, acted: TensorDictBase | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The critic's loss for each row, and the share of rows clipped.
-
-        ``acted`` holds the actor's outputs, for a critic that reads its features.
-        """
+        """The critic's loss for each row, and the share of rows clipped. See ``PPOLoss.loss_critic``."""
         value, target, old_value = on_policy.critic_values(self, tensordict, acted)
         return F.state_value_loss(value, target, self.loss_critic_type, old_value, self.clip_value)

@@ -159,6 +159,10 @@ class SACLoss(LossModule):
 
     def alpha_loss(self, log_prob: Tensor) -> Tensor:
         """The temperature's loss for each row."""
+        return self._alpha_loss(log_prob)
+
+    def _alpha_loss(self, log_prob: Tensor) -> Tensor:
+        """The name by which programs written for TorchRL call and override it."""
         return F.temperature_loss(self.log_alpha, log_prob, self.target_entropy)
 
     def qvalue_v1_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:

@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlrs._arguments import require_defaults
-from rlrs.modules.llm._chosen import ChosenTokens
 from rlrs.modules.llm._rows import MOST_ROWS, Padded, is_chat, span
 from rlrs.modules.llm._scores import Exchange, Scores, entropy_of, log_policy_of, log_prob_of
-from rlrs.modules.llm._stopping import record_stops
+from rlrs.modules.llm._stopping import ChosenTokens, record_stops
 
 # Sequences are scored a few rows at a time, so that about this many logits exist at once.
 _LOGITS_AT_ONCE = 2**25
@@ -226,10 +225,8 @@ class CausalLM(TensorDictModuleBase):
                 "that can be generated at once. Ask for fewer at a time."
             )
         width, home = prompt.values.shape[1], prompt.values.device
-        asked = self._setting("max_new_tokens") or max(
-            1, (self.generate_kwargs.get("max_length") or 0) - width
-        )
-        self._require_room(prompt, asked)
+        remaining = max(1, (self.generate_kwargs.get("max_length") or 0) - width)
+        self._require_room(prompt, self._setting("max_new_tokens") or remaining)
         wants_scores = self.return_log_probs or self.return_logits
         beams = (self._setting("num_beams") or 1) > 1
         options = {**self.generate_kwargs, "pad_token_id": self._pad_token, "num_return_sequences": samples}

@@ -179,23 +179,17 @@ class TransformersWrapper(CausalLM):
         if self.return_logits:
             out[(*self._tokens, "logits")] = Padded(scores.logits, response.mask)
         if strings:
-            asked, answers = (
-                read_rows(tensordict, self.input_key),
-                self._decode(response, special_tokens=True),
-            )
+            asked = read_rows(tensordict, self.input_key)
+            answers = self._decode(response, special_tokens=True)
             out[(*self._text, "prompt")] = [asked[i // samples] for i in range(len(answers))]
             out[(*self._text, "response")] = answers
             out[(*self._text, "full")] = [strings[i // samples] + text for i, text in enumerate(answers)]
         return out
 
     def _read_full(self, tensordict: TensorDictBase, key: NestedKey) -> Padded:
-        mask_key = (*self._masks, "all_attention_mask")
-        return read(
-            tensordict,
-            key,
-            mask_key if has(tensordict, mask_key) else self.attention_mask_key,
-            self._infer_mask,
-        )
+        own = (*self._masks, "all_attention_mask")
+        mask_key = own if has(tensordict, own) else self.attention_mask_key
+        return read(tensordict, key, mask_key, self._infer_mask)
 
     def _read_answered(self, tensordict: TensorDictBase, full: Padded) -> torch.Tensor:
         key = (*self._masks, "all_assistant_mask")

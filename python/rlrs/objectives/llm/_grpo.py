@@ -10,7 +10,6 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase
 from torch import Tensor
 
-from rlrs.modules.llm import CausalLM, Exchange
 from rlrs.objectives import functional as F
 from rlrs.objectives.batches import lookup, next_key, read
 from rlrs.objectives.common import LossModule, require_defaults
@@ -52,7 +51,7 @@ def group_relative_advantage(reward: Tensor, group: Tensor | None = None) -> Ten
 
 
 def _require_language_model(name: str, network: Any) -> None:
-    if not isinstance(network, CausalLM):
+    if not (hasattr(network, "exchange") and hasattr(network, "score")):
         raise TypeError(
             f"{name} must come from from_hf_transformers or TransformersWrapper, but got "
             f"{type(network).__name__}."
@@ -168,7 +167,7 @@ class GRPOLoss(LossModule):
             )
         return values.detach().flatten()
 
-    def _advantage(self, tensordict: TensorDictBase, exchange: Exchange) -> Tensor:
+    def _advantage(self, tensordict: TensorDictBase, exchange: Any) -> Tensor:
         keys = self.tensor_keys
         if lookup(tensordict, keys.advantage) is not None:
             return self._per_response(tensordict, keys.advantage)
@@ -182,13 +181,11 @@ class GRPOLoss(LossModule):
         return group_relative_advantage(reward, group)
 
     @torch.no_grad()
-    def _reference_log_probs(self, tensordict: TensorDictBase, exchange: Exchange) -> Tensor:
+    def _reference_log_probs(self, tensordict: TensorDictBase, exchange: Any) -> Tensor:
         if self.reference_network is None:
             return exchange.per_token(tensordict, self.tensor_keys.ref_log_probs)
-        temperature = self.actor_network.temperature
-        return self.reference_network.score(
-            exchange.prompt, exchange.response, temperature=temperature
-        ).log_probs
+        prompt, response, temperature = exchange.prompt, exchange.response, self.actor_network.temperature
+        return self.reference_network.score(prompt, response, temperature=temperature).log_probs
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         actor = self.actor_network

@@ -1,14 +1,6 @@
 """Value estimators: TensorDict modules here, and functions of tensors in :mod:`.functional`."""
 
-from . import functional
-from .advantages import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator, ValueEstimatorBase, VTrace
+from . import advantages, functional
+from .advantages import *  # noqa: F403
 
-__all__ = [
-    "GAE",
-    "TD0Estimator",
-    "TD1Estimator",
-    "TDLambdaEstimator",
-    "VTrace",
-    "ValueEstimatorBase",
-    "functional",
-]
+__all__ = [*advantages.__all__, "functional"]

@@ -9,17 +9,15 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import composite_lp_aggregate, dispatch, set_skip_existing
-from tensordict.utils import NestedKey, unravel_key
+from tensordict.utils import NestedKey, expand_right, unravel_key
 from torch import Tensor
 
 from rlrs._arguments import require_defaults
 from rlrs.modules._base import ScheduledModule
 from rlrs.objectives.batches import lookup
 
-from ._discounts import check_discount
-from ._networks import expand_right, held_out, network_inputs, shifted_values
-
-__all__ = ["ValueEstimatorBase", "entry", "promoted", "standardized"]
+from ._checks import check_discount
+from ._networks import held_out, network_inputs, shifted_values
 
 
 def entry(tensordict: TensorDictBase, key: NestedKey) -> Any:
@@ -113,11 +111,8 @@ class ValueEstimatorBase(ScheduledModule):
     ) -> None:
         super().__init__()
         require_defaults(type(self).__name__, group_key=(group_key, None))
-        for name, key in (
-            ("advantage", advantage_key),
-            ("value_target", value_target_key),
-            ("value", value_key),
-        ):
+        moved = {"advantage": advantage_key, "value_target": value_target_key, "value": value_key}
+        for name, key in moved.items():
             if key is not None:
                 raise NotImplementedError(f"{name}_key is not accepted here. Call set_keys({name}={key!r}).")
         if not isinstance(shifted, bool):
@@ -310,11 +305,6 @@ class ValueEstimatorBase(ScheduledModule):
         if real.numel() == tensordict.numel():
             real = real.reshape(tensordict.batch_size)
         return done | expand_right(~real.bool().roll(-1, dim), done.shape), terminated
-
-    def _next_value(self, tensordict: TensorDictBase, target_params: Any) -> Tensor:
-        if self.value_network is None:
-            return entry(tensordict, ("next", self.tensor_keys.value))
-        return self._call(entry(tensordict, "next").copy(), target_params)
 
     def _run(self, inputs: TensorDictBase, params: Any) -> Tensor:
         """The network's values, under the module's ``skip_existing`` and chunking."""

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-__all__ = ["Operands", "evaluate", "log_depth_scan", "output_count", "trace_ends"]
-
 
 class Operands(NamedTuple):
     """The arguments of one estimate. All tensors have one shape, except that a factor may be 0-dimensional.
@@ -35,8 +33,8 @@ class Operands(NamedTuple):
 Scan = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
-def output_count(kind: str) -> int:
-    return 2 if kind in ("gae", "vtrace") else 1
+def empty_outputs(kind: str, reward: Tensor) -> list[Tensor]:
+    return [reward.new_empty(reward.shape) for _ in range(2 if kind in ("gae", "vtrace") else 1)]
 
 
 def trace_ends(done: Tensor, dim: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.utils import NestedKey
+from tensordict.utils import NestedKey, expand_right
 from torch import Tensor
 
 from rlrs._capture import is_recording
@@ -15,24 +15,15 @@ from rlrs.objectives._networks import frozen
 
 from ._equations import trace_ends
 
-__all__ = ["expand_right", "held_out", "network_inputs", "shifted_values"]
-
-
-def expand_right(tensor: Tensor, shape: torch.Size | list[int]) -> Tensor:
-    """``tensor`` repeated along the trailing dimensions that it lacks."""
-    return tensor.reshape(*tensor.shape, *[1] * (len(shape) - tensor.ndim)).expand(shape)
-
 
 def held_out(network: Any, inputs: TensorDictBase) -> Any:
     """``frozen(network)``; or, if no gradient is wanted for ``inputs``, a context with no graph at all."""
     tracked = torch.is_grad_enabled() and any(
         isinstance(leaf, Tensor) and leaf.requires_grad for leaf in inputs.values(True, True)
     )
-    return (
-        frozen(network)
-        if tracked and isinstance(network, torch.nn.Module)
-        else torch.set_grad_enabled(tracked)
-    )
+    if tracked and isinstance(network, torch.nn.Module):
+        return frozen(network)
+    return torch.set_grad_enabled(tracked)
 
 
 def network_inputs(

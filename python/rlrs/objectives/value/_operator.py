@@ -14,9 +14,7 @@ from torch.compiler import is_compiling
 from rlrs import _capture, _core, _torch
 
 from ._checks import checked
-from ._equations import Operands, evaluate, output_count
-
-__all__ = ["estimate"]
+from ._equations import Operands, empty_outputs, evaluate, log_depth_scan
 
 _library = torch.library.Library("rlrs", "FRAGMENT")
 # A factor is the tensor if one is given, and otherwise its entry in `numbers`.
@@ -82,14 +80,10 @@ def _register(key: str, back_end: Callable[[str, int, Operands], list[Tensor]]) 
     _library.impl("estimate", kernel, key)
 
 
-def _empty_outputs(kind: str, reward: Tensor) -> list[Tensor]:
-    return [reward.new_empty(reward.shape) for _ in range(output_count(kind))]
-
-
 def _on_cpu(kind: str, time_dim: int, operands: Operands) -> list[Tensor]:
     dtype = operands.reward.dtype
     if operands.reward.numel() == 0:
-        return _empty_outputs(kind, operands.reward)
+        return empty_outputs(kind, operands.reward)
     wide = torch.float64 if dtype == torch.float64 else torch.float32
 
     def plain(x: Any) -> Any:
@@ -122,10 +116,6 @@ def _on_cuda(kind: str, time_dim: int, operands: Operands) -> list[Tensor]:
         return launch(kind, time_dim, operands)
 
 
-def _scan(a: Tensor, b: Tensor, ends: Tensor, dim: int) -> Tensor:
-    return _Scan.apply(a, b, ends, dim)
-
-
 class _Scan(torch.autograd.Function):
     """``x[t] = a[t] + b[t] * x[t+1]``, which is the reward-to-go of ``a`` with discounts ``b``."""
 
@@ -142,7 +132,7 @@ class _Scan(torch.autograd.Function):
         (b, ends, x), dim = ctx.saved_tensors, ctx.dim
         # y[t] = grad[t] + b[t-1] * y[t-1]: the same scan, with time reversed. The roll brings the last
         # step, which is an end, to the first.
-        y = _scan(grad.flip(dim), b.roll(1, dim).flip(dim), ends.roll(1, dim).flip(dim), dim).flip(dim)
+        y = _Scan.apply(grad.flip(dim), b.roll(1, dim).flip(dim), ends.roll(1, dim).flip(dim), dim).flip(dim)
         return y, None if x is None else y * torch.where(ends, 0, x.roll(-1, dim)), None, None
 
 
@@ -151,9 +141,7 @@ def _with_autograd(kind: str, time_dim: int, numbers: list[float], *tensors: Ten
     transformed = _torch.is_transforming()
     if transformed or (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)):
         operands = checked(kind, time_dim, _unpack(numbers, tensors))
-        return (
-            evaluate(kind, time_dim, operands) if transformed else evaluate(kind, time_dim, operands, _scan)
-        )
+        return evaluate(kind, time_dim, operands, log_depth_scan if transformed else _Scan.apply)
     with _torch.skip_autograd():
         return _operator(kind, time_dim, numbers, *tensors)
 
@@ -164,7 +152,7 @@ def _in_replays(kind: str, time_dim: int, numbers: list[float], *tensors: Tensor
 
 
 def _fake(kind: str, time_dim: int, numbers: list[float], *tensors: Any) -> list[Tensor]:
-    return _empty_outputs(kind, tensors[3])
+    return empty_outputs(kind, tensors[3])
 
 
 def _batched(

@@ -21,9 +21,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ._equations import Operands, output_count
-
-__all__ = ["kernel", "launch", "plan"]
+from ._equations import Operands, empty_outputs
 
 # Elements that a program holds at once, and programs that fill the largest cards.
 _TILE = 1024
@@ -219,7 +217,7 @@ def plan(
 def launch(kind: str, time_dim: int, operands: Operands, tile: int = _TILE) -> list[Tensor]:
     """Run the kernel on checked operands, on the current device and stream."""
     reward = operands.reward
-    outputs = [reward.new_empty(reward.shape) for _ in range(output_count(kind))]
+    outputs = empty_outputs(kind, reward)
     if reward.numel():
         programs, arguments, constants = plan(kind, time_dim, operands, outputs, tile)
         kernel[(programs,)](*arguments, **constants)

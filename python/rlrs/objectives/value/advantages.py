@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.nn import CompositeDistribution
-from tensordict.utils import NestedKey
+from tensordict.utils import NestedKey, expand_right
 from torch import Tensor
 
 from ._base import ValueEstimatorBase, entry, promoted, standardized
 from ._checks import MismatchError
-from ._networks import expand_right, held_out
+from ._networks import held_out
 from .functional import (
     generalized_advantage_estimate,
     td0_return_estimate,
@@ -51,8 +51,10 @@ class _ReturnEstimator(ValueEstimatorBase):
         if self.average_rewards:
             reward = standardized(reward, self._min_reward_std)
             tensordict.set(reward_key, reward)
-        if next_value is None:
-            next_value = self._next_value(tensordict, target_params)
+        if next_value is None and self.value_network is None:
+            next_value = entry(tensordict, ("next", self.tensor_keys.value))
+        elif next_value is None:
+            next_value = self._call(entry(tensordict, "next").copy(), target_params)
         reward, next_value = promoted(reward, next_value)
         return self._returns(tensordict, self._discount(tensordict, reward), next_value, reward, time_dim)
 
@@ -246,9 +248,8 @@ class GAE(_AdvantageEstimator):
     def _estimate(
         self, tensordict: TensorDictBase, value: Tensor, next_value: Tensor, dim: int
     ) -> tuple[Tensor, Tensor]:
-        reward, value, next_value = promoted(
-            entry(tensordict, ("next", self.tensor_keys.reward)), value, next_value
-        )
+        reward = entry(tensordict, ("next", self.tensor_keys.reward))
+        reward, value, next_value = promoted(reward, value, next_value)
         gamma, lmbda = self._discount(tensordict, reward), self._constant("lmbda", reward)
         done, terminated = self._trace_flags(tensordict, dim)
         if self.auto_reset_env:
@@ -296,13 +297,8 @@ class VTrace(_AdvantageEstimator):
         self.time_dim = time_dim
 
     def _in_keys(self) -> list[NestedKey]:
-        actor = self.actor_network
-        keys = [
-            *super()._in_keys(),
-            self.tensor_keys.sample_log_prob,
-            *actor.in_keys,
-            *actor.dist_sample_keys,
-        ]
+        actor, log_prob_key = self.actor_network, self.tensor_keys.sample_log_prob
+        keys = [*super()._in_keys(), log_prob_key, *actor.in_keys, *actor.dist_sample_keys]
         return list(dict.fromkeys(keys))
 
     def _log_probs(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor]:

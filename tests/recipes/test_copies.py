@@ -170,6 +170,56 @@ def test_a_policy_that_remembers_is_not_played_as_one_that_forgets(key, capsys):
     assert "not saved as data" in one_line(["eval", "run"], 2, capsys)
 
 
+@pytest.mark.parametrize("way", ["copy_", "attribute", "data"])
+def test_state_in_a_buffer_is_played_or_refused_but_never_forgotten(way, capsys):
+    class Smoothing(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(4, 2)
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, step):
+            if way == "copy_":
+                self.calls.copy_(self.calls + 1)
+            else:
+                setattr(*((self, "calls") if way == "attribute" else (self.calls, "data")), self.calls + 1)
+            logits = super().forward(step["observation"]) * self.calls.cos()
+            return step.set("action", logits.argmax(-1))
+
+    options = {"folder": "run", "capture": False, "final_episodes": 2, "progress": False}
+    settings = recipes.RunSettings("CartPole-v1", **options)
+    with recipes.Run(settings, Smoothing()) as run:
+        run.finish()
+    if way == "copy_":
+        assert played(capsys) == returns_of(lambda *_: Smoothing(), settings)
+    else:
+        assert "copy_" in one_line(["eval", "run"], 2, capsys)
+
+
+@pytest.mark.parametrize("other", ["MountainCarContinuous-v0", "CartPole-v1"])
+def test_a_policy_is_not_played_where_observations_or_actions_are_of_another_kind(other, capsys):
+    assert main(quick("ppo", "MountainCar-v0", frames=32)) == 0
+    line = one_line(["eval", "run", "--env", other], 2, capsys)
+    assert "made for {'observation': [2], 'action': 3}" in line
+    assert other in line
+
+
+@pytest.mark.parametrize(
+    "edit", [("gamma: float = 0.98", "gamma = 0.5"), ("@dataclass(frozen=True, kw_only=True)\n", "")]
+)
+def test_a_default_that_dataclasses_would_ignore_is_refused(edit):
+    with pytest.raises(recipes.SettingsError, match="would be ignored"):
+        copy_of("ppo", *edit)["Settings"]("CartPole-v1")
+
+
+def test_an_infinite_setting_survives_a_resume():
+    copy = copy_of("ppo", "    envs: int", "    limit: float | None = float('inf')\n    envs: int")
+    found = []
+    train = lambda settings: found.append(settings.limit) or copy["train"](settings)  # noqa: E731
+    for more in ([], ["--resume"]):
+        assert recipes.command(copy["Settings"], train, [*quick("ppo", frames=32)[2:], *more]) == 0
+    assert found == [float("inf")] * 2
+
+
 def test_settings_may_be_renamed_and_annotated_at_once(capsys):
     copy = copy_of(
         "ppo",

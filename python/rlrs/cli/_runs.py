@@ -8,12 +8,15 @@ import importlib
 import math
 import sys
 from argparse import Namespace
+from typing import Any
 
 import torch
+from torch import nn
 
 from rlrs.recipes import DivergedError, RunSettings, SettingsError, _folder, command, make_env
 from rlrs.recipes._command import exit_status, summary
 from rlrs.recipes._divergence import has_diverged
+from rlrs.recipes._environments import interface
 from rlrs.recipes._evaluation import Player, check_episodes, mean_and_std
 from rlrs.recipes._operations import Operations
 from rlrs.recipes._settings import kinds_of
@@ -26,35 +29,42 @@ def train(algorithm: str, arguments: list[str]) -> int:
     return command(recipe.Settings, recipe.train, arguments, prog=f"rlrs train {algorithm}")
 
 
-def _trained(given: Namespace, ours: tuple[str, ...]) -> tuple[RunSettings, torch.nn.Module]:
-    """A run's settings and its policy. No code is run that the folder holds."""
-    folder, path = given.run, given.run / "network.pt"
-    algorithm, saved = _folder.read_settings(folder)
-    if not (folder / "policy.pt").exists():
-        raise SettingsError(f"The run in {str(folder)!r} has saved no policy yet. Continue it with --resume.")
-    if path.exists():
-        with _folder.loaded(path) as network:
-            if "obstacle" in network:
-                raise SettingsError(
-                    f"The policy is not saved as data, since {network['obstacle']}. {_IN_PYTHON}"
-                )
-            own = set(network["settings"]) - kinds_of(RunSettings).keys()
-        recipe, saved = None, {name: value for name, value in saved.items() if name not in own}
-    elif _folder.is_first_format(folder) and algorithm in ours:
-        recipe = importlib.import_module(f"rlrs.recipes.{algorithm}")
-    else:
-        raise SettingsError(f"{str(path)!r} is missing. The recipe's --resume writes it again. {_IN_PYTHON}")
-    settings = _folder.as_settings(recipe.Settings if recipe else RunSettings, saved, folder)
-    env = given.env or settings.env
-    settings = dataclasses.replace(settings, env=env, device=given.device, seed=given.seed)
-    if recipe:
-        with contextlib.closing(make_env(env)) as example:
-            policy = recipe.make_policy(settings, example)
-    with _folder.loaded(folder / "policy.pt") as weights:
-        if not recipe:
-            return settings, Operations(network, weights, settings.device)
+def _settings(kind: type[RunSettings], saved: dict[str, Any], given: Namespace) -> RunSettings:
+    settings = _folder.as_settings(kind, saved, given.run)
+    return dataclasses.replace(settings, env=given.env or settings.env, device=given.device, seed=given.seed)
+
+
+def _rebuilt(given: Namespace, saved: dict[str, Any]) -> tuple[RunSettings, nn.Module]:
+    """A run of the first release has no network.pt: only its algorithm's name says what its policy is."""
+    recipe = importlib.import_module(f"rlrs.recipes.{saved['algorithm']}")
+    settings = _settings(recipe.Settings, saved, given)
+    with contextlib.closing(make_env(settings.env)) as env:
+        policy = recipe.make_policy(settings, env)
+    with _folder.loaded(given.run / "policy.pt") as weights:
         policy.load_state_dict(weights)
     return settings, policy
+
+
+def _trained(given: Namespace, ours: tuple[str, ...]) -> tuple[RunSettings, nn.Module]:
+    """A run's settings and its policy. No code is run that the folder holds."""
+    folder, path = given.run, given.run / "network.pt"
+    saved = _folder.read_settings(folder)
+    if not (folder / "policy.pt").exists():
+        raise SettingsError(f"The run in {str(folder)!r} has saved no policy yet. Continue it with --resume.")
+    if not path.exists():
+        if "run_format" not in saved and saved["algorithm"] in ours:
+            return _rebuilt(given, saved)
+        raise SettingsError(f"{str(path)!r} is missing. The recipe's --resume writes it again. {_IN_PYTHON}")
+    with _folder.loaded(path) as network:
+        if "obstacle" in network:
+            raise SettingsError(f"The policy is not saved as data, since {network['obstacle']}. {_IN_PYTHON}")
+        own, made_for = set(network["settings"]) - kinds_of(RunSettings).keys(), network["interface"]
+    settings = _settings(RunSettings, {name: v for name, v in saved.items() if name not in own}, given)
+    with contextlib.closing(make_env(settings.env)) as env:
+        if (found := interface(env)) != made_for:
+            raise SettingsError(f"The policy was made for {made_for}, but {settings.env!r} has {found}.")
+    with _folder.loaded(folder / "policy.pt") as weights:
+        return settings, Operations(network, weights, settings.device)
 
 
 def _returns(given: Namespace, ours: tuple[str, ...]) -> torch.Tensor:

@@ -10,17 +10,14 @@ from typing import Any
 
 from rlrs._core import Table
 
-__all__ = ["inspect", "verify"]
-
 
 def _look(directory: Path, method: Callable[[Table], str], json: bool) -> dict[str, Any] | None:
     try:
         return loads(method(Table.open(directory, False)[0]))
     except (MemoryError, OSError, RuntimeError, ValueError) as error:
         message = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-        print(
-            dumps({"error": message}) if json else f"rlrs: {message}", file=sys.stdout if json else sys.stderr
-        )
+        line = dumps({"error": message}) if json else f"rlrs: {message}"
+        print(line, file=sys.stdout if json else sys.stderr)
         return None
 
 

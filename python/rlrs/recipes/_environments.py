@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -34,16 +35,17 @@ from rlrs.recipes._settings import MOST_COPIES, SettingsError
 STACKED_FRAMES = 4
 
 
-def _gymnasium(name: str) -> gymnasium.Env:
+def _gymnasium(name: str, finite: bool) -> gymnasium.Env:
     env = gymnasium.make(name)
     space = env.observation_space
-    if isinstance(space, Box) and space.dtype == np.uint8 and space.shape[2:] == (3,):
-        return env
     if not space.is_np_flattenable:
         raise SettingsError(f"The observations of {name!r} do not fit in a vector, which the recipes need.")
-    if not (isinstance(space, Box) and len(space.shape) == 1):
+    is_image = isinstance(space, Box) and space.dtype == np.uint8 and space.shape[2:] == (3,)
+    if not (is_image or (isinstance(space, Box) and len(space.shape) == 1)):
         env = FlattenObservation(env)
-    return env if env.observation_space.dtype == np.float32 else DtypeObservation(env, np.float32)
+    if not (is_image or env.observation_space.dtype == np.float32):
+        env = DtypeObservation(env, np.float32)
+    return FiniteSteps(env, name) if finite else env
 
 
 def _dm_control(name: str) -> EnvBase:
@@ -53,16 +55,12 @@ def _dm_control(name: str) -> EnvBase:
     return TransformedEnv(env, Compose(joined, DoubleToFloat(in_keys_inv=["action"])))
 
 
-def _finite_gymnasium(name: str) -> gymnasium.Env:
-    return FiniteSteps(_gymnasium(name), name)
-
-
 def _simulator(name: str, copies: int, finite: bool) -> EnvBase:
     if name.startswith("dm_control/"):
         return SerialEnv(copies, functools.partial(_dm_control, name)) if copies else _dm_control(name)
     if name.startswith("ALE/"):
         return GymEnv(name, num_envs=copies, frame_skip=4, categorical_action_encoding=True)
-    make = functools.partial(_finite_gymnasium if finite else _gymnasium, name)
+    make = functools.partial(_gymnasium, name, finite)
     return GymWrapper(InTurn(make, copies) if copies else make(), True)
 
 
@@ -83,9 +81,8 @@ def make_env(name: str, copies: int = 0, *, finite: bool = False) -> EnvBase:
     except DivergedError:
         raise
     except (gymnasium.error.Error, ImportError, ValueError) as error:
-        raise SettingsError(
-            f"Cannot make the environment {name!r}: {' '.join(str(error).split())}"
-        ) from error
+        reason = " ".join(str(error).split())
+        raise SettingsError(f"Cannot make the environment {name!r}: {reason}") from error
     if "pixels" in env.observation_spec:
         grey = ToTensorImage(from_int=False, dtype=torch.uint8), GrayScale()
         env = TransformedEnv(env, Compose(*grey, Resize(84), CatFrames(STACKED_FRAMES, dim=-3)))
@@ -97,6 +94,15 @@ def observation_size(env: EnvBase) -> int:
     if "observation" not in env.observation_spec:
         raise SettingsError("This environment's observations are images, and only dqn takes those.")
     return env.observation_spec["observation"].shape[-1]
+
+
+def interface(env: EnvBase) -> dict[str, Any]:
+    """What a policy for ``env`` is built from, as plain data."""
+    found = {key: list(spec.shape) for key, spec in env.observation_spec.items(True, True)}
+    for key, spec in env.full_action_spec.items(True, True):
+        bounds = [spec.space.low.tolist(), spec.space.high.tolist()] if isinstance(spec, Bounded) else None
+        found[key] = bounds or (spec.space.n if type(spec) is Categorical else list(spec.shape))
+    return found
 
 
 def _unsuited(env: EnvBase, wanted: str) -> SettingsError:
@@ -114,13 +120,9 @@ def _unsuited(env: EnvBase, wanted: str) -> SettingsError:
     return SettingsError(f"This algorithm needs {wanted}, but the environment's actions {got}.")
 
 
-def _is_bounded_vector(spec: object) -> bool:
-    return (
-        isinstance(spec, Bounded)
-        and spec.ndim == 1
-        and spec.dtype.is_floating_point
-        and bool((spec.space.high - spec.space.low).isfinite().all())
-    )
+def _is_bounded_vector(spec: Any) -> bool:
+    is_vector = isinstance(spec, Bounded) and spec.ndim == 1 and spec.dtype.is_floating_point
+    return is_vector and bool((spec.space.high - spec.space.low).isfinite().all())
 
 
 def action_count(env: EnvBase) -> int:

@@ -59,11 +59,9 @@ class Player:
 
     def play(self, env: str, episodes: int, seed: int, max_steps: int) -> Tensor:
         check_episodes(episodes, seed, max_steps)
+        groups = [(min(_SIDE_BY_SIDE, episodes - i), seed + i) for i in range(0, episodes, _SIDE_BY_SIDE)]
         with set_exploration_type(ExplorationType.DETERMINISTIC):
-            starts = range(0, episodes, _SIDE_BY_SIDE)
-            return torch.cat(
-                [self._play(env, min(_SIDE_BY_SIDE, episodes - i), seed + i, max_steps) for i in starts]
-            )
+            return torch.cat([self._play(env, size, first_seed, max_steps) for size, first_seed in groups])
 
 
 def evaluate(

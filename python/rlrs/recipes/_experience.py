@@ -50,7 +50,7 @@ def open_table(run: Run, **options: Any) -> Any:
     It gives n-step rows, at the settings' ``samples_per_frame``. ``options`` go to a new
     ``TensorDictReplayBuffer``.
     """
-    settings, path = _replay_settings(run), run.folder / "replay"
+    settings, device, path = _replay_settings(run), run.settings.device, run.folder / "replay"
     # Room for every actor to write one batch while the learner works through the last.
     slack = settings.samples_per_frame * settings.frames_per_batch * settings.actors
     limiter = RateLimiter(settings.samples_per_frame, settings.random_frames, slack)
@@ -61,11 +61,9 @@ def open_table(run: Run, **options: Any) -> Any:
     try:
         if not _folder.has_rows(path):
             # A kill may have left a table that does not say yet how to link and draw its rows.
-            storage = LazyMemmapStorage(
-                settings.capacity, scratch_dir=path, device=settings.device, existsok=True
-            )
+            storage = LazyMemmapStorage(settings.capacity, scratch_dir=path, device=device, existsok=True)
             return TensorDictReplayBuffer(storage=storage, **ours, **options)
-        table = rlrs.open(path, device=settings.device, **ours)
+        table = rlrs.open(path, device=device, **ours)
     except RuntimeError as error:
         raise SettingsError(f"Cannot use {str(path)!r}. {error}") from error
     except DamagedTableError as error:

@@ -9,7 +9,6 @@ import fcntl
 import io
 import itertools
 import json
-import math
 import os
 import re
 import zipfile
@@ -54,22 +53,9 @@ def save(path: Path, state: Any) -> None:
     replace(path, content.getbuffer())
 
 
-def as_json(values: dict[str, Any], indent: int | None = None) -> str:
+def as_json(figures: dict[str, Any], indent: int | None = None) -> str:
     """JSON, with ``null`` for the numbers that it cannot spell."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, (list, tuple)):
-            return list(map(plain, value))
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    def text(value: Any) -> str:
-        if not isinstance(value, Path):
-            raise SettingsError(
-                f"JSON cannot hold {value!r}. Make that setting a number, a string or a tuple."
-            )
-        return str(value)
-
-    return json.dumps({name: plain(v) for name, v in values.items()}, indent=indent, default=text)
+    return json.dumps(json.loads(json.dumps(figures), parse_constant=lambda _: None), indent=indent)
 
 
 def has_rows(directory: Path) -> bool:
@@ -113,59 +99,54 @@ def find(settings: RunSettings) -> Path:
     return numbered[max(numbered)]
 
 
+def _path_as_text(value: Any) -> str:
+    if not isinstance(value, Path):
+        raise SettingsError(f"JSON cannot hold {value!r}. Make that setting a number, a string or a tuple.")
+    return str(value)
+
+
 def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
 
-def _settings_file(folder: Path) -> dict[str, Any]:
+def _damaged(folder: Path, how: str) -> SettingsError:
+    return SettingsError(f"The settings.json in {str(folder)!r} is damaged{how}.")
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """The settings, with the ``algorithm`` and, unless the first release wrote them, the ``run_format``."""
     try:
         saved = json.loads((folder / "settings.json").read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         raise SettingsError(f"{str(folder)!r} is not a run's folder: it has no settings.json.") from None
     except (RecursionError, ValueError) as error:
-        raise SettingsError(f"The settings.json in {str(folder)!r} is damaged: {error}.") from error
+        raise _damaged(folder, f": {error}") from error
     if not (isinstance(saved, dict) and "algorithm" in saved):
-        raise SettingsError(f"The settings.json in {str(folder)!r} is damaged: it names no algorithm.")
-    return saved
-
-
-def is_first_format(folder: Path) -> bool:
-    """Such a run has no network.pt: only its algorithm's name says what its policy is."""
-    return "run_format" not in _settings_file(folder)
-
-
-def read_settings(folder: Path) -> tuple[str, dict[str, Any]]:
-    """The algorithm's name, and the arguments of its ``Settings``."""
-    saved = _with_tuples(_settings_file(folder))
-    saved.pop("run_format", None)
-    return saved.pop("algorithm"), saved
+        raise _damaged(folder, ": it names no algorithm")
+    return _with_tuples(saved)
 
 
 def as_settings(kind: Any, saved: dict[str, Any], folder: Path) -> Any:
     """The ``saved`` settings as a ``kind``, on the CPU: this machine may lack the run's device."""
-    file = f"The settings.json in {str(folder)!r}"
+    saved = {name: value for name, value in saved.items() if name not in ("algorithm", "run_format")}
     if unknown := sorted(saved.keys() - kinds_of(kind).keys()):
-        raise SettingsError(
-            f"{file} is damaged, or another recipe's: this one has no setting {unknown[0]!r}."
-        )
+        raise _damaged(folder, f", or another recipe's: this one has no setting {unknown[0]!r}")
     try:
         return kind(**saved | {"folder": folder, "device": "cpu"})
     except (SettingsError, TypeError) as error:
-        raise SettingsError(
-            f"{file} is damaged: {str(error).split('__init__() ')[-1].rstrip('.')}."
-        ) from error
+        raise _damaged(folder, f": {str(error).split('__init__() ')[-1].rstrip('.')}") from error
 
 
 def write_settings(folder: Path, settings: RunSettings) -> None:
     saved = {name: v for name, v in dataclasses.asdict(settings).items() if name not in _NOT_SAVED}
     saved = {"algorithm": settings.algorithm, "run_format": 2, **saved}
-    replace(folder / "settings.json", as_json(saved, 2).encode())
+    replace(folder / "settings.json", json.dumps(saved, indent=2, default=_path_as_text).encode())
 
 
 def kept(settings: RunSettings) -> dict[str, Any]:
     """The settings that a resumed run must keep, as ``read_settings`` gives them."""
     values = {name: getattr(settings, name) for name in ("algorithm", *settings.kept_on_resume)}
-    return _with_tuples(json.loads(as_json(values)))
+    return _with_tuples(json.loads(json.dumps(values, default=_path_as_text)))
 
 
 def _check_usable(folder: Path, settings: RunSettings) -> None:
@@ -174,8 +155,7 @@ def _check_usable(folder: Path, settings: RunSettings) -> None:
     if not settings.resume:
         way_out = "Add --resume, or choose" if (folder / "settings.json").exists() else "Choose"
         raise SettingsError(f"{str(folder)!r} is not empty. {way_out} another --folder.")
-    algorithm, saved = read_settings(folder)
-    saved["algorithm"] = algorithm
+    saved = read_settings(folder)
     for name, value in kept(settings).items():
         if saved.get(name) != value:
             raise SettingsError(

@@ -116,9 +116,12 @@ def _outputs(policy: nn.Module, step: TensorDictBase) -> dict[str, Tensor]:
 
 def _recording(policy: nn.Module, step: TensorDictBase) -> tuple[Any, dict[str, Tensor]]:
     inputs = {f"input {key}": each for key, each in step.items()}
-    recorder = _Recorder(_tensors(policy.state_dict(keep_vars=True)) | inputs)
+    weights = _tensors(policy.state_dict(keep_vars=True))
+    recorder, addresses = _Recorder(weights | inputs), [each.data_ptr() for each in weights.values()]
     with aside(), _NoReads(), recorder:
         outputs = _outputs(policy, step)
+    if [each.data_ptr() for each in _tensors(policy.state_dict()).values()] != addresses:
+        raise ValueError("it assigns a new tensor to a buffer, rather than write into it with copy_")
     if nested := outputs.keys() - _tensors(outputs).keys():
         raise ValueError(f"it writes {nested.pop()!r}, which is no tensor")
     return [recorder.steps, tree_map(recorder.plain, outputs)], recorder.constants
@@ -185,9 +188,8 @@ def record(policy: nn.Module, observations: TensorDictBase) -> dict[str, Any]:
         recorded = {"programs": [small, large], "constants": constants}
         recorded["shapes"] = {name: each.shape for name, each in _tensors(policy.state_dict()).items()}
         recorded["learned"] = [name for name, _ in policy.named_parameters()]
-        repeats = (
-            len(tree_leaves(small)) == len(tree_leaves(large)) and _resized(small, large, _ROWS + 1) == large
-        )
+        is_alike = len(tree_leaves(small)) == len(tree_leaves(large))
+        repeats = is_alike and _resized(small, large, _ROWS + 1) == large
         repeats = repeats and all(map(torch.equal, constants.values(), again.values()))
         if not (repeats and agrees(recorded, policy, observations)):
             raise ValueError("it remembers earlier steps, or does something else at each call")

@@ -22,7 +22,7 @@ from tqdm import tqdm
 import rlrs
 from rlrs.recipes import _folder, _operations
 from rlrs.recipes._divergence import DivergedError, has_diverged
-from rlrs.recipes._environments import make_env
+from rlrs.recipes._environments import interface, make_env
 from rlrs.recipes._evaluation import Player, mean_and_std
 from rlrs.recipes._settings import RunSettings, SettingsError, kinds_of
 from rlrs.record.loggers import get_logger
@@ -95,7 +95,8 @@ class Run:
             self._logger = get_logger(settings.logger, str(self.folder), self.folder.resolve().name)
             if self._logger is not None:
                 stack.callback(self._logger.close)
-                self._logger.log_hparams(_folder.read_settings(self.folder)[1])
+                saved, names = _folder.read_settings(self.folder), kinds_of(settings)
+                self._logger.log_hparams({name: value for name, value in saved.items() if name in names})
             self._bar = tqdm(
                 desc=f"{settings.algorithm} {settings.env}",
                 total=settings.frames,
@@ -223,23 +224,24 @@ class Run:
             self._logger.log_metrics(self._rows[-1], step=self.frames)
 
     @functools.cached_property
-    def _observations(self) -> Any:
-        """A few that the environment gives, on which the policy is recorded and compared."""
+    def _example(self) -> tuple[dict[str, Any], Any]:
+        """The environment's interface, and a few observations to record and compare the policy on."""
         with _operations.aside(), contextlib.closing(make_env(self.settings.env)) as env:
             env.set_seed(0)
-            steps = env.rollout(16, break_when_any_done=False)
-            return steps.exclude("next", *env.action_keys).rename(None).to(self.settings.device)
+            steps = env.rollout(16, break_when_any_done=False).exclude("next", *env.action_keys)
+            return interface(env), steps.rename(None).to(self.settings.device)
 
     def _save_network(self) -> None:
-        recorded = _operations.record(self._policy, self._observations)
-        _folder.save(self.folder / "network.pt", recorded | {"settings": list(kinds_of(self.settings))})
+        made_for, observations = self._example
+        about = {"settings": list(kinds_of(self.settings)), "interface": made_for}
+        _folder.save(self.folder / "network.pt", _operations.record(self._policy, observations) | about)
 
     def _check_network(self) -> None:
         """The best weights must not pass to another network, as they would if the recipe was edited."""
         if not (path := self.folder / "network.pt").exists():
             return self._save_network()
         with _folder.loaded(path) as saved:
-            if "obstacle" not in saved and not _operations.agrees(saved, self._policy, self._observations):
+            if "obstacle" not in saved and not _operations.agrees(saved, self._policy, self._example[1]):
                 raise SettingsError(
                     f"This recipe's policy is not the network in {str(path)!r}. Resume with the recipe that "
                     "trained it, or delete that file to go on with this one."
@@ -259,10 +261,8 @@ class Run:
     def finish(self) -> Result:
         """Stop the actors, give the policy its best weights, and evaluate it on new episodes."""
         self.workers.close()
-        saved = self._rows and (self.folder / "policy.pt").exists()
-        if saved and (
-            self.solved or (self._saved_frames, self._rows[-1]["updates"]) == (self.frames, self.updates)
-        ):
+        is_current = self._saved_frames == self.frames and self._rows[-1]["updates"] == self.updates
+        if (self.solved or is_current) and self._rows and (self.folder / "policy.pt").exists():
             # A kill may have come between the checkpoint and the metrics.
             _folder.write_metrics(self.folder, self._rows)
         else:

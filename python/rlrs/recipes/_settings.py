@@ -6,8 +6,8 @@ import math
 import numbers
 import re
 import sys
-from dataclasses import dataclass, field, fields
-from inspect import formatannotation
+from dataclasses import MISSING, dataclass, field, fields
+from inspect import formatannotation, ismemberdescriptor
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -50,9 +50,7 @@ def _plain(name: str, kind: str, value: Any) -> Any:
 
 def kinds_of(settings: Any) -> dict[str, str]:
     """Each setting's annotation as text, whether or not its file postpones annotations."""
-    texts = {
-        f.name: f.type if isinstance(f.type, str) else formatannotation(f.type) for f in fields(settings)
-    }
+    texts = {f.name: f.type if type(f.type) is str else formatannotation(f.type) for f in fields(settings)}
     return {name: re.sub(r"pathlib[\w.]*\.", "", text) for name, text in texts.items()}
 
 
@@ -129,6 +127,13 @@ class RunSettings:
                     raise SettingsError(f"{name} must be {span}, but got {value}.")
 
     def __post_init__(self) -> None:
+        for each in fields(self):
+            written = getattr(type(self), each.name, MISSING)
+            if not (each.default is MISSING or written is each.default or ismemberdescriptor(written)):
+                raise SettingsError(
+                    f"{type(self).__name__} sets {each.name}, but that would be ignored. Annotate it, as in "
+                    "`lr: float = 3e-4`, and decorate the class with @dataclass(frozen=True, kw_only=True)."
+                )
         for name, kind in kinds_of(self).items():
             object.__setattr__(self, name, _plain(name, kind, getattr(self, name)))
         self.require(0, 2**32 - 1, "seed")

@@ -81,7 +81,8 @@ def assume_constant_result(function: Any) -> Any:
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
 _knows_modules = _has(nn.Module(), *HOOKS, *MEMBERS, "_compiled_call_impl")
-_global_hooks = [_member(f"nn.modules.module._global{name}", {None: None}) for name in HOOKS[:2]]
+_global_hooks = [_member(f"nn.modules.module._global{name}", {None: None}) for name in HOOKS]
+_NO_HOOKS: Any = {name: {} for name in HOOKS}.items()
 
 
 def _own(listing: Callable[..., Any]) -> dict[str, Any]:
@@ -115,18 +116,14 @@ def forward_hooks(module: nn.Module) -> list[Any]:
     """What a call of ``module`` runs beside or in place of ``forward``. None stands for anything at all."""
     if not _knows_modules:
         return [None]
-    tables = (*_global_hooks, module._forward_pre_hooks, module._forward_hooks)
+    tables = (*_global_hooks[:2], module._forward_pre_hooks, module._forward_hooks)
     compiled = [] if module._compiled_call_impl is None else [module._compiled_call_impl]
     return [hook for table in tables for hook in table.values()] + compiled
 
 
-_EVERY_GLOBAL_HOOK = [_member(f"nn.modules.module._global{name}", {None: None}) for name in HOOKS]
-_NO_HOOKS: Any = {name: {} for name in HOOKS}.items()
-
-
 def has_global_hooks() -> bool:
     """Whether a hook, forward or backward, may be registered for all modules."""
-    return any(_EVERY_GLOBAL_HOOK)
+    return any(_global_hooks)
 
 
 def is_unhooked(module: Any) -> bool:
@@ -208,6 +205,8 @@ is_transformed = _member("_C._functorch.is_functorch_wrapped_tensor")
 ASSERT, ALL_TRUE, ITEM = (
     _member(f"ops.aten.{name}.default") for name in ("_assert_async", "_is_all_true", "_local_scalar_dense")
 )
+#: The same for all handles of one generator; an operator's schema.
+generator_key, schema_of = attrgetter("_cdata"), attrgetter("_schema")
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _has(Tensor, *TENSOR_HOOKS)
 _has(torch, "UntypedStorage._cdata", "Generator._cdata", "_C.DispatchKey", "ops.aten.add.Tensor._schema")
@@ -221,10 +220,6 @@ def state_initializer(optimizer_class: Any) -> Any:
 def storage_key(tensor: Tensor) -> int:
     """The same for all views of one storage, and no other's while a ``StorageWeakRef`` to it lives."""
     return tensor.untyped_storage()._cdata
-
-
-def generator_key(generator: Any) -> int:
-    return generator._cdata
 
 
 def is_spent(tensor: Tensor) -> bool:
@@ -243,10 +238,6 @@ def is_spent(tensor: Tensor) -> bool:
         except RuntimeError:
             return True
     return False
-
-
-def schema_of(func: Any) -> Any:
-    return func._schema
 
 
 def is_composite(func: Any) -> bool:

@@ -10,13 +10,5 @@ from rlrs._capture._expansions import expand_as, linear_scan
 from rlrs._capture._recorder import call_at_each_replay, is_recording
 from rlrs._capture._trace import CaptureError
 
-__all__ = [
-    "CaptureError",
-    "CaptureWarning",
-    "Captured",
-    "call_at_each_replay",
-    "capture",
-    "expand_as",
-    "is_recording",
-    "linear_scan",
-]
+__all__ = ["CaptureError", "CaptureWarning", "Captured", "capture"]
+__all__ += ["call_at_each_replay", "expand_as", "is_recording", "linear_scan"]

@@ -5,44 +5,30 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
-import types
 from collections.abc import Callable, Sequence
+from types import MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from tensordict import TensorDict, is_tensor_collection, is_tensorclass
 from torch import Tensor, nn
 
+from rlrs._capture._objects import CONSTANTS
 from rlrs._capture._trace import Unreplayable
 from rlrs._tensordict import entries, make, metadata_of
 
-_CONSTANTS = (
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    type(None),
-    enum.Enum,
-    np.generic,
-    range,
-    torch.dtype,
-    torch.device,
-)
+_CONSTANTS: Any = (*CONSTANTS, enum.Enum, np.generic, range)
+_ARRAYS = (Tensor, np.ndarray)
 _DICTS = (dict, collections.OrderedDict)
 
 
 def _is_record(value: Any) -> bool:
     """Whether it is a dataclass of tensors. Other objects are taken to be the same ones from call to call."""
-    if not (dataclasses.is_dataclass(value) or type(value) is types.SimpleNamespace) or isinstance(
-        value, type
-    ):
+    if isinstance(value, type) or not (dataclasses.is_dataclass(value) or type(value) is SimpleNamespace):
         return False
     fields = getattr(value, "__dict__", {}).values()
-    return is_tensorclass(value) or (
-        bool(fields) and all(isinstance(each, (Tensor, TensorDict)) for each in fields)
-    )
+    are_tensors = bool(fields) and all(isinstance(each, (Tensor, TensorDict)) for each in fields)
+    return are_tensors or is_tensorclass(value)
 
 
 def _entries(container: Any) -> dict[Any, Any]:
@@ -91,20 +77,15 @@ class Arguments:
                 self._add(parts.values())
             elif kind is slice:
                 self._add((value.start, value.stop, value.step))
-            elif isinstance(value, (Tensor, np.ndarray)) or (
-                is_tensor_collection(value) and not callable(value)
-            ):
-                raise Unreplayable(
-                    f"it is given a {kind.__name__}, where it needs a plain tensor or TensorDict"
-                )
+            elif isinstance(value, _ARRAYS) or (is_tensor_collection(value) and not callable(value)):
+                name = kind.__name__
+                raise Unreplayable(f"it is given a {name}, where it needs a plain tensor or TensorDict")
             else:
                 self.objects.append(value)
-                key.append((id(value.__self__), value.__func__) if kind is types.MethodType else id(value))
+                key.append((id(value.__self__), value.__func__) if kind is MethodType else id(value))
 
     def snapshot(self) -> list[tuple[dict[Any, Any], Any]]:
-        return [
-            (dict(_entries(each)), type(each) is TensorDict and metadata_of(each)) for each in self.containers
-        ]
+        return [(dict(_entries(x)), type(x) is TensorDict and metadata_of(x)) for x in self.containers]
 
 
 class Container(NamedTuple):
@@ -135,13 +116,11 @@ class Templates:
     Args:
         arguments: The call's.
         place: Gives a tensor's place among a replay's values.
-        outlives: Whether an object was there before the call, so that each call returns that very one.
+        known: The objects that were there before the call, by id, so that each call returns that very one.
     """
 
-    def __init__(
-        self, arguments: Arguments, place: Callable[[Tensor], int], outlives: Callable[[Any], bool]
-    ) -> None:
-        self._containers, self._place, self._outlives = arguments.containers, place, outlives
+    def __init__(self, arguments: Arguments, place: Callable[[Tensor], int], known: dict[int, Any]) -> None:
+        self._containers, self._place, self._known = arguments.containers, place, known
         self._numbers = {id(container): number for number, container in enumerate(self._containers)}
 
     def of(self, value: Any) -> Template:
@@ -150,11 +129,7 @@ class Templates:
             return self._place(value)
         if id(value) in self._numbers:
             return Container(self._numbers[id(value)])
-        if (
-            isinstance(value, _CONSTANTS)
-            or kind is torch.Size
-            or (self._outlives(value) and kind is not tuple)
-        ):
+        if isinstance(value, _CONSTANTS) or (id(value) in self._known and kind is not tuple):
             return Constant(value)
         if isinstance(value, tuple):
             return Built(kind, {index: self.of(item) for index, item in enumerate(value)})
@@ -168,13 +143,11 @@ class Templates:
         for number, (container, (old, metadata)) in enumerate(zip(self._containers, before, strict=True)):
             new = _entries(container)
             found: list[Edit] = [(number, key, None) for key in old if key not in new]
-            found += [
-                (number, key, self.of(v)) for key, v in new.items() if key not in old or old[key] is not v
-            ]
+            put = [key for key, value in new.items() if key not in old or old[key] is not value]
+            found += [(number, key, self.of(new[key])) for key in put]
             if (found and type(container) is list) or (metadata and metadata != metadata_of(container)):
-                raise Unreplayable(
-                    f"it changes a {type(container).__name__} that it is given, beyond its entries"
-                )
+                name = type(container).__name__
+                raise Unreplayable(f"it changes a {name} that it is given, beyond its entries")
             edits += found
         return edits
 

@@ -44,20 +44,15 @@ class Chain:
         return (self.variable or "(...)") + "".join(steps)
 
 
-def _is_call(instruction: dis.Instruction) -> bool:
-    return "CALL" in instruction.opname
-
-
 def _ends_argument(following: list[dis.Instruction]) -> bool:
     """Whether a constant before these is a whole argument: the last, or the last but a default."""
-    return _is_call(following[0]) or (following[0].opname.startswith("LOAD_") and _is_call(following[1]))
+    first, second = following[0].opname, following[1].opname
+    return "CALL" in first or (first.startswith("LOAD_") and "CALL" in second)
 
 
 def _is_subscript(instruction: dis.Instruction) -> bool:
-    return instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == (
-        "BINARY_OP",
-        "[]",
-    )
+    name = instruction.opname
+    return name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,6 +10,7 @@ import sys
 import threading
 import types
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -20,17 +21,13 @@ from rlrs import _torch
 from rlrs._capture._arguments import Arguments
 from rlrs._capture._observation import Observation, modes
 from rlrs._capture._recording import Recording
-from rlrs._capture._report import Report, report
 from rlrs._capture._trace import CaptureError, Rerun, Stale, Unreplayable
 from rlrs._core import layouts
 
-#: The kinds of arguments that one function is recorded for, and the states that each kind keeps a recording
-#: of.
-MOST_SIGNATURES = 32
-MOST_VARIANTS = 8
+#: The kinds of arguments that one function is recorded for, and the states that each kind is recorded in.
+MOST_SIGNATURES, MOST_VARIANTS = 32, 8
 # Recording is slower than running eagerly, so it has to be earned. A kind of arguments starts with this much
-# credit. A recording costs one, or more if the one before was never replayed; this many replays give one
-# back.
+# credit. A recording costs one, or more if the one before was never replayed; this many replays earn one.
 _CREDIT, _WASTED, _REPLAYS = 32, 4, 16
 # The first calls may set things up. A function that changes Python's state in this many in a row always will.
 _UNSETTLED = 4
@@ -51,6 +48,19 @@ class CaptureWarning(UserWarning):
     """A captured function cannot be replayed, and runs eagerly."""
 
     __module__ = "rlrs"
+
+
+class Report(str):
+    """Text, with its main figures as attributes."""
+
+    calls: int
+    replays: int
+    #: How many have been made, those that were dropped since included.
+    recordings: int
+    #: The operators that replays call in torch, and how often in one replay of each recording.
+    in_torch: dict[str, int]
+    #: Why calls ran eagerly.
+    refusals: list[str]
 
 
 @dataclasses.dataclass
@@ -103,19 +113,23 @@ class Captured:
 
     def __reduce__(self) -> Any:
         """A copy starts without recordings."""
-        if (
-            getattr(sys.modules.get(self.__module__), self._name, None) is self
-            and self.__module__ != "__main__"
-        ):
+        is_global = getattr(sys.modules.get(self.__module__), self._name, None) is self
+        if is_global and self.__module__ != "__main__":
             return self._name
         return Captured, (self._function, self._on_refusal, self._admits, self._name, self._copies)
 
     def report(self) -> Report:
         """The recordings, their operations, which of those run in torch, and where the time goes."""
         recordings = [each for signature in list(self._signatures.values()) for each in signature.recordings]
-        return report(
-            self._name, self._calls, self._replays, self._recorded, recordings, list(self._refusals)
-        )
+        made = f"{self._recorded} recordings made, {len(recordings)} kept"
+        lines = [f"{self._name}: {self._calls:,} calls, {self._replays:,} replays; {made}"]
+        lines += [f"recording {number}: {each.describe()}" for number, each in enumerate(recordings, 1)]
+        refusals = list(self._refusals)
+        text = Report("\n  ".join(lines + [f"ran eagerly: {reason}" for reason in refusals]))
+        in_torch: Counter[str] = sum((each.runner.in_torch for each in recordings if each.runner), Counter())
+        text.calls, text.replays, text.recordings = self._calls, self._replays, self._recorded
+        text.in_torch, text.refusals = dict(in_torch), refusals
+        return text
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
@@ -157,9 +171,8 @@ class Captured:
             if signature.credit < _CREDIT:
                 signature.credit += 1 / _REPLAYS
             if obstacle is not None:
-                signature.recordings.insert(
-                    0, signature.recordings.pop(signature.recordings.index(recording))
-                )
+                signature.recordings.remove(recording)
+                signature.recordings.insert(0, recording)
             return result
         else:
             if signature.refusal is not None and self._calls < signature.retry:
@@ -271,11 +284,8 @@ class Shortcut:
         captured._replays += uses
         recording.replays += uses
         self._threads, self._uses = torch.get_num_threads(), 0
-        return (
-            captured._calls + 1 < recording.due
-            and recording.suits_thread()
-            and recording.obstacle([]) is None
-        )
+        is_due = captured._calls + 1 >= recording.due
+        return not is_due and recording.suits_thread() and recording.obstacle([]) is None
 
     def __call__(self, values: list[Any]) -> dict[Any, Any] | None:
         """The result, as arrays; or None, with nothing done, if an ordinary call must be made instead."""

@@ -19,7 +19,7 @@ from torch import Tensor
 from rlrs import _core, _torch
 from rlrs._capture._expansions import expand
 from rlrs._capture._native import overlapping
-from rlrs._capture._trace import Buffer, Op, PythonCall, Ref, Rerun, Stale, Trace, Unreplayable, flat
+from rlrs._capture._trace import OUTSIDE_SUPPORT, Buffer, Op, Ref, Rerun, Stale, Trace, Unreplayable, flat
 
 aten = torch.ops.aten
 Memory = dict[int, Tensor]
@@ -65,7 +65,7 @@ def _without_waiting(op: Op) -> Any:
         return _normal
     if op.func is aten.index_put_.default and any(each and each.dtype is torch.bool for each in op.args[1]):
         return _put_where
-    return None if op.operator or isinstance(op.func, PythonCall) else op.func
+    return op.equations
 
 
 def _execute(op: Op, memory: Memory, trace: Trace) -> None:
@@ -103,8 +103,7 @@ class GraphRunner:
     def __init__(self, trace: Trace, inputs: dict[int, int], results: list[Ref], held: set[int]) -> None:
         self._trace, self._inputs, self._results, self._held = trace, list(inputs), results, held
         self._device = next(buffer.device for buffer in trace.buffers if buffer.device.type != "cpu")
-        self._written = {ref.buffer for op in trace.ops for ref in op.written} & inputs.keys()
-        self._read = {ref.buffer for op in trace.ops for ref in op.inputs()} & inputs.keys()
+        self._written, self._read = trace.written() & inputs.keys(), trace.used() & inputs.keys()
         # The buffers on the device that stay where they are from one replay to the next.
         self._memory: Memory = {}
         self._stages = [_Stage()]
@@ -122,20 +121,14 @@ class GraphRunner:
     def _is_on_host(self, ref: Ref) -> bool:
         return self._trace.buffers[ref.buffer].device.type == "cpu"
 
-    def _fixed(self, buffer: Buffer) -> int:
-        number = self._trace.add_buffer(Buffer(buffer.dtype, self._device, buffer.size))
-        self._memory[number] = _empty(self._trace.buffers[number])
-        return number
-
     def _add(self, op: Op) -> None:
-        is_call = isinstance(op.func, PythonCall)
         asserts = op.operator is not None and op.operator.name.startswith(_ASSERTING)
-        is_effect = is_call or any(ref.buffer in self._written for ref in op.written)
+        is_effect = op.is_python or any(ref.buffer in self._written for ref in op.written)
         if self._stages[-1].call or (self._stages[-1].checks and (is_effect or asserts)):
             self._stages.append(_Stage(is_harmless=self._stages[-1].is_harmless))
         stage, outs = self._stages[-1], [*op.written, *filter(None, op.results)]
         stage.is_harmless &= not is_effect
-        if is_call:
+        if op.is_python:
             stage.call = op
             self._mirrors.clear()
         elif all(map(self._is_on_host, [*op.inputs(), *outs])):
@@ -149,27 +142,20 @@ class GraphRunner:
         elif op.func is _torch.ASSERT:
             stage.checks.append(op)
         else:
-            stage.on_device.append(
-                dataclasses.replace(
-                    op,
-                    args=self._moved(op.args, op),
-                    kwargs={name: self._moved(value, op) for name, value in op.kwargs.items()},
-                )
-            )
+            stage.on_device.append(op.translated(lambda ref: self._on_device(ref, op.where), op.where))
 
-    def _moved(self, value: Any, op: Op) -> Any:
-        """An argument for the device, with a copy there of each CPU tensor as it is at this point."""
-        if type(value) is list:
-            return [self._moved(each, op) for each in value]
-        if type(value) is not Ref or not self._is_on_host(value):
-            return value
-        if value.buffer not in self._mirrors:
-            buffer = self._trace.buffers[value.buffer]
-            self._mirrors[value.buffer] = self._fixed(buffer)
-            whole = Ref(value.buffer, buffer.dtype, 0, (buffer.size,), (1,))
-            arguments = [whole._replace(buffer=self._mirrors[value.buffer]), whole, not buffer.input]
-            self._stages[-1].on_host.append(Op(aten.copy_.default, arguments, {}, [], [], op.where))
-        return value._replace(buffer=self._mirrors[value.buffer])
+    def _on_device(self, ref: Ref, where: str) -> Ref:
+        """``ref``; or, if it is on the CPU, a copy on the device of what it holds at this point."""
+        if not self._is_on_host(ref):
+            return ref
+        if ref.buffer not in self._mirrors:
+            trace, whole = self._trace, self._trace.whole(ref.buffer)
+            mirror = trace.new(whole.shape, whole.dtype, self._device)
+            self._mirrors[ref.buffer] = mirror.buffer
+            self._memory[mirror.buffer] = _empty(trace.buffers[mirror.buffer])
+            arguments = [mirror, whole, not trace.buffers[ref.buffer].input]
+            self._stages[-1].on_host.append(Op(aten.copy_.default, arguments, {}, [], [], where))
+        return ref._replace(buffer=self._mirrors[ref.buffer])
 
     def _capture(self, values: list[Any]) -> None:
         buffers, held, copied = self._trace.buffers, self._held, []
@@ -190,10 +176,8 @@ class GraphRunner:
                 for buffer in {ref.buffer for ref in op.inputs() if last_use[ref.buffer] is op} - kept:
                     del self._memory[buffer]
             if stage.checks:
-                flags = [
-                    op.args[0].within(self._memory[op.args[0].buffer]).reshape(()) for op in stage.checks
-                ]
-                stage.verdicts = torch.stack(flags)
+                refs = [op.args[0] for op in stage.checks]
+                stage.verdicts = torch.stack([x.within(self._memory[x.buffer]).reshape(()) for x in refs])
 
         graph = None
         for stage in self._stages:
@@ -205,17 +189,13 @@ class GraphRunner:
         self._layouts, self._copied = _core.layouts(values[: len(self._inputs)]), copied
 
     def _require_same_inputs(self, values: list[Any]) -> None:
-        inputs = values[: len(self._inputs)]
-        if (
-            _core.layouts(inputs) != self._layouts
-            or [values[i].data_ptr() for i in self._pinned] != self._addresses
-        ):
+        if _core.layouts(values[: len(self._inputs)]) != self._layouts:
+            raise Stale
+        if [values[place].data_ptr() for place in self._pinned] != self._addresses:
             raise Stale
         # A copy would not show what is written through another view of its memory.
-        addresses = {
-            self._inputs[place]: values[place].data_ptr()
-            for place in (*self._pinned, *dict(self._copied or ()))
-        }
+        places = (*self._pinned, *dict(self._copied or ()))
+        addresses = {self._inputs[place]: values[place].data_ptr() for place in places}
         homes = overlapping(self._trace, addresses, self._written)
         sharing = collections.Counter(home for home, _ in homes.values())
         if any(sharing[homes[ref.buffer][0]] > 1 for _, ref in self._copied or ()):
@@ -227,9 +207,7 @@ class GraphRunner:
                 self._capture(values)
             self._require_same_inputs(values)
             memory = {buffer: values[place] for place, buffer in enumerate(self._inputs)} | self._memory
-            copies = [
-                (ref.within(memory[ref.buffer]), values[place], ref) for place, ref in self._copied or ()
-            ]
+            copies = [(ref.within(memory[ref.buffer]), values[i], ref) for i, ref in self._copied or ()]
             for fixed, given, _ in copies:
                 _spanned(fixed).copy_(_spanned(given))
         try:
@@ -255,10 +233,7 @@ class GraphRunner:
         if stage.checks and not all(verdicts := stage.verdicts.tolist()):
             if stage.is_harmless:
                 raise Rerun
-            where = stage.checks[verdicts.index(False)].where
-            raise ValueError(
-                f"A distribution's parameter or value is outside its support, or is NaN, at {where}."
-            )
+            raise ValueError(f"{OUTSIDE_SUPPORT}, at {stage.checks[verdicts.index(False)].where}.")
         if stage.call is not None:
             stage.call.func.function()
 

@@ -82,9 +82,8 @@ def lerp(start: Value, end: Value, weight: Any) -> Value:
     if type(weight) is Value:
         near = weight.abs() < 0.5
         return (end - start).mul_add(near.choose(weight, weight - 1), near.choose(start, end))
-    return (
-        (end - start).mul_add(weight, start) if abs(weight) < 0.5 else (end - start).mul_add(weight - 1, end)
-    )
+    weight, near = (weight, start) if abs(weight) < 0.5 else (weight - 1, end)
+    return (end - start).mul_add(weight, near)
 
 
 def addcmul(x: Value, y: Value, z: Value, value: Any = 1) -> Value:
@@ -149,17 +148,11 @@ def nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None
     return x.ne(x).choose(nan or 0.0, finite)
 
 
-def _to_copy(x: Value, **options: Any) -> Value:
-    if options.get("pin_memory"):
-        raise Unsupported
-    return x
-
-
 RULES: dict[str, Rule] = {
     **{op: _primitive(op) for op in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf")},
     **{op: _primitive(op) for op in ("neg", "abs", "eq", "ne", "lt", "le")},
     **{op: _rounding(op) for op in ("floor", "trunc", "round")},
-    **by_name(add, sub, div, remainder, clamp, lerp, addcmul, sign, sigmoid, _to_copy),
+    **by_name(add, sub, div, remainder, clamp, lerp, addcmul, sign, sigmoid),
     **by_name(softplus, softplus_backward, gelu, elu, atanh, logaddexp, xlogy, nan_to_num),
     "sin": lambda x: x.builder.map("sin", x.to(FLOAT)),
     "cos": lambda x: x.builder.map("cos", x.to(FLOAT)),
@@ -167,7 +160,7 @@ RULES: dict[str, Rule] = {
     "sgn": sign,
     "mul": lambda x, y: x * y,
     "pow": power,
-    "clone": lambda x, memory_format=None: x,
+    **dict.fromkeys(("clone", "_to_copy"), lambda x, **options: x),
     "copy": lambda x, source, non_blocking=False: source,
     "fill": lambda x, value: value,
     "zero": lambda x: 0,
@@ -192,9 +185,7 @@ RULES: dict[str, Rule] = {
     "bitwise_or": _of_flags(Value.__or__),
     "bitwise_xor": _of_flags(Value.ne),
     "where": Value.choose,
-    "masked_fill": lambda x, mask, value: mask.choose(
-        value.to(x.dtype) if type(value) is Value else _as(value, x.dtype), x
-    ),
+    "masked_fill": lambda x, mask, value: mask.choose(_as(value, x.dtype), x),
     "relu": lambda x: x.maximum(0),
     "threshold": lambda x, threshold, value: (x <= _as(threshold, x.dtype)).choose(_as(value, x.dtype), x),
     "threshold_backward": lambda grad, x, threshold: (x <= threshold).choose(0, grad),
@@ -202,16 +193,16 @@ RULES: dict[str, Rule] = {
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "leaky_relu": lambda x, negative_slope=0.01: (x > 0).choose(x, x * negative_slope),
     "hardtanh": lambda x, min_val=-1, max_val=1: clamp(x, _as(min_val, x.dtype), _as(max_val, x.dtype)),
-    **dict.fromkeys(
-        ("hardshrink_backward", "softshrink_backward"),
-        lambda grad, x, bound: (x.abs() <= bound).choose(0, grad),
-    ),
+    "hardshrink_backward": lambda grad, x, bound: (x.abs() <= bound).choose(0, grad),
+    "softshrink_backward": lambda grad, x, bound: (x.abs() <= bound).choose(0, grad),
     "silu": lambda x: x / (1 + (-x).exp()),
     "mish": lambda x: x * x.exp().log1p().tanh(),
 }
 
 
 def _as(number: Any, dtype: torch.dtype) -> Any:
+    if type(number) is Value:
+        return number.to(dtype)
     if dtype is INT and not math.isfinite(number):
         raise Unsupported
     return {FLOAT: float, INT: int, BOOL: bool}[dtype](number)

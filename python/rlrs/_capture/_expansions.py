@@ -35,12 +35,9 @@ def expand_as(operator: Any, function: Callable[..., Any]) -> None:
 
 
 def expansion_of(op: Op) -> Callable[..., Any] | None:
-    operator = op.operator
-    if operator is None:
-        return op.func
-    if operator.namespace == "aten" and operator.name.removesuffix("_") in _DECOMPOSED.split():
+    if op.aten and op.aten.name.removesuffix("_") in _DECOMPOSED.split():
         return _torch.decomposition_table.get(op.func)
-    return _EXPANSIONS.get(op.func)
+    return op.equations or _EXPANSIONS.get(op.func)
 
 
 def linear_scan(a: Tensor, b: Tensor, ends: Tensor, dim: int) -> Tensor:
@@ -69,31 +66,21 @@ def expand(op: Op, function: Callable[..., Any], trace: Trace) -> list[Op] | Non
     try:
         with torch.no_grad(), recorder.recording():
             results = list(flat(function(*args, **kwargs)))
-        copies = [
-            Op(aten.copy_.default, [ref, recorder.ref(tensor)], {}, [ref], [ref], op.where)
-            for ref, tensor in zip(op.results, results, strict=False)
-            if ref in made and ref.end
-        ]
+        pairs = zip(op.results, results, strict=False)
+        copies = [(ref, recorder.ref(tensor)) for ref, tensor in pairs if ref and ref in made and ref.end]
     except (Unreplayable, RuntimeError, AttributeError):
         return None
-    if recorder.refusal or any(copy.args[0].shape != copy.args[1].shape for copy in copies):
+    if recorder.refusal or any(ref.shape != source.shape for ref, source in copies):
         return None
     inner = recorder.trace.buffers
     numbers = {number: trace.add_buffer(buffer) for number, buffer in enumerate(inner) if number not in outer}
 
-    def translated(ref: Any) -> Any:
-        if type(ref) is list:
-            return [translated(each) for each in ref]
-        if type(ref) is not Ref:
-            return ref
+    def outside(ref: Ref) -> Ref:
         if ref.buffer in numbers:
             return ref._replace(buffer=numbers[ref.buffer])
         return ref._replace(buffer=outer[ref.buffer].buffer, offset=outer[ref.buffer].offset + ref.offset)
 
-    ops = recorder.trace.ops
-    for each in ops:
-        each.args, each.results, each.written = translated([each.args, each.results, each.written])
-        each.kwargs, each.where = {name: translated(value) for name, value in each.kwargs.items()}, op.where
-    for copy in copies:
-        copy.args = [copy.args[0], translated(copy.args[1])]
-    return ops + copies
+    ops = [each.translated(outside, op.where) for each in recorder.trace.ops]
+    for ref, source in copies:
+        ops.append(Op(aten.copy_.default, [ref, outside(source)], {}, [ref], [ref], op.where))
+    return ops

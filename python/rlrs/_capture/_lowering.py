@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rlrs._capture import _elementwise, _structured
 from rlrs._capture._expansions import expand, expansion_of, linear_scan
-from rlrs._capture._trace import Op, PythonCall, Ref, Trace, flat
+from rlrs._capture._trace import OUTSIDE_SUPPORT, Op, Ref, Trace, flat
 from rlrs._capture._values import Builder, Unsupported, Value
 
 # Operators whose result is the same at every call.
@@ -28,17 +28,12 @@ class Lowering(Builder):
 
     def _add(self, op: Op) -> None:
         if not self._attempt(op):
-            steps = (
-                None if op.operator or isinstance(op.func, PythonCall) else expand(op, op.func, self.trace)
-            )
+            steps = op.equations and expand(op, op.equations, self.trace)
             for step in steps or ():
                 self._add(step)
             if steps is None:
                 self.emit("call", op)
-                operator = op.operator
-                self.may_draw &= isinstance(op.func, PythonCall) or bool(
-                    operator and operator.namespace == "aten" and not operator.is_random
-                )
+                self.may_draw &= op.is_python or bool(op.aten and not op.aten.is_random)
         self.sources += [op] * (len(self.instructions) - len(self.sources))
 
     def _attempt(self, op: Op) -> bool:
@@ -54,29 +49,23 @@ class Lowering(Builder):
         return True
 
     def _lower(self, op: Op) -> None:
-        operator = op.operator
-        name = operator.name if operator and operator.namespace == "aten" else ""
-        name = "linear_scan" if op.func is linear_scan else name
-        if op.kwargs.get("pin_memory") or isinstance(op.func, PythonCall):
+        name = op.aten.name if op.aten else "linear_scan" if op.func is linear_scan else ""
+        if op.kwargs.get("pin_memory") or op.is_python:
             raise Unsupported
         if name == "empty" and not op.written and not any(ref and ref.end for ref in op.results):
             return None  # Of any dtype: batch normalization asks for no bytes.
         base = name.removeprefix("_foreach_").removesuffix("_")
-        rule = _structured.RULES.get(name) or (
-            not name.startswith("_foreach_") and _structured.RULES.get(base)
-        )
+        rule = _structured.RULES.get(name) or _structured.RULES.get(name.removesuffix("_"))
         if not (rule or base in _elementwise.RULES or name in _CONSTANT or name == "_assert_async"):
             return self._lower_expanded(op)
         args, kwargs = op.mapped(lambda ref: Value(self, ref))
-        for each in operator.outs if operator else ():
+        for each in op.operator.outs if op.operator else ():
             del kwargs[each]
         outs = [Value(self, ref) for ref in op.written or op.results if ref is not None]
         if name == "_assert_async":
             if len(args) > 1:
                 return args[0].check(RuntimeError, args[1].rstrip("."))
-            return args[0].check(
-                ValueError, "A distribution's parameter or value is outside its support, or is NaN"
-            )
+            return args[0].check(ValueError, OUTSIDE_SUPPORT)
         if name in _CONSTANT or (args and isinstance(args[0], Tensor)):
             if op.inputs():
                 raise Unsupported
@@ -86,9 +75,8 @@ class Lowering(Builder):
         if base in ("addcmul", "addcdiv") and type(args[-1]) is Value:
             raise Unsupported  # A tensor of one number for each member.
         for i, out in enumerate(outs):
-            self._apply(
-                rule, base, op, [out], [each[i] if type(each) is list else each for each in args], kwargs
-            )
+            members = [each[i] if type(each) is list else each for each in args]
+            self._apply(rule, base, op, [out], members, kwargs)
         return None
 
     def _lower_expanded(self, op: Op) -> None:
@@ -123,24 +111,17 @@ class Lowering(Builder):
         """Buffers from ``first`` on are the rule's own, so one can become the result's without a copy."""
         if type(result) is Value and first is not None and not op.written:
             ref, buffers = result.ref, self.trace.buffers
-            is_free = (
-                ref.buffer >= first and ref.buffer not in self.renamed and ref.buffer not in self.constants
-            )
-            is_free &= all(draw.ref.buffer != ref.buffer for draw in self.draws[-1:])
-            if (
-                is_free
-                and _same_layout(ref, out.ref)
-                and buffers[ref.buffer].size <= buffers[out.ref.buffer].size
-            ):
+            taken = self.renamed, self.constants, [draw.ref.buffer for draw in self.draws[-1:]]
+            fits = _same_layout(ref, out.ref) and buffers[ref.buffer].size <= buffers[out.ref.buffer].size
+            if fits and ref.buffer >= first and not any(ref.buffer in each for each in taken):
                 self.renamed[ref.buffer] = out.ref.buffer
                 return
         self.copy(out, result)
 
 
 def _same_layout(a: Ref, b: Ref) -> bool:
-    return a[1:4] == b[1:4] and all(
-        size == 1 or x == y for size, x, y in zip(a.shape, a.strides, b.strides, strict=True)
-    )
+    dims = zip(a.shape, a.strides, b.strides, strict=True)
+    return a[1:4] == b[1:4] and all(size == 1 or x == y for size, x, y in dims)
 
 
 def _in_memory_order(out: Value, args: Sequence[Any]) -> tuple[list[Value], list[Any]]:
@@ -148,7 +129,5 @@ def _in_memory_order(out: Value, args: Sequence[Any]) -> tuple[list[Value], list
     if out.ref.is_contiguous:
         return [out], list(args)
     order = sorted(range(out.ndim), key=lambda dim: -out.ref.strides[dim])
-    permuted = [
-        each.expand(out.shape).permute(order) if type(each) is Value and each.ndim else each for each in args
-    ]
+    permuted = [x.expand(out.shape).permute(order) if type(x) is Value and x.ndim else x for x in args]
     return [out.permute(order)], permuted

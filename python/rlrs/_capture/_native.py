@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from rlrs import _core, _torch
+from rlrs._capture import _trace
 from rlrs._capture._lowering import Lowering
 from rlrs._capture._trace import CaptureError, Op, PythonCall, Ref, Rerun, Stale, Trace, Unreplayable, flat
-from rlrs._capture._values import Draw
 
 _NOTHING: list[Any] = []
 _MISMATCH = -1
@@ -35,22 +35,18 @@ def overlapping(trace: Trace, addresses: dict[int, int], written: set[int]) -> d
             clusters.append([])
         clusters[-1].append(buffer)
         end = max(end, addresses[buffer] + buffers[buffer].size * buffers[buffer].dtype.itemsize)
-    for cluster in clusters:
-        if written.intersection(cluster):
-            homes.update(
-                {buffer: (cluster[0], addresses[buffer] - addresses[cluster[0]]) for buffer in cluster}
-            )
+    for cluster in filter(written.intersection, clusters):
+        homes |= {buffer: (cluster[0], addresses[buffer] - addresses[cluster[0]]) for buffer in cluster}
     if any(start % buffers[buffer].dtype.itemsize for buffer, (_, start) in homes.items()):
         raise Unreplayable("it writes memory that tensors of different dtypes share")
     return homes
 
 
-def _filler(draw: Draw, tensor: Tensor) -> Callable[[], Any]:
-    generator, *arguments = draw.arguments
+def _filler(tensor: Tensor, method: str, generator: Any, *arguments: Any) -> Callable[[], Any]:
     options = {} if generator is None else {"generator": generator}
-    if draw.method == "randperm":
+    if method == "randperm":
         return functools.partial(torch.randperm, *arguments, out=tensor, **options)
-    return functools.partial(getattr(tensor, draw.method), *arguments, **options)
+    return functools.partial(getattr(tensor, method), *arguments, **options)
 
 
 class NativeRunner:
@@ -71,18 +67,15 @@ class NativeRunner:
     ) -> None:
         self._lowering = lowering = Lowering(trace)
         self._buffers, self._inputs = trace.buffers, inputs
-        self._homes = overlapping(trace, inputs, {ref.buffer for op in trace.ops for ref in op.written})
-        self._calls = {
-            number: each.arguments[0]
-            for number, each in enumerate(lowering.instructions)
-            if each.kind == "call"
-        }
+        self._homes = overlapping(trace, inputs, trace.written())
+        numbered = enumerate(lowering.instructions)
+        self._calls = {number: each.arguments[0] for number, each in numbered if each.kind == "call"}
         # The view that each value is, and for a buffer the place of the value that owns its memory.
         self._slots: list[Any] = [*(trace.buffers[buffer].input for buffer in inputs), *results]
         self._owners = {buffer: place for place, buffer in enumerate(inputs)}
         self.extras: list[Any] = []
         self.draws: list[Callable[[], Any]] = []
-        used = {self._homes.get(ref.buffer, [ref.buffer])[0] for op in trace.ops for ref in op.inputs()}
+        used = {self._home(buffer)[0] for buffer in trace.used()}
         roles = {
             buffer: "shared" if place >= checked or self._homes[buffer][0] in used else "temporary"
             for place, buffer in enumerate(inputs)
@@ -90,21 +83,15 @@ class NativeRunner:
         for buffer, tensor in lowering.constants.items():
             self._own(Ref.of(buffer, tensor), tensor)
             roles[buffer] = "shared"
-        for draw in lowering.draws:
+        for ref, method, arguments in lowering.draws:
             with torch.inference_mode(False):
-                tensor = torch.empty_strided(
-                    draw.ref.shape, draw.ref.strides, dtype=draw.ref.dtype, device="cpu"
-                )
-            self._own(draw.ref, tensor)
-            self.draws.append(_filler(draw, tensor))
-            roles[draw.ref.buffer] = "shared"
-        self._place_results(results)
+                tensor = torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype, device="cpu")
+            self._own(ref, tensor)
+            self.draws.append(_filler(tensor, method, *arguments))
+            roles[ref.buffer] = "shared"
+        self._place_results(results, trace)
         # Their memory may still be in use until they are written, so writing them is an effect.
-        self.brought = {
-            place
-            for place in offered
-            if self._owners[buffer := self._slots[place].buffer] == place and buffer not in self._made
-        }
+        self.brought = {i for i in offered if self._is_owner(i) and self._slots[i].buffer not in self._made}
         roles = {ref.buffer: "result" for ref in results} | roles
         roles |= {self._slots[place].buffer: "shared" for place in self.brought}
 
@@ -115,27 +102,28 @@ class NativeRunner:
         spare = len(sizes)  # The buffer of the values that are views of others.
         slots: list[Any] = []
         for place, ref in enumerate(self._slots):
-            owner = (
-                self._homes.get(ref.buffer, (ref.buffer, 0))
-                if self._owners.get(ref.buffer) == place
-                else (spare, 0)
-            )
+            owner = self._home(ref.buffer) if self._is_owner(place) else (spare, 0)
             slots.append((*owner, _dtype_name(ref.dtype), ref.shape, ref.strides))
         described = [(size, roles.get(buffer, "temporary")) for buffer, size in enumerate([*sizes, 0])]
         self.program = _core.Program(tape, described, slots)
         self._plan_steps(len(inputs) + len(results))
         del lowering.trace
 
-    def _own(self, ref: Ref, value: Any = None) -> int:
+    def _home(self, buffer: int) -> tuple[int, int]:
+        return self._homes.get(buffer, (buffer, 0))
+
+    def _is_owner(self, place: int) -> bool:
+        return self._owners.get(self._slots[place].buffer) == place
+
+    def _own(self, ref: Ref, value: Any = None) -> None:
         self._owners[ref.buffer] = len(self._slots)
         self._slots.append(ref)
         self.extras.append(value)
-        return len(self._slots) - 1
 
     def _covers(self, ref: Ref) -> bool:
         return ref.offset == 0 and ref.end == self._buffers[ref.buffer].size
 
-    def _place_results(self, results: list[Ref]) -> None:
+    def _place_results(self, results: list[Ref], trace: Trace) -> None:
         """Gives an owner to each buffer that is a result or that torch touches."""
         first, made = len(self._inputs), {}
         for op in self._calls.values():
@@ -151,22 +139,13 @@ class NativeRunner:
                 self._owners[ref.buffer] = place
         for ref in (*made.values(), *results, *(ref for op in self._calls.values() for ref in op.inputs())):
             if ref.buffer not in self._owners:
-                whole = Ref(ref.buffer, ref.dtype, 0, (self._buffers[ref.buffer].size,), (1,))
-                self._own(ref if self._covers(ref) else whole)
-        self._views = [
-            (place, self._owners[ref.buffer], ref)
-            for place, ref in enumerate(results, first)
-            if self._owners[ref.buffer] != place
-        ]
+                self._own(ref if self._covers(ref) else trace.whole(ref.buffer))
+        numbered = enumerate(results, first)
+        self._views = [(i, self._owners[ref.buffer], ref) for i, ref in numbered if not self._is_owner(i)]
 
-    def _view(self, value: Any) -> Any:
-        if type(value) is list:
-            return [self._view(each) for each in value]
-        if type(value) is not Ref:
-            return value
-        buffer = self._lowering.renamed.get(value.buffer, value.buffer)
-        home, start = self._homes.get(buffer, (buffer, 0))
-        return home, _dtype_name(value.dtype), value.offset + start // value.dtype.itemsize, *value[3:]
+    def _view(self, ref: Ref) -> Any:
+        home, start = self._home(self._lowering.renamed.get(ref.buffer, ref.buffer))
+        return home, _dtype_name(ref.dtype), ref.offset + start // ref.dtype.itemsize, ref.shape, ref.strides
 
     def _tape(self, roles: dict[int, str]) -> tuple[_core.Tape, float]:
         """The tape, and the first of its instructions whose effect outlives a replay."""
@@ -175,18 +154,14 @@ class NativeRunner:
         for number, (kind, arguments, _) in enumerate(self._lowering.instructions):
             if kind == "call":
                 op: Op = arguments[0]
-                written = [
-                    *op.written,
-                    *(ref for ref in op.results if ref is not None and ref.buffer in self._made),
-                ]
+                written = [*op.written, *(ref for ref in op.results if ref and ref.buffer in self._made)]
                 reads, writes = ([self._view(ref)[0] for ref in refs] for refs in (op.inputs(), written))
-                operator = op.operator
-                is_known = operator is not None and operator.namespace == "aten"
-                pure = is_known and not (op.written or operator.is_random)  # type: ignore[union-attr]
+                is_known = op.aten is not None
+                pure = op.aten is not None and not (op.written or op.aten.is_random)
                 key = repr((op.func, op.mapped(lambda ref: ref[1:]))) if pure and op.inputs() else number
                 tape.call(functions.setdefault(key, len(functions)), reads, writes, pure)
             else:
-                views = self._view(list(arguments))
+                views = _trace.with_refs(list(arguments), self._view)
                 getattr(tape, kind)(*views)
                 is_known, writes = True, [] if kind == "check" else [views[kind in ("map", "reduce")][0]]
             if not is_known or any(roles.get(buffer) == "shared" for buffer in writes):
@@ -207,18 +182,14 @@ class NativeRunner:
             if place >= kept and place not in needed:
                 self._steps[step][1].append(place)
         # Results that nothing writes, such as those of ``torch.empty``.
-        self._blank = [
-            place
-            for place in {*range(len(self._inputs), kept), *needed} - last_use.keys()
-            if self._owners.get(self._slots[place].buffer) == place and place >= len(self._inputs)
-        ]
+        untouched = {*range(len(self._inputs), kept), *needed} - last_use.keys()
+        self._blank = [place for place in untouched if place >= len(self._inputs) and self._is_owner(place)]
         self._is_one_run = len(self._steps) == 1 and self._steps[0][0] is None
+        is_pure = self._first_effect == math.inf
         #: One run of the program is a whole replay, which changes no input.
-        self.takes_arrays = (
-            self._is_one_run and self._first_effect == math.inf and not (self._views or self._blank)
-        )
+        self.takes_arrays = self._is_one_run and is_pure and not (self._views or self._blank)
         calls = [call.op for call, _ in self._steps if call is not None]
-        self.in_python = collections.Counter(op.name for op in calls if isinstance(op.func, PythonCall))
+        self.in_python = collections.Counter(op.name for op in calls if op.is_python)
         self.in_torch = collections.Counter(op.name for op in calls) - self.in_python
         self._seconds: Any = collections.Counter()
 
@@ -294,9 +265,8 @@ class _Call:
             for index, ref in enumerate(op.results)
             if ref is not None and ref.buffer in runner._made - given
         ]
-        self.places = [owner for owner, _ in self._sources.values()] + [
-            owner for _, owner, _ in self._results
-        ]
+        self.places = [owner for owner, _ in self._sources.values()]
+        self.places += [owner for _, owner, _ in self._results]
 
     def __call__(self, values: list[Any]) -> None:
         op = self.op
@@ -317,7 +287,6 @@ class _Call:
             for index, owner, ref in self._results:
                 made = results[index]
                 if made.shape != ref.shape or made.dtype is not ref.dtype:
-                    raise CaptureError(
-                        f"{op.name} returned another shape than when it was recorded, at {op.where}."
-                    )
+                    message = f"{op.name} returned another shape than when it was recorded, at {op.where}."
+                    raise CaptureError(message)
                 values[owner] = made if Ref.of(ref.buffer, made) == ref else self._make(owner).copy_(made)

@@ -30,18 +30,11 @@ RANDOM = (random.Random, np.random.RandomState, np.random.Generator, np.random.B
 # Built-in kinds whose state is constant, or is guarded where they are used.
 _TRANSPARENT: Any = (
     *(*CONSTANTS, *CODE, dict, list, tuple, set, frozenset, collections.deque, range, slice, Tensor),
-    *(
-        types.MethodType,
-        types.SimpleNamespace,
-        types.MappingProxyType,
-        types.CodeType,
-        functools.partial,
-        property,
-    ),
+    *(types.MethodType, types.CodeType, functools.partial, property),
+    *(types.SimpleNamespace, types.MappingProxyType),
     *(threading.local, type(threading.Lock()), type(threading.RLock()), contextvars.ContextVar, weakref.ref),
     *(np.ndarray, np.generic, np.dtype, np.ufunc, re.Pattern, torch.finfo, torch.iinfo, torch.Generator),
 )
-
 
 _cached: Any = functools.lru_cache(maxsize=4096)
 
@@ -61,12 +54,9 @@ def hides_state(kind: Any) -> bool:
 @_cached
 def is_users(kind: Any) -> bool:
     """Whether a class is one of the user's, or one that only holds what it is given."""
-    files = [
-        each.__code__.co_filename for each in vars(kind).values() if isinstance(each, types.FunctionType)
-    ]
-    return not issubclass(kind, (nn.Module, torch.optim.Optimizer)) or any(
-        author(f) is Author.USER for f in files
-    )
+    methods = [each for each in vars(kind).values() if isinstance(each, types.FunctionType)]
+    by_user = any(author(each.__code__.co_filename) is Author.USER for each in methods)
+    return by_user or not issubclass(kind, (nn.Module, torch.optim.Optimizer))
 
 
 def in_class(kind: type, name: str) -> Any:

@@ -72,9 +72,7 @@ class Behaviour:
 
     def inputs_moved(self, other: Behaviour) -> bool:
         """Whether the calls differ in what a replay checks first: its inputs' layouts and sharing."""
-        ours, theirs = (
-            {origin: each.trace.buffers[n] for n, origin in each.inputs} for each in (self, other)
-        )
+        ours, theirs = ({origin: x.trace.buffers[n] for n, origin in x.inputs} for x in (self, other))
         return self.twins != other.twins or any(
             (buffer.device, buffer.input[1:]) != (theirs[origin].device, theirs[origin].input[1:])
             for origin, buffer in ours.items()
@@ -108,9 +106,8 @@ class Observation:
             self._sightings[id(tensor)].origins.append(origin)
             return
         grad = tensor.grad if tensor.is_leaf else None
-        self._sightings[id(tensor)] = _Sighting(
-            tensor, [origin], _memory(tensor), _torch.version(tensor), grad, label
-        )
+        sighting = _Sighting(tensor, [origin], _memory(tensor), _torch.version(tensor), grad, label)
+        self._sightings[id(tensor)] = sighting
         if grad is not None and is_plain(grad):
             self._see(grad, ("grad", origin), "a gradient")
 
@@ -123,8 +120,8 @@ class Observation:
                 return
             self.held[id(tensor)] = tensor
             self._see(tensor, ("held", id(tensor)), state and state.label)
-            for name in _torch.TENSOR_HOOKS if tensor.requires_grad and tensor.is_leaf else ():
-                if state is not None:
+            if state is not None and tensor.requires_grad and tensor.is_leaf:
+                for name in _torch.TENSOR_HOOKS:
                     state.hooks(tensor, name)
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -171,15 +168,9 @@ class Observation:
         finally:
             #: The input buffers' memory, at this call.
             self.addresses = {number: tensor.data_ptr() for number, tensor in recorder.inputs.items()}
-            del (
-                self._recorder,
-                self._state,
-                self._arguments,
-                self._sightings,
-                self._before,
-                self._steps,
-                self._earlier,
-            )
+            # A recording keeps this object, which must not keep the call's own tensors alive.
+            del self._recorder, self._state, self._steps, self._earlier
+            del self._arguments, self._before, self._sightings
 
     def _find_change(self) -> str | None:
         if (broken := self.guards.broken()) is not None:
@@ -193,26 +184,19 @@ class Observation:
 
     def _behaviour(self, result: Any) -> Behaviour:
         recorder, sightings = self._recorder, self._sightings
-        used = {ref.buffer for op in recorder.trace.ops for ref in op.inputs()}
-        for number in used & recorder.inputs.keys() if self._modes[0] else ():
+        for number in recorder.trace.used() & recorder.inputs.keys() if self._modes[0] else ():
             if recorder.inputs[number].grad_fn is not None:
-                label = sightings[id(recorder.inputs[number])].label
-                raise Unreplayable(
-                    f"it uses a tensor in {label} that has a graph behind it. Detach that first"
-                )
+                found = f"a tensor in {sightings[id(recorder.inputs[number])].label}"
+                raise Unreplayable(f"it uses {found} that has a graph behind it. Detach that first")
 
         owners = [each for each in sightings.values() if each.may_have_grad(self._steps.parameters)]
         replaced = [each.tensor for each in owners if each.tensor.grad is not each.grad]
         # First all the inputs are found, since the results come after them.
-        finder = Templates(self._arguments, lambda tensor: recorder.ref(tensor).buffer, self._outlives)
+        finder = Templates(self._arguments, lambda tensor: recorder.ref(tensor).buffer, self.known)
         finder.of(result), finder.edits(self._before)
-        for tensor in (
-            *(each.grad for each in replaced),
-            *self.held.values(),
-            *(each.tensor for each in owners),
-        ):
-            if tensor is not None:
-                recorder.ref(tensor)
+        grads = [each.grad for each in replaced if each.grad is not None]
+        for tensor in (*grads, *self.held.values(), *(each.tensor for each in owners)):
+            recorder.ref(tensor)
         places = {id(tensor): place for place, tensor in reversed(list(enumerate(recorder.inputs.values())))}
         results: dict[Ref, int] = {}
 
@@ -223,12 +207,11 @@ class Observation:
                 raise Unreplayable("it gives back a tensor that still needs its gradient. Detach that")
             return results.setdefault(recorder.ref(tensor), len(recorder.inputs) + len(results))
 
-        templates, count = Templates(self._arguments, place, self._outlives), len(self._arguments.tensors)
-        written = {ref.buffer for op in recorder.trace.ops for ref in op.written}
+        templates, count = Templates(self._arguments, place, self.known), len(self._arguments.tensors)
+        written = recorder.trace.written()
         inputs = [sightings[id(tensor)] for tensor in recorder.inputs.values()]
-        origins = [
-            ("argument", i) if i < count else max(each.origins, key=repr) for i, each in enumerate(inputs)
-        ]
+        origins = [("argument", number) for number in range(count)]
+        origins += [max(each.origins, key=repr) for each in inputs[count:]]
         return Behaviour(
             returned=templates.of(result),
             edits=templates.edits(self._before),
@@ -248,6 +231,3 @@ class Observation:
             inputs=list(zip(recorder.inputs, origins, strict=True)),
             results=list(results),
         )
-
-    def _outlives(self, value: Any) -> bool:
-        return id(value) in self.known

@@ -25,79 +25,57 @@ Group = dict[str, Any]
 Members = Sequence[Sequence[Tensor]]
 
 
-def adam(
-    lr: Tensor,
-    numbers: Tensor,
-    members: Members,
-    *,
-    maximize: bool,
-    decays: bool,
-    decoupled: bool,
-    amsgrad: bool,
-) -> None:
-    weight_decay, eps, rest1, beta2, rest2, log_beta1, log_beta2 = numbers
+def _numbers(lr: Tensor | None, schedule: Tensor) -> list[Tensor]:
+    """The learning rate, which may be a tensor of the user's, and the rest of a ``Schedule``."""
+    return [schedule[0] if lr is None else lr.reshape(()), *schedule[1:]]
+
+
+def adam(rate: Tensor | None, schedule: Tensor, members: Members, **form: bool) -> None:
+    lr, weight_decay, eps, rest1, beta2, rest2, log_beta1, log_beta2 = _numbers(rate, schedule)
     scales = []
     for _, _, step, *_ in members:
         step.add_(1)
         # 1 - βᵗ = -expm1(t log β), which keeps its digits where β is close to 1.
         scales.append((lr / (step * log_beta1).expm1(), (-(step * log_beta2).expm1()).rsqrt()))
     for (parameter, grad, _, mean, square, *largest), (size, scale) in zip(members, scales, strict=True):
-        grad = -grad if maximize else grad
-        if decays and decoupled:
+        grad = -grad if form["maximize"] else grad
+        if form["decays"] and form["decoupled"]:
             parameter.mul_(1 - lr * weight_decay)
-        elif decays:
+        elif form["decays"]:
             grad = grad.addcmul(parameter, weight_decay)
         mean.addcmul_(grad - mean, rest1)
         square.copy_((square * beta2).addcmul(grad * rest2, grad))
-        if amsgrad:
+        if form["amsgrad"]:
             square = largest[0].copy_(torch.maximum(largest[0], square))
         parameter.addcmul_(mean / (square.sqrt() * scale + eps), size)
 
 
-def rmsprop(
-    lr: Tensor,
-    numbers: Tensor,
-    members: Members,
-    *,
-    maximize: bool,
-    decays: bool,
-    centered: bool,
-    glides: bool,
-) -> None:
-    weight_decay, eps, alpha, rest, momentum = numbers
+def rmsprop(rate: Tensor | None, schedule: Tensor, members: Members, **form: bool) -> None:
+    lr, weight_decay, eps, alpha, rest, momentum = _numbers(rate, schedule)
     for parameter, grad, step, square, *others in members:
         step.add_(1)
-        grad = -grad if maximize else grad
-        grad = grad.addcmul(parameter, weight_decay) if decays else grad
+        grad = -grad if form["maximize"] else grad
+        grad = grad.addcmul(parameter, weight_decay) if form["decays"] else grad
         square.copy_((square * alpha).addcmul(grad * rest, grad))
-        if centered:
+        if form["centered"]:
             mean = others[0].addcmul_(grad - others[0], rest)
             square = square - mean * mean
         direction = grad / (square.sqrt() + eps)
-        if glides:
+        if form["glides"]:
             direction = others[-1].mul_(momentum).add_(direction)
         parameter.addcmul_(direction, -lr)
 
 
-def sgd(
-    lr: Tensor,
-    numbers: Tensor,
-    members: Members,
-    *,
-    maximize: bool,
-    decays: bool,
-    nesterov: bool,
-    stores: bool,
-) -> None:
+def sgd(rate: Tensor | None, schedule: Tensor, members: Members, **form: bool) -> None:
     """With ``stores``, the gradient is left as the direction of the step, as torch's ``foreach`` form can."""
-    weight_decay, momentum, rest = numbers
+    lr, weight_decay, momentum, rest = _numbers(rate, schedule)
     for parameter, grad, *velocity in members:
-        direction = -grad if maximize else grad
-        direction = direction.addcmul(parameter, weight_decay) if decays else direction
+        direction = -grad if form["maximize"] else grad
+        direction = direction.addcmul(parameter, weight_decay) if form["decays"] else direction
         if velocity:
             velocity[0].mul_(momentum).addcmul_(direction, rest)
-            direction = direction.addcmul(velocity[0], momentum) if nesterov else velocity[0]
-        parameter.addcmul_(grad.copy_(direction) if stores else direction, -lr)
+            direction = direction.addcmul(velocity[0], momentum) if form["nesterov"] else velocity[0]
+        parameter.addcmul_(grad.copy_(direction) if form["stores"] else direction, -lr)
 
 
 class Settings(NamedTuple):
@@ -135,26 +113,29 @@ def _sgd_settings(group: Group) -> Settings:
     return Settings([group["momentum"], 1 - group["dampening"]], {"nesterov": group["nesterov"]}, keys)
 
 
-_RULES: list[tuple[Any, Callable[..., None], Callable[[Group], Settings]]] = [
-    (Adam, adam, _adam_settings),
-    (RMSprop, rmsprop, _rmsprop_settings),
-    (SGD, sgd, _sgd_settings),
+class Rule(NamedTuple):
+    kind: Any
+    equations: Callable[..., None]
+    settings_of: Callable[[Group], Settings]
+    #: The group's entries that its numbers come from, beside those that all optimizers have.
+    scheduled: tuple[str, ...]
+
+
+_RULES = [
+    Rule(Adam, adam, _adam_settings, ("betas", "eps")),
+    Rule(RMSprop, rmsprop, _rmsprop_settings, ("alpha", "momentum", "eps")),
+    Rule(SGD, sgd, _sgd_settings, ("momentum", "dampening")),
 ]
 #: By the id of the code of ``step``.
-STEPS = {id(inspect.unwrap(rule[0].step).__code__): rule for rule in _RULES}
-_SCHEDULED: dict[Any, tuple[str, ...]] = {
-    adam: ("betas", "eps"),
-    rmsprop: ("alpha", "momentum", "eps"),
-    sgd: ("momentum", "dampening"),
-}
+STEPS = {id(inspect.unwrap(rule.kind.step).__code__): rule for rule in _RULES}
 
 
 class Schedule:
     """A group's changing hyperparameters, copied into a tensor before each replay."""
 
-    def __init__(self, group: Group, rule: Any, dtype: torch.dtype) -> None:
-        self._group, self._settings_of = group, rule[2]
-        self._names = ("lr", "weight_decay", "maximize", *_SCHEDULED[rule[1]])
+    def __init__(self, group: Group, rule: Rule, dtype: torch.dtype) -> None:
+        self._group, self._settings_of = group, rule.settings_of
+        self._names = ("lr", "weight_decay", "maximize", *rule.scheduled)
         self._seen: list[Any] | None = None
         self.tensor = torch.zeros(2 + len(self._settings_of(group).numbers), dtype=dtype, device="cpu")
         self._array = self.tensor.numpy()
@@ -206,17 +187,14 @@ class Steps:
         if id(optimizer) not in self._state.known or ours is not usual:
             return False
         for group in optimizer.param_groups:
-            others = [value for name, value in group.items() if name not in ("params", "lr")] + [
-                *group.get("betas", ())
-            ]
+            others = [value for name, value in group.items() if name not in ("params", "lr")]
+            others += group.get("betas", ())
             dtypes = {parameter.dtype for parameter in group["params"]}
             if any(isinstance(value, Tensor) for value in others) or group["differentiable"]:
                 return False
             if not (dtypes <= {torch.float32} or dtypes == {torch.float64}):
                 return False
-        return (
-            getattr(optimizer, "grad_scale", None) is None and getattr(optimizer, "found_inf", None) is None
-        )
+        return all(getattr(optimizer, name, None) is None for name in ("grad_scale", "found_inf"))
 
     def begin(self, frame: FrameType) -> None:
         recorder, state, rule = self._recorder, self._state, STEPS[id(frame.f_code)]
@@ -224,7 +202,7 @@ class Steps:
         if recorder.paused or recorder.refusal or frame.f_locals["closure"] is not None:
             return
         with recorder.pause():
-            if not self._is_usual(optimizer, rule[0]):
+            if not self._is_usual(optimizer, rule.kind):
                 return
             if state is not None:
                 self._guard(state, optimizer, rule)
@@ -239,7 +217,7 @@ class Steps:
         self._frame = frame
         recorder.paused += 1
 
-    def _guard(self, state: State, optimizer: Any, rule: Any) -> None:
+    def _guard(self, state: State, optimizer: Any, rule: Rule) -> None:
         state.label = f"the state of its {type(optimizer).__name__}"
         for name in ("param_groups", "state"):
             state.use(state.attribute(optimizer, name))
@@ -255,7 +233,7 @@ class Steps:
     def end(self, frame: FrameType) -> None:
         if frame is not self._frame:
             return
-        equations = STEPS[id(frame.f_code)][1]
+        equations = STEPS[id(frame.f_code)].equations
         for group, members, versions in self._groups:
             schedule = self._schedules[id(group)]
             options, _, lr_id = schedule.refresh()
@@ -267,17 +245,6 @@ class Steps:
                 options = options | ({"stores": stores} if equations is sgd else {})
                 written = [each for member in members for i, each in enumerate(member) if i != 1 or stores]
                 arguments = [group["lr"] if lr_id else None, schedule.tensor, members]
-                self._recorder.add(_WITH_SCHEDULE[equations], arguments, options, written=written)
+                self._recorder.add(equations, arguments, options, written=written)
         self._frame, self._groups = None, []
         self._recorder.paused -= 1
-
-
-def _with_schedule(equations: Callable[..., None]) -> Callable[..., None]:
-    def step(lr: Tensor | None, numbers: Tensor, members: Members, **options: bool) -> None:
-        equations(numbers[0] if lr is None else lr.reshape(()), numbers[1:], members, **options)
-
-    step.__name__ = equations.__name__
-    return step
-
-
-_WITH_SCHEDULE = {equations: _with_schedule(equations) for equations in _SCHEDULED}

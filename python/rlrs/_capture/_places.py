@@ -54,9 +54,10 @@ def caller() -> FrameType | None:
     return frame
 
 
-def where(frame: FrameType | None = None) -> str:
+def where() -> str:
     """The innermost line of the user's within the captured call; without one, of rlrs; or else of torch."""
-    best, line, frame = Author.CAPTURE, "an unknown line", frame or sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)
+    best, line = Author.CAPTURE, "an unknown line"
     while frame is not None and best is not Author.USER and frame.f_code is not run_watched.__code__:
         found = author(frame.f_code.co_filename)
         if found > best:

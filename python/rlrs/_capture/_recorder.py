@@ -18,19 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from rlrs import _torch
 from rlrs._capture import _places
-from rlrs._capture._trace import (
-    Buffer,
-    Op,
-    Opaque,
-    Operator,
-    PythonCall,
-    Ref,
-    Trace,
-    Unreplayable,
-    flat,
-    operator_of,
-    written_arguments,
-)
+from rlrs._capture._trace import Buffer, Op, Opaque, PythonCall, Ref, Trace, Unreplayable, flat, operator_of
 
 aten = torch.ops.aten
 
@@ -135,8 +123,8 @@ class Recorder(_torch.TorchDispatchMode):
         finally:
             self.paused -= 1
 
-    def refuse(self, reason: str, line: str | None = None) -> None:
-        self.refusal = self.refusal or f"{reason}, at {line or _places.where()}"
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or f"{reason}, at {_places.where()}"
 
     def add_input(self, tensor: Tensor) -> int:
         buffer = Buffer(tensor.dtype, tensor.device)
@@ -183,24 +171,12 @@ class Recorder(_torch.TorchDispatchMode):
             raise Unreplayable(f"it passes a {type(value).__name__} to an operator")
         return math.nan if value != value else value  # One NaN, which lists find equal to itself.
 
-    def add(
-        self,
-        func: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any] | None = None,
-        results: Any = (),
-        written: Sequence[Tensor] = (),
-    ) -> None:
+    def add(self, func: Any, args: Any, kwargs: Any = None, results: Any = (), written: Any = ()) -> None:
         """Adds an operation that has just run. The recorder must be paused."""
         try:
-            arguments = (
-                self._frozen(args),
-                {name: self._frozen(each) for name, each in (kwargs or {}).items()},
-            )
-            made = [
-                self.ref(each, is_new=True) if isinstance(each, Tensor) else None for each in flat(results)
-            ]
-            self.trace.ops.append(Op(func, *arguments, made, self._frozen(written), _places.where()))
+            args, kwargs = self._frozen(args), {name: self._frozen(v) for name, v in (kwargs or {}).items()}
+            made = [self.ref(x, is_new=True) if isinstance(x, Tensor) else None for x in flat(results)]
+            self.trace.ops.append(Op(func, args, kwargs, made, self._frozen(written), _places.where()))
         except Unreplayable as reason:
             self.refuse(str(reason))
 
@@ -218,14 +194,14 @@ class Recorder(_torch.TorchDispatchMode):
         try:
             sizes = [each.numel() for each in args[:1]] if operator.name.startswith("resize") else []
             result = func(*args, **kwargs)
-            written = list(written_arguments(func, args, kwargs))
+            written = operator.changed(args, kwargs)
             if written and operator.name.startswith("_foreach_"):
                 # Under a dispatch mode, these leave the counters alone.
                 torch.autograd.graph.increment_version(written)
             if records and sizes and 0 < sizes[0] < args[0].numel():
                 self.refuse("it makes a tensor larger in place")
             elif records:
-                self._record(func, operator, args, kwargs, result, written)
+                self._record(func, args, kwargs, result, written)
             return result
         except Unreplayable as reason:
             self.refuse(str(reason))
@@ -238,10 +214,8 @@ class Recorder(_torch.TorchDispatchMode):
             sys.settrace(trace)
             sys.setprofile(profile)
 
-    def _record(
-        self, func: Any, operator: Operator, args: Any, kwargs: Any, result: Any, written: list[Tensor]
-    ) -> None:
-        made = [each for each in flat(result) if isinstance(each, Tensor)]
+    def _record(self, func: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
+        operator, made = operator_of(func), [each for each in flat(result) if isinstance(each, Tensor)]
         is_aten = operator.namespace == "aten"
         if func is aten.lift_fresh.default:
             return self._record_constant(result)
@@ -253,9 +227,8 @@ class Recorder(_torch.TorchDispatchMode):
             if not made:
                 return None
         if _depends_on_values(func, args, kwargs):
-            raise Unreplayable(
-                f"the shape of what {func.overloadpacket} returns depends on a tensor's values"
-            )
+            name = func.overloadpacket
+            raise Unreplayable(f"the shape of what {name} returns depends on a tensor's values")
         if operator.name == "set_":
             raise Unreplayable("it gives a tensor other memory")
         if is_aten and made and args and isinstance(args[0], Tensor) and all(map(is_plain, [args[0], *made])):
@@ -277,10 +250,8 @@ class Recorder(_torch.TorchDispatchMode):
         if not tensor.untyped_storage().resizable():
             raise Unreplayable(_FROM_NUMPY)
         ref, value = self.ref(tensor, is_new=True), tensor.detach().clone()
-        constant = Opaque(
-            value, value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes() if ref.end else b""
-        )
-        self.trace.ops.append(Op(aten.clone.default, [constant], {}, [ref], [], _places.where()))
+        key = value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes() if ref.end else b""
+        self.trace.ops.append(Op(aten.clone.default, [Opaque(value, key)], {}, [ref], [], _places.where()))
 
     def _record_reading(self, tensor: Tensor, value: Any) -> None:
         """The checks of torch's distributions are kept as checks. No other value may reach Python."""
@@ -289,9 +260,8 @@ class Recorder(_torch.TorchDispatchMode):
         frame = _places.caller()
         while frame is not None and frame.f_code.co_name in ("_fn", "inner"):  # The compiler's wrappers.
             frame = frame.f_back
-        validates = self.ref(tensor).buffer in self._verdicts or (
-            frame is not None and frame.f_code.co_filename.startswith(_places.DISTRIBUTIONS)
-        )
+        in_distribution = frame is not None and frame.f_code.co_filename.startswith(_places.DISTRIBUTIONS)
+        validates = self.ref(tensor).buffer in self._verdicts or in_distribution
         if not (validates and value is True):
             raise Unreplayable(_READS_VALUE)
         self.add(_torch.ASSERT, [tensor])
@@ -315,11 +285,8 @@ class _Functions(TorchFunctionMode):
                 elif not isinstance(data, Tensor) and any(isinstance(each, Tensor) for each in flat(data)):
                     recorder.refuse("it builds a tensor from a list of tensors, rather than with torch.stack")
         elif func in _INDEXING:
-            lists = [
-                each
-                for each in (args[1] if type(args[1]) is tuple else args[1:2])
-                if type(each) in (list, tuple)
-            ]
+            indices = args[1] if type(args[1]) is tuple else args[1:2]
+            lists = [each for each in indices if type(each) in (list, tuple)]
             if any(isinstance(each, Tensor) for each in flat(lists)):
                 recorder.refuse("it indexes with a list of tensors, rather than with torch.stack of them")
         elif getattr(func, "__name__", None) in _SIZED_BY_TENSOR:

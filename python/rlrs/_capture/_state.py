@@ -43,6 +43,7 @@ from rlrs._capture._trace import Unreplayable
 SCHEDULED = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "alpha")
 #: The most items of containers, and the most bytes of NumPy arrays, that a function may read.
 MOST_ITEMS = 100_000
+_OTHER_COLLECTIONS: Any = (set, collections.deque, types.MappingProxyType, type({}.values()), type({}.keys()))
 
 
 def _is_group(value: dict[Any, Any]) -> bool:
@@ -94,8 +95,7 @@ class State:
         self._items = 0
         self._objects: list[Any] = []
         self._groups: list[dict[str, Any]] = []
-        # Attributes, and keys of optimizers' groups, that were read from objects that the bytecode does not
-        # name.
+        # Attributes, and keys of optimizers' groups, read from objects that the bytecode does not name.
         self._anywhere: dict[tuple[Any, bool, bool], Any] = {}
 
     def guard(self, kind: str, holder: Any, key: Any, *expected: Any) -> None:
@@ -151,10 +151,10 @@ class State:
             self.guard("attribute", holder, name, hooks)
             self.know(hooks)
             self.use(hooks)
+        elif hooks is None:
+            self.no_hooks.append(("attribute", holder, name, [None]))
         else:
-            self.no_hooks.append(
-                ("attribute", holder, name, [None]) if hooks is None else ("dict", hooks, None, [])
-            )
+            self.no_hooks.append(("dict", hooks, None, []))
 
     def _part(self, kind: str, holder: Any, key: Any, value: Any) -> Any:
         """Guards one part of a known object, and returns its value."""
@@ -291,22 +291,15 @@ class State:
         if isinstance(holder, types.ModuleType) and self.reader is not Author.USER:
             return
         if self.reader is Author.USER or not isinstance(holder, nn.Module):
-            names = [
-                *own,
-                *slot_names(type(holder)),
-                *_shared_names(type(holder), self.reader is Author.USER),
-            ]
+            shared = _shared_names(type(holder), self.reader is Author.USER)
+            names = [*own, *slot_names(type(holder)), *shared]
             self._whole(own)
         else:
             flags = [name for name, value in own.items() if value is None or type(value) is bool]
             if not is_users(type(holder)):
                 self._whole(own)
-            names = [
-                *(each for each in names if type(each) is str and each in own),
-                *flags,
-                *_torch.HOOKS,
-                "forward",
-            ]
+            named = [each for each in names if type(each) is str and each in own]
+            names = [*named, *flags, *_torch.HOOKS, "forward"]
         for name in names:
             if type(name) is str and name.isidentifier():
                 self.use(self.attribute(holder, name))
@@ -348,9 +341,7 @@ class State:
             return list.__iter__(value)
         if isinstance(value, (tuple, frozenset)):
             return value
-        if isinstance(
-            value, (set, collections.deque, types.MappingProxyType, type({}.values()), type({}.keys()))
-        ):
+        if isinstance(value, _OTHER_COLLECTIONS):
             items: Any = value.values() if isinstance(value, types.MappingProxyType) else value
             self.guard("call", functools.partial(_identities, items), list(items), _identities(items))
             return items
@@ -399,17 +390,11 @@ class State:
                         self.use(self._class_attribute(holder, key))
                     continue
                 own = own_attributes(holder) or {}
-                places = [
-                    own,
-                    *(own.get(each, ()) for each in _torch.MEMBERS if isinstance(holder, nn.Module)),
-                ]
+                members = [own.get(each, ()) for each in _torch.MEMBERS if isinstance(holder, nn.Module)]
                 shared = in_class(type(holder), key)
-                found = next((place[key] for place in places if key in place), shared)
-                if (
-                    found is not UNKNOWN
-                    and (callable(found) or not is_method)
-                    and not hides_state(type(holder))
-                ):
+                found = next((place[key] for place in (own, *members) if key in place), shared)
+                is_read = found is not UNKNOWN and (callable(found) or not is_method)
+                if is_read and not hides_state(type(holder)):
                     self.use(self.attribute(holder, key))
         self.reader, self.label = outer
 

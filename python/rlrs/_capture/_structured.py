@@ -15,6 +15,8 @@ import torch
 from rlrs._capture._elementwise import Rule, add, by_name, clamp
 from rlrs._capture._values import BOOL, FLOAT, INT, Unsupported, Value, broadcast
 
+Values = tuple[Value, ...]
+
 _OUT_OF_RANGE = "An index is out of range"
 _NOT_A_PROBABILITY = "A probability is not between 0 and 1"
 
@@ -37,17 +39,14 @@ def _quantifier(op: str) -> Rule:
     return rule
 
 
-def var_mean(
-    out: Any, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False
-) -> tuple[Value, Value]:
+def var_mean(out: Any, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Values:
     mean = x.mean(dim, True)
     # Taking off the mean's rounding error makes the variance of equal values zero, as it is in torch.
     centred = x - mean
     error = centred.mean(dim, True)
     centred, mean = centred - error, error.eq(error).choose(mean + error, mean)
-    variance = (centred * centred).sum(dim, keepdim) / max(
-        x.count(dim) - (1 if correction is None else correction), 0
-    )
+    freedom = max(x.count(dim) - (1 if correction is None else correction), 0)
+    variance = (centred * centred).sum(dim, keepdim) / freedom
     return variance, mean.reshape(variance.shape)
 
 
@@ -77,9 +76,7 @@ def _log_softmax(out: Value, x: Value, dim: int, half_to_float: bool) -> Value:
     return shifted - shifted.exp().sum(dim, True).log()
 
 
-def native_layer_norm(
-    out: Value, x: Value, shape: Any, weight: Any, bias: Any, eps: float
-) -> tuple[Value, ...]:
+def native_layer_norm(out: Value, x: Value, shape: Any, weight: Any, bias: Any, eps: float) -> Values:
     dims = list(range(x.ndim - len(shape), x.ndim))
     mean = x.mean(dims, True)
     centred = x - mean
@@ -103,12 +100,10 @@ def smooth_l1_loss(out: Value, x: Value, target: Value, reduction: int = 1, beta
     return _reduced((size < beta).choose(size * 0.5 * size / beta, size - 0.5 * beta), reduction)
 
 
-def smooth_l1_loss_backward(
-    out: Value, grad: Value, x: Value, target: Value, reduction: int, beta: float
-) -> Value:
+def smooth_l1_loss_backward(out: Any, grad: Value, x: Value, y: Value, reduction: int, beta: float) -> Value:
     if not beta:
         raise Unsupported
-    return clamp((x - target) / beta, -1, 1) * _share(x, target, reduction) * grad
+    return clamp((x - y) / beta, -1, 1) * _share(x, y, reduction) * grad
 
 
 def huber_loss(out: Value, x: Value, target: Value, reduction: int = 1, delta: float = 1.0) -> Value:
@@ -129,9 +124,8 @@ def product(left: Value, right: Value) -> Value:
     if left.dtype is not FLOAT:
         raise Unsupported
     out = left.builder.new((*left.shape[:-1], right.shape[-1]), FLOAT)
-    left.builder.emit(
-        "product", *(each if each.ndim == 3 else each.unsqueeze(0) for each in (out, left, right))
-    )
+    batches = [each if each.ndim == 3 else each.unsqueeze(0) for each in (out, left, right)]
+    left.builder.emit("product", *batches)
     return out
 
 
@@ -153,11 +147,9 @@ def _gather(table: Value, index: Value, error: type[Exception]) -> Value:
 
 def _scatter(table: Value, index: Value, source: Any, adds: bool, error: type[Exception]) -> None:
     if type(source) is not Value:
-        source = table.builder.full(source, table.dtype)
-    rows = table.expand((*index.shape, table.shape[-1]))
-    table.builder.emit(
-        "scatter", rows, source.expand(index.shape), index, adds, failure=(error, _OUT_OF_RANGE)
-    )
+        source = table.builder.full((), source, table.dtype)
+    rows, source = table.expand((*index.shape, table.shape[-1])), source.expand(index.shape)
+    table.builder.emit("scatter", rows, source, index, adds, failure=(error, _OUT_OF_RANGE))
 
 
 def _along(x: Value, dim: int, index: Value) -> Value:
@@ -208,7 +200,7 @@ def embedding_dense_backward(
 ) -> Value:
     if scale_grad_by_freq or indices.dtype is not INT:
         raise Unsupported
-    result, indices = _filled(out, 0), indices.unsqueeze(-1).expand(grad.shape)
+    result, indices = out.builder.full(out.shape, 0, out.dtype), indices.unsqueeze(-1).expand(grad.shape)
     grad = grad if padding_idx < 0 else indices.eq(padding_idx).choose(0, grad)
     _scatter(result.moved(0), indices, grad, True, IndexError)
     return result
@@ -218,11 +210,8 @@ def _linear_index(x: Value, indices: list[Value | None]) -> tuple[Value, Value]:
     """Indexing by tensors in adjacent dimensions, as a table and one index into its rows."""
     dims = [dim for dim, index in enumerate(indices) if index is not None]
     given = [index for index in indices if index is not None]
-    if (
-        dims != list(range(dims[0], dims[-1] + 1))
-        or any(index.dtype is not INT for index in given)
-        or not x.count()
-    ):
+    are_adjacent = dims == list(range(dims[0], dims[-1] + 1))
+    if not are_adjacent or any(index.dtype is not INT for index in given) or not x.count():
         raise Unsupported
     offset: Any = 0
     for dim, index in zip(dims, given, strict=True):
@@ -249,15 +238,12 @@ def index_put(
     return result
 
 
-def _filled(like: Value, number: Any) -> Value:
-    return like.builder.copy(like.builder.new(like.shape, like.dtype), number)
-
-
 def _view_backward(view: Callable[..., torch.Tensor]) -> Rule:
     """Zeros, with the gradient where ``view`` took its elements from."""
 
     def rule(out: Value, grad: Value, sizes: list[int], *arguments: Any) -> Value:
-        result, part = _filled(out, 0), view(torch.empty(sizes, device="meta"), *arguments)
+        result = out.builder.full(out.shape, 0, out.dtype)
+        part = view(torch.empty(sizes, device="meta"), *arguments)
         if part.numel():
             out.builder.copy(result.strided(part.shape, part.stride(), int(part.storage_offset())), grad)
         return result
@@ -266,7 +252,7 @@ def _view_backward(view: Callable[..., torch.Tensor]) -> Rule:
 
 
 def constant_pad_nd(out: Value, x: Value, pad: list[int], value: Any = 0) -> Value:
-    result = inner = _filled(out, value)
+    result = inner = out.builder.full(out.shape, value, out.dtype)
     for dim, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False):
         size = max(x.shape[dim] + min(before, 0) + min(after, 0), 0)
         x, inner = x.narrow(dim, max(-before, 0), size), inner.narrow(dim, max(before, 0), size)
@@ -316,7 +302,7 @@ def linear_scan(out: Value, a: Value, b: Value, ends: Value, dim: int, forward: 
 def cumsum(out: Value, x: Value, dim: int, dtype: Any = None) -> Value:
     if out.dtype is BOOL:
         raise Unsupported
-    one, never = out.builder.full(1, out.dtype), out.builder.full(False, BOOL)
+    one, never = out.builder.full((), 1, out.dtype), out.builder.full((), False, BOOL)
     return linear_scan(out, x.to(out.dtype), one, never, dim, True)
 
 
@@ -377,9 +363,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "_efficientzerotensor"), _fills(0)),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), _fills(1)),
     **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"), _fills(None)),
-    **dict.fromkeys(
-        ("full", "full_like", "new_full", "scalar_tensor"), lambda out, *arguments, **_: arguments[-1]
-    ),
+    **dict.fromkeys(("full", "full_like", "new_full", "scalar_tensor"), lambda out, *given, **_: given[-1]),
     **dict.fromkeys(("rand", "rand_like"), lambda out, _, **options: _draws(out, "uniform_", **options)),
     **dict.fromkeys(("randn", "randn_like"), lambda out, _, **options: _draws(out, "normal_", **options)),
     **{
@@ -395,16 +379,11 @@ RULES: dict[str, Rule] = {
     "min": _extreme("min"),
     "amax": lambda out, x, dim=None, keepdim=False: x.reduce("max", dim, keepdim),
     "amin": lambda out, x, dim=None, keepdim=False: x.reduce("min", dim, keepdim),
-    "aminmax": lambda out, x, dim=None, keepdim=False: (
-        x.reduce("min", dim, keepdim),
-        x.reduce("max", dim, keepdim),
-    ),
+    "aminmax": lambda out, x, dim=None, keepdim=False: [x.reduce(op, dim, keepdim) for op in ("min", "max")],
     "argmax": lambda out, x, dim=None, keepdim=False: x.reduce("argmax", dim, keepdim),
     "argmin": lambda out, x, dim=None, keepdim=False: x.reduce("argmin", dim, keepdim),
-    "all": _quantifier("min"),
-    "any": _quantifier("max"),
-    "_is_all_true": _quantifier("min"),
-    "_is_any_true": _quantifier("max"),
+    **dict.fromkeys(("all", "_is_all_true"), _quantifier("min")),
+    **dict.fromkeys(("any", "_is_any_true"), _quantifier("max")),
     "var": lambda *arguments, **options: var_mean(*arguments, **options)[0],
     "std": lambda *arguments, **options: var_mean(*arguments, **options)[0].sqrt(),
     "std_mean": lambda *arguments, **options: ((both := var_mean(*arguments, **options))[0].sqrt(), both[1]),
@@ -414,19 +393,14 @@ RULES: dict[str, Rule] = {
     "_log_softmax_backward_data": lambda out, grad, y, dim, dtype: grad - y.exp() * grad.sum(dim, True),
     "mse_loss": lambda out, x, target, reduction=1: _reduced((gap := x - target) * gap, reduction),
     "mse_loss_backward": lambda out, grad, x, y, reduction: (x - y) * (2 * _share(x, y, reduction)) * grad,
-    "mm": lambda out, left, right: product(left, right),
-    "bmm": lambda out, left, right: product(left, right),
+    **dict.fromkeys(("mm", "bmm"), lambda out, left, right: product(left, right)),
     "baddbmm": addmm,
     "mv": lambda out, matrix, vector: product(matrix, vector.unsqueeze(1)).reshape(out.shape),
     "dot": lambda out, x, y: (x * y).sum(),
-    "gather": lambda out, x, dim, index, sparse_grad=False: _gather(
-        _along(x, dim, index), index, RuntimeError
-    ),
+    "gather": lambda out, x, dim, index, **_: _gather(_along(x, dim, index), index, RuntimeError),
     "scatter": lambda out, x, dim, index, source: scatter(out, x, dim, index, source),
     "scatter_add": lambda *arguments: scatter(*arguments, adds=True),
-    "index_add": lambda out, x, dim, index, y: scatter(
-        out, x, dim, _spread(index, dim, y.shape), y, adds=True
-    ),
+    "index_add": lambda out, x, dim, at, y: scatter(out, x, dim, _spread(at, dim, y.shape), y, adds=True),
     "index": lambda out, x, indices: _gather(*_linear_index(x, indices), IndexError),
     "select_backward": _view_backward(torch.select),
     "slice_backward": _view_backward(torch.ops.aten.slice),

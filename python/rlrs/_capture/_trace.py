@@ -13,6 +13,8 @@ from torch import Tensor
 
 from rlrs import _torch
 
+OUTSIDE_SUPPORT = "A distribution's parameter or value is outside its support, or is NaN"
+
 
 class CaptureError(RuntimeError):
     """A function that was captured with ``strict=True`` cannot be replayed."""
@@ -65,9 +67,8 @@ class Ref(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _layout(shape: torch.Size, strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     usual = contiguous_strides(shape)
-    return tuple(shape), tuple(
-        usual[i] if size == 1 or 0 in shape else strides[i] for i, size in enumerate(shape)
-    )
+    kept = (usual[i] if size == 1 or 0 in shape else strides[i] for i, size in enumerate(shape))
+    return tuple(shape), tuple(kept)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -89,17 +90,12 @@ class Buffer:
     input: Any = None
 
 
+@dataclasses.dataclass(frozen=True)
 class Opaque:
     """An argument that is compared by a key: a generator, or a tensor made from Python's numbers."""
 
-    def __init__(self, value: Any, key: Any) -> None:
-        self.value, self.key = value, key
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Opaque and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
+    value: Any = dataclasses.field(compare=False)
+    key: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +110,7 @@ class Op:
     """A call of an operator, or of a function that stands for several, with ``Ref``s for tensors."""
 
     func: Any
-    args: Sequence[Any]
+    args: list[Any]
     kwargs: dict[str, Any]
     #: Flat, with None where the operator returned no tensor.
     results: list[Ref | None]
@@ -127,8 +123,23 @@ class Op:
         return operator_of(self.func) if hasattr(self.func, "overloadpacket") else None
 
     @property
+    def aten(self) -> Operator | None:
+        """The operator, if it is one of torch's own."""
+        operator = self.operator
+        return operator if operator and operator.namespace == "aten" else None
+
+    @property
+    def is_python(self) -> bool:
+        return isinstance(self.func, PythonCall)
+
+    @property
+    def equations(self) -> Any:
+        """The function of tensors that stands for several operators, if it is a call of one."""
+        return None if self.operator or self.is_python else self.func
+
+    @property
     def name(self) -> str:
-        if isinstance(self.func, PythonCall):
+        if self.is_python:
             return self.func.function.__qualname__
         return str(self.func.overloadpacket) if self.operator else self.func.__name__
 
@@ -137,17 +148,22 @@ class Op:
 
     def mapped(self, change: Callable[[Ref], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments, with ``change`` of each tensor."""
+        args = [with_refs(value, change) for value in self.args]
+        return args, {name: with_refs(value, change) for name, value in self.kwargs.items()}
 
-        def each(value: Any) -> Any:
-            if type(value) is Ref:
-                return change(value)
-            if type(value) is list:
-                return [each(item) for item in value]
-            return value.value if type(value) is Opaque else value
+    def translated(self, change: Callable[[Ref], Ref], where: str) -> Op:
+        """The same operation on other views."""
+        results, written = with_refs([self.results, self.written], change)
+        return Op(self.func, *self.mapped(change), results, written, where)
 
-        return [each(value) for value in self.args], {
-            name: each(value) for name, value in self.kwargs.items()
-        }
+
+def with_refs(value: Any, change: Callable[[Ref], Any]) -> Any:
+    """An argument, or a list of them, with ``change`` of each tensor and the value of each ``Opaque``."""
+    if type(value) is Ref:
+        return change(value)
+    if type(value) is list:
+        return [with_refs(item, change) for item in value]
+    return value.value if type(value) is Opaque else value
 
 
 def flat(value: Any) -> Iterator[Any]:
@@ -168,6 +184,21 @@ class Trace:
         self.buffers.append(buffer)
         return len(self.buffers) - 1
 
+    def new(self, shape: Sequence[int], dtype: torch.dtype, device: Any, strides: Any = None) -> Ref:
+        """A view that has a new buffer to itself. By default it is contiguous."""
+        ref = Ref(len(self.buffers), dtype, 0, tuple(shape), tuple(strides or contiguous_strides(shape)))
+        self.add_buffer(Buffer(dtype, device, ref.end))
+        return ref
+
+    def whole(self, buffer: int) -> Ref:
+        return Ref(buffer, self.buffers[buffer].dtype, 0, (self.buffers[buffer].size,), (1,))
+
+    def used(self) -> set[int]:
+        return {ref.buffer for op in self.ops for ref in op.inputs()}
+
+    def written(self) -> set[int]:
+        return {ref.buffer for op in self.ops for ref in op.written}
+
 
 class Operator(NamedTuple):
     """What an operator's schema and tags say."""
@@ -181,6 +212,12 @@ class Operator(NamedTuple):
     outs: tuple[str, ...]
     is_composite: bool
     is_random: bool
+
+    def changed(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+        """The tensors that a call writes."""
+        given = dict(zip(self.arguments, args, strict=False)) | kwargs if self.written else {}
+        values = [given.get(name) for name in self.written if given.get("training", True)]
+        return [each for each in flat(values) if each is not None]
 
 
 @functools.cache
@@ -199,13 +236,3 @@ def operator_of(func: Any) -> Operator:
         _torch.is_composite(func),
         torch.Tag.nondeterministic_seeded in func.tags,
     )
-
-
-def written_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
-    """The tensors that a call changes."""
-    schema = operator_of(func)
-    if schema.written:
-        given = dict(zip(schema.arguments, args, strict=False)) | kwargs
-        for name in schema.written if given.get("training", True) else ():
-            value = given.get(name)
-            yield from value if type(value) is list else () if value is None else (value,)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlrs._capture._trace import Buffer, Ref, Trace, contiguous_strides
+from rlrs._capture._trace import Ref, Trace, contiguous_strides
 
 FLOAT, INT, BOOL = NATIVE = torch.float32, torch.int64, torch.bool
 _CPU = torch.device("cpu")
@@ -53,11 +53,7 @@ class Builder:
         self.instructions.append(Instruction(kind, plain, failure))
 
     def new(self, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Value:
-        ref = Ref(
-            len(self.trace.buffers), dtype, 0, tuple(shape), tuple(strides or contiguous_strides(shape))
-        )
-        self.trace.add_buffer(Buffer(dtype, _CPU, ref.end))
-        return Value(self, ref)
+        return Value(self, self.trace.new(shape, dtype, _CPU, strides))
 
     def constant(self, tensor: Tensor) -> Value:
         if tensor.dtype not in NATIVE:
@@ -66,9 +62,9 @@ class Builder:
         self.constants[value.ref.buffer] = tensor.contiguous()
         return value
 
-    def full(self, number: Any, dtype: torch.dtype) -> Value:
-        """A value without dimensions."""
-        return self.copy(self.new((), dtype), number)
+    def full(self, shape: Sequence[int], source: Any, dtype: torch.dtype) -> Value:
+        """A new value that holds ``source``, a number or a value."""
+        return self.copy(self.new(shape, dtype), source)
 
     def draw(self, like: Ref, method: str, *arguments: Any) -> Value:
         if not self.may_draw or like.dtype not in NATIVE:
@@ -80,7 +76,7 @@ class Builder:
     def _operand(self, operand: Any, shape: Sequence[int], is_int: bool) -> Any:
         if type(operand) is Value:
             if (operand.dtype is INT) != is_int:
-                operand = self.copy(self.new(shape, INT if is_int else FLOAT), operand)
+                operand = self.full(shape, operand, INT if is_int else FLOAT)
             return operand.expand(shape).ref
         if not isinstance(operand, (int, float)) or (is_int and not -(2**63) <= operand < 2**63):
             raise Unsupported
@@ -127,28 +123,16 @@ def _operator(op: str, *, reflected: bool = False) -> Any:
 class Value:
     """A view, with the methods of a tensor that the rules need."""
 
-    __slots__ = ("builder", "ref")
+    __slots__ = ("builder", "dtype", "ndim", "ref", "shape")
 
     def __init__(self, builder: Builder, ref: Ref) -> None:
         if ref.dtype not in NATIVE:
             raise Unsupported
         self.builder, self.ref = builder, ref
+        self.shape, self.ndim, self.dtype = ref.shape, len(ref.shape), ref.dtype
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.ref.shape
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.ref.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.ref.shape)
-
-    __add__, __sub__, __mul__, __truediv__, __mod__ = map(
-        _operator, ("add", "sub", "mul", "div", "remainder")
-    )
+    __add__, __sub__, __mul__ = map(_operator, ("add", "sub", "mul"))
+    __truediv__, __mod__ = map(_operator, ("div", "remainder"))
     __radd__, __rmul__ = __add__, __mul__
     __rsub__, __rtruediv__ = _operator("sub", reflected=True), _operator("div", reflected=True)
     __lt__, __le__, eq, ne = map(_operator, ("lt", "le", "eq", "ne"))
@@ -156,9 +140,8 @@ class Value:
     __neg__, abs, maximum, minimum = map(_operator, ("neg", "abs", "max", "min"))
     #: Of booleans.
     __and__, __or__ = _operator("mul"), _operator("max")
-    sqrt, exp, expm1, log, log1p, tanh, erf = map(
-        _operator, ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf")
-    )
+    exp, expm1, log, log1p = map(_operator, ("exp", "expm1", "log", "log1p"))
+    sqrt, tanh, erf = map(_operator, ("sqrt", "tanh", "erf"))
     #: ``self * a + b``, and ``a if self else b``.
     mul_add, choose = _operator("mul_add"), _operator("where")
 
@@ -166,25 +149,19 @@ class Value:
         raise Unsupported
 
     def to(self, dtype: torch.dtype | None) -> Value:
-        if dtype is None or dtype is self.dtype:
-            return self
-        return self.builder.copy(self.builder.new(self.shape, dtype), self)
+        return self if dtype is None or dtype is self.dtype else self.builder.full(self.shape, self, dtype)
 
     def strided(self, shape: Sequence[int], strides: Sequence[int], skipped: int = 0) -> Value:
-        ref = self.ref
-        return Value(
-            self.builder, Ref(ref.buffer, ref.dtype, ref.offset + skipped, tuple(shape), tuple(strides))
-        )
+        ref = self.ref._replace(offset=self.ref.offset + skipped, shape=tuple(shape), strides=tuple(strides))
+        return Value(self.builder, ref)
 
     def expand(self, shape: Sequence[int]) -> Value:
         if self.shape == tuple(shape):
             return self
         extra = len(shape) - self.ndim
-        if extra < 0:
+        if extra < 0 or any(size not in (1, to) for size, to in zip(self.shape, shape[extra:], strict=True)):
             raise Unsupported
         kept = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.ref.strides, strict=True)]
-        if any(size not in (1, wanted) for size, wanted in zip(self.shape, shape[extra:], strict=True)):
-            raise Unsupported
         return self.strided(shape, [0] * extra + kept)
 
     def permute(self, order: Sequence[int]) -> Value:
@@ -207,7 +184,7 @@ class Value:
         return self.strided(shape, self.ref.strides, start * self.ref.strides[dim] if size else 0)
 
     def clone(self) -> Value:
-        return self.builder.copy(self.builder.new(self.shape, self.dtype), self)
+        return self.builder.full(self.shape, self, self.dtype)
 
     def reshape(self, shape: Sequence[int]) -> Value:
         return (self if self.ref.is_contiguous else self.clone()).strided(shape, contiguous_strides(shape))
@@ -230,11 +207,8 @@ class Value:
             return self if keepdim else self.permute(kept)
         out = self.builder.new([self.shape[dim] for dim in kept], INT if op.startswith("arg") else self.dtype)
         self.builder.emit("reduce", op, out, self.permute(kept + dims))
-        return (
-            out.reshape([1 if dim in dims else size for dim, size in enumerate(self.shape)])
-            if keepdim
-            else out
-        )
+        with_ones = [1 if dim in dims else size for dim, size in enumerate(self.shape)]
+        return out.reshape(with_ones) if keepdim else out
 
     def sum(self, dims: Any = None, keepdim: bool = False) -> Value:
         return self.to(INT if self.dtype is BOOL else None).reduce("sum", dims, keepdim)

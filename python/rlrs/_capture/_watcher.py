@@ -140,9 +140,8 @@ def _follow(state: State, chain: Chain, frame: FrameType, variables: Any) -> Any
     if name is not None and chain.is_imported:
         if state.reader is not Author.USER:
             return UNKNOWN
-        value = state.variable(
-            sys.modules, importlib.util.resolve_name(name, frame.f_globals.get("__package__"))
-        )
+        module = importlib.util.resolve_name(name, frame.f_globals.get("__package__"))
+        value = state.variable(sys.modules, module)
     if name is not None and chain.is_global:
         if name == "globals":
             for constant in frame.f_code.co_consts:

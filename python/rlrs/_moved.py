@@ -15,7 +15,7 @@ _MOVED = {
     },
     "rlrs.envs.transforms._compose": {
         "Compose": "rlrs.envs:Compose",
-        "_Function": "rlrs.envs._compose:_Function",
+        "_Function": "rlrs.envs._transform:_Function",
     },
     "rlrs.envs.transforms._env": {"TransformedEnv": "rlrs.envs:TransformedEnv"},
     "rlrs.modules._output_specs": {

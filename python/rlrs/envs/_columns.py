@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import operator
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +18,6 @@ from tensordict import TensorDictBase
 from rlrs.envs._casts import cast
 from rlrs.envs._frames import FALSE, Frame, Key, nest, path, stack, to_tensor
 from rlrs.envs._groups import blank, describes_group, unflatten, write
-from rlrs.envs._limits import check_batch_fits
 
 # Gives the memory for one entry of a batch, from its key, shape and dtype.
 Allocator = Callable[[Key, tuple[int, ...], np.dtype], np.ndarray]
@@ -24,6 +27,25 @@ _FIRST_ROOM = 1024
 # An entry of this many bytes is quicker to copy while it is in the cache than with its whole column later.
 _COPIED_AT_ONCE = 4096
 _SHAPE, _NBYTES = operator.attrgetter("shape"), operator.attrgetter("nbytes")
+
+
+@functools.cache
+def _memory() -> int:
+    """The bytes of this machine's memory, or of its container's."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int(Path(file).read_text()))
+    return total
+
+
+def check_batch_fits(steps: int, step_bytes: int) -> None:
+    """Refuse at once a batch that would exhaust the machine."""
+    if steps * step_bytes > _memory():
+        raise MemoryError(
+            f"{steps:,} steps of {step_bytes:,} bytes do not fit in {_memory() / 2**30:.1f} GiB of memory. "
+            "Lower max_steps or frames_per_batch."
+        )
 
 
 def allocate_fresh(key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

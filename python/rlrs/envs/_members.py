@@ -11,11 +11,11 @@ import torch
 from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Composite
-from rlrs.envs._array_env import fits_numpy
 from rlrs.envs._casts import cast
 from rlrs.envs._frames import Frame, any_flag_set, leaves, to_frame, to_tensordict
 from rlrs.envs._shared_memory import Block, Layout
 from rlrs.envs._specs import leaf_specs
+from rlrs.envs._steppable import fits_numpy
 from rlrs.envs.env_creator import make_env
 
 

@@ -6,6 +6,7 @@ A request is one byte, and so is a reply; a pickle follows the bytes that need o
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import multiprocessing
 import os
@@ -17,17 +18,19 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterable
 from multiprocessing import reduction, util
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import cloudpickle
+import gymnasium
 import numpy as np
 import torch
+from gymnasium.envs.registration import EnvSpec
 
 from rlrs._torch import untyped
-from rlrs.envs._registry import register_ids, registered_ids
 from rlrs.envs._shared_memory import Block
 
 _TICK, _CALL, _BLOCK, _CLOSE = b"t", b"c", b"b", b"x"
@@ -76,6 +79,38 @@ class WithSharedTensors:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (_dumps(self._value, every_tensor=True),)
+
+
+def _refuse(name: str, reason: str, **kwargs: Any) -> Any:
+    raise RuntimeError(
+        f"{name!r} is registered in the parent process, but could not be sent to this worker: {reason}. "
+        "Register it in the function that makes the environment."
+    )
+
+
+def registered_ids(dumps: Callable[[Any], bytes]) -> dict[str, bytes | str]:
+    """Each id's pickled spec, or the reason why it has none. Such an id only fails where it is used."""
+    specs: dict[str, bytes | str] = {}
+    for name, spec in list(gymnasium.registry.items()):
+        try:
+            specs[name] = dumps(spec)
+        except Exception as error:
+            specs[name] = repr(error)
+    return specs
+
+
+def register_ids(specs: dict[str, bytes | str]) -> None:
+    """Make this process know the ids of ``registered_ids`` as their sender does."""
+    # A package that is imported later registers its own ids again.
+    warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
+    for name, spec in specs.items():
+        if isinstance(spec, bytes):
+            try:
+                gymnasium.registry[name] = pickle.loads(spec)
+                continue
+            except Exception as error:
+                spec = repr(error)
+        gymnasium.registry.setdefault(name, EnvSpec(name, functools.partial(_refuse, name, spec)))
 
 
 class _Recipe:

@@ -1,4 +1,4 @@
-"""Single steps and resets: the part of an environment that the rollout loop runs."""
+"""Single steps and resets, on TensorDicts and on frames: the part of an environment that the rollout loop runs."""
 
 from __future__ import annotations
 
@@ -11,12 +11,38 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
 from rlrs._arguments import require_defaults
-from rlrs.envs._frames import Key, any_flag_set, choose, is_dense, leaves, path, sibling
+from rlrs.data.tensor_specs import TensorSpec
+from rlrs.envs._frames import (
+    Frame,
+    Key,
+    any_flag_set,
+    choose,
+    is_dense,
+    leaves,
+    path,
+    sibling,
+    to_array,
+    to_frame,
+    to_tensordict,
+    widen,
+)
 from rlrs.envs._groups import write
 from rlrs.envs._masks import ActionMasks
-from rlrs.envs._overrides import overrides
+from rlrs.envs._overrides import MayTakeArrays, overrides
 from rlrs.envs._specs import EnvSpecs, leaf_specs
 from rlrs.envs.utils import step_mdp
+
+_NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype for code in (*"?bBhHiIefd", "i8", "u8")}
+
+
+def fits_numpy(spec: Any) -> bool:
+    """Whether the values of a leaf spec are tensors of one shape that NumPy can view."""
+    return (
+        isinstance(spec, TensorSpec)
+        and spec.dtype in _NUMPY_DTYPES
+        and spec.device.type == "cpu"
+        and all(size >= 0 for size in spec.shape)
+    )
 
 
 def _next_seed(seed: int) -> int:
@@ -265,3 +291,57 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
         """Seed the environment. Return a seed for the next one: the same with ``static_seed``."""
         self._set_seed(seed)
         return seed if seed is None or static_seed else _next_seed(seed)
+
+
+class ArrayEnv(MayTakeArrays, Steppable):
+    """Comes before ``EnvBase`` in an environment whose steps are frames. Its end flags are at the root."""
+
+    # What steps on frames do not call.
+    _HOOKS = (
+        *("_step", "step", "step_mdp", "step_and_maybe_reset", "rand_action"),
+        *("_reset", "reset", "maybe_reset", "any_done"),
+    )
+
+    @abc.abstractmethod
+    def _reset_arrays(self, mask: np.ndarray | None, **kwargs: Any) -> Frame:
+        """Reset the environments where ``mask`` is true, or all. The others' values mean nothing."""
+
+    @abc.abstractmethod
+    def _step_arrays(self, now: Frame) -> Frame:
+        """The frame that follows. Of ``now``, it only reads the actions, the state and ``"_step"``."""
+
+    def _fits_arrays(self) -> bool:
+        return True
+
+    def _has_arrays(self) -> bool:
+        def find() -> bool:
+            on_host = self.device is None or self.device.type == "cpu"
+            plain = on_host and not self.run_type_checks and self._has_array_hooks()
+            return plain and self.reset_keys == ["_reset"] and self._fits_arrays()
+
+        return self._derived_value("has_arrays", find)
+
+    def _input_keys(self) -> list[Key]:
+        return self._derived_value("input_keys", lambda: [*self.action_keys, *self.state_keys])
+
+    def _reset_ended(self, now: Frame) -> Frame:
+        """``now``, with new episodes in the environments that are done."""
+        mask: Any = now["done"].reshape(*self.batch_size, -1).any(-1) if self.batch_size else None
+        if mask is None or mask.all():
+            return {**now, **self._reset_arrays(None)}
+        fresh = self._reset_arrays(mask)
+        return {**now, **{key: np.where(widen(mask, new.ndim), new, now[key]) for key, new in fresh.items()}}
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        now = to_frame(tensordict, [*self._input_keys(), "_step"])
+        for key in self.action_keys:
+            if key not in now:
+                raise KeyError(f"A step needs {key!r}, but the keys are {list(tensordict.keys(True, True))}.")
+        return to_tensordict(self._step_arrays(now), self.batch_size, self.device)
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        mask = None if tensordict is None else any_flag_set(tensordict, self.reset_keys)
+        if mask is not None and not mask.any():
+            return self.full_observation_spec.zero()
+        frame = self._reset_arrays(None if mask is None or mask.all() else to_array(mask), **kwargs)
+        return to_tensordict(frame, self.batch_size, self.device)

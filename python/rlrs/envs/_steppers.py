@@ -15,7 +15,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from rlrs.envs._captured_policy import CapturedPolicy, other_entries
-from rlrs.envs._columns import Allocator, Columns, allocate_fresh
+from rlrs.envs._columns import Allocator, Columns, allocate_fresh, check_batch_fits
 from rlrs.envs._frames import (
     Frame,
     Key,
@@ -30,7 +30,6 @@ from rlrs.envs._frames import (
     with_own_tensors,
 )
 from rlrs.envs._groups import flatten, unflatten, write
-from rlrs.envs._limits import check_batch_fits
 from rlrs.envs._overrides import overrides
 from rlrs.envs._policies import Policy, RandomActions, with_initial_state
 from rlrs.envs._specs import leaf_specs

@@ -16,16 +16,15 @@ from tensordict import TensorDictBase
 
 from rlrs._arguments import positive, require_defaults
 from rlrs.data.tensor_specs import Bounded, Composite, MultiOneHot, OneHot
-from rlrs.envs._array_env import ArrayEnv
 from rlrs.envs._casts import cast
 from rlrs.envs._frames import Frame, Key, stack
-from rlrs.envs._limits import MOST_ENVIRONMENTS, MOST_PROCESSES
 from rlrs.envs._masks import Path, stack_masks
 from rlrs.envs._members import Description, Member
 from rlrs.envs._processes import Worker, receive_all, stop, stop_with
 from rlrs.envs._shared_memory import Block, Layout
 from rlrs.envs._specs import leaf_specs
-from rlrs.envs.common import EnvBase
+from rlrs.envs._steppable import ArrayEnv
+from rlrs.envs.common import MOST_ENVIRONMENTS, EnvBase
 from rlrs.envs.env_creator import one_each
 
 __all__ = ["ParallelEnv", "SerialEnv"]
@@ -362,7 +361,7 @@ class ParallelEnv(_BatchedEnv):
         shutdown_timeout: The seconds that ``close`` waits before it kills the workers.
     """
 
-    _MOST_WORKERS = MOST_PROCESSES
+    _MOST_WORKERS = 2**10
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("serial_for_single") and (args[0] if args else kwargs.get("num_workers")) == 1:

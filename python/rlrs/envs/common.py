@@ -10,17 +10,18 @@ import torch
 from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Composite
-from rlrs.envs._array_env import ArrayEnv, fits_numpy
-from rlrs.envs._compose import Compose, as_transform, taken_apart
 from rlrs.envs._frames import Frame, path, sibling
 from rlrs.envs._policies import device_of, is_trained, prepare, replaying
 from rlrs.envs._specs import leaf_specs
-from rlrs.envs._steppable import Steppable
+from rlrs.envs._steppable import ArrayEnv, Steppable, fits_numpy
 from rlrs.envs._steppers import AllDoneStepper, Stepper, make_stepper, truncate_last_step
-from rlrs.envs._transform import Transform
+from rlrs.envs._transform import Compose, Transform, as_transform, taken_apart
 from rlrs.envs.utils import check_env_specs
 
 __all__ = ["EnvBase"]
+
+# A larger batch is refused at once, since trying it would hang or exhaust the machine.
+MOST_ENVIRONMENTS = 2**16
 
 
 class EnvBase(Steppable):

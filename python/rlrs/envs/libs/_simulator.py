@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from rlrs.data.tensor_specs import Composite
-from rlrs.envs._array_env import ArrayEnv
 from rlrs.envs._specs import flag_spec, leaf_specs
+from rlrs.envs._steppable import ArrayEnv
 from rlrs.envs.common import EnvBase
-from rlrs.envs.libs._spaces import numbers
-from rlrs.envs.libs._text import Text
+from rlrs.envs.libs._spaces import Text, numbers
 
 BASE_ARGUMENTS = ("device", "batch_size", "allow_done_after_reset", "spec_locked")
 _READ_HOOKS = ("read_action", "read_obs", "read_reward", "read_done", "_output_transform", "_build_env")

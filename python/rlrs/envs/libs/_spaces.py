@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import abc
+import copy
 import functools
+import reprlib
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from tensordict.utils import is_non_tensor
 
 from rlrs.data.tensor_specs import (
     Binary,
@@ -17,11 +20,12 @@ from rlrs.data.tensor_specs import (
     MultiCategorical,
     MultiOneHot,
     OneHot,
+    TensorSpec,
     Unbounded,
 )
+from rlrs.data.tensor_specs._base import as_size
 from rlrs.envs._casts import cast
-from rlrs.envs._frames import Frame, Key, path
-from rlrs.envs.libs._text import Text, strings
+from rlrs.envs._frames import Frame, Key, path, to_non_tensor
 
 Shape = tuple[int, ...]
 
@@ -166,8 +170,43 @@ class _Choices(_Leaf):
         return array if array.dtype is self._dtype else cast(self.key, array, self._dtype)
 
 
+def _strings(key: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.array(value, object)
+    if array.shape != shape or not all(isinstance(item, (str, bytes)) for item in array.flat):
+        raise ValueError(f"{key!r} must be text of shape {list(shape)}, but got {reprlib.repr(value)}.")
+    return array
+
+
+class Text(TensorSpec):
+    """Strings, which a TensorDict holds as non-tensor data. ``space`` is the simulator's."""
+
+    def __init__(self, space: Any, shape: Any = None) -> None:
+        super().__init__(shape, space, domain="text")
+        self.dtype = None
+
+    def rand(self, shape: Any = None) -> Any:
+        if not hasattr(self.space, "sample"):
+            return self.zero(shape)
+        size, space = as_size(shape) + self.shape, copy.copy(self.space)
+        space.seed(int(torch.randint(2**31, ())))
+        return to_non_tensor(np.array([space.sample() for _ in range(size.numel())], object).reshape(size))
+
+    def zero(self, shape: Any = None) -> Any:
+        return to_non_tensor(np.full(as_size(shape) + self.shape, "", object))
+
+    def project(self, val: Any) -> Any:
+        return val
+
+    def is_in(self, val: Any) -> bool:
+        items = np.array(val.tolist() if is_non_tensor(val) else val, object)
+        return all(isinstance(item, (str, bytes)) for item in items.flat)
+
+    def to(self, dest: Any) -> Text:
+        return self if isinstance(dest, torch.dtype) else super().to(dest)
+
+
 class Strings(Codec):
-    """Text, stored as non-tensor data."""
+    """Text. A frame holds it in an array of objects, and a TensorDict as non-tensor data."""
 
     def __init__(self, key: Key, space: Any, batch: Shape = ()) -> None:
         self._key, self._spec = key, Text(space, space.shape)
@@ -177,10 +216,10 @@ class Strings(Codec):
         return {self._key: self._spec}
 
     def write(self, value: Any, frame: Frame) -> None:
-        frame[self._key] = strings(self._key, value, self._shape)
+        frame[self._key] = _strings(self._key, value, self._shape)
 
     def read(self, frame: Frame) -> Any:
-        array = strings(self._key, frame[self._key], self._shape)
+        array = _strings(self._key, frame[self._key], self._shape)
         return tuple(array.tolist()) if array.ndim else array.item()
 
 

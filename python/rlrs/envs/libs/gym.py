@@ -17,8 +17,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from rlrs._arguments import positive, require_defaults
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Frame, path, set_end_flags
-from rlrs.envs._limits import MOST_ENVIRONMENTS
 from rlrs.envs._masks import MASK, Path, mask_parts, stack_masks
+from rlrs.envs.common import MOST_ENVIRONMENTS
 from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Simulator, check_frame_skip
 from rlrs.envs.libs._spaces import gym_codec, numbers
 from rlrs.envs.libs._vector import CopyFinal, InTurn, Vector, layers

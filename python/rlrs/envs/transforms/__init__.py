@@ -1,7 +1,6 @@
 """Transforms of environments and of stored data."""
 
-from rlrs.envs._compose import Compose
-from rlrs.envs._transform import ObservationTransform, Transform
+from rlrs.envs._transform import Compose, ObservationTransform, Transform
 from rlrs.envs.common import TransformedEnv
 from rlrs.envs.transforms._episodes import (
     EndOfLifeTransform,

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from rlrs._arguments import require_defaults
 from rlrs._torch import buffers_of
-from rlrs.envs._compose import Compose
 from rlrs.envs._frames import Key, to_array
 from rlrs.envs._shared_memory import Block, Layout
 from rlrs.envs._specs import leaf_specs
-from rlrs.envs._transform import Transform
+from rlrs.envs._transform import Compose, Transform
 from rlrs.envs.transforms._arrays import ValueTransform, reset_mask, unbounded_like
 from rlrs.envs.transforms._values import affine, as_floats
 

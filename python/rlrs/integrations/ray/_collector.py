@@ -21,8 +21,7 @@ from rlrs.collectors._base import BaseCollector
 from rlrs.collectors._batches import TrajectoryIds
 from rlrs.collectors._single import one_policy
 from rlrs.collectors._weights import SharedWeights, weights_of
-from rlrs.envs._processes import seed_everything
-from rlrs.envs._registry import register_ids, registered_ids
+from rlrs.envs._processes import register_ids, registered_ids, seed_everything
 from rlrs.envs.env_creator import one_each
 from rlrs.integrations.ray._buffer import RayReplayBuffer
 from rlrs.integrations.ray._cluster import LostNodeWarning, connect, pinned_to

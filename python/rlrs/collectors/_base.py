@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import logging
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing import util
 from typing import Any
@@ -17,16 +18,11 @@ from rlrs.collectors.utils import split_trajectories
 
 # TorchRL's other arguments, and the values at which they are accepted.
 _NOT_IMPLEMENTED = {
-    **dict.fromkeys(
-        ("backend", "backend_options", "num_collectors", "sync", "collector_class", "interruptor")
-    ),
-    **dict.fromkeys(
-        ("weight_updater", "weight_sync_schemes", "weight_recv_schemes", "worker_idx", "init_fn")
-    ),
-    **dict.fromkeys(
-        ("trajs_per_batch", "trajs_per_write", "replay_write_mode", "traj_format", "use_buffers")
-    ),
-    **dict.fromkeys(("preemptive_threshold", "auto_register_policy_transforms")),
+    **dict.fromkeys(("backend", "backend_options", "num_collectors", "sync", "collector_class")),
+    **dict.fromkeys(("weight_updater", "weight_sync_schemes", "weight_recv_schemes")),
+    **dict.fromkeys(("trajs_per_batch", "trajs_per_write", "replay_write_mode", "traj_format")),
+    **dict.fromkeys(("interruptor", "preemptive_threshold", "worker_idx", "init_fn")),
+    **dict.fromkeys(("use_buffers", "auto_register_policy_transforms")),
     **dict.fromkeys(("return_same_td", "no_cuda_sync", "track_policy_version", "compact_obs"), False),
     **dict.fromkeys(("reset_when_done", "extend_buffer"), True),
 }
@@ -94,6 +90,15 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
     def _interrupt(self) -> None:
         """Make whoever waits for the replay buffer give up."""
         self._stopping.set()
+
+    def _set_frames_per_batch(self, frames: int, environments: str) -> None:
+        self.frames_per_batch = frames
+        if frames != self.requested_frames_per_batch:
+            warnings.warn(
+                f"{environments} do not divide frames_per_batch={self.requested_frames_per_batch}. "
+                f"Batches will have {frames} frames.",
+                stacklevel=3,
+            )
 
     def _count(self, frames: int) -> None:
         self._frames += frames

@@ -97,10 +97,8 @@ class TrajectoryIds:
             self._running = self.issued + np.arange(count)
             self.issued += count
         if 1 not in done.tobytes():
-            ids = np.array(
-                [number * self._stride + self._first for number in self._running.tolist()], np.int64
-            )
-            return torch.from_numpy(ids.repeat(steps).reshape(done.shape))
+            running = [number * self._stride + self._first for number in self._running.tolist()]
+            return torch.from_numpy(np.array(running, np.int64).repeat(steps).reshape(done.shape))
         numbers = np.empty((steps + 1, count), np.int64)
         numbers[0] = self._running
         order = ends.cumsum()

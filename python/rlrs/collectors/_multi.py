@@ -53,9 +53,7 @@ class _MultiCollector(BaseCollector):
         **kwargs: Any,
     ) -> None:
         known = inspect.signature(Collector.__init__).parameters
-        refuse_others(
-            type(self).__name__, {name: value for name, value in kwargs.items() if name not in known}
-        )
+        refuse_others(type(self).__name__, {name: kwargs[name] for name in kwargs if name not in known})
         if isinstance(frames_per_batch, Sequence):
             raise NotImplementedError(f"frames_per_batch must be one number, but got {frames_per_batch}.")
         if not (cat_results in (None, "stack") or (self._in_step and isinstance(cat_results, int))):
@@ -67,7 +65,7 @@ class _MultiCollector(BaseCollector):
             num_workers = len(create_env_fn) if isinstance(create_env_fn, Sequence) else 1
         if num_workers < 1:
             raise ValueError("A collector needs at least one worker.")
-        self.num_workers = positive("num_workers", num_workers, _MOST)
+        self.num_workers = num_workers = positive("num_workers", num_workers, _MOST)
         positive("num_sub_threads", num_sub_threads, _MOST)
         self.cat_results: Any = cat_results
         self.update_at_each_batch = update_at_each_batch
@@ -83,10 +81,9 @@ class _MultiCollector(BaseCollector):
         kwargs["frames_per_batch"] = -(-share // num_workers) if self._in_step else share
         if replay_buffer is not None:
             # Other libraries' buffers keep their rows in tensors, and count on being shared as those are.
-            shared = (
-                replay_buffer if isinstance(replay_buffer, ReplayBuffer) else WithSharedTensors(replay_buffer)
-            )
-            kwargs |= {"replay_buffer": shared, "postproc": postproc}
+            if not isinstance(replay_buffer, ReplayBuffer):
+                replay_buffer = WithSharedTensors(replay_buffer)
+            kwargs |= {"replay_buffer": replay_buffer, "postproc": postproc}
         # Batches cross in host memory, and are moved here.
         self._devices = [
             device if storing is None else storing
@@ -94,9 +91,8 @@ class _MultiCollector(BaseCollector):
         ]
         kwargs["storing_device"] = None if all(device is None for device in self._devices) else "cpu"
 
-        self._weights = (
-            SharedWeights(self.policy, num_workers) if isinstance(self.policy, nn.Module) else None
-        )
+        has_weights = isinstance(self.policy, nn.Module)
+        self._weights = SharedWeights(self.policy, num_workers) if has_weights else None
         self._board = Board(num_workers)
         self._shared = SharedBatches(*((num_workers, 1) if self._in_step else (1, num_workers)))
         self._ordered, self._turn, self._orders_each = 0, 0, 1
@@ -111,20 +107,13 @@ class _MultiCollector(BaseCollector):
             for index in range(num_workers):
                 options = kwargs | {name: values[index] for name, values in each.items()}
                 arguments = (copied, options, self._weights, self._board)
-                self._actors.append(
-                    Actor(index, arguments, num_sub_threads, self._processes, restart_workers)
-                )
+                actor = Actor(index, arguments, num_sub_threads, self._processes, restart_workers)
+                self._actors.append(actor)
             receive_all(self._processes)
             for actor in self._actors:
                 actor.frames_per_batch = actor.ask("batch_frames")
         sizes = [actor.frames_per_batch for actor in self._actors]
-        self.frames_per_batch = sum(sizes) if self._in_step else max(sizes)
-        if self.frames_per_batch != frames_per_batch:
-            warnings.warn(
-                f"The environments do not divide frames_per_batch={frames_per_batch}. "
-                f"Batches will have {self.frames_per_batch} frames.",
-                stacklevel=2,
-            )
+        self._set_frames_per_batch(sum(sizes) if self._in_step else max(sizes), "The environments")
 
     @property
     def procs(self) -> list[Any]:
@@ -157,13 +146,11 @@ class _MultiCollector(BaseCollector):
     def _next_answer(self) -> tuple[Actor, Any, Place | None] | None:
         """The first answer to come, taking the workers in turn. None if the collector is being shut down."""
         while not self._stopping.is_set():
-            busy = [
-                actor for actor in self._actors[self._turn :] + self._actors[: self._turn] if actor.orders
-            ]
+            in_turn = self._actors[self._turn :] + self._actors[: self._turn]
+            busy = [actor for actor in in_turn if actor.orders]
             ready = with_news([actor.worker for actor in busy])
             actor = next((actor for actor in busy if actor.worker in ready), None)
-            answer = None if actor is None else actor.take()
-            if actor is not None and answer is not None:
+            if actor is not None and (answer := actor.take()) is not None:
                 self._turn = actor.index + 1
                 self._ordered -= actor.frames_per_batch
                 return actor, *answer

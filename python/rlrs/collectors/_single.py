@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import inspect
 import secrets
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -152,13 +151,7 @@ class Collector(BaseCollector):
             env = TransformedEnv(env, StepCounter(self.max_frames_per_traj), auto_unwrap=False)
         self.env = env
         self._steps = -(-self.requested_frames_per_batch // env.numel())
-        self.frames_per_batch = self._steps * env.numel()
-        if self.frames_per_batch != frames_per_batch:
-            warnings.warn(
-                f"{env.numel()} environments do not divide frames_per_batch={frames_per_batch}. "
-                f"Batches will have {self.frames_per_batch} frames.",
-                stacklevel=2,
-            )
+        self._set_frames_per_batch(self._steps * env.numel(), f"{env.numel()} environments")
 
         self._weights: SharedWeights | None = None
         self._adopt_policy(own_copy=device_of(self.policy) not in (None, self.policy_device))
@@ -271,15 +264,14 @@ class Collector(BaseCollector):
     def _write(self, batch: TensorDictBase, frames: int) -> None:
         """Write and count the batch; or keep it, if told to give up while a rate limiter holds it back."""
         self._unwritten = None
+        options = {"timeout": _WRITE_SECONDS} if self._write_waits else {}
         while True:
             try:
                 with writing_as(self._source):
                     if self._has_restarted and hasattr(self.replay_buffer, "end_episode"):
                         self.replay_buffer.end_episode()
                     self._has_restarted = False
-                    self.replay_buffer.extend(
-                        batch, **({"timeout": _WRITE_SECONDS} if self._write_waits else {})
-                    )
+                    self.replay_buffer.extend(batch, **options)
             except TimeoutError:
                 if not self._write_waits:
                     raise

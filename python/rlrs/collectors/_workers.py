@@ -146,13 +146,12 @@ class SharedBatches:
 
     def read(self, place: Place, row: int | None) -> TensorDictBase:
         """One worker's batch, or with None, all of them stacked."""
-        columns = (
-            place.columns if row is None else {key: column[row] for key, column in place.columns.items()}
-        )
+        columns, size = place.columns, (self._rows, *self._size)
+        if row is not None:
+            columns, size = {key: column[row] for key, column in columns.items()}, self._size
         if not place.lent:
             columns = {key: column.copy() for key, column in columns.items()}
-        size = torch.Size(self._size if row is not None else (self._rows, *self._size))
-        return to_tensordict(columns, size, self._device)
+        return to_tensordict(columns, torch.Size(size), self._device)
 
 
 class Actor:
@@ -193,7 +192,7 @@ class Actor:
 
     def _send(self, frames: int, place: Place | None, row: int) -> None:
         if place is not None and place.number not in self._attached:
-            self.worker.call_with_block("collect_into", place.block, place.layout, row, frames, place.number)
+            self.worker.call("collect_into", place.layout, row, frames, place.number, block=place.block)
             self._attached.add(place.number)
         else:
             self.worker.call("collect", frames, None if place is None else place.number)
@@ -201,10 +200,7 @@ class Actor:
     def order(self, frames: int, place: Place | None, row: int) -> None:
         """Ask for a batch, which follows ``frames`` others, in a row of ``place``."""
         self.orders.append((frames, place, row))
-        try:
-            self._send(frames, place, row)
-        except WorkerDied as death:
-            self._replace(death)
+        self._send(frames, place, row)
 
     def take(self) -> tuple[TensorDictBase | bool, Place | None] | None:
         """The answer to the oldest order, and its place. None if the worker had died and is now replaced."""

@@ -1,4 +1,4 @@
-"""The rule for every change of dtype between a simulator and a batch. It is the replay buffer's rule."""
+"""The rules for changes of dtype and shape between a simulator and a batch. Dtypes follow the buffer's."""
 
 from __future__ import annotations
 
@@ -52,6 +52,22 @@ def cast(key: Any, value: Any, dtype: np.dtype) -> np.ndarray:
             "Declare the dtype that the values have, or convert them where they are made."
         )
     return result
+
+
+def wrong_shape(key: Any, shape: Any, expected: Any) -> str:
+    return f"{key!r} has shape {list(shape)}, but its spec says {list(expected)}."
+
+
+@functools.cache
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def shaped(key: Any, value: np.ndarray, shape: tuple[int, ...], hint: str = "") -> np.ndarray:
+    """``value`` in ``shape``, from which it may differ only by dimensions of size 1."""
+    if value.squeeze().shape != _squeezed(shape):
+        raise ValueError(wrong_shape(key, value.shape, shape) + hint)
+    return value.reshape(shape)
 
 
 def flag(key: str, value: Any) -> bool:

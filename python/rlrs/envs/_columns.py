@@ -171,10 +171,9 @@ class Columns:
                 ragged[key] = values
                 tensors.pop(key, None)
         shape, has_marks = torch.Size((*size, taken)), any(map(describes_group, keys))
-        whole = unflatten(tensors, shape, device, stacked=True) if has_marks else nest(tensors, shape, device)
+        whole = unflatten(tensors, shape, device, len(size)) if has_marks else nest(tensors, shape, device)
         if not ragged:
             return whole
         rows = enumerate(whole.unbind(-1))
-        return stack(
-            [write(row, {key: each[t] for key, each in ragged.items()}) for t, row in rows], len(size)
-        )
+        steps = [write(row, {key: each[t] for key, each in ragged.items()}) for t, row in rows]
+        return stack(steps, len(size))

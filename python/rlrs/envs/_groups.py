@@ -20,14 +20,10 @@ from rlrs.envs._frames import Key, nest, path
 _MARK = "\0"
 
 
-def flatten(tensordict: TensorDictBase) -> dict[Key, Any]:
-    """The leaves by nested key, and the entries that describe groups."""
+def flatten(group: TensorDictBase, prefix: tuple[str, ...] = (), size: Any = None) -> dict[Key, Any]:
+    """The leaves by nested key, and the entries that describe groups. ``size`` is the root's batch size."""
     found: dict[Key, Any] = {}
-    _flatten(tensordict, (), tensordict.batch_size, found)
-    return found
-
-
-def _flatten(group: TensorDictBase, prefix: tuple[str, ...], size: torch.Size, found: dict[Key, Any]) -> None:
+    size = size if prefix else group.batch_size
     names = names_of(group) if type(group) is TensorDict else None
     names = names if names and any(names) else None
     if names or (prefix and group.batch_size != size):
@@ -35,53 +31,47 @@ def _flatten(group: TensorDictBase, prefix: tuple[str, ...], size: torch.Size, f
         found[(*prefix, name) if prefix else name] = torch.zeros(group.batch_size, dtype=torch.bool)
     for name, value in top_level(group).items():
         if type(value) is TensorDict:
-            _flatten(value, (*prefix, name), size, found)
+            found |= flatten(value, (*prefix, name), size)
         else:
             found[(*prefix, name) if prefix else name] = value
+    return found
 
 
 def describes_group(key: Key) -> bool:
     return (key if type(key) is str else key[-1]).startswith(_MARK)
 
 
-def _shape_groups(tensordict: TensorDictBase, marks: Mapping[Key, Any], time: int | None) -> None:
-    for key in sorted(marks, key=lambda key: len(path(key))):
-        *where, name = path(key)
+def write(tensordict: TensorDictBase, values: Mapping[Key, Any], time: int | None = None) -> TensorDictBase:
+    """Set entries that came from ``flatten``, and have since been stacked along ``time`` if that is given."""
+    marks = []
+    for key, value in values.items():
+        if describes_group(key):
+            marks.append((path(key), value.shape))
+        else:
+            tensordict.set(key, value)
+    if not marks:
+        return tensordict
+    for (*where, name), size in sorted(marks, key=lambda mark: len(mark[0])):
         group = tensordict
         for part in where:
             if group.get(part, None) is None:
                 group.set(part, {})
             group = group.get(part)
-        if group.batch_size != marks[key].shape:
-            group.batch_size = marks[key].shape
+        if group.batch_size != size:
+            group.batch_size = size
         names = json.loads(name.removeprefix(_MARK))
         if names:
             group.names = names if time is None else [*names[:time], None, *names[time:]]
+    return tensordict
 
 
-def unflatten(
-    values: Mapping[Key, Any], batch_size: torch.Size, device: Any, *, stacked: bool = False
-) -> TensorDictBase:
-    """The inverse of ``flatten``. If ``stacked``, the values have gained ``batch_size``'s last dimension."""
+def unflatten(values: Mapping[Key, Any], batch_size: torch.Size, device: Any, time: int | None = None) -> Any:
+    """The inverse of ``flatten``. ``time`` is as in ``write``."""
     marks = {key: value for key, value in values.items() if describes_group(key)}
     if not marks:
         return nest(values, batch_size, device)
     tensordict = nest({key: value for key, value in values.items() if key not in marks}, batch_size, device)
-    _shape_groups(tensordict, marks, len(batch_size) - 1 if stacked else None)
-    return tensordict
-
-
-def write(tensordict: TensorDictBase, values: Mapping[Key, Any]) -> TensorDictBase:
-    """Set entries that came from ``flatten``."""
-    marks = {}
-    for key, value in values.items():
-        if describes_group(key):
-            marks[key] = value
-        else:
-            tensordict.set(key, value)
-    if marks:
-        _shape_groups(tensordict, marks, None)
-    return tensordict
+    return write(tensordict, marks, time)
 
 
 def blank(value: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Composite
-from rlrs.envs._casts import cast
+from rlrs.envs._casts import cast, wrong_shape
 from rlrs.envs._frames import Frame, any_flag_set, leaves, to_frame, to_tensordict
 from rlrs.envs._shared_memory import Block, Layout
 from rlrs.envs._specs import leaf_specs
@@ -76,9 +76,7 @@ class Member:
                 raise KeyError(f"The specs have {key!r}, but {type(self.env).__name__} did not return it.")
         for key, value in frame.items():
             if value.shape != self._row[key].shape:
-                raise ValueError(
-                    f"{key!r} has shape {list(value.shape)}, but its spec says {list(self._row[key].shape)}."
-                )
+                raise ValueError(wrong_shape(key, value.shape, self._row[key].shape))
         self._write(frame)
 
     def _tensordict(self) -> TensorDictBase:
@@ -92,9 +90,8 @@ class Member:
         if self._has_arrays:
             self._write(env._step_arrays(self._inputs))
         else:
-            self._write_tensordict(
-                env.step(self._tensordict()).get("next"), env.observation_keys + env.reward_keys
-            )
+            after = env.step(self._tensordict()).get("next")
+            self._write_tensordict(after, env.observation_keys + env.reward_keys)
 
     def step_some(self, running: np.ndarray) -> None:
         """Take one step of a member that is a batch itself, and has ended in some of its environments."""

@@ -15,7 +15,7 @@ from torch import nn
 
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._captured_policy import CapturedPolicy, Policy, has_only_known_modules
-from rlrs.envs._frames import Key, as_keys, is_dense, leaves, path, to_array
+from rlrs.envs._frames import Key, as_keys, is_dense, leaves, to_array
 from rlrs.envs._groups import blank, flatten, write
 from rlrs.envs._masks import ActionMasks
 from rlrs.envs._overrides import overrides
@@ -89,19 +89,16 @@ def stand_in(
     return RandomActions(env.rand_action, env.full_action_spec, outputs, masks)
 
 
-def _random_spec(policy: Any, env: Steppable) -> Composite | None:
-    """The spec that a ``RandomPolicy`` draws from, if it covers the environment's actions."""
-    if not isinstance(policy, RandomPolicy) or overrides(policy, RandomPolicy, "__call__"):
-        return None
-    spec = policy.action_spec
-    if spec is None:
-        return env.full_action_spec
+def _random_actions(policy: RandomPolicy | None, env: Steppable) -> RandomActions | None:
+    """What ``policy`` does, if it draws just the environment's actions."""
+    if policy is None or (spec := policy.action_spec) is None:
+        return RandomActions(env.rand_action, env.full_action_spec)
     if not isinstance(spec, Composite):
         spec = Composite({policy.action_key: spec})
     ours, theirs = (
         {key: leaf.shape for key, leaf in each.items(True, True)} for each in (spec, env.full_action_spec)
     )
-    return spec if ours == theirs else None
+    return RandomActions(policy, spec, masks=env._action_masks()) if ours == theirs else None
 
 
 def _parameters(policy: Any) -> list[inspect.Parameter]:
@@ -158,16 +155,6 @@ def written_by(policy: Policy, tensordict: TensorDictBase) -> dict[Key, Any]:
     before = leaves(tensordict)
     after = flatten(policy(tensordict.copy()))
     return {key: value for key, value in after.items() if value is not before.get(key)}
-
-
-def with_initial_state(outputs: dict[Key, Any], present: Any) -> dict[Key, Any]:
-    """Zeros for the state that a policy writes under ``"next"`` and did not find at the root."""
-    state = {
-        key[1] if len(key) == 2 else key[1:]: value
-        for key, value in outputs.items()
-        if path(key)[0] == "next" and not isinstance(key, str) and is_dense(value)
-    }
-    return {key: torch.zeros_like(value) for key, value in state.items() if key not in present}
 
 
 def _isolated(policy: Policy, device: Any, home: Any) -> Policy:
@@ -227,13 +214,9 @@ def prepare(
     """
     if not (capture is None or isinstance(capture, bool)):
         raise TypeError(f"capture_policy must be True, False or None, but got {capture!r}.")
-    if policy is None:
-        return RandomActions(env.rand_action, env.full_action_spec)
-    spec = _random_spec(policy, env)
-    if spec is not None:
-        if policy.action_spec is None:
-            return RandomActions(env.rand_action, spec)
-        return RandomActions(policy, spec, masks=env._action_masks())
+    is_random = isinstance(policy, RandomPolicy) and not overrides(policy, RandomPolicy, "__call__")
+    if (policy is None or is_random) and (random := _random_actions(policy, env)) is not None:
+        return random
     module = as_tensordict_policy(policy, env, trusted)
     captures = capture or (capture is None and has_only_known_modules(module))
     call = _captured(policy, module, env, bool(capture)) if captures else _updating(module)

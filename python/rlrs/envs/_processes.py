@@ -33,7 +33,7 @@ from gymnasium.envs.registration import EnvSpec
 from rlrs._torch import untyped
 from rlrs.envs._shared_memory import Block
 
-_TICK, _CALL, _BLOCK, _CLOSE = b"t", b"c", b"b", b"x"
+TICK, _CALL, _BLOCK, _CLOSE = b"t", b"c", b"b", b"x"
 _NOTHING, _VALUE, _ERROR = b"n", b"v", b"e"
 # A worker's own children can hold its pipe open after it dies, so a wait also asks whether it is alive.
 _CHECK_MILLISECONDS = 200
@@ -52,15 +52,10 @@ class _SharingPickler(cloudpickle.Pickler):
         reducer = reduction.ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
         if isinstance(obj, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)):
             memory = untyped(obj)
-            if (
-                reducer is not None
-                and memory.device.type == "cpu"
-                and (self.every_tensor or memory.is_shared())
-            ):
-                return reducer(obj)
-        elif reducer is not None and not callable(obj):
-            return reducer(obj)
-        return super().reducer_override(obj)
+            shares = memory.device.type == "cpu" and (self.every_tensor or memory.is_shared())
+        else:
+            shares = not callable(obj)
+        return reducer(obj) if shares and reducer is not None else super().reducer_override(obj)
 
 
 def _dumps(value: Any, every_tensor: bool = False) -> bytes:
@@ -183,7 +178,7 @@ def _serve(connection: Connection, recipe: _Recipe, seed: int, threads: int, env
     with contextlib.suppress(EOFError, ConnectionError):
         _reply(connection, lambda: made.append(recipe()))
         while made and (request := os.read(descriptor, 1)) not in (_CLOSE, b""):
-            if request == _TICK:
+            if request == TICK:
                 _reply(connection, made[0].tick)
             elif request == _CALL:
                 _reply(connection, call, connection.recv_bytes())
@@ -214,28 +209,21 @@ class Worker:
         self._poll = select.poll()
         self._poll.register(self._descriptor, select.POLLIN)
 
-    def _send(self, request: bytes, message: Any = None, block: Block | None = None) -> None:
-        payload = None if message is None else cloudpickle.dumps(message)
-        # If the worker has died, `receive` says so.
-        with contextlib.suppress(ConnectionError):
-            os.write(self._descriptor, request)
-            if block is not None:
-                reduction.send_handle(self._connection, block.descriptor, self.process.pid)
-            if payload is not None:
-                self._connection.send_bytes(payload)
-
-    def tick(self) -> None:
-        """Ask for ``tick()``, with no pickle."""
+    def send(self, request: bytes) -> None:
+        """Make a request. ``TICK`` asks for ``tick()``, with no pickle."""
         try:  # noqa: SIM105 (this runs at every step, and `suppress` costs more than the write)
-            os.write(self._descriptor, _TICK)
-        except ConnectionError:
+            os.write(self._descriptor, request)
+        except ConnectionError:  # If the worker has died, `receive` says so.
             pass
 
-    def call(self, name: str, *args: Any) -> None:
-        self._send(_CALL, (name, args))
-
-    def call_with_block(self, name: str, block: Block, *args: Any) -> None:
-        self._send(_BLOCK, (name, args), block)
+    def call(self, name: str, *args: Any, block: Block | None = None) -> None:
+        """Ask for a call of a method, whose first argument is ``block`` if there is one."""
+        payload = cloudpickle.dumps((name, args))
+        self.send(_CALL if block is None else _BLOCK)
+        with contextlib.suppress(ConnectionError):
+            if block is not None:
+                reduction.send_handle(self._connection, block.descriptor, self.process.pid)
+            self._connection.send_bytes(payload)
 
     def fileno(self) -> int:
         return self._descriptor
@@ -284,7 +272,7 @@ class Worker:
 
     def ask_to_close(self) -> None:
         if not self._connection.closed:
-            self._send(_CLOSE)
+            self.send(_CLOSE)
             self._connection.close()
             self._descriptor = -1
 
@@ -297,9 +285,7 @@ def receive_all(workers: list[Worker]) -> list[Any]:
             if worker.has_news(_CHECK_MILLISECONDS):
                 replies[worker] = worker.read()
             else:
-                replies.update(
-                    {other: other.read() for other in workers if other not in replies and other.has_news()}
-                )
+                replies |= {each: each.read() for each in workers if each not in replies and each.has_news()}
     return [replies[worker] for worker in workers]
 
 

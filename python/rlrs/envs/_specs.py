@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,17 @@ def _spec_property(kind: str, *, full: bool, unbatched: bool = False) -> Any:
     return property(getter, setter, doc=f"The {kind} spec{' of one environment' if unbatched else ''}.")
 
 
+def _group_property(group: str, doc: str) -> Any:
+    def getter(env: EnvSpecs) -> Composite:
+        return env._derived_value(group, lambda: env._assemble_specs(group))
+
+    def setter(env: EnvSpecs, specs: Composite) -> None:
+        for name, spec in specs.items():
+            env._declare_spec(name.removeprefix("full_").removesuffix("_spec"), spec)
+
+    return property(getter, setter, doc=doc)
+
+
 def _keys_property(kind: str) -> Any:
     def getter(env: EnvSpecs) -> list[Key]:
         def find() -> list[Key]:
@@ -79,6 +91,8 @@ def _key_property(kind: str) -> Any:
 class EnvSpecs(nn.Module):
     """The part of ``EnvBase`` that describes its inputs and outputs."""
 
+    input_spec = _group_property("input_spec", "The full action and state specs.")
+    output_spec = _group_property("output_spec", "The full observation, reward and done specs.")
     observation_spec = _spec_property("observation", full=False)
     action_spec = _spec_property("action", full=False)
     reward_spec = _spec_property("reward", full=False)
@@ -108,27 +122,29 @@ class EnvSpecs(nn.Module):
     reward_key = _key_property("reward")
     done_key = _key_property("done")
 
-    _derived_values: dict[str, Any]
     _batch_size = torch.Size()
     _device: torch.device | None = None
 
-    def _lazy_dict(self, name: str) -> dict[str, Any]:
-        # A subclass may set specs before it calls `super().__init__()`.
-        return self.__dict__.setdefault(name, {})
+    # These two are made when they are first used: a subclass may set specs before `super().__init__()`.
+    @functools.cached_property
+    def _declared_specs(self) -> dict[str, Composite]:
+        return {}
+
+    @functools.cached_property
+    def _derived_values(self) -> dict[str, Any]:
+        return {}
 
     def _derived_value(self, name: str, compute: Callable[[], Any]) -> Any:
-        try:
-            return self.__dict__["_derived_values"][name]
-        except KeyError:
-            value = self._lazy_dict("_derived_values")[name] = compute()
-            return value
+        if name not in self._derived_values:
+            self._derived_values[name] = compute()
+        return self._derived_values[name]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_derived_values": {}}
 
     def empty_cache(self) -> None:
         """Forget what was derived from the specs."""
-        self._lazy_dict("_derived_values").clear()
+        self._derived_values.clear()
 
     @property
     def batch_size(self) -> torch.Size:
@@ -138,7 +154,7 @@ class EnvSpecs(nn.Module):
     @batch_size.setter
     def batch_size(self, batch_size: Any) -> None:
         self.__dict__["_batch_size"] = torch.Size(batch_size)
-        for spec in self._lazy_dict("_declared_specs").values():
+        for spec in self._declared_specs.values():
             spec.shape = self._batch_size
         self.empty_cache()
 
@@ -150,8 +166,8 @@ class EnvSpecs(nn.Module):
     @device.setter
     def device(self, device: Any) -> None:
         self.__dict__["_device"] = None if device is None else torch.device(device)
-        declared = self._lazy_dict("_declared_specs")
-        declared.update({kind: spec.to(self._device) for kind, spec in declared.items()})
+        for kind, spec in self._declared_specs.items():
+            self._declared_specs[kind] = spec.to(self._device)
         self.empty_cache()
 
     @property
@@ -181,7 +197,7 @@ class EnvSpecs(nn.Module):
         if not isinstance(spec, Composite):
             spec = Composite({kind: spec}, shape=self.batch_size)
         spec = spec.to(self.device)
-        self._lazy_dict("_declared_specs")[kind] = _with_both_flags(spec) if kind == "done" else spec
+        self._declared_specs[kind] = _with_both_flags(spec) if kind == "done" else spec
         self.empty_cache()
 
     def _default_spec(self, kind: str) -> Composite:
@@ -192,39 +208,17 @@ class EnvSpecs(nn.Module):
             spec["done"] = flag_spec((*self.batch_size, 1), self.device)
             _with_both_flags(spec)
         else:
-            self._lazy_dict("_declared_specs")[kind] = spec
+            self._declared_specs[kind] = spec
         return spec
 
     def _assemble_specs(self, group: str) -> Composite:
-        declared = self._lazy_dict("_declared_specs")
+        declared = self._declared_specs
         parts = {
             f"full_{kind}_spec": declared[kind] if kind in declared else self._default_spec(kind)
             for kind, where in _GROUPS.items()
             if where == group
         }
         return Composite(parts, shape=self.batch_size, device=self.device)
-
-    def _declare_specs(self, specs: Composite) -> None:
-        for name, spec in specs.items():
-            self._declare_spec(name.removeprefix("full_").removesuffix("_spec"), spec)
-
-    @property
-    def input_spec(self) -> Composite:
-        """``full_action_spec`` and ``full_state_spec``."""
-        return self._derived_value("input_spec", lambda: self._assemble_specs("input_spec"))
-
-    @input_spec.setter
-    def input_spec(self, specs: Composite) -> None:
-        self._declare_specs(specs)
-
-    @property
-    def output_spec(self) -> Composite:
-        """``full_observation_spec``, ``full_reward_spec`` and ``full_done_spec``."""
-        return self._derived_value("output_spec", lambda: self._assemble_specs("output_spec"))
-
-    @output_spec.setter
-    def output_spec(self, specs: Composite) -> None:
-        self._declare_specs(specs)
 
     @property
     def specs(self) -> Composite:

@@ -1,4 +1,4 @@
-"""Single steps and resets, on TensorDicts and on frames: the part of an environment that the rollout loop runs."""
+"""Single steps and resets, on TensorDicts or frames: the part of an environment that a rollout runs."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 
 from rlrs._arguments import require_defaults
 from rlrs.data.tensor_specs import TensorSpec
+from rlrs.envs._casts import wrong_shape
 from rlrs.envs._frames import (
     Frame,
     Key,
@@ -139,9 +140,7 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
             shape = out.batch_size[: out.ndim - self.ndim] + spec.shape
             if value.shape != shape:
                 if value.numel() != shape.numel():
-                    raise RuntimeError(
-                        f"{key!r} has shape {list(value.shape)}, but its spec says {list(shape)}."
-                    )
+                    raise RuntimeError(wrong_shape(key, value.shape, shape))
                 value = value.reshape(shape)
                 out.set(key, value)
         return value
@@ -177,10 +176,8 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
                 self._fit_to_spec(out, key, spec)
         if self.run_type_checks:
             for key, spec in leaf_specs(self, "observation", "reward", "done").items():
-                if out.get(key).dtype != spec.dtype:
-                    raise TypeError(
-                        f"{key!r} has dtype {out.get(key).dtype}, but its spec says {spec.dtype}."
-                    )
+                if (dtype := out.get(key).dtype) != spec.dtype:
+                    raise TypeError(f"{key!r} has dtype {dtype}, but its spec says {spec.dtype}.")
         return out
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -321,9 +318,6 @@ class ArrayEnv(MayTakeArrays, Steppable):
 
         return self._derived_value("has_arrays", find)
 
-    def _input_keys(self) -> list[Key]:
-        return self._derived_value("input_keys", lambda: [*self.action_keys, *self.state_keys])
-
     def _reset_ended(self, now: Frame) -> Frame:
         """``now``, with new episodes in the environments that are done."""
         mask: Any = now["done"].reshape(*self.batch_size, -1).any(-1) if self.batch_size else None
@@ -333,7 +327,8 @@ class ArrayEnv(MayTakeArrays, Steppable):
         return {**now, **{key: np.where(widen(mask, new.ndim), new, now[key]) for key, new in fresh.items()}}
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        now = to_frame(tensordict, [*self._input_keys(), "_step"])
+        inputs = self._derived_value("input_keys", lambda: [*self.action_keys, *self.state_keys, "_step"])
+        now = to_frame(tensordict, inputs)
         for key in self.action_keys:
             if key not in now:
                 raise KeyError(f"A step needs {key!r}, but the keys are {list(tensordict.keys(True, True))}.")

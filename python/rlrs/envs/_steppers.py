@@ -31,9 +31,15 @@ from rlrs.envs._frames import (
 )
 from rlrs.envs._groups import flatten, unflatten, write
 from rlrs.envs._overrides import overrides
-from rlrs.envs._policies import Policy, RandomActions, with_initial_state
+from rlrs.envs._policies import Policy, RandomActions
 from rlrs.envs._specs import leaf_specs
 from rlrs.envs._steppable import Steppable, episode_ends
+
+
+def _initial_state(step: dict[Key, Any]) -> dict[Key, Any]:
+    """Zeros for the state that a policy wrote under ``"next"`` and did not find at the root."""
+    state = {key[1] if len(key) == 2 else key[1:]: step[key] for key in step if key[:1] == ("next",)}
+    return {key: torch.zeros_like(each) for key, each in state.items() if is_dense(each) and key not in step}
 
 
 class Stepper:
@@ -91,8 +97,7 @@ class Stepper:
     def _take(self, policy: Policy) -> TensorDictBase:
         now = policy(self._now)
         if self._is_first and type(now) is TensorDict:
-            found = flatten(now)
-            write(now, with_initial_state(found, found))
+            write(now, _initial_state(flatten(now)))
         self._is_first = False
         if self._env_resets:
             step, following = self._env.step_and_maybe_reset(now)

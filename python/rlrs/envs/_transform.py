@@ -233,9 +233,12 @@ class Transform(MayTakeArrays, nn.Module):
     def close(self) -> None:
         """Called when the environment closes."""
 
-    def _takes_arrays(self) -> bool:
-        """See ``ArrayTransform``."""
-        return False
+    def _named_keys(self) -> list[Key]:
+        """The keys that it uses. A frame has no entry for a whole group, so these must be leaves."""
+        return [*self.in_keys, *self.out_keys, *self.in_keys_inv, *self.out_keys_inv]
+
+    def _has_inverse(self) -> bool:
+        return bool(self.in_keys_inv)
 
     def _leaf_transforms(self) -> list[Transform]:
         return [self]
@@ -430,6 +433,6 @@ class Compose(Transform, arrays=True):
             part.close()
 
     def _leaf_transforms(self) -> list[Transform]:
-        return (
-            [leaf for part in self for leaf in part._leaf_transforms()] if self._has_array_hooks() else [self]
-        )
+        if not self._has_array_hooks():
+            return [self]
+        return [leaf for part in self for leaf in part._leaf_transforms()]

@@ -16,11 +16,11 @@ from tensordict import TensorDictBase
 
 from rlrs._arguments import positive, require_defaults
 from rlrs.data.tensor_specs import Bounded, Composite, MultiOneHot, OneHot
-from rlrs.envs._casts import cast
+from rlrs.envs._casts import cast, shaped
 from rlrs.envs._frames import Frame, Key, stack
 from rlrs.envs._masks import Path, stack_masks
 from rlrs.envs._members import Description, Member
-from rlrs.envs._processes import Worker, receive_all, stop, stop_with
+from rlrs.envs._processes import TICK, Worker, receive_all, stop, stop_with
 from rlrs.envs._shared_memory import Block, Layout
 from rlrs.envs._specs import leaf_specs
 from rlrs.envs._steppable import ArrayEnv
@@ -38,11 +38,7 @@ def _stack_specs(specs: list[Any], key: tuple[str, ...] = ()) -> Any:
     if all(spec == first for spec in specs):
         return None if first is None else first.expand(len(specs), *first.shape)
     alike = all(type(spec) is type(first) and spec.shape == first.shape for spec in specs)
-    if (
-        alike
-        and isinstance(first, Composite)
-        and all(set(spec.keys()) == set(first.keys()) for spec in specs)
-    ):
+    if alike and isinstance(first, Composite) and all(set(spec) == set(first) for spec in specs):
         parts = {name: _stack_specs([spec[name] for spec in specs], (*key, name)) for name in first}
         return Composite(parts, shape=(len(specs), *first.shape), device=first.device)
     if alike and isinstance(first, Bounded) and all(spec.dtype == first.dtype for spec in specs):
@@ -68,9 +64,7 @@ def _attribute(name: str, sent: bool, env: Any) -> tuple[str, Any]:
 
 def _fitted(key: Key, value: np.ndarray, column: np.ndarray, spec: Any) -> np.ndarray:
     """An input of another shape or dtype than its column, read as a single environment would read it."""
-    if value.squeeze().shape != column.squeeze().shape:
-        raise ValueError(f"{key!r} has shape {list(value.shape)}, but its spec says {list(column.shape)}.")
-    value = value.reshape(column.shape)
+    value = shaped(key, value, column.shape)
     if isinstance(spec, (OneHot, MultiOneHot)):
         parts = np.split(value, np.cumsum(getattr(spec, "nvec", ()), dtype=int)[:-1], -1)
         return np.concatenate([part.argmax(-1)[..., None] == np.arange(part.shape[-1]) for part in parts], -1)
@@ -226,23 +220,20 @@ class _BatchedEnv(ArrayEnv, EnvBase, arrays=True):
             self._on("reset", {i: (None if part.all() else part, kwargs) for i, part in self._selected(mask)})
         return {key: column.copy() for key, column in self._outputs if key not in self.reward_keys}
 
-    def _stacked(self, parts: list[TensorDictBase]) -> TensorDictBase:
+    def _stacked(self, method: str, calls: _Calls) -> TensorDictBase:
+        parts = self._on(method, calls)
         return stack(parts if self.device is None else [part.to(self.device) for part in parts], 0)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self._columns:
             return super()._step(tensordict)
-        return self._stacked(
-            self._on("step_tensordict", {i: (part.clone(),) for i, part in enumerate(tensordict)})
-        )
+        return self._stacked("step_tensordict", {i: (part.clone(),) for i, part in enumerate(tensordict)})
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         if self._columns:
             return super()._reset(tensordict, **kwargs)
         parts = [None] * self.num_workers if tensordict is None else [part.clone() for part in tensordict]
-        return self._stacked(
-            self._on("reset_tensordict", {i: (part, kwargs) for i, part in enumerate(parts)})
-        )
+        return self._stacked("reset_tensordict", {i: (part, kwargs) for i, part in enumerate(parts)})
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         """Seed the first environment with ``seed``, and each other with what the one before returns."""
@@ -392,7 +383,7 @@ class ParallelEnv(_BatchedEnv):
     def _attach(self, layout: Layout) -> Block:
         block = Block.shared(layout.size)
         for index, worker in enumerate(self._workers):
-            worker.call_with_block("attach", block, layout, index)
+            worker.call("attach", layout, index, block=block)
             worker.receive()
         return block
 
@@ -410,7 +401,7 @@ class ParallelEnv(_BatchedEnv):
         self._check_open()
         try:
             for worker in self._workers:
-                worker.tick()
+                worker.send(TICK)
             receive_all(self._workers)
         except BaseException:
             self._stop(0.5)

@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Frame, path, sibling
+from rlrs.envs._overrides import overrides
 from rlrs.envs._policies import device_of, is_trained, prepare, replaying
 from rlrs.envs._specs import leaf_specs
 from rlrs.envs._steppable import ArrayEnv, Steppable, fits_numpy
@@ -197,7 +198,7 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
         transform = Compose() if transform is None else as_transform(transform)
         unwrap = type(base_env) is type(self) is TransformedEnv and auto_unwrap is not False
         # Specs that were assigned to the base belong to none of its transforms, and would be lost.
-        if unwrap and not base_env._lazy_dict("_declared_specs"):
+        if unwrap and not base_env._declared_specs:
             inner: Any = base_env
             transform = Compose(*taken_apart(inner.transform.clone()), *taken_apart(transform))
             base_env = inner.base_env
@@ -254,7 +255,7 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
 
     def _assemble_specs(self, group: str) -> Composite:
         specs = getattr(self.transform, f"transform_{group}")(getattr(self.base_env, group).clone())
-        for kind, spec in self._lazy_dict("_declared_specs").items():
+        for kind, spec in self._declared_specs.items():
             if f"full_{kind}_spec" in specs:
                 specs[f"full_{kind}_spec"] = spec
         return specs
@@ -284,7 +285,7 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
 
     def _fits_arrays(self) -> bool:
         parts = self.transform._leaf_transforms()
-        if not (self.base_env._has_arrays() and all(part._takes_arrays() for part in parts)):
+        if not (self.base_env._has_arrays() and all(part._has_array_hooks() for part in parts)):
             return False
         specs = [leaf_specs(env) for env in (self, *[part.parent for part in parts])]
         groups = {path(key)[:depth] for each in specs for key in each for depth in range(1, len(path(key)))}
@@ -297,9 +298,8 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
         return inverses, self.base_env._step_arrays, [part._step for part in parts]
 
     def _step_arrays(self, now: Frame) -> Frame:
-        inverses, base_step, steps = self._derived_values.get("plan") or self._derived_value(
-            "plan", self._make_plan
-        )
+        plan = self._derived_values.get("plan") or self._derived_value("plan", self._make_plan)
+        inverses, base_step, steps = plan
         if inverses:
             now = dict(now)
             for inverse in inverses:
@@ -333,7 +333,7 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
         return self.base_env.set_seed(seed, static_seed=static_seed)
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        own = type(self.base_env).rand_action is not EnvBase.rand_action
+        own = overrides(self.base_env, EnvBase, "rand_action")
         if own and self._derived_value(
             "same_actions", lambda: self.full_action_spec == self.base_env.full_action_spec
         ):

@@ -9,6 +9,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from rlrs._tensordict import entries, make_like, top_level
+from rlrs.envs._casts import wrong_shape
 from rlrs.envs._frames import Key, as_keys, is_dense, is_group, path
 from rlrs.envs._specs import leaf_specs
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
@@ -180,9 +181,7 @@ def _check_step(env: Any, step: TensorDictBase, check_dtype: bool) -> None:
         if spec is None or not is_dense(value):
             continue
         if value.shape != leading + spec.shape:
-            raise AssertionError(
-                f"{key!r} has shape {list(value.shape)}, but its spec says {list(leading + spec.shape)}."
-            )
+            raise AssertionError(wrong_shape(key, value.shape, leading + spec.shape))
         if check_dtype and value.dtype != spec.dtype:
             raise AssertionError(f"{key!r} has dtype {value.dtype}, but its spec says {spec.dtype}.")
         if not spec.is_in(value.to(spec.dtype)):

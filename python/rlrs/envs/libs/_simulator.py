@@ -25,6 +25,8 @@ def check_frame_skip(frame_skip: Any) -> int:
 class Simulator(ArrayEnv, EnvBase, arrays=True):
     """Holds a simulator as ``_env``, whose public attributes it shows as its own."""
 
+    _rewards: Any
+
     def __init__(self, env: Any, shape: tuple[int, ...], batch_size: Any = None, **kwargs: Any) -> None:
         if batch_size is not None and tuple(batch_size) != shape:
             raise ValueError(f"This simulator has batch size {list(shape)}, but got batch_size={batch_size}.")

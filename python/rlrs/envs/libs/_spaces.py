@@ -24,7 +24,7 @@ from rlrs.data.tensor_specs import (
     Unbounded,
 )
 from rlrs.data.tensor_specs._base import as_size
-from rlrs.envs._casts import cast
+from rlrs.envs._casts import cast, shaped
 from rlrs.envs._frames import Frame, Key, path, to_non_tensor
 
 Shape = tuple[int, ...]
@@ -32,11 +32,6 @@ Shape = tuple[int, ...]
 # torch cannot compare these types with bounds, so bounded values are stored in a signed one.
 _COMPARABLE = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
 _INDEX = np.dtype(np.int64)
-
-
-@functools.cache
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 class Codec(abc.ABC):
@@ -60,14 +55,6 @@ class _Leaf(Codec):
     def specs(self) -> dict[Key, Any]:
         return {self.key: self.spec}
 
-    def _shaped(self, value: np.ndarray, shape: Shape, hint: str = "") -> np.ndarray:
-        """``value`` in ``shape``, from which it may differ only by dimensions of size 1."""
-        if value.squeeze().shape != _squeezed(shape):
-            raise ValueError(
-                f"{self.key!r} has shape {list(value.shape)}, but its spec says {list(shape)}.{hint}"
-            )
-        return value.reshape(shape)
-
 
 class Numbers(_Leaf):
     """An array that is stored as it is, in its spec's dtype."""
@@ -82,12 +69,12 @@ class Numbers(_Leaf):
             array = value.copy()
         else:
             array = cast(self.key, value, self._stored)
-        frame[self.key] = array if array.shape == self.shape else self._shaped(array, self.shape)
+        frame[self.key] = array if array.shape == self.shape else shaped(self.key, array, self.shape)
 
     def read(self, frame: Frame) -> Any:
         array = frame[self.key]
         if array.shape != self._native_shape:
-            array = self._shaped(array, self._native_shape)
+            array = shaped(self.key, array, self._native_shape)
         if array.dtype is self._dtype:
             return array.copy()
         # A network's floats are rounded to the precision at which the simulator takes them.
@@ -135,7 +122,7 @@ class _Choices(_Leaf):
         self._first = None if self._native_shape else int(start)
 
     def write(self, value: Any, frame: Frame) -> None:
-        index = self._shaped(cast(self.key, value, _INDEX), self._native_shape) - self._start
+        index = shaped(self.key, cast(self.key, value, _INDEX), self._native_shape) - self._start
         if (index < 0).any() or (index >= self._counts).any():
             raise ValueError(f"The simulator returned {value} for {self.key!r}, which is outside its space.")
         if self._indices:
@@ -150,10 +137,9 @@ class _Choices(_Leaf):
     def read(self, frame: Frame) -> Any:
         array = frame[self.key]
         if array.shape != self.shape:
-            hint = (
-                f" For {'one-hot' if self._indices else 'index'} actions, pass categorical_action_encoding="
-            )
-            array = self._shaped(array, self.shape, f"{hint}{not self._indices}.")
+            other = "one-hot" if self._indices else "index"
+            hint = f" For {other} actions, pass categorical_action_encoding={not self._indices}."
+            array = shaped(self.key, array, self.shape, hint)
         if self._indices:
             array = array if array.dtype is _INDEX else cast(self.key, array, _INDEX)
         elif self._uneven:
@@ -235,10 +221,10 @@ class _Stacked(_Leaf):
         for item in value:
             self._part.write(item, frame)
             parts.append(frame[self.key])
-        frame[self.key] = self._shaped(np.stack(parts, self._axis), self.shape)
+        frame[self.key] = shaped(self.key, np.stack(parts, self._axis), self.shape)
 
     def read(self, frame: Frame) -> Any:
-        parts = np.moveaxis(self._shaped(frame[self.key], self.shape), self._axis, 0)
+        parts = np.moveaxis(shaped(self.key, frame[self.key], self.shape), self._axis, 0)
         return tuple(self._part.read({self.key: np.asarray(part)}) for part in parts)
 
 
@@ -276,20 +262,18 @@ def gym_codec(space: spaces.Space, key: Key, batch: Shape, indices: bool, *, roo
         return Numbers(key, spec, batch, np.int8, space.shape)
     if space.dtype is not None and space.dtype.kind == "U":
         return Strings(key, space, batch)
+    inner = functools.partial(gym_codec, batch=batch, indices=indices, root=False)
     if isinstance(space, spaces.Dict):
         names = {name: str(name) for name in space.spaces}
         if "state" in names and "observation" not in names and key != "action":
             names["state"] = "observation"
         keys = {name: ours if root else (*path(key), ours) for name, ours in names.items()}
-        return Group({name: gym_codec(space[name], keys[name], batch, indices, root=False) for name in keys})
+        return Group({name: inner(space[name], keys[name]) for name in keys})
     if isinstance(space, spaces.Tuple):
-        first = gym_codec(space[0], key, batch, indices, root=False) if len(space) else None
+        first = inner(space[0], key) if len(space) else None
         if isinstance(first, _Leaf) and all(part == space[0] for part in space):
             return _Stacked(first, len(space), batch)
-        parts = [
-            gym_codec(part, (*path(key), str(i)), batch, indices, root=False) for i, part in enumerate(space)
-        ]
-        return Group(dict(enumerate(parts)), as_tuple=True)
+        return Group({i: inner(part, (*path(key), str(i))) for i, part in enumerate(space)}, as_tuple=True)
     raise NotImplementedError(
         f"{key!r} is a {type(space).__name__} space. The spaces that work are Box, Discrete, MultiDiscrete, "
         "MultiBinary, Text, Dict and Tuple."

@@ -12,14 +12,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import (
-    AsyncVectorEnv,
-    AutoresetMode,
-    SyncVectorEnv,
-    VectorEnv,
-    VectorObservationWrapper,
-    VectorWrapper,
-)
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 from gymnasium.wrappers.vector import NormalizeObservation, RecordEpisodeStatistics
 
@@ -163,10 +156,9 @@ class Vector:
         self._ended = np.zeros(env.num_envs, bool)
         # In SAME_STEP mode, the observations that the last step returned: after the resets that it made.
         self._restarted: Any = None
-        self._resets_some: bool | None = None
-        if isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv)) or self.mode is AutoresetMode.DISABLED:
-            self._resets_some = True
-        elif self.mode is AutoresetMode.NEXT_STEP:
+        is_standard = isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
+        self._resets_some = is_standard or self.mode is not AutoresetMode.SAME_STEP
+        if not is_standard and self.mode is AutoresetMode.NEXT_STEP:
             self._probe_reset_mask(env.unwrapped)
         if isinstance(env.unwrapped, SyncVectorEnv) and self.mode is AutoresetMode.SAME_STEP:
             env.unwrapped.envs = [CopyFinal(each) for each in env.unwrapped.envs]
@@ -184,7 +176,7 @@ class Vector:
         for wrapper in self._wrappers:
             names = vars(wrapper).keys() & {"autoreset_mode", "_autoreset_mode"}
             vars(wrapper).update(dict.fromkeys(names, self.mode))
-            misses_finals = not names and type(wrapper).step is VectorObservationWrapper.step
+            misses_finals = not names and type(wrapper).step is gymnasium.vector.VectorObservationWrapper.step
             if misses_finals and self.mode is AutoresetMode.SAME_STEP:
                 raise NotImplementedError(
                     f"{type(wrapper).__name__} leaves final observations as they are in SAME_STEP mode. Use "
@@ -199,8 +191,7 @@ class Vector:
         env.reset()
         before = flat(env.step(env.action_space.sample())[0])
         after = flat(env.reset(options={"reset_mask": np.arange(env.num_envs) == 0})[0])
-        self._resets_some = all(map(np.array_equal, before[1:], after[1:]))
-        if not self._resets_some:
+        if not all(map(np.array_equal, before[1:], after[1:])):
             raise NotImplementedError(
                 f"{type(env).__name__} ignores options['reset_mask'], so an ended episode cannot be "
                 "restarted without a false step. Make it with vectorization_mode='sync' or 'async'."
@@ -210,11 +201,6 @@ class Vector:
         if self._casting is not None:
             _check_casts(self._casting.single_observation_space, self._casting._env_obs)
 
-    def _seed(self, seed: Any) -> Any:
-        count = self.env.num_envs
-        is_ale = hasattr(self.env.unwrapped, "ale")
-        return seed % (_ALE_SEEDS - count + 1) if is_ale and isinstance(seed, int) and seed > 0 else seed
-
     def reset(self, mask: np.ndarray | None, **kwargs: Any) -> Any:
         wanted = np.ones_like(self._ended) if mask is None else mask
         if self._restarted is not None and not kwargs and not (wanted & ~self._ended).any():
@@ -222,8 +208,9 @@ class Vector:
             return self._restarted
         if self._restarted is not None and not kwargs and self._resets_some:
             mask = wanted & ~self._ended
-        if "seed" in kwargs:
-            kwargs["seed"] = self._seed(kwargs["seed"])
+        seed = kwargs.get("seed")
+        if isinstance(seed, int) and seed > 0 and hasattr(self.env.unwrapped, "ale"):
+            kwargs["seed"] = seed % (_ALE_SEEDS - self.env.num_envs + 1)
         if mask is None or mask.all():
             observations, info = self.env.reset(**kwargs)
             masks = [_entry(info, MASK, i) for i in range(self.env.num_envs)]

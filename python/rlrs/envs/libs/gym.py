@@ -32,21 +32,17 @@ _FLOATS, _EXACT_IN_FLOAT32 = (float, np.float64, np.float32), 2**24
 _Vector, _CopyFinal = Vector, CopyFinal
 
 
-class set_gym_backend(contextlib.ContextDecorator):
+class set_gym_backend(contextlib.nullcontext, contextlib.ContextDecorator):
     """Names the Gym library, as a context, a decorator or with ``.set()``. Only Gymnasium is accepted."""
 
     def __init__(self, backend: str | ModuleType) -> None:
         name = backend if isinstance(backend, str) else backend.__name__
         if name != "gymnasium":
             raise NotImplementedError(f'The only backend is "gymnasium", but got backend={name!r}.')
+        super().__init__()
 
-    def __enter__(self) -> None:
+    def set(self) -> None:
         """Gymnasium is always in use."""
-
-    def __exit__(self, *exception: object) -> None:
-        """Gymnasium stays in use."""
-
-    set = __enter__
 
 
 class _FrameSkip(gymnasium.Wrapper):
@@ -152,9 +148,8 @@ class GymWrapper(Simulator):
             self._observations = gym_codec(observed, key, batch, categorical_action_encoding)
         self._actions = gym_codec(acted, "action", batch, categorical_action_encoding)
 
-        specs = {
-            k: v for codec in (self._observations, self._pixels) if codec for k, v in codec.specs().items()
-        }
+        codecs = filter(None, (self._observations, self._pixels))
+        specs = {key: spec for codec in codecs for key, spec in codec.specs().items()}
         observations, actions = ({path(key)[0] for key in each} for each in (specs, self._actions.specs()))
         clashes = (observations | actions) & _RESERVED | specs.keys() & self._actions.specs().keys()
         if clashes:
@@ -291,9 +286,8 @@ class GymEnv(GymWrapper):
     ) -> None:
         require_defaults("GymEnv", num_workers=(num_workers, 1))
         set_gym_backend(backend or "gymnasium")
-        ours = {
-            name: kwargs.pop(name) for name in (*BASE_ARGUMENTS, "convert_actions_to_numpy") if name in kwargs
-        }
+        names = (*BASE_ARGUMENTS, "convert_actions_to_numpy")
+        ours = {name: kwargs.pop(name) for name in names if name in kwargs}
         if from_pixels:
             kwargs.setdefault("render_mode", "rgb_array")
         make = functools.partial(_make, env_name, check_frame_skip(frame_skip), kwargs)

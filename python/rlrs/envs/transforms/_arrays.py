@@ -1,56 +1,23 @@
-"""What the built-in transforms share, so that one definition serves frames of arrays and TensorDicts."""
+"""What the built-in transforms share.
+
+Those that say ``arrays=True`` take frames of arrays as well as TensorDicts, through what both have.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Bounded, Composite, Unbounded
-from rlrs.envs._frames import Key, any_flag_set, is_group, path, sibling, to_tensor
+from rlrs.envs._frames import Key, any_flag_set, is_group, path, to_tensor
 from rlrs.envs._transform import Transform
 
 
-class ArrayTransform(Transform):
-    """A transform whose hooks take frames of arrays as well as TensorDicts of tensors.
-
-    They use only what the two have in common. Each class that is written so says ``arrays=True``.
-    """
-
-    def _named_keys(self) -> list[Key]:
-        """The keys that it uses. A frame has no entry for a whole group, so these must be leaves."""
-        return [*self.in_keys, *self.out_keys, *self.in_keys_inv, *self.out_keys_inv]
-
-    def _has_inverse(self) -> bool:
-        return bool(self.in_keys_inv)
-
-    def _takes_arrays(self) -> bool:
-        return self._has_array_hooks()
-
-    def _entry(self, data: Any, key: Key) -> Any:
-        value = data.get(key, None)
-        if value is None:
-            raise self._missing_key_error(key, data)
-        return value
-
-    def _tensor(self, key: Key, value: Any) -> Tensor:
-        """The entry ``key`` as a tensor, for a transform that cannot take a whole group."""
-        if isinstance(value, np.ndarray):
-            return to_tensor(value)
-        if not isinstance(value, Tensor):
-            raise TypeError(
-                f"{type(self).__name__} takes tensors, but {key!r} is a {type(value).__name__}. "
-                "For a group, list its entries in in_keys."
-            )
-        return value
-
-
-class ValueTransform(ArrayTransform):
+class ValueTransform(Transform):
     """Applies ``_apply_transform`` to each of ``in_keys``, after a reset as after a step."""
 
     def __init__(
@@ -67,6 +34,17 @@ class ValueTransform(ArrayTransform):
         # Rewards are absent at a reset.
         with self._tolerating_missing_keys():
             return self._call(tensordict_reset)
+
+    def _tensor(self, key: Key, value: Any) -> Tensor:
+        """The entry ``key`` as a tensor, for a transform that cannot take a whole group."""
+        if isinstance(value, np.ndarray):
+            return to_tensor(value)
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"{type(self).__name__} takes tensors, but {key!r} is a {type(value).__name__}. "
+                "For a group, list its entries in in_keys."
+            )
+        return value
 
     def _transform_spec(self, spec: Any) -> Any:
         """The spec of the result. This default holds for a function that keeps or reverses order."""
@@ -97,10 +75,8 @@ class ValueTransform(ArrayTransform):
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
         """The inner environment's inputs are replaced by those that they are computed from."""
-        action_spec = self._map_specs(
-            action_spec, self.in_keys_inv, self.out_keys_inv, self._transform_input_spec
-        )
-        return without(action_spec, [key for key in self.in_keys_inv if key not in self.out_keys_inv])
+        specs = self._map_specs(action_spec, self.in_keys_inv, self.out_keys_inv, self._transform_input_spec)
+        return without(specs, [key for key in self.in_keys_inv if key not in self.out_keys_inv])
 
     def transform_state_spec(self, state_spec: Composite) -> Composite:
         return self.transform_action_spec(state_spec)
@@ -121,30 +97,6 @@ def unbounded_like(value: Any) -> Unbounded:
     return Unbounded(value.shape, value.device, value.dtype)
 
 
-def in_torch(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Any], Any]:
-    """Lets a method that is written for tensors take an array, and then return one."""
-
-    @functools.wraps(method)
-    def either(self: Any, value: Any) -> Any:
-        if type(value) is np.ndarray:
-            return method(self, to_tensor(value)).numpy(force=True)
-        return method(self, value)
-
-    return either
-
-
-def zeros_like(value: Any, dtype: str) -> Any:
-    """Zeros of the kind and shape of ``value``. ``dtype`` is a name that NumPy and torch share."""
-    if isinstance(value, np.ndarray):
-        return np.zeros(value.shape, dtype)
-    return torch.zeros_like(value, dtype=getattr(torch, dtype))
-
-
-def entry_for(data: Any, value: np.ndarray) -> Any:
-    """``value`` as the kind of entry that ``data`` holds."""
-    return value if isinstance(data, dict) else to_tensor(value)
-
-
 def without(data: Any, keys: list[Key]) -> Any:
     """A frame, TensorDict or Composite, less ``keys``. The first two are changed in place."""
     if isinstance(data, dict):
@@ -162,19 +114,6 @@ def without(data: Any, keys: list[Key]) -> Any:
             if nested and not list(group.keys()) and group.shape == data.shape:
                 del data[key[:depth]]
     return data
-
-
-def group_reset_mask(tensordict: Any, parent: Any, key: Key, shape: torch.Size) -> Tensor | None:
-    """Which leading indices of the entry ``key`` a reset concerns, or None for all.
-
-    Without a ``"_reset"`` at the root, each group has its own, which can tell its agents apart.
-    """
-    if isinstance(tensordict, TensorDictBase) and "_reset" not in tensordict:
-        for depth in range(2, len(path(key)) + 1):
-            flags = tensordict.get(sibling(key[:depth], "_reset"), None)
-            if flags is not None and shape[: flags.ndim - 1] == flags.shape[:-1]:
-                return flags.any(-1)
-    return reset_mask(tensordict, parent)
 
 
 def reset_mask(tensordict: Any, parent: Any) -> Tensor | None:

@@ -12,18 +12,37 @@ from tensordict import TensorDictBase
 
 from rlrs._arguments import require_defaults
 from rlrs.data.tensor_specs import Bounded, Composite, Unbounded
-from rlrs.envs._frames import Key, path, sibling, to_array, widen
+from rlrs.envs._frames import Key, path, sibling, to_array, to_tensor, widen
 from rlrs.envs._policies import RandomActions
 from rlrs.envs._specs import leaf_specs
 from rlrs.envs._time_order import flag, steps_before
-from rlrs.envs.transforms._arrays import ArrayTransform, entry_for, unbounded_like, zeros_like
+from rlrs.envs._transform import Transform
+from rlrs.envs.transforms._arrays import unbounded_like
 
 _NOOP_TRIALS = 10
 _MOST_NOOPS = 2**20
 
 
-class _EpisodeTransform(ArrayTransform):
+def _zeros_like(value: Any, dtype: str) -> Any:
+    """Zeros of the kind and shape of ``value``. ``dtype`` is a name that NumPy and torch share."""
+    if isinstance(value, np.ndarray):
+        return np.zeros(value.shape, dtype)
+    return torch.zeros_like(value, dtype=getattr(torch, dtype))
+
+
+def _entry_for(data: Any, value: np.ndarray) -> Any:
+    """``value`` as the kind of entry that ``data`` holds."""
+    return value if isinstance(data, dict) else to_tensor(value)
+
+
+class _EpisodeTransform(Transform):
     """Follows an environment's episodes, so it has no meaning on stored data."""
+
+    def _entry(self, data: Any, key: Key) -> Any:
+        value = data.get(key, None)
+        if value is None:
+            raise self._missing_key_error(key, data)
+        return value
 
     def _env(self) -> Any:
         if self.parent is None:
@@ -79,9 +98,9 @@ class StepCounter(_EpisodeTransform, arrays=True):
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         for count, done, truncated, _ in self._counters:
-            tensordict_reset[count] = zeros_like(tensordict_reset[done], "int64")
+            tensordict_reset[count] = _zeros_like(tensordict_reset[done], "int64")
             if self.max_steps is not None and tensordict_reset.get(truncated, None) is None:
-                tensordict_reset[truncated] = zeros_like(tensordict_reset[done], "bool")
+                tensordict_reset[truncated] = _zeros_like(tensordict_reset[done], "bool")
         return tensordict_reset
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
@@ -133,12 +152,12 @@ class InitTracker(_EpisodeTransform, arrays=True):
 
     def _call(self, next_tensordict: Any) -> Any:
         for done in self._done_keys:
-            next_tensordict[sibling(done, self.init_key)] = zeros_like(next_tensordict[done], "bool")
+            next_tensordict[sibling(done, self.init_key)] = _zeros_like(next_tensordict[done], "bool")
         return next_tensordict
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         for done in self._done_keys:
-            tensordict_reset[sibling(done, self.init_key)] = ~zeros_like(tensordict_reset[done], "bool")
+            tensordict_reset[sibling(done, self.init_key)] = ~_zeros_like(tensordict_reset[done], "bool")
         return tensordict_reset
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
@@ -312,16 +331,16 @@ class EndOfLifeTransform(_EpisodeTransform, arrays=True):
         return np.array(self._env()._ask_simulators(functools.partial(_lives, self.eol_attribute)), np.int64)
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        tensordict_reset[self.lives_key] = entry_for(tensordict_reset, self._lives())
-        tensordict_reset[self.eol_key] = zeros_like(tensordict_reset[self.done_key], "bool")
+        tensordict_reset[self.lives_key] = _entry_for(tensordict_reset, self._lives())
+        tensordict_reset[self.eol_key] = _zeros_like(tensordict_reset[self.done_key], "bool")
         return tensordict_reset
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         lives, before = self._lives(), self._entry(tensordict, self.lives_key)
         done = next_tensordict[self.done_key]
         lost = np.asarray((before if isinstance(before, np.ndarray) else to_array(before)) > lives)
-        next_tensordict[self.lives_key] = entry_for(next_tensordict, lives)
-        next_tensordict[self.eol_key] = entry_for(next_tensordict, widen(lost, done.ndim))
+        next_tensordict[self.lives_key] = _entry_for(next_tensordict, lives)
+        next_tensordict[self.eol_key] = _entry_for(next_tensordict, widen(lost, done.ndim))
         next_tensordict[self.eol_key] = next_tensordict[self.eol_key] | done
         return next_tensordict
 

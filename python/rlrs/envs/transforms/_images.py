@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,15 +13,9 @@ from torch import Tensor
 
 from rlrs._arguments import require_defaults
 from rlrs.data.tensor_specs import Bounded
-from rlrs.envs._frames import Key, path, widen
+from rlrs.envs._frames import Key, path, sibling, to_tensor, widen
 from rlrs.envs._time_order import flag, steps_before
-from rlrs.envs.transforms._arrays import (
-    ValueTransform,
-    group_reset_mask,
-    in_torch,
-    spec_between,
-    unbounded_like,
-)
+from rlrs.envs.transforms._arrays import ValueTransform, reset_mask, spec_between, unbounded_like
 
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "nearest-exact")
 LONGEST_SIDE = 2**14
@@ -31,6 +27,18 @@ def _check_image(owner: Any, image: Tensor) -> None:
         raise ValueError(
             f"{type(owner).__name__} needs at least 3 dimensions, but got shape {list(image.shape)}."
         )
+
+
+def _in_torch(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Any], Any]:
+    """Lets a method that is written for tensors take an array, and then return one."""
+
+    @functools.wraps(method)
+    def either(self: Any, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            return method(self, to_tensor(value)).numpy(force=True)
+        return method(self, value)
+
+    return either
 
 
 class ToTensorImage(ValueTransform, arrays=True):
@@ -59,7 +67,7 @@ class ToTensorImage(ValueTransform, arrays=True):
         self.from_int, self.unsqueeze, self.shape_tolerant = from_int, unsqueeze, shape_tolerant
         self.dtype = torch.get_default_dtype() if dtype is None else dtype
 
-    @in_torch
+    @_in_torch
     def _apply_transform(self, image: Tensor) -> Tensor:
         _check_image(self, image)
         if not self.shape_tolerant or image.shape[-1] == 3:
@@ -77,7 +85,7 @@ class GrayScale(ValueTransform, arrays=True):
     def __init__(self, in_keys: Any = None, out_keys: Any = None) -> None:
         super().__init__("pixels" if in_keys is None else in_keys, out_keys)
 
-    @in_torch
+    @_in_torch
     def _apply_transform(self, image: Tensor) -> Tensor:
         if image.ndim < 3 or image.shape[-3] != 3:
             raise ValueError(
@@ -117,7 +125,7 @@ class Resize(ValueTransform, arrays=True):
         if self.interpolation not in _INTERPOLATIONS:
             raise ValueError(f"interpolation must be one of {_INTERPOLATIONS}, but got {interpolation!r}.")
 
-    @in_torch
+    @_in_torch
     def _apply_transform(self, image: Tensor) -> Tensor:
         _check_image(self, image)
         if image.shape[-2:] == (self.w, self.h):
@@ -139,9 +147,21 @@ class Resize(ValueTransform, arrays=True):
             return unbounded_like(like)
         # Rounding can take a weighted mean just past its terms.
         margin = 1e-5 * (spec.high.max() - spec.low.min()) if like.is_floating_point() else 0
-        return spec_between(
-            (spec.low.min() - margin).expand_as(like), (spec.high.max() + margin).expand_as(like)
-        )
+        low, high = spec.low.min() - margin, spec.high.max() + margin
+        return spec_between(low.expand_as(like), high.expand_as(like))
+
+
+def _group_reset_mask(tensordict: Any, parent: Any, key: Key, shape: torch.Size) -> Tensor | None:
+    """Which leading indices of the entry ``key`` a reset concerns, or None for all.
+
+    Without a ``"_reset"`` at the root, each group has its own, which can tell its agents apart.
+    """
+    if isinstance(tensordict, TensorDictBase) and "_reset" not in tensordict:
+        for depth in range(2, len(path(key)) + 1):
+            flags = tensordict.get(sibling(key[:depth], "_reset"), None)
+            if flags is not None and shape[: flags.ndim - 1] == flags.shape[:-1]:
+                return flags.any(-1)
+    return reset_mask(tensordict, parent)
 
 
 class CatFrames(ValueTransform, arrays=True):
@@ -212,7 +232,7 @@ class CatFrames(ValueTransform, arrays=True):
         for key, target in zip(self.in_keys, self.out_keys, strict=True):
             value = data.get(key, None)
             past = self._history.get(key)
-            mask = group_reset_mask(given, self.parent, key, past[0].shape) if restart and past else None
+            mask = _group_reset_mask(given, self.parent, key, past[0].shape) if restart and past else None
             if value is None:
                 if not (restart or self.missing_tolerance):
                     raise self._missing_key_error(key, data)
@@ -249,9 +269,8 @@ class CatFrames(ValueTransform, arrays=True):
         stacked = super()._transform_spec(spec)
         if self.padding == "same" or not isinstance(stacked, Bounded):
             return stacked
-        return spec_between(
-            stacked.low.clamp(max=self.padding_value), stacked.high.clamp(min=self.padding_value)
-        )
+        low, high = stacked.space
+        return spec_between(low.clamp(max=self.padding_value), high.clamp(min=self.padding_value))
 
     def _past(self, values: Tensor, age: Tensor, lags: int) -> list[Tensor]:
         """``values`` from ``lags - 1`` steps ago to now. ``age`` counts the episode's earlier steps."""
@@ -267,13 +286,12 @@ class CatFrames(ValueTransform, arrays=True):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         if not tensordict.ndim:
             raise ValueError("CatFrames needs a time dimension in stored data, but the batch size is empty.")
-        time = tensordict.names.index("time") if "time" in tensordict.names else tensordict.ndim - 1
-        if time == tensordict.ndim - 1:
+        last = tensordict.ndim - 1
+        time = tensordict.names.index("time") if "time" in tensordict.names else last
+        if time == last:
             return tensordict.update(self._stacks(tensordict))
-        stacks = self._stacks(tensordict.transpose(time, -1))
-        return tensordict.update(
-            {key: stack.transpose(time, tensordict.ndim - 1) for key, stack in stacks.items()}
-        )
+        stacks = self._stacks(tensordict.transpose(time, last))
+        return tensordict.update({key: stack.transpose(time, last) for key, stack in stacks.items()})
 
     def _stacks(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
         """The result for each of ``out_keys``, of steps whose last batch dimension is time."""

@@ -12,14 +12,15 @@ from tensordict import TensorDictBase
 from rlrs.data.tensor_specs import Bounded, Composite
 from rlrs.envs._frames import Key, as_keys, path, to_tensor
 from rlrs.envs._specs import leaf_specs
-from rlrs.envs.transforms._arrays import ArrayTransform, ValueTransform, spec_between, unbounded_like, without
+from rlrs.envs._transform import Transform
+from rlrs.envs.transforms._arrays import ValueTransform, spec_between, unbounded_like, without
 
 
 def _sorted(keys: list[Key]) -> list[Key]:
     return sorted(keys, key=lambda key: "_-|-_".join(path(key)))
 
 
-class CatTensors(ArrayTransform, arrays=True):
+class CatTensors(Transform, arrays=True):
     """Concatenates entries into one.
 
     Args:
@@ -96,15 +97,14 @@ class CatTensors(ArrayTransform, arrays=True):
         specs = [observation_spec[key] for key in self._sources]
         joined: Any
         if all(isinstance(spec, Bounded) for spec in specs):
-            joined = spec_between(
-                self._join([spec.low for spec in specs]), self._join([spec.high for spec in specs])
-            )
+            low, high = self._join([spec.low for spec in specs]), self._join([spec.high for spec in specs])
+            joined = spec_between(low, high)
         else:
             joined = unbounded_like(self._join([spec.zero() for spec in specs]))
         return without(observation_spec.set(self.out_keys[0], joined), self._removed)
 
 
-class ExcludeTransform(ArrayTransform, arrays=True):
+class ExcludeTransform(Transform, arrays=True):
     """Removes entries from the outputs or, with ``inverse``, from the inputs."""
 
     def __init__(self, *excluded_keys: Key, inverse: bool = False) -> None:

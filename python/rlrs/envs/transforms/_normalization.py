@@ -118,9 +118,8 @@ class ObservationNorm(ValueTransform, arrays=True):
             raise ValueError(f"keep_dims must be among reduce_dim, {reduce_dim}, but got {keep_dims}.")
         data, dropped = as_floats(torch.cat(parts, cat_dim)), tuple(set(dims) - kept)
         loc, scale = data.mean(dims, True).squeeze(dropped), data.std(dims, keepdim=True).squeeze(dropped)
-        noise = (torch.finfo(torch.promote_types(data.dtype, torch.float32)).eps * loc.abs()).clamp_min(
-            min(self.eps, _ROUNDING)
-        )
+        precision = torch.finfo(torch.promote_types(data.dtype, torch.float32)).eps
+        noise = (precision * loc.abs()).clamp_min(min(self.eps, _ROUNDING))
         scale = torch.where(scale <= noise, scale.clamp_min(1), scale).clamp_min(self.eps)
         if not self.standard_normal:
             scale = 1 / scale
@@ -268,9 +267,8 @@ class VecNorm(ValueTransform, arrays=True):
                 continue
             array = value if type(value) is np.ndarray else to_array(self._tensor(key, value))
             sums = self._sums_of(key, array.shape[ndim:])
-            rows = (
-                (array if mask is None else array[to_array(mask)]).reshape(-1, *sums.shape[1:]).astype(float)
-            )
+            counted = array if mask is None else array[to_array(mask)]
+            rows = counted.reshape(-1, *sums.shape[1:]).astype(float)
             with self._locked():
                 if not self.frozen:
                     sums *= self.decay
@@ -280,14 +278,12 @@ class VecNorm(ValueTransform, arrays=True):
                 mean, deviation = self._moments(sums, live=not self.frozen)
             if type(value) is np.ndarray:
                 dtype = value.dtype if value.dtype.kind == "f" else np.float32
-                data[target] = np.asarray(
-                    (value.astype(dtype) - mean.astype(dtype)) / deviation.astype(dtype)
-                )
+                loc, scale = mean.astype(dtype), deviation.astype(dtype)
+                data[target] = np.asarray((value.astype(dtype) - loc) / scale)
             else:
                 value = as_floats(value)
-                data[target] = (value - torch.from_numpy(mean).to(value)) / torch.from_numpy(deviation).to(
-                    value
-                )
+                centred = value - torch.from_numpy(mean).to(value)
+                data[target] = centred / torch.from_numpy(deviation).to(value)
         return data
 
     def _call(self, next_tensordict: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,10 @@ def _cast(value: Any, dtype: str) -> Any:
     return value.astype(dtype) if type(value) is np.ndarray else value.to(getattr(torch, dtype))
 
 
+def _doubles(specs: Iterable[tuple[Key, Any]]) -> list[Key]:
+    return [key for key, spec in specs if spec is not None and spec.dtype == torch.float64]
+
+
 class DoubleToFloat(ValueTransform, arrays=True):
     """Casts float64 outputs to float32, and float32 actions back.
 
@@ -53,8 +57,7 @@ class DoubleToFloat(ValueTransform, arrays=True):
 
     @functools.cached_property
     def _double_inputs(self) -> list[Key]:
-        specs = {} if self.parent is None else leaf_specs(self.parent, "action", "state")
-        return [key for key, spec in specs.items() if spec is not None and spec.dtype == torch.float64]
+        return [] if self.parent is None else _doubles(leaf_specs(self.parent, "action", "state").items())
 
     def _has_inverse(self) -> bool:
         return bool(self._double_inputs if self._every_input else self.in_keys_inv)
@@ -94,15 +97,12 @@ class DoubleToFloat(ValueTransform, arrays=True):
         return spec.to(torch.float32)
 
     def _all_cast(self, specs: Composite) -> Composite:
-        doubles = [
-            key for key, spec in specs.items(True, True) if spec is not None and spec.dtype == torch.float64
-        ]
+        doubles = _doubles(specs.items(True, True))
         return self._map_specs(specs, doubles, doubles, self._transform_spec)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
-        return (self._all_cast if self._every_output else super().transform_observation_spec)(
-            observation_spec
-        )
+        change = self._all_cast if self._every_output else super().transform_observation_spec
+        return change(observation_spec)
 
     def transform_reward_spec(self, reward_spec: Composite) -> Composite:
         return self.transform_observation_spec(reward_spec)

@@ -17,6 +17,7 @@ from rlrs.envs import (
     RewardScaling,
     SerialEnv,
     StepCounter,
+    Transform,
     TransformedEnv,
     VecNorm,
 )
@@ -175,3 +176,34 @@ def test_a_wrapper_may_change_the_rewards_shape_wherever_it_is_defined():
 def test_append_transform_wraps_any_environment():
     env = Walk(9).append_transform(StepCounter(2))
     assert (type(env), len(env.rollout(5))) == (TransformedEnv, 2)
+
+
+def test_random_actions_that_are_set_on_an_instance_are_taken_under_transforms():
+    base = GymEnv("Pendulum-v1")
+    base.rand_action = lambda tensordict: tensordict.set("action", torch.ones(1))
+    assert TransformedEnv(base, StepCounter()).rollout(3)["action"].tolist() == [[1.0]] * 3
+
+
+def test_a_method_that_is_set_after_a_run_is_called_once_the_cache_is_emptied():
+    env, seen = GymEnv("Pendulum-v1"), []
+    env.rollout(2)
+    step = env.step
+    env.step = lambda tensordict: seen.append(tensordict) or step(tensordict)
+    env.empty_cache()
+    env.rollout(3)
+    assert len(seen) == 3
+
+
+def test_the_inverse_of_a_transform_that_takes_arrays_is_called():
+    class Still(Transform, arrays=True):
+        def _inv_call(self, step):
+            step["action"] = step["action"] * 0
+            return step
+
+    class StillOnTensors(Still):
+        def _inv_call(self, step):
+            return super()._inv_call(step)
+
+    envs = [TransformedEnv(GymEnv("Pendulum-v1"), cls()) for cls in (Still, StillOnTensors)]
+    assert [env._has_arrays() for env in envs] == [True, False]
+    assert_same(*[seeded_rollout(env, 5)["next"] for env in envs])

@@ -15,7 +15,7 @@ from torch import nn
 from rlrs._torch import MEMBERS
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Key, as_keys
-from rlrs.envs._overrides import MayTakeArrays
+from rlrs.envs._overrides import MayTakeArrays, overrides
 
 
 class _KeyList:
@@ -238,7 +238,7 @@ class Transform(MayTakeArrays, nn.Module):
         return [*self.in_keys, *self.out_keys, *self.in_keys_inv, *self.out_keys_inv]
 
     def _has_inverse(self) -> bool:
-        return bool(self.in_keys_inv)
+        return bool(self.in_keys_inv) or overrides(self, Transform, "_inv_call")
 
     def _leaf_transforms(self) -> list[Transform]:
         return [self]

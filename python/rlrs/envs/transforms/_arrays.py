@@ -30,6 +30,9 @@ class ValueTransform(Transform):
                     f"{type(self).__name__} needs one output key for each of {ins}, but got {outs}."
                 )
 
+    def _has_inverse(self) -> bool:
+        return bool(self.in_keys_inv)
+
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         # Rewards are absent at a reset.
         with self._tolerating_missing_keys():

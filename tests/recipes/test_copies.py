@@ -131,6 +131,7 @@ def test_another_activation_is_neither_played_nor_resumed_as_ours(capsys):
         "return nn.functional.gelu(x.view(len(x), 2, 4).softmax(-1).flatten(1) - 0.25) * 50",
         "y = torch.zeros(len(x), 8); y[:, ::2] = 9 * x[:, 1::2]; return y * torch.tensor([1.0, -1.0] * 4)",
         "return nn.functional.layer_norm(x, [8]).double().clamp(-1, 1).float()",
+        "return (x * torch.linspace(-9, 9, 8)) @ torch.ones(8, 8).tril()",
     ],
 )
 def test_a_layer_of_ones_own_is_played_as_it_was_trained(layer, capsys):
@@ -145,6 +146,8 @@ def test_a_layer_of_ones_own_is_played_as_it_was_trained(layer, capsys):
         ("return x if x.max() < 100 else -x", "reads a tensor's value"),
         ("return x if x.detach().numpy().max() < 100 else -x", "NumPy"),
         ("self.calls = getattr(self, 'calls', 0) + 1; return x + 1 / self.calls", "at each call"),
+        ("return -x if len(x[x > 5]) else x", "shape depends on values"),
+        ("return -x if len(x) == 1 else x", "at each call"),
         ("return torch.fft.fft(x).real", "not among the operators"),
     ],
 )

@@ -13,7 +13,7 @@ import numpy as np
 from tensordict import TensorDict, is_tensor_collection, is_tensorclass
 from torch import Tensor, nn
 
-from rlrs._capture._objects import CONSTANTS
+from rlrs._capture._inspection import CONSTANTS
 from rlrs._capture._trace import Unreplayable
 from rlrs._tensordict import entries, make, metadata_of
 

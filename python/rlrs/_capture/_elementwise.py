@@ -7,6 +7,7 @@ Each rule has the arguments of the ATen operator of its name, and serves its in-
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,10 +20,6 @@ Rule = Callable[..., Any]
 
 def by_name(*rules: Rule) -> dict[str, Rule]:
     return {rule.__name__: rule for rule in rules}
-
-
-def _primitive(op: str) -> Rule:
-    return lambda x, *others: x.builder.map(op, x, *others)
 
 
 def _rounding(op: str) -> Rule:
@@ -149,8 +146,9 @@ def nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None
 
 
 RULES: dict[str, Rule] = {
-    **{op: _primitive(op) for op in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf")},
-    **{op: _primitive(op) for op in ("neg", "abs", "eq", "ne", "lt", "le")},
+    **{op: getattr(Value, op) for op in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "abs")},
+    **{op: getattr(Value, op) for op in ("eq", "ne", "maximum", "minimum")},
+    **{op: getattr(operator, op) for op in ("neg", "mul", "lt", "le", "gt", "ge")},
     **{op: _rounding(op) for op in ("floor", "trunc", "round")},
     **by_name(add, sub, div, remainder, clamp, lerp, addcmul, sign, sigmoid),
     **by_name(softplus, softplus_backward, gelu, elu, atanh, logaddexp, xlogy, nan_to_num),
@@ -158,7 +156,6 @@ RULES: dict[str, Rule] = {
     "cos": lambda x: x.builder.map("cos", x.to(FLOAT)),
     "ceil": lambda x: -x.builder.map("floor", -x) if x.dtype is FLOAT else x,
     "sgn": sign,
-    "mul": lambda x, y: x * y,
     "pow": power,
     **dict.fromkeys(("clone", "_to_copy"), lambda x, **options: x),
     "copy": lambda x, source, non_blocking=False: source,
@@ -168,12 +165,8 @@ RULES: dict[str, Rule] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.sqrt(),
     "addcdiv": lambda x, y, z, value=1: x + y.to(FLOAT) * value / z,
-    "maximum": Value.maximum,
-    "minimum": Value.minimum,
     "clamp_min": Value.maximum,
     "clamp_max": Value.minimum,
-    "gt": lambda x, y: x > y,
-    "ge": lambda x, y: x >= y,
     "isnan": lambda x: x.ne(x),
     "isinf": lambda x: x.abs().eq(math.inf),
     "logical_not": lambda x: x.eq(0),

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from rlrs import _torch
-from rlrs._capture import _places
 from rlrs._capture._arguments import Arguments, Edit, Template, Templates
+from rlrs._capture._inspection import run_watched
 from rlrs._capture._optimizers import Schedule, Steps
 from rlrs._capture._recorder import Recorder, is_plain
 from rlrs._capture._state import Guards, State
@@ -145,7 +145,7 @@ class Observation:
         watcher = Watcher(recorder, state, self._steps)
         # A GPU's backward would otherwise run on a thread that is not watched.
         with torch.autograd.set_multithreading_enabled(False), recorder.recording():
-            return _places.run_watched(function, args, kwargs, state and watcher.trace, watcher.profile)
+            return run_watched(function, args, kwargs, state and watcher.trace, watcher.profile)
 
     def conclude(self, result: Any) -> Behaviour | None:
         """None if the call changed Python's state. Raises ``Unreplayable`` for any other obstacle."""

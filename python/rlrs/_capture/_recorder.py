@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from rlrs import _torch
-from rlrs._capture import _places
+from rlrs._capture._inspection import DISTRIBUTIONS, caller, where
 from rlrs._capture._trace import Buffer, Op, Opaque, PythonCall, Ref, Trace, Unreplayable, flat, operator_of
 
 aten = torch.ops.aten
@@ -74,7 +74,7 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def _depends_on_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def depends_on_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the shape of the result does."""
     if func is aten.index.Tensor:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
@@ -124,7 +124,7 @@ class Recorder(_torch.TorchDispatchMode):
             self.paused -= 1
 
     def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or f"{reason}, at {_places.where()}"
+        self.refusal = self.refusal or f"{reason}, at {where()}"
 
     def add_input(self, tensor: Tensor) -> int:
         buffer = Buffer(tensor.dtype, tensor.device)
@@ -176,7 +176,7 @@ class Recorder(_torch.TorchDispatchMode):
         try:
             args, kwargs = self._frozen(args), {name: self._frozen(v) for name, v in (kwargs or {}).items()}
             made = [self.ref(x, is_new=True) if isinstance(x, Tensor) else None for x in flat(results)]
-            self.trace.ops.append(Op(func, args, kwargs, made, self._frozen(written), _places.where()))
+            self.trace.ops.append(Op(func, args, kwargs, made, self._frozen(written), where()))
         except Unreplayable as reason:
             self.refuse(str(reason))
 
@@ -226,7 +226,7 @@ class Recorder(_torch.TorchDispatchMode):
                 raise Unreplayable(_READS_VALUE)
             if not made:
                 return None
-        if _depends_on_values(func, args, kwargs):
+        if depends_on_values(func, args, kwargs):
             name = func.overloadpacket
             raise Unreplayable(f"the shape of what {name} returns depends on a tensor's values")
         if operator.name == "set_":
@@ -251,16 +251,16 @@ class Recorder(_torch.TorchDispatchMode):
             raise Unreplayable(_FROM_NUMPY)
         ref, value = self.ref(tensor, is_new=True), tensor.detach().clone()
         key = value.cpu().reshape(-1).view(torch.uint8).numpy().tobytes() if ref.end else b""
-        self.trace.ops.append(Op(aten.clone.default, [Opaque(value, key)], {}, [ref], [], _places.where()))
+        self.trace.ops.append(Op(aten.clone.default, [Opaque(value, key)], {}, [ref], [], where()))
 
     def _record_reading(self, tensor: Tensor, value: Any) -> None:
         """The checks of torch's distributions are kept as checks. No other value may reach Python."""
         if self.only_checks:
             return
-        frame = _places.caller()
+        frame = caller()
         while frame is not None and frame.f_code.co_name in ("_fn", "inner"):  # The compiler's wrappers.
             frame = frame.f_back
-        in_distribution = frame is not None and frame.f_code.co_filename.startswith(_places.DISTRIBUTIONS)
+        in_distribution = frame is not None and frame.f_code.co_filename.startswith(DISTRIBUTIONS)
         validates = self.ref(tensor).buffer in self._verdicts or in_distribution
         if not (validates and value is True):
             raise Unreplayable(_READS_VALUE)

@@ -28,8 +28,9 @@ _TIMED = 64
 class _Kept:
     __slots__ = ("address", "key", "owner", "place", "storage", "tensor")
 
-    def __init__(self, owner: int, place: int) -> None:
+    def __init__(self, owner: int, place: int, tensor: Tensor) -> None:
         self.owner, self.place = owner, place
+        self.keep(tensor)
 
     def keep(self, tensor: Tensor) -> None:
         self.tensor, self.storage, self.key = tensor, tensor.untyped_storage(), storage_key(tensor)
@@ -45,8 +46,7 @@ class _Kept:
 def _usual_holders() -> tuple[Any, Any]:
     """Those of a tensor that is only kept, and of one that is a gradient too. They vary by version."""
     with torch.inference_mode(False):
-        kept, owner = _Kept(0, 0), torch.zeros(1, device="cpu")
-        kept.keep(torch.zeros(1, device="cpu"))
+        kept, owner = _Kept(0, 0, torch.zeros(1, device="cpu")), torch.zeros(1, device="cpu")
         alone = kept.holders()
         owner.grad = kept.tensor
         return alone, kept.holders()
@@ -64,10 +64,8 @@ class _Gradients:
     """
 
     def __init__(self, places: list[tuple[int, int]], make: Callable[[int], Tensor]) -> None:
-        self._kept, self._make = [_Kept(*each) for each in places], make
+        self._kept, self._make = [_Kept(owner, place, make(place)) for owner, place in places], make
         self._alone, self._attached = _usual_holders()
-        for kept in self._kept:
-            kept.keep(make(kept.place))
 
     def provide(self, values: list[Any]) -> list[tuple[int, int]]:
         """Puts a tensor for each gradient into ``values``. Returns the places of those not attached yet."""

@@ -24,19 +24,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from rlrs import _core, _torch
-from rlrs._capture._objects import (
-    CACHE,
-    CODE,
-    CONSTANTS,
-    RANDOM,
-    UNKNOWN,
-    hides_state,
-    in_class,
-    is_users,
-    own_attributes,
-    slot_names,
-)
-from rlrs._capture._places import Author, author
+from rlrs._capture import _inspection
+from rlrs._capture._inspection import CODE, CONSTANTS, UNKNOWN, Author, in_class, own_attributes, slot_names
 from rlrs._capture._trace import Unreplayable
 
 #: The entries of an optimizer's group that its steps follow without a guard.
@@ -57,7 +46,7 @@ def _require_torchs_randomness(value: Any) -> None:
 
 
 def _shared_names(kind: type, inherited: bool = True) -> list[str]:
-    bases = [kind, *(filter(is_users, kind.__mro__[1:]) if inherited else ())]
+    bases = [kind, *(filter(_inspection.is_users, kind.__mro__[1:]) if inherited else ())]
     return [name for base in bases for name in vars(base) if name[:2] != "__"]
 
 
@@ -125,7 +114,9 @@ class State:
             # Wrappers whose own code is not watched: a captured function, and a cached one with its results.
             self.know(wrapped := (own_attributes(value) or {}).get("__wrapped__", UNKNOWN))
             self.use(wrapped)
-            for each in gc.get_referents(value) if kind is CACHE and self.reader is Author.USER else ():
+            for each in (
+                gc.get_referents(value) if kind is _inspection.CACHE and self.reader is Author.USER else ()
+            ):
                 for result in each.values() if type(each) is dict else (each,):
                     self.know(result)
             if kind.__dictoffset__ or slot_names(kind):
@@ -259,7 +250,7 @@ class State:
     def _class_attribute(self, kind: type, name: str) -> Any:
         value = in_class(kind, name)
         if type(value) is types.FunctionType:
-            if author(value.__code__.co_filename) is Author.USER:
+            if _inspection.author(value.__code__.co_filename) is Author.USER:
                 return self._part("attribute", kind, name, value)
         elif value is not UNKNOWN and not hasattr(type(value), "__get__") and not name.startswith("__"):
             if self.reader is Author.USER or type(value) in (bool, int, float) or isinstance(value, Tensor):
@@ -269,9 +260,9 @@ class State:
         return value if type(value) is types.FunctionType else UNKNOWN
 
     def _require_visible(self, holder: Any, name: str) -> None:
-        if isinstance(holder, RANDOM):
+        if isinstance(holder, _inspection.RANDOM):
             raise Unreplayable(f"it draws from a {type(holder).__name__}, which is outside torch")
-        if self.reader is not Author.TORCH and hides_state(type(holder)) and not callable(holder):
+        if self.reader is not Author.TORCH and _inspection.hides_state(type(holder)) and not callable(holder):
             raise Unreplayable(f"it uses {type(holder).__name__}.{name}, whose state is outside torch")
 
     def reflect(self, holder: Any, names: Iterable[Any]) -> None:
@@ -296,7 +287,7 @@ class State:
             self._whole(own)
         else:
             flags = [name for name, value in own.items() if value is None or type(value) is bool]
-            if not is_users(type(holder)):
+            if not _inspection.is_users(type(holder)):
                 self._whole(own)
             named = [each for each in names if type(each) is str and each in own]
             names = [*named, *flags, *_torch.HOOKS, "forward"]
@@ -394,7 +385,7 @@ class State:
                 shared = in_class(type(holder), key)
                 found = next((place[key] for place in (own, *members) if key in place), shared)
                 is_read = found is not UNKNOWN and (callable(found) or not is_method)
-                if is_read and not hides_state(type(holder)):
+                if is_read and not _inspection.hides_state(type(holder)):
                     self.use(self.attribute(holder, key))
         self.reader, self.label = outer
 

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from rlrs._capture._bytecode import Chain, chains_by_line
-from rlrs._capture._objects import UNKNOWN
+from rlrs._capture._inspection import UNKNOWN, Author, author
 from rlrs._capture._optimizers import STEPS, Steps
-from rlrs._capture._places import Author, author
 from rlrs._capture._recorder import Recorder
 from rlrs._capture._state import State
 from rlrs._capture._trace import Unreplayable

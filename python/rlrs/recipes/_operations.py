@@ -15,6 +15,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from rlrs._capture._recorder import depends_on_values
 from rlrs._torch import TorchDispatchMode, tree_leaves, tree_map
 from rlrs.envs import ExplorationType, set_exploration_type
 from rlrs.recipes._settings import SettingsError
@@ -30,6 +31,7 @@ _ALLOWED = """
     hardtanh leaky_relu log_sigmoid_forward masked_fill _prelu_kernel _log_softmax _safe_softmax _softmax
     native_batch_norm native_group_norm native_layer_norm _weight_norm_interface _adaptive_avg_pool2d
     avg_pool2d max_pool2d_with_indices _scaled_dot_product_flash_attention_for_cpu floor_divide vdot
+    cumprod eye index_put linspace logspace median tril triu
 """
 _ENUMS = (torch.dtype, torch.layout, torch.memory_format)
 # A policy is recorded on this many rows and on one more, which shows how each size follows the batch's.
@@ -87,6 +89,8 @@ class _Recorder(TorchDispatchMode):
         if read & self._varying:
             if isinstance(result, (int, float)):
                 raise ValueError("it reads a tensor's value in Python, as `if` and .item() do")
+            if depends_on_values(func, args, kwargs or {}):
+                raise ValueError("a tensor's shape depends on values, as that of x[mask] does")
             self._varying |= written
         if written:
             names = [f"step {len(self.steps)} {index}" for index in range(len(tree_leaves(result)))]
@@ -191,6 +195,8 @@ def record(policy: nn.Module, observations: TensorDictBase) -> dict[str, Any]:
         is_alike = len(tree_leaves(small)) == len(tree_leaves(large))
         repeats = is_alike and _resized(small, large, _ROWS + 1) == large
         repeats = repeats and all(map(torch.equal, constants.values(), again.values()))
+        with contextlib.suppress(RuntimeError, ValueError):  # Batch normalization takes no single row.
+            repeats = repeats and agrees(recorded, policy, observations[:1])
         if not (repeats and agrees(recorded, policy, observations)):
             raise ValueError("it remembers earlier steps, or does something else at each call")
     except Exception as error:  # Whatever the policy is, its training goes on.

@@ -319,6 +319,10 @@ def test_a_cap_counts_over_all_shards(sharded):
     rb.sample(8), rb.writing_to(1).sample(7)
     with pytest.raises(NothingToSampleError, match="each of the 10 written"):
         rb.sample(1)
+    rb.samples_per_insert += 0.5
+    assert rb.can_sample(5)
+    with pytest.raises(AttributeError, match="built with"):
+        sharded(ReplayBuffer).samples_per_insert = 2
 
 
 @pytest.mark.parametrize("how", ["state_dict", "dumps"])
@@ -355,6 +359,13 @@ def test_a_state_that_does_not_fit_the_shards_changes_none(sharded):
         with pytest.raises(ValueError, match=r"shards|damaged"):
             target.load_state_dict(given)
     assert rb.shard_lengths() == [4, 7]
+
+
+def test_a_state_too_large_for_one_shard_changes_none(sharded):
+    small = two_rows_each(sharded(ReplayBuffer, size=5))
+    with pytest.raises(ValueError, match="7 rows"):
+        small.load_state_dict(three_and_seven(sharded(ReplayBuffer)).state_dict())
+    assert small["x"].tolist() == [0, 1, 2, 3]
 
 
 def test_what_the_shards_lack_is_refused(sharded):

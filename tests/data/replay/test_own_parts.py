@@ -406,6 +406,85 @@ def test_a_rate_limit_counts_the_rows_that_a_writer_has_placed():
     assert not rb.can_sample(1)
 
 
+def test_a_storage_that_changes_its_rows_and_asks_again_gets_them_as_they_were():
+    class Shifted(LazyTensorStorage):
+        def get(self, index):
+            rows = super().get(index)
+            rows["x"] += 100
+            return rows.set("raw", super().get(index)["x"])
+
+    rb = ReplayBuffer(storage=Shifted(4))
+    rb.extend(numbered(0, 4))
+    batch, info = rb.sample(8, return_info=True)
+    assert batch["raw"].tolist() == (batch["x"] - 100).tolist() == info["index"].tolist()
+
+
+def test_a_storage_that_reorders_the_slots_is_obeyed():
+    class Backwards(LazyTensorStorage):
+        def set(self, cursor, data, *, set_cursor=True):
+            super().set(cursor.flip(0) if len(self) else cursor, data)
+
+    rb = ReplayBuffer(storage=Backwards(4))
+    rb.extend(torch.arange(4)), rb.extend(torch.arange(4, 7))
+    assert rb[:].tolist() == [6, 5, 4, 3]
+
+
+def test_a_round_robin_writer_that_moves_its_cursor_is_refused():
+    class Rewinding(RoundRobinWriter):
+        def extend(self, data):
+            self._cursor = 0
+            return super().extend(data)
+
+    with pytest.raises(NotImplementedError, match="_cursor"):
+        ReplayBuffer(storage=LazyTensorStorage(4), writer=Rewinding()).extend(torch.arange(2))
+
+
+def test_a_slot_that_a_sampler_puts_in_place_of_a_drawn_one_takes_its_priority():
+    class WithLast(PrioritizedSampler):
+        def sample(self, storage, batch_size):
+            index, info = super().sample(storage, batch_size)
+            return index.fill_(3), info
+
+    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(4), sampler=WithLast(4, 1.0, 1.0, eps=0.0))
+    rb.extend(numbered(0, 5))
+    rb.update_priority([0, 1, 2, 3], [1.0, 0.0, 0.0, 0.0])
+    rb.update_tensordict_priority(rb.sample(1).set("td_error", torch.tensor([7.0])))
+    assert rb.sampler.priorities.tolist() == [1, 0, 0, 7]
+
+
+@pytest.mark.parametrize("writer", [RoundRobinWriter, Even])
+def test_a_sampler_is_told_the_priorities_that_rows_carry(writer):
+    class Clipping(PrioritizedSampler):
+        def update_priority(self, index, priority, *, storage=None):
+            super().update_priority(index, priority.clamp(max=2), storage=storage)
+
+    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8), sampler=Clipping(8, 1, 1), writer=writer())
+    rows = numbered(0, 5).set("td_error", torch.arange(5.0))
+    rb.extend(rows[:4]), rb.add(rows[4])
+    assert rb.sampler.priorities.tolist() == rb["x"].clamp(max=2).tolist()
+
+
+@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage, data.LazyStackStorage])
+@pytest.mark.parametrize("options", [{}, {"pad_output": True}, {"output_layout": "batch_time"}])
+def test_a_slice_sampler_that_calls_super_gives_the_batches_of_its_parent(storage, options):
+    class Passing(data.SliceSamplerWithoutReplacement):
+        def sample(self, storage, batch_size):
+            return super().sample(storage, batch_size)
+
+    batches = []
+    for cls in (Passing, data.SliceSamplerWithoutReplacement):
+        sampler = cls(slice_len=3, strict_length=False, shuffle=False, **options)
+        rb = TensorDictReplayBuffer(storage=storage(20), sampler=sampler)
+        for name, length in enumerate([3, 2]):
+            rows = episode(name, 0, length, 9).set("is_init", torch.zeros(length, 1, dtype=torch.bool))
+            rb.extend(rows), rb.end_episode()
+        batches.append(rb.sample(6))
+    ours, expected = batches
+    assert (ours.shape, ours.names) == (expected.shape, expected.names)
+    assert set(ours.keys(True, True)) == set(expected.keys(True, True))
+    assert (ours == expected).all()
+
+
 def test_the_parts_can_be_replaced():
     rb = prioritized(LazyTensorStorage(4))
     rb.extend(numbered(0, 3), priority=9)

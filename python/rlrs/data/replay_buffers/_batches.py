@@ -39,6 +39,15 @@ def slice_flags(slices: Slicing | None, lengths: list[int] | None, index: Any) -
     return {as_key(key): each for key, each in flags.items() if key is not None}
 
 
+def slice_marks(slices: Slicing, rows: Any) -> dict[Any, Any]:
+    """The stored flags that the engine has raised where these slices start and end."""
+    paths = [slices.init_key]
+    if slices.truncated_key is not None:
+        paths += [(*slices.truncated_key[:-1], name) for name in ("done", "terminated")]
+    marks = {as_key(path): rows.get(path, None) for path in paths if path is not None}
+    return {key: flags for key, flags in marks.items() if flags is not None}
+
+
 def _add_keys(batch: Any, info: dict[Any, Any]) -> None:
     if type(batch) is dict:
         batch.update(info)
@@ -88,7 +97,7 @@ class Delivery:
             batch = collate(batch)
         elif self.backend.heterogeneous:
             batch = stack_lazily(batch, info["index"].shape)
-        if lengths is not None:
+        if self.backend.options.slices is not None:
             self._describe_slices(batch, info, lengths)
         if self.backend.options.own_keys:
             flat = type(batch) is TensorDict and len(batch_size_of(batch)) == 1
@@ -111,11 +120,11 @@ class Delivery:
             _add_keys(rows, {"index": slots})
         return self.transforms(deliver(self.storage, rows))
 
-    def _describe_slices(self, batch: Any, info: dict[Any, Any], lengths: list[int]) -> None:
+    def _describe_slices(self, batch: Any, info: dict[Any, Any], lengths: list[int] | None) -> None:
         slices = self.backend.options.slices
         if not self.backend.options.own_keys:
             info.update(slice_flags(slices, lengths, info["index"]))
-        if slices and slices.batch_time and (name := slices.time_name) and type(batch) is TensorDict:
+        if slices and info["index"].ndim == 2 and (name := slices.time_name) and type(batch) is TensorDict:
             batch.names = [None, name, *(None if own == name else own for own in batch.names[2:])]
 
     def _order(self, lengths: list[int] | None, index: Any) -> Order | None:

@@ -6,6 +6,7 @@ promises, the buffer leaves the rest here: the rows that it has drawn, or the st
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import Counter
 from contextvars import ContextVar
@@ -17,7 +18,7 @@ import torch
 
 from rlrs.data.replay_buffers._backend import Feature, require
 from rlrs.data.replay_buffers._engine import EngineBackend, Table
-from rlrs.data.replay_buffers._indexing import count_rows, entry, slots_of
+from rlrs.data.replay_buffers._indexing import count_rows, entry, is_batch, slots_of
 from rlrs.data.replay_buffers._keys import is_key
 from rlrs.data.replay_buffers._objects import split_rows
 from rlrs.data.replay_buffers._sharing import is_starting_process
@@ -122,7 +123,8 @@ class Reading(Call):
 
     def get(self, index: Any) -> Any:
         if not is_key(index) and np.array_equal(slots_of(index, self.backend.used())[0], self._slots):
-            return self._rows
+            # The caller may change what it gets, and then ask again.
+            return self._rows.clone() if is_batch(self._rows) else copy.deepcopy(self._rows)
         return super().get(index)
 
 
@@ -150,7 +152,7 @@ class Writing(Call):
         dims, slots = self._batch_dims if whole else slots.ndim, slots.ravel()
         if (count := count_rows(rows, dims)) != len(slots):
             raise ValueError(f"Got {count} rows for {len(slots)} indices. Nothing was written.")
-        if np.isin(slots, self._offered).all() or np.array_equal(slots, self._ahead(count)):
+        if whole or self._is_in_turn(slots):
             self._append(rows, dims, count)
             return
         require([Feature.SLICES] if backend.settings().links else [], {Feature.SLICES: PLACED})
@@ -162,6 +164,11 @@ class Writing(Call):
                 self.set(slot, row)
         else:
             raise IndexError(f"Slots are filled in order: the next is {backend.used()}, but got {slots[0]}.")
+
+    def _is_in_turn(self, slots: np.ndarray) -> bool:
+        """Whether these are the ring's next slots, or some of those on offer in their order."""
+        is_some = np.array_equal(slots, self._offered[np.isin(self._offered, slots)][: len(slots)])
+        return is_some or np.array_equal(slots, self._ahead(len(slots)))
 
     def _append(self, rows: Any, dims: int, count: int) -> None:
         if not self.is_ledger:

@@ -77,8 +77,9 @@ class Gate:
 
     def limits(self) -> list[float] | None:
         """The limiter's arguments, as JSON."""
-        given = self.limiter
-        return given and [float(given.samples_per_insert), int(given.min_size), float(given.slack)]
+        if (given := self.limiter) is None:
+            return None
+        return [float(given.samples_per_insert), int(given.min_size), float(given.slack)]
 
     def _lead(self, limiter: RateLimiter, counts: Counts) -> float:
         return limiter.samples_per_insert * (counts.written - limiter.min_size) - counts.sampled

@@ -152,6 +152,8 @@ class RateLimitedReplayBuffer(ReplayBuffer):
 
     @samples_per_insert.setter
     def samples_per_insert(self, value: float) -> None:
+        if self._gate.cap is None:
+            raise AttributeError("Only a buffer that was built with samples_per_insert can change it.")
         self._gate.cap = check_ratio(value)
 
     def _arguments(self) -> dict[str, Any]:

@@ -111,7 +111,9 @@ class PythonBackend(EngineBackend):
         return super().counts()
 
     def write(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
-        if priority is None and self._has_default and carried_priorities(self, rows, batch_dims) is None:
+        is_needed = priority is None and (self._has_default or self._hears)
+        carried = carried_priorities(self, rows, batch_dims) if is_needed else None
+        if priority is None and carried is None and self._has_default:
             priority = self.default_priority()
         write = self._write_through if self._calls_writer else super().write
         index = write(rows, batch_dims, priority, stream, source)
@@ -119,7 +121,17 @@ class PythonBackend(EngineBackend):
             self._sampler.add(index)
         elif batch_dims and len(kept := index[index >= 0]):
             self._sampler.extend(kept)
+        if self._hears and carried is not None and index is not None:
+            self._tell_priorities(np.ravel(index), carried)
         return index
+
+    def _tell_priorities(self, slots: np.ndarray, given: Any) -> None:
+        """The sampler may want to change those that the rows have carried."""
+        if len(given) != len(slots):  # The writer has left out rows without saying which.
+            given = self.all_priorities()[slots]
+        if (told := (slots >= 0) & ~np.isnan(given)).any():
+            index, priority = torch.from_numpy(slots[told]), torch.from_numpy(given[told])
+            self._sampler.update_priority(index, priority, storage=self._storage)
 
     def _write_through(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
         self._follow()
@@ -200,7 +212,8 @@ class PythonBackend(EngineBackend):
         self, size: int, seed: int, beta: float, epoch: Any, layout: Layout | None, out: Any, count: bool
     ) -> Drawn | None:
         self._follow()
-        own_layout, own_out = None if self._is_ledger else layout, None if self._calls_get else out
+        is_remade = self._calls_get or (self._chooses and self.options.slices is not None)
+        own_layout, own_out = None if self._is_ledger else layout, None if is_remade else out
         if self._chooses:
             drawn: Drawn | None = self._ask_sampler(size, own_layout, own_out, count)
         else:
@@ -217,8 +230,8 @@ class PythonBackend(EngineBackend):
             if self.heterogeneous and not self.options.as_list:
                 rows = stack_lazily(rows, index.shape)
             rows = self._fetch(self._storage.get, index, rows, layout)
-            if out is not None:
-                copy_into(trim(out, len(index)), rows)
+        if is_remade and out is not None:
+            copy_into(trim(out, len(index)), rows)
         return rows, info, lengths
 
     def _like(self, index: Any, values: np.ndarray) -> Any:
@@ -255,7 +268,11 @@ class PythonBackend(EngineBackend):
                     raise
         if count:
             self.count_sampled(len(found["index"]))
-        return rows, {**found, **info, "index": found["index"]}, None
+        slices, shape = self.options.slices, torch.as_tensor(chosen).shape
+        if slices is not None and slices.batch_time and len(shape) == 2:
+            rows, found = rows if type(rows) is list else reshape(rows, shape), reshape(found, shape)
+        # The generations are those of the rows that were read, whatever a subclass has done to its slots.
+        return rows, {**info, **found}, None
 
     def takes_priorities(self) -> bool:
         return self._hears or super().takes_priorities()

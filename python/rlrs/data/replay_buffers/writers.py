@@ -57,6 +57,11 @@ class RoundRobinWriter(Writer):
         return torch.tensor(self._write(data, batch_dims), dtype=torch.int64)
 
     def _write(self, rows: Any, batch_dims: int) -> list[int]:
+        if "_cursor" in vars(self):
+            raise NotImplementedError(
+                "RoundRobinWriter follows the table's cursor, so setting _cursor cannot move it. "
+                "To choose slots, call self._storage.set(slots, rows). Nothing was written."
+            )
         storage, call = self._storage, call_on(self._storage)
         if not isinstance(call, Writing):
             call = Writing(storage, backend_of(storage), keeps_own_rows(storage))

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import ray
 
 from rlrs._arguments import require_defaults
-from rlrs.data import LazyStackStorage, ReplayBuffer, TensorDictReplayBuffer
+from rlrs.data import LazyStackStorage, RateLimitedReplayBuffer, ReplayBuffer, TensorDictReplayBuffer
 from rlrs.data.replay_buffers._assembly import Parts
 from rlrs.data.replay_buffers._backend import Backend, Options, require
 from rlrs.data.replay_buffers._presets import BUFFERS
@@ -71,6 +71,7 @@ class RayReplayBuffer(TensorDictReplayBuffer):
     """
 
     _home: int | None = None
+    samples_per_insert = RateLimitedReplayBuffer.samples_per_insert
 
     def __init__(
         self,

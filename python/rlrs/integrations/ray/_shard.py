@@ -148,6 +148,8 @@ class Shard:
         if faults := json.loads(table.verify())["faults"]:
             name = source if isinstance(source, Path) else "A shard's state"
             raise DamagedTableError(f"{name} is damaged: {faults[0]}. Nothing was changed.")
+        if (rows := table.len()) > (room := self._table.capacity):
+            raise ValueError(f"The checkpoint has {rows} rows for a shard of {room}. Nothing was changed.")
         return saved.settings, saved.holds_pickles
 
     def restore(self, source: Any) -> None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 
 from rlrs._arguments import positive
 from rlrs.data.replay_buffers._backend import Backend, Epoch, Options
-from rlrs.data.replay_buffers._batches import slice_flags
+from rlrs.data.replay_buffers._batches import slice_flags, slice_marks
 from rlrs.data.replay_buffers._context import overrides
 from rlrs.data.replay_buffers._engine import MAX_BATCH
+from rlrs.data.replay_buffers._indexing import stack_lazily
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers._storage import Stateful, Storage, backend_of
 
@@ -87,7 +90,9 @@ class EngineSampler(Sampler):
             self._reserve(storage, False)
             self._bind(storage)
         len(storage)  # It writes the rows that it was built from.
-        return backend_of(storage, self._options(Options()))
+        own = self._buffer_options
+        options = dataclasses.replace(own, numpy=False) if own and own.slices else self._options(Options())
+        return backend_of(storage, options)
 
     def can_sample(self, storage: Storage, batch_size: int) -> bool:
         return self._backend(storage).can_draw(positive("batch_size", batch_size, MAX_BATCH))
@@ -97,9 +102,12 @@ class EngineSampler(Sampler):
         seed = (self._seeds or Seeds(None)).next()
         drawn = backend.draw(size, seed, self._beta, None, backend.layout, None, False)
         assert drawn is not None
-        _, info, lengths = drawn
+        (rows, info, lengths), slices = drawn, backend.options.slices
         index = info.pop("index")
-        return index, info | slice_flags(backend.options.slices, lengths, index)
+        rows = stack_lazily(rows, index.shape) if slices and backend.options.own_keys else None
+        if slices and isinstance(rows, TensorDictBase):
+            info |= slice_marks(slices, rows)
+        return index, info | slice_flags(slices, lengths, index)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in self._arguments().items())})"

@@ -15,8 +15,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from rlrs.data.replay_buffers._indexing import count_rows, entry, reshape, slots_of, stack_lazily
-from rlrs.data.replay_buffers._keys import KeyPath, as_path, is_key
+from rlrs.data.replay_buffers._indexing import (
+    KeyPath,
+    as_path,
+    count_rows,
+    entry,
+    is_key,
+    reshape,
+    slots_of,
+    stack_lazily,
+)
 
 
 @dataclass(frozen=True)

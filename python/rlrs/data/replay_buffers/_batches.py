@@ -13,8 +13,7 @@ from rlrs._tensordict import batch_size_of, entries
 from rlrs._torch import tree_leaves
 from rlrs.data.replay_buffers._backend import Backend, Drawn, Layout, Slicing
 from rlrs.data.replay_buffers._context import holding
-from rlrs.data.replay_buffers._indexing import map_tensors, stack_lazily, trim
-from rlrs.data.replay_buffers._keys import as_key
+from rlrs.data.replay_buffers._indexing import as_key, map_tensors, stack_lazily, trim
 from rlrs.data.replay_buffers._storage import Storage, deliver
 from rlrs.data.replay_buffers._transforms import DRAWN, Order, Transforms
 

@@ -22,8 +22,7 @@ from rlrs.data.replay_buffers._checkpoints import Handle
 from rlrs.data.replay_buffers._context import eagerly, pending_generations
 from rlrs.data.replay_buffers._engine import MAX_BATCH
 from rlrs.data.replay_buffers._episodes import DISCOUNTS, SOURCE, Steps
-from rlrs.data.replay_buffers._indexing import is_batch
-from rlrs.data.replay_buffers._keys import Key, as_numbers, as_path, is_key
+from rlrs.data.replay_buffers._indexing import Key, as_numbers, as_path, is_batch, is_key
 from rlrs.data.replay_buffers._limits import Gate, RateLimiter, wait_until
 from rlrs.data.replay_buffers._sampling import MOST_PREFETCHED, Drawer, _Batches
 from rlrs.data.replay_buffers._seeds import Seeds

@@ -18,8 +18,7 @@ import torch
 
 from rlrs.data.replay_buffers._backend import Feature, require
 from rlrs.data.replay_buffers._engine import EngineBackend, Table
-from rlrs.data.replay_buffers._indexing import count_rows, entry, is_batch, slots_of
-from rlrs.data.replay_buffers._keys import is_key
+from rlrs.data.replay_buffers._indexing import count_rows, entry, is_batch, is_key, slots_of
 from rlrs.data.replay_buffers._objects import split_rows
 from rlrs.data.replay_buffers._sharing import is_starting_process
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rlrs.data.replay_buffers._keys import as_numbers
+from rlrs.data.replay_buffers._indexing import as_numbers
 
 #: As a generation: whichever row is in the slot.
 ANY_ROW = -(2**63)

@@ -39,8 +39,7 @@ from rlrs.data.replay_buffers._backend import (
     Saved,
     Settings,
 )
-from rlrs.data.replay_buffers._indexing import copy_into, trim
-from rlrs.data.replay_buffers._keys import KeyPath
+from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, trim
 
 _CPU = torch.device("cpu")
 _Made = TypeVar("_Made")

@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from rlrs._arguments import positive
 from rlrs.data.replay_buffers._backend import Links
 from rlrs.data.replay_buffers._context import holding
-from rlrs.data.replay_buffers._keys import Key, KeyPath, as_path
+from rlrs.data.replay_buffers._indexing import Key, KeyPath, as_path
 
 #: The ``gamma`` of each of this process's buffers that sums rewards, for a loss to compare with its own.
 DISCOUNTS: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()

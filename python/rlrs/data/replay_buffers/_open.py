@@ -14,14 +14,10 @@ from rlrs._arguments import positive
 from rlrs.data.replay_buffers import _presets, samplers, storages
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
 from rlrs.data.replay_buffers._engine import DamagedTableError, Table, TableEpoch, settings_of
-from rlrs.data.replay_buffers._keys import as_key
+from rlrs.data.replay_buffers._indexing import as_key
 from rlrs.data.replay_buffers._limits import RateLimiter
 from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 
-_UNDER: dict[type, type] = {
-    _presets.PrioritizedReplayBuffer: ReplayBuffer,
-    _presets.TensorDictPrioritizedReplayBuffer: _presets.TensorDictReplayBuffer,
-}
 _SAMPLERS = {name: getattr(samplers, name) for name in samplers.__all__}
 _SAVED = {"batch_size", "output", "n_step", "gamma", "priority_key", "samples_per_insert"}
 
@@ -87,8 +83,7 @@ def open_buffer(
         )
     if "n_step" in given and given["n_step"] is None:
         arguments["gamma"] = None
-    # The prioritized presets only build a sampler, and that is at hand.
+    # The sampler that a prioritized preset would build is at hand.
     buffer = object.__new__(cls)
-    base: Any = _UNDER.get(cls, cls)
-    base.__init__(buffer, storage=storage, **arguments | given)
+    _presets.UNDER.get(cls, cls).__init__(buffer, storage=storage, **arguments | given)
     return buffer

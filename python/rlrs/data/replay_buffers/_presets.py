@@ -14,7 +14,7 @@ from rlrs._tensordict import entries as entries_of
 from rlrs.data.replay_buffers._assembly import build_part
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
 from rlrs.data.replay_buffers._context import UPDATE, eagerly, holding
-from rlrs.data.replay_buffers._keys import Key, as_key, as_path
+from rlrs.data.replay_buffers._indexing import Key, as_key, as_path
 from rlrs.data.replay_buffers._limits import check_ratio
 from rlrs.data.replay_buffers.samplers import PrioritizedSampler
 from rlrs.data.replay_buffers.storages import ListStorage, Storage
@@ -160,14 +160,11 @@ class RateLimitedReplayBuffer(ReplayBuffer):
         return super()._arguments() | {"samples_per_insert": self.samples_per_insert}
 
 
-#: Our buffers, by the names that a table's notes have for them.
-BUFFERS: dict[str, type[ReplayBuffer]] = {
-    cls._kind: cls
-    for cls in (
-        ReplayBuffer,
-        PrioritizedReplayBuffer,
-        RateLimitedReplayBuffer,
-        TensorDictReplayBuffer,
-        TensorDictPrioritizedReplayBuffer,
-    )
+#: The presets that only build a sampler, and the buffers that they give it to.
+UNDER: dict[type[ReplayBuffer], type[ReplayBuffer]] = {
+    PrioritizedReplayBuffer: ReplayBuffer,
+    TensorDictPrioritizedReplayBuffer: TensorDictReplayBuffer,
 }
+_ALL: list[type[ReplayBuffer]] = [ReplayBuffer, TensorDictReplayBuffer, RateLimitedReplayBuffer, *UNDER]
+#: Our buffers, by the names that a table's notes have for them.
+BUFFERS = {cls._kind: cls for cls in _ALL}

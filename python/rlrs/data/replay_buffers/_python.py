@@ -30,17 +30,18 @@ from rlrs.data.replay_buffers._calls import (
 from rlrs.data.replay_buffers._context import ANY_ROW, UPDATE, holding, overrides
 from rlrs.data.replay_buffers._engine import Collator, EngineBackend, NothingToSampleError
 from rlrs.data.replay_buffers._indexing import (
+    as_numbers,
     copy_into,
     count_rows,
     entry,
     is_batch,
+    is_key,
     map_tensors,
     reshape,
     slots_of,
     stack_lazily,
     trim,
 )
-from rlrs.data.replay_buffers._keys import as_numbers, is_key
 from rlrs.data.replay_buffers._storage import Storage, TableStorage, keeps_own_rows
 from rlrs.data.replay_buffers.samplers._base import Sampler, is_native, sampler_overrides
 from rlrs.data.replay_buffers.writers import RoundRobinWriter, Writer

@@ -17,8 +17,7 @@ from rlrs.data.replay_buffers._backend import Backend, Options
 from rlrs.data.replay_buffers._calls import Call, Home, Writing, call_on, follow
 from rlrs.data.replay_buffers._context import overrides
 from rlrs.data.replay_buffers._engine import EngineBackend, Table, blank_table
-from rlrs.data.replay_buffers._indexing import is_batch, map_tensors
-from rlrs.data.replay_buffers._keys import Key
+from rlrs.data.replay_buffers._indexing import Key, is_batch, map_tensors
 from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 from rlrs.data.replay_buffers._sharing import copy_table
 

@@ -40,9 +40,7 @@ class Composite(TensorSpec):
         *args: At most one mapping from keys to specs, nested mappings or None.
         shape: The batch size, with which every entry's shape begins. ``batch_size`` is another name.
         device: If given, the device of every entry.
-        data_cls: Not implemented.
-        step_mdp_static: Not implemented.
-        names: Not implemented.
+        data_cls, step_mdp_static, names: Not implemented.
         **kwargs: More entries.
 
     >>> from rlrs.data import Unbounded

@@ -292,8 +292,7 @@ class MultiOneHot(TensorSpec):
         shape: It ends with ``sum(nvec)``; by default ``(sum(nvec),)``.
         device: Where values are made.
         dtype: The type of a value.
-        use_register: Not implemented.
-        mask: Not implemented.
+        use_register, mask: Not implemented.
     """
 
     def __init__(

@@ -28,8 +28,7 @@ from rlrs.data.replay_buffers._backend import (
     Settings,
 )
 from rlrs.data.replay_buffers._engine import Collator, EngineBackend, blank_table
-from rlrs.data.replay_buffers._indexing import copy_into, is_batch, reshape, slots_of, trim
-from rlrs.data.replay_buffers._keys import KeyPath
+from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, is_batch, reshape, slots_of, trim
 from rlrs.data.replay_buffers._objects import split_rows
 from rlrs.integrations.ray._cluster import Cluster, shard_directory
 from rlrs.integrations.ray._drawing import Draw, ShardedEpoch
@@ -57,6 +56,7 @@ class ShardedBackend(Backend):
         self.heterogeneous = cluster.settings.heterogeneous
         self.layout = options.layout(self.heterogeneous)
         self._cluster, self._linked = cluster, cluster.settings.links is not None
+        self._shard_size = cluster.shard_capacity
         # Rows that may differ cross as a list, and are collated here.
         self._reader: Handle = ("", dataclasses.replace(options, as_list=True))
         self._writer: Handle = (uuid.uuid4().hex, self._reader[1])
@@ -81,13 +81,14 @@ class ShardedBackend(Backend):
         return self.counts().rows
 
     def used(self) -> int:
-        states, size = self._cluster.states(), self._cluster.shard_capacity
-        return max((at * size + state.used for at, state in states.items() if state.used), default=0)
+        states = self._cluster.states()
+        return max(
+            (at * self._shard_size + state.used for at, state in states.items() if state.used), default=0
+        )
 
     def counts(self) -> Counts:
-        rows, written, sampled, starved = zip(
-            *(s.counts for s in self._cluster.states().values()), strict=True
-        )
+        each = [state.counts for state in self._cluster.states().values()]
+        rows, written, sampled, starved = zip(*each, strict=True)
         return Counts(sum(rows), sum(written), sum(sampled), all(starved))
 
     def starve(self) -> None:
@@ -119,10 +120,8 @@ class ShardedBackend(Backend):
 
     def write(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
         shard = self._destination()
-        slots = self._cluster.write(
-            shard, "call", self._writer, "write", rows, batch_dims, priority, stream, source
-        )
-        return slots + shard * self._cluster.shard_capacity
+        request = self._writer, "write", rows, batch_dims, priority, stream, source
+        return self._cluster.write(shard, "call", *request) + shard * self._shard_size
 
     def end_episodes(self, streams: list[int] | None, source: int) -> None:
         if self._linked:
@@ -163,7 +162,7 @@ class ShardedBackend(Backend):
         if parts is None:
             return None
         for shard, part in parts:
-            part.info["index"] = part.info["index"] + shard * self._cluster.shard_capacity
+            part.info["index"] = part.info["index"] + shard * self._shard_size
         order, lengths = self._order([part for _, part in parts], draw)
         columns = {
             key: np.concatenate([part.info[key] for _, part in parts])[order] for key in parts[0][1].info
@@ -198,7 +197,7 @@ class ShardedBackend(Backend):
         outside = index[(index < 0) | (index >= self.capacity)]
         if outside.size:
             raise IndexError(f"Index {outside[0]} is not among the {self.capacity} slots of this buffer.")
-        shards, slots = np.divmod(index, self._cluster.shard_capacity)
+        shards, slots = np.divmod(index, self._shard_size)
         return {int(shard): np.flatnonzero(shards == shard) for shard in np.unique(shards)}, slots
 
     def _require_used(self, routes: dict[int, np.ndarray], slots: np.ndarray, lost_too: bool) -> None:
@@ -206,7 +205,7 @@ class ShardedBackend(Backend):
         for shard, positions in routes.items():
             last = slots[positions].max()
             if last >= states[shard].used if shard in states else lost_too:
-                index = shard * self._cluster.shard_capacity + last
+                index = shard * self._shard_size + last
                 raise IndexError(f"Index {index} names no row of shard {shard}. Nothing was changed.")
 
     def read(self, slots: Any, skip: bool, layout: Layout | None, only: KeyPath | None = None) -> Drawn:
@@ -222,9 +221,7 @@ class ShardedBackend(Backend):
         found = {shard: answer for shard, answer in answers.items() if answer is not None}
         if not found:
             return [], self._info({"index": np.zeros(0, np.int64)}), None
-        indices = np.concatenate(
-            [at + shard * self._cluster.shard_capacity for shard, (_, at) in found.items()]
-        )
+        indices = np.concatenate([at + shard * self._shard_size for shard, (_, at) in found.items()])
         # Only a slice skips, and it ascends or descends.
         direction = -1 if index.flat[0] > index.flat[-1] else 1
         order = np.argsort(direction * indices if skip else np.concatenate([routes[at] for at in found]))
@@ -270,11 +267,11 @@ class ShardedBackend(Backend):
         return known[0]._replace(mass=math.fsum(each.mass for each in known), least=least, greatest=greatest)
 
     def all_priorities(self) -> np.ndarray:
-        size = self._cluster.shard_capacity
-        parts = {at * size: part for at, part in self._all(None, "all_priorities").items() if part.size}
-        joined = np.full(
-            max((start + part.size for start, part in parts.items()), default=0), np.nan, np.float32
-        )
+        parts = {
+            at * self._shard_size: part for at, part in self._all(None, "all_priorities").items() if part.size
+        }
+        end = max((start + part.size for start, part in parts.items()), default=0)
+        joined = np.full(end, np.nan, np.float32)
         for start, part in parts.items():
             joined[start : start + part.size] = part
         return joined
@@ -318,9 +315,8 @@ class ShardedBackend(Backend):
         self._all(None, "flush")
 
     def _directories(self, directory: Path | None) -> list[Path | None]:
-        return [
-            directory and shard_directory(directory.absolute(), at) for at in range(len(self._cluster.nodes))
-        ]
+        shards = range(len(self._cluster.nodes))
+        return [directory and shard_directory(directory.absolute(), at) for at in shards]
 
     def save(self, directory: Path | None, notes: str | None) -> Any:
         return self._cluster.on_checkpoint("save", self._directories(directory), notes)

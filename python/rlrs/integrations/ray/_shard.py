@@ -14,8 +14,7 @@ import numpy as np
 
 from rlrs.data.replay_buffers._backend import Counts, Options, Priorities, Settings
 from rlrs.data.replay_buffers._engine import DamagedTableError, EngineBackend, NothingToSampleError, Table
-from rlrs.data.replay_buffers._indexing import entry
-from rlrs.data.replay_buffers._keys import KeyPath
+from rlrs.data.replay_buffers._indexing import KeyPath, entry
 from rlrs.integrations.ray._wire import pack, unpack
 
 #: A name, which keeps a writer's episodes apart from others', and its options.

@@ -12,7 +12,7 @@ from rlrs._arguments import positive, require_defaults
 from rlrs.data.replay_buffers._backend import Epochs, Options, Prioritizing
 from rlrs.data.replay_buffers._context import pending_generations
 from rlrs.data.replay_buffers._engine import TableEpoch
-from rlrs.data.replay_buffers._keys import as_numbers
+from rlrs.data.replay_buffers._indexing import as_numbers
 from rlrs.data.replay_buffers._storage import Storage, backend_of
 from rlrs.data.replay_buffers.samplers._base import EngineSampler
 

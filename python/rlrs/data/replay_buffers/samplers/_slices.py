@@ -10,7 +10,7 @@ import torch
 
 from rlrs._arguments import positive, require_defaults
 from rlrs.data.replay_buffers._backend import Options, Slicing
-from rlrs.data.replay_buffers._keys import Key, as_key, as_path
+from rlrs.data.replay_buffers._indexing import Key, as_key, as_path
 from rlrs.data.replay_buffers.samplers._base import EngineSampler
 from rlrs.data.replay_buffers.samplers._rows import PrioritizedSampler, SamplerWithoutReplacement
 

@@ -151,3 +151,11 @@ def test_two_threads_may_call_one_loss():
 def test_replicated_critics_keep_a_borrowed_trunk_whole():
     loss = make_loss("sac", trunk="shared", separate_losses=True)
     assert all(critic[0] is loss.actor_network[0] for critic in loss.qvalue_network)
+
+
+@pytest.mark.parametrize("name", ["ppo", "ddpg", "sac"])
+def test_a_trunk_that_overwrites_its_input_in_actor_and_critic_is_named(name):
+    trunk = TensorDictModule(torch.nn.Tanh(), ["observation"], ["observation"])
+    nets = {role: type(net)(trunk, *net.module) for role, net in networks().items()}
+    with pytest.warns(UserWarning, match="both overwrite their input 'observation'"):
+        make_loss(name, nets=nets)

@@ -57,6 +57,8 @@ class NetworkOwner(ScheduledModule):
         if copies is not None:
             network = _networks.make_ensemble(network, copies, name, borrowed)
         _networks.require_keys(network, name)
+        if (actor := getattr(self, "actor_network", None)) is not None:
+            _networks.warn_of_overwritten_inputs(actor, network, name)
         self._register(name, network, target, borrowed)
 
     def _register(self, name: str, network: nn.Module, target: bool, borrowed: Sequence[Tensor]) -> None:

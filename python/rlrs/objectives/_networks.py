@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from rlrs import _torch
+from rlrs.modules._actors import ValueOnSharedTrunk
 
 # Where a parameter is kept: its layer and its name there. This outlives the parameter being replaced.
 Slot = tuple[nn.Module, str]
@@ -34,6 +36,18 @@ class Ensemble(nn.ModuleList):
     @property
     def out_keys(self: Any) -> list[NestedKey]:
         return self[0].out_keys
+
+
+def warn_of_overwritten_inputs(actor: Any, network: Any, name: str) -> None:
+    """A critic reads what the actor wrote, so a trunk that overwrites its input in both is applied twice."""
+    for critic in network if isinstance(network, nn.ModuleList) else [network]:
+        sides = [getattr(each, keys, ()) for each in (actor, critic) for keys in ("in_keys", "out_keys")]
+        if (both := set(sides[0]).intersection(*sides)) and not isinstance(critic, ValueOnSharedTrunk):
+            return warnings.warn(
+                f"The actor and {name} both overwrite their input {both.pop()!r}, so {name} will change what "
+                "the actor has changed already. Give that output a key of its own.",
+                stacklevel=4,
+            )
 
 
 def require_keys(network: object, name: str) -> None:

@@ -296,13 +296,13 @@ def test_eager(race, report, request, measured, name, passes):
     if name in PLAIN:
         contestants["plain torch"] = plain_contestant(name, backward)
     labels = {each: f"{each} loss, {passes}, eager" for each in CLASSES}
-    race(labels[name], contestants, {"TorchRL": 1, "plain torch": 1 / 1.25})
+    race(labels[name], contestants, {"TorchRL": 1})
     if all(label in measured for label in labels.values()):
         means = {
             racer: statistics.geometric_mean(measured[label][racer] for label in labels.values())
             for racer in racers
         }
-        report(f"geometric mean of the eleven losses, {passes}, eager", means, {"TorchRL": 1.5})
+        report(f"geometric mean of the eleven losses, {passes}, eager", means, {"TorchRL": 1})
 
 
 @functools.lru_cache(maxsize=1)

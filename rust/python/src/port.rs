@@ -22,6 +22,7 @@ pub struct Port {
     own_keys: bool,
     numpy: bool,
     allow_pickle: bool,
+    #[pyo3(get)]
     heterogeneous: bool,
     codec: Py<Codec>,
     device: Py<PyAny>,
@@ -128,10 +129,11 @@ impl Port {
 
 #[pymethods]
 impl Port {
-    /// It goes on with the episodes of the port `after`.
+    /// It goes on with the episodes of the port `after`. Batches of fixed rows have the `device`.
     #[new]
     #[pyo3(signature = (table, codec, options, device, after=None))]
     fn new(
+        py: Python,
         table: &Table,
         codec: Py<Codec>,
         options: Options,
@@ -144,6 +146,7 @@ impl Port {
             None => Writer::new(table.engine.clone(), options.into()),
         };
         let heterogeneous = table.engine.settings().map_err(exception)?.heterogeneous;
+        let device = if heterogeneous { py.None() } else { device };
         Ok(Self { writer, own_keys, numpy, allow_pickle, heterogeneous, codec, device })
     }
 

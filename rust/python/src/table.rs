@@ -159,11 +159,6 @@ impl Table {
         self.engine.origin()
     }
 
-    #[getter]
-    fn heterogeneous(&self) -> PyResult<bool> {
-        Ok(self.engine.settings().map_err(exception)?.heterogeneous)
-    }
-
     fn cursor(&self) -> PyResult<usize> {
         self.engine.cursor().map_err(exception)
     }

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import IterableDataset
 
@@ -229,7 +230,7 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         """The rows stored. It is exact when no write is in flight, and otherwise not too high."""
-        return eagerly(len, self._backend) if is_dynamo_compiling() else len(self._backend)
+        return eagerly(len, self._backend) if is_dynamo_compiling() else self._backend.__len__()
 
     def __repr__(self) -> str:
         parts = f"storage={self._storage}, sampler={self._sampler}, batch_size={self._batch_size}"
@@ -272,14 +273,15 @@ class ReplayBuffer:
         if priority is not None or stream is not None:
             priority, stream = as_numbers(priority), as_numbers(stream)
         if not self._has_written:
-            if (links := self._backend.settings().links) is not None:
+            is_timed = isinstance(rows, TensorDictBase) and "time" in rows.names
+            if is_timed and (links := self._backend.settings().links) is not None:
                 self._steps.check_time(rows, batch_dims, links, stream is not None)
             note_first_rows(self._storage, rows)
             self._has_written = True
         return self._backend.write(rows, batch_dims, priority, stream, SOURCE.get())
 
     def _before_write(self, rows: Any, timeout: float | None) -> Any:
-        if not wait_until(lambda: self._gate.may_write(self._backend), timeout):
+        if not wait_until(functools.partial(self._gate.may_write, self._backend), timeout):
             raise TimeoutError(f"The samplers did not catch up within {timeout} s. Nothing was written.")
         if not self._transforms.on_write:
             return rows

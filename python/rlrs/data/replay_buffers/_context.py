@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def eagerly(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def overrides(part: Any, base: type, *names: str) -> bool:
     """Whether the class of ``part`` has its own version of one of these members of ``base``."""
-    return any(getattr(type(part), name) is not getattr(base, name) for name in names)
+    return type(part) is not base and attrgetter(*names)(type(part)) != attrgetter(*names)(base)
 
 
 def pending_generations(index: Any) -> torch.Tensor | None:

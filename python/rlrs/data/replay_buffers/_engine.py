@@ -98,11 +98,11 @@ class EngineBackend(Backend):
     """It goes on with the episodes that the handle ``after`` has open."""
 
     def __init__(self, table: Table, options: Options, after: Backend | None = None) -> None:
-        self.options, self.capacity, self.heterogeneous = options, table.capacity, table.heterogeneous
-        self.layout = options.layout(self.heterogeneous)
         earlier = after.port if isinstance(after, EngineBackend) and after.table is table else None
         self.table: Table = table
-        self.port: Port = Port(table, _objects.CODEC, options, None if self.heterogeneous else _CPU, earlier)
+        self.port: Port = Port(table, _objects.CODEC, options, _CPU, earlier)
+        self.options, self.capacity, self.heterogeneous = options, table.capacity, self.port.heterogeneous
+        self.layout = options.layout(self.heterogeneous)
         # The flags that mark slices are made after the rows have been gathered.
         self._marks = options.own_keys and options.slices is not None
 
@@ -119,7 +119,7 @@ class EngineBackend(Backend):
         return self.table.used()
 
     def counts(self) -> Counts:
-        return Counts(*self.table.counts())
+        return Counts._make(self.table.counts())
 
     def starve(self) -> None:
         self.table.starve()

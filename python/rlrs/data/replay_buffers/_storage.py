@@ -15,7 +15,6 @@ import torch
 from rlrs._arguments import positive, require_defaults
 from rlrs.data.replay_buffers._backend import Backend, Options
 from rlrs.data.replay_buffers._calls import Call, Home, Writing, call_on, follow
-from rlrs.data.replay_buffers._context import overrides
 from rlrs.data.replay_buffers._engine import EngineBackend, Table, blank_table
 from rlrs.data.replay_buffers._indexing import Key, is_batch, map_tensors
 from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
@@ -147,8 +146,11 @@ class TableStorage(Storage):
 
     def _open(self, options: Options | None = None, after: Backend | None = None, **changes: Any) -> Backend:
         options = options or Options(numpy=self._output == "numpy")
-        changes |= {"allow_pickle": self._allow_pickle, "lazy": self._lazy}
-        return self._backend(dataclasses.replace(options, **changes), after)
+        if changes or self._lazy or not self._allow_pickle:
+            options = dataclasses.replace(
+                options, **changes, allow_pickle=self._allow_pickle, lazy=self._lazy
+            )
+        return self._backend(options, after)
 
     @functools.cached_property
     def _plain(self) -> Backend:
@@ -233,13 +235,13 @@ class TableStorage(Storage):
 
 def keeps_own_rows(storage: Storage) -> bool:
     """Whether only its public methods say what it holds, so that a ledger must stand in for its rows."""
-    return not isinstance(storage, TableStorage) or overrides(storage, TableStorage, "__len__")
+    return not isinstance(storage, TableStorage) or type(storage).__len__ is not TableStorage.__len__
 
 
 def backend_of(storage: Storage, options: Options | None = None, after: Backend | None = None) -> Backend:
-    """A new handle on the storage's table, or on its ledger."""
+    """A handle on the storage's table, or on its ledger. Without ``options`` it is not for reading rows."""
     if isinstance(storage, TableStorage) and not keeps_own_rows(storage):
-        return storage._open(options, after)
+        return storage._plain if options is None else storage._open(options, after)
     home = Home.of(storage)
     home.ledger = home.ledger or blank_table(positive("A storage's max_size", storage.max_size))
     ledger = EngineBackend(home.ledger, options or Options(), after)

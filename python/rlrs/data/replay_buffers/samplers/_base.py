@@ -115,8 +115,10 @@ class EngineSampler(Sampler):
 
 def sampler_overrides(sampler: Sampler, *names: str) -> bool:
     """Whether one of these members comes from a class of the user's."""
+    if "_kind" in vars(type(sampler)):
+        return False
     ours = next((cls for cls in type(sampler).__mro__ if "_kind" in vars(cls)), Sampler)
-    return overrides(sampler, ours, *(name for name in names if hasattr(ours, name)))
+    return any(overrides(sampler, ours, name) for name in names if hasattr(ours, name))
 
 
 def is_native(sampler: Sampler) -> bool:

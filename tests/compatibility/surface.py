@@ -125,5 +125,6 @@ def breaks(old, new):
 
 if __name__ == "__main__":
     for file, record in ((RECORD, surface()), (WORDS, words())):
-        lines = (f"{json.dumps(path)}: {json.dumps(value)}" for path, value in record.items())
+        kept = json.loads(file.read_text()) | record  # What a class now inherits stays on record.
+        lines = (f"{json.dumps(path)}: {json.dumps(value)}" for path, value in sorted(kept.items()))
         file.write_text("{\n" + ",\n".join(lines) + "\n}\n")

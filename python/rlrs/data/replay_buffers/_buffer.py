@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data import IterableDataset
 
@@ -273,9 +272,7 @@ class ReplayBuffer:
         if priority is not None or stream is not None:
             priority, stream = as_numbers(priority), as_numbers(stream)
         if not self._has_written:
-            is_timed = isinstance(rows, TensorDictBase) and "time" in rows.names
-            if is_timed and (links := self._backend.settings().links) is not None:
-                self._steps.check_time(rows, batch_dims, links, stream is not None)
+            self._steps.check_time(rows, batch_dims, self._backend, stream is not None)
             note_first_rows(self._storage, rows)
             self._has_written = True
         return self._backend.write(rows, batch_dims, priority, stream, SOURCE.get())

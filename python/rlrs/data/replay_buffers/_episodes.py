@@ -12,7 +12,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from rlrs._arguments import positive
-from rlrs.data.replay_buffers._backend import Links
+from rlrs.data.replay_buffers._backend import Backend, Links
 from rlrs.data.replay_buffers._context import holding
 from rlrs.data.replay_buffers._indexing import Key, KeyPath, as_path
 
@@ -71,9 +71,11 @@ class Steps:
     def __bool__(self) -> bool:
         return bool(self.n_step or self.store_once or self.frame_stack)
 
-    def check_time(self, rows: TensorDictBase, batch_dims: int, links: Links, has_streams: bool) -> None:
+    def check_time(self, rows: Any, batch_dims: int, backend: Backend, has_streams: bool) -> None:
         """Refuses a batch whose dimension named "time" is not the one along which rows would be linked."""
-        names = list(rows.names)
+        names = list(rows.names) if isinstance(rows, TensorDictBase) else []
+        if "time" not in names or (links := backend.settings().links) is None:
+            return
         if "time" in names[batch_dims:] and (self.frame_stack or (self.n_step or [1])[0] > 1):
             raise ValueError(
                 "n_step and frame_stack need one step in each row, but these rows keep a time dimension: "

@@ -14,7 +14,7 @@ from rlrs.data.replay_buffers._context import pending_generations
 from rlrs.data.replay_buffers._engine import TableEpoch
 from rlrs.data.replay_buffers._indexing import as_numbers
 from rlrs.data.replay_buffers._storage import Storage, backend_of
-from rlrs.data.replay_buffers.samplers._base import EngineSampler
+from rlrs.data.replay_buffers.samplers._base import EngineSampler, Sampler  # noqa: F401 (pickles name it here)
 
 _REDUCTIONS = ("max", "min", "mean", "median", "sum")
 

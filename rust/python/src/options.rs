@@ -81,7 +81,7 @@ impl TryFrom<Settings> for rlrs_core::Settings {
             store_once: all(links.store_once),
         });
         let Settings { heterogeneous, max_bytes, .. } = given;
-        Ok(Self { heterogeneous, max_bytes, episodes, notes: notes(&given.notes)? })
+        Ok(Self { heterogeneous, max_bytes, episodes, notes: notes(&given.notes)?, ..Self::default() })
     }
 }
 

@@ -92,7 +92,7 @@ def test_a_directory_that_holds_a_table_is_replaced_only_on_request_and_when_clo
         (lambda data: data[:-1], "truncated"),
         (lambda data: b"", "truncated"),
         (lambda data: b"PK\x03\x04" + data[4:], "not an rlrs table"),
-        (lambda data: data[:8] + b"\x02" + data[9:], "format version 2.*Upgrade"),
+        (lambda data: data[:8] + b"\x03" + data[9:], "format version 3.*Upgrade"),
         (lambda data: data.replace(b'"int64"', b'"int32"'), "description"),
     ],
 )

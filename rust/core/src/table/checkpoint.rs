@@ -102,7 +102,7 @@ impl Table {
 
     fn checkpoint_identity(&self, extent: &Extent, on_disk: bool) -> Identity {
         let capacity = (extent.window.end - extent.window.start).clamp(1, self.capacity());
-        Identity { capacity, checksums: true, on_disk }
+        Identity::new(capacity, true, on_disk)
     }
 
     /// Saves a checkpoint in `directory`. One that is there stays whole until the new one replaces it.

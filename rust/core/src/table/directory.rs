@@ -98,8 +98,7 @@ impl Table {
         let path = directory.join(FILE_NAME);
         let action = || format!("Cannot create {path:?}");
         // It gets its name only once it can be opened.
-        let (table, name) =
-            Self::unfinished(directory, Identity { capacity, checksums: true, on_disk: true })?;
+        let (table, name) = Self::unfinished(directory, Identity::new(capacity, true, true))?;
         if settings != Settings::default() {
             table.configure(settings)?;
         }

@@ -9,9 +9,11 @@ use super::stamp::SEATS;
 use crate::error::{Error, Result};
 use crate::memory::Shared;
 
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 pub const MAX_CAPACITY: u64 = 1 << 31;
 pub const LANES: usize = 16;
+/// How many changes to stored rows the header remembers.
+pub(crate) const CHANGES: usize = 256;
 const MAGIC: [u8; 8] = *b"RLRSTABL";
 const CHECKSUMS: u32 = 1;
 const ON_DISK: u32 = 2;
@@ -19,6 +21,7 @@ const ON_DISK: u32 = 2;
 /// The first 32 bytes, which never change.
 #[derive(Clone, Copy)]
 pub(crate) struct Identity {
+    pub version: u32,
     pub capacity: u64,
     /// Rows carry checksums.
     pub checksums: bool,
@@ -29,10 +32,15 @@ pub(crate) struct Identity {
 impl Identity {
     pub const LEN: usize = 32;
 
+    /// That of a new table.
+    pub fn new(capacity: u64, checksums: bool, on_disk: bool) -> Self {
+        Self { version: FORMAT_VERSION, capacity, checksums, on_disk }
+    }
+
     pub fn encode(self) -> Vec<u8> {
         let flags = (u32::from(self.checksums) * CHECKSUMS) | (u32::from(self.on_disk) * ON_DISK);
         let mut bytes =
-            [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &flags.to_le_bytes(), &self.capacity.to_le_bytes()]
+            [&MAGIC[..], &self.version.to_le_bytes(), &flags.to_le_bytes(), &self.capacity.to_le_bytes()]
                 .concat();
         bytes.extend(xxh3_64(&bytes).to_le_bytes());
         bytes
@@ -66,7 +74,7 @@ impl Identity {
                 "its header gives version {version} and capacity {capacity}"
             )));
         }
-        Ok(Self { capacity, checksums: flags & CHECKSUMS != 0, on_disk: flags & ON_DISK != 0 })
+        Ok(Self { version, capacity, checksums: flags & CHECKSUMS != 0, on_disk: flags & ON_DISK != 0 })
     }
 }
 
@@ -107,7 +115,9 @@ pub(crate) struct Header {
     pub sampled: AtomicU64,
     /// One more than `written` when a sampler last found no batch; see `traffic`.
     pub starved: AtomicU64,
-    _samplers: [AtomicU64; 6],
+    /// The batches that `sampled` came in.
+    pub batches: AtomicU64,
+    _samplers: [AtomicU64; 5],
 
     /// Counts passes over the priority tree; see `refresh`.
     pub passes: AtomicU64,
@@ -124,7 +134,22 @@ pub(crate) struct Header {
     /// after its origin they started there.
     pub home_capacity: Rising,
     pub home_first: Rising,
-    _reserved: [AtomicU64; 467],
+    _arena: [AtomicU64; 3],
+
+    _consumption: [AtomicU64; 16],
+
+    _compression: [AtomicU64; 8],
+
+    _links: [AtomicU64; 8],
+
+    /// The entries whose changes are logged, and how many have been; see `follow`.
+    pub watched: AtomicU64,
+    pub changes: AtomicU64,
+    /// In a ranked table, one more than any ticket that a row has had; see `write::ranked`.
+    pub highest: Rising,
+    _reserved: [AtomicU64; 173],
+    /// One more than the number of a change in the high half, and its slot in the low half.
+    pub changed: [AtomicU64; CHANGES],
 
     pub epochs: [Epoch; LANES],
     pub seats: [Seat; SEATS],

@@ -17,6 +17,7 @@ mod seat;
 
 // The rows, and what is kept beside them.
 pub(crate) mod arena;
+pub(crate) mod cell;
 pub(crate) mod epoch;
 pub(crate) mod links;
 mod reconcile;
@@ -27,6 +28,7 @@ pub(crate) mod tree;
 // What must allow for writers that have died.
 mod budget;
 mod count;
+pub(crate) mod follow;
 pub(crate) mod patience;
 mod priority;
 mod repair;
@@ -44,7 +46,7 @@ pub use epoch::Progress;
 pub use file::Table;
 pub use header::{FORMAT_VERSION, LANES, Lane, MAX_CAPACITY};
 pub use open::memory_file;
-pub use priority::{Priorities, Reduction};
-pub use schema::{Episodes, Field, Settings};
+pub use priority::Priorities;
+pub use schema::{Episodes, Field, Ranking, Reduction, Settings};
 pub use stamp::SEATS;
 pub use verify::{Summary, Verdict};

@@ -31,7 +31,7 @@ pub fn memory_file() -> Result<File> {
 impl Table {
     /// A table in anonymous shared memory, which is freed with the last process that has it.
     pub fn in_memory(capacity: u64) -> Result<Arc<Self>> {
-        Self::anonymous(Identity { capacity, checksums: false, on_disk: false })
+        Self::anonymous(Identity::new(capacity, false, false))
     }
 
     pub(super) fn anonymous(identity: Identity) -> Result<Arc<Self>> {
@@ -42,7 +42,7 @@ impl Table {
     pub fn in_temporary_file(capacity: u64, directory: &std::path::Path) -> Result<Arc<Self>> {
         let file =
             tempfile::tempfile_in(directory).during(|| format!("Cannot create a file in {directory:?}"))?;
-        Self::create(file, Identity { capacity, checksums: false, on_disk: true })
+        Self::create(file, Identity::new(capacity, false, true))
     }
 
     pub(super) fn check_capacity(capacity: u64) -> Result<()> {

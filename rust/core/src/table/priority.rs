@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::file::Table;
 use super::ring::{Ring, Ticket};
+use super::schema::Reduction;
 use super::tree::{Leaf, MAX_MASS, Shaping, Tree};
 use crate::buffer::afford;
 use crate::error::{Error, NoRow, Result, refuse};
@@ -14,17 +15,6 @@ use crate::update::update;
 /// Whether this can be a priority, an alpha or an eps.
 pub(super) fn is_allowed(value: f64) -> bool {
     (0.0..=f64::from(f32::MAX)).contains(&value)
-}
-
-/// How a row's several values, such as one error for each agent, become its one priority.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Reduction {
-    #[default]
-    Max,
-    Min,
-    Mean,
-    Median,
-    Sum,
 }
 
 impl Reduction {

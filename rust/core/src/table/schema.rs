@@ -32,6 +32,26 @@ pub struct Episodes {
     pub store_once: Vec<Path>,
 }
 
+/// How a row's several values, such as one error for each agent, become its one priority or rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Reduction {
+    #[default]
+    Max,
+    Min,
+    Mean,
+    Median,
+    Sum,
+}
+
+/// What a full table goes by to keep its best rows, and not its newest.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ranking {
+    pub key: Path,
+    pub reduction: Reduction,
+}
+
 /// What can be chosen until the first write.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -40,6 +60,8 @@ pub struct Settings {
     pub heterogeneous: bool,
     pub max_bytes: Option<u64>,
     pub episodes: Option<Episodes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ranking: Option<Ranking>,
     /// The caller's own notes, from which it rebuilds a buffer.
     pub notes: serde_json::Value,
 }

@@ -9,7 +9,6 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::arena::Blob;
 use super::file::Table;
 use super::guarded::{MAX_TICKET, is_guarded};
-use super::header::FORMAT_VERSION;
 use super::local::SEGMENT;
 use super::priority::Priorities;
 use super::ring::{Pick, Ring, Ticket};
@@ -162,7 +161,7 @@ impl Table {
             }
         }
         Ok(Summary {
-            format: FORMAT_VERSION,
+            format: self.identity.version,
             capacity: self.capacity(),
             rows,
             written: self.written(),

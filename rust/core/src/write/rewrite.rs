@@ -8,6 +8,7 @@ use crate::buffer::afford;
 use crate::error::{Result, refuse};
 use crate::row::Flat;
 use crate::sample::{checked_slots, no_row};
+use crate::table::follow::Entries;
 use crate::table::patience::Patience;
 use crate::table::ring::{Pick, Ring};
 
@@ -55,6 +56,7 @@ impl Writer {
             };
             let Some(held) = held else { return Ok(()) };
             fail_point!("rewrite.held");
+            ring.note_change(held.slot, Entries::ALL);
             staged.copy(ring, &[held], index, false);
             if let Some(&blob) = staged.blobs.get(index) {
                 grown.push((held.ticket, i64::from(blob.len) - i64::from(ring.blob(held.slot).len)));

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rlrs._arguments import positive, require_defaults
 from rlrs._torch import tree_leaves
-from rlrs.data.replay_buffers._backend import Settings
+from rlrs.data.replay_buffers._backend import Compression, Settings
+from rlrs.data.replay_buffers._compression import EVERYTHING
 from rlrs.data.replay_buffers._engine import blank_table, new_table
 from rlrs.data.replay_buffers._indexing import is_batch
 from rlrs.data.replay_buffers._storage import Device, Storage, TableStorage, keeps_own_rows
 
 __all__ = [
+    "CompressedListStorage",
     "LazyMemmapStorage",
     "LazyStackStorage",
     "LazyTensorStorage",
@@ -30,6 +33,7 @@ _UNLIMITED = 2**28
 # A slot takes memory once it has been used, so a table with a budget gets no more than its smallest rows
 # could fill. So few slots that they hardly count are left as they are.
 _SMALLEST_ROW, _FEW_SLOTS = 9, 2**14
+_LEVELS = range(-100, 23)
 
 
 class TensorStorage(TableStorage):
@@ -128,6 +132,8 @@ class ListStorage(TableStorage):
         max_bytes: evict the oldest rows to keep the stored ones within this many bytes.
     """
 
+    _compression: Compression | None = None
+
     def __init__(
         self,
         max_size: int | None = None,
@@ -145,7 +151,7 @@ class ListStorage(TableStorage):
         budget, ndim = None if max_bytes is None else positive("max_bytes", max_bytes), positive("ndim", ndim)
         if budget is not None:
             max_size = min(max_size, max(budget // _SMALLEST_ROW + 1, _FEW_SLOTS))
-        settings = Settings(heterogeneous=True, max_bytes=budget)
+        settings = Settings(heterogeneous=True, max_bytes=budget, compress=self._compression)
         self._attach(new_table(max_size, scratch_dir, existsok, False, settings), device, ndim)
 
 
@@ -175,6 +181,56 @@ class LazyStackStorage(ListStorage):
             max_bytes=max_bytes,
             ndim=ndim,
         )
+
+
+class CompressedListStorage(ListStorage):
+    """A ``ListStorage`` that compresses every tensor, array and string of over 128 bytes, without loss.
+
+    Args:
+        max_size, device, ndim, scratch_dir, existsok, max_bytes: as in ``ListStorage``.
+        compression_level: zstd's, up to 22. Zero is zstd's default, and a negative one is faster than 1.
+        compression_fn, decompression_fn: not implemented, since opening a table runs no code. For a codec of
+            your own, give the buffer a transform that has an ``inv``.
+    """
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        compression_fn: Callable[..., Any] | None = None,
+        decompression_fn: Callable[..., Any] | None = None,
+        compression_level: int = 3,
+        device: Device = "cpu",
+        compilable: bool = False,
+        scratch_dir: Directory = None,
+        existsok: bool = False,
+        max_bytes: int | None = None,
+        ndim: int = 1,
+    ) -> None:
+        require_defaults(
+            "CompressedListStorage",
+            compression_fn=(compression_fn, None),
+            decompression_fn=(decompression_fn, None),
+        )
+        if isinstance(compression_level, bool) or compression_level not in _LEVELS:
+            raise ValueError(
+                f"compression_level must be a whole number from {_LEVELS[0]} to {_LEVELS[-1]}, "
+                f"but got {compression_level!r}."
+            )
+        self._compression = Compression(EVERYTHING, int(compression_level))
+        super().__init__(
+            max_size,
+            device=device,
+            scratch_dir=scratch_dir,
+            existsok=existsok,
+            max_bytes=max_bytes,
+            ndim=ndim,
+        )
+
+    @property
+    def compression_level(self) -> int:
+        assert self._compression is not None
+        return self._compression.level
 
 
 def storage_notes(storage: Storage) -> dict[str, Any]:

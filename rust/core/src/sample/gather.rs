@@ -2,9 +2,11 @@
 
 use super::request::Destination;
 use super::steps::{After, Context, Steps, Walk};
+use crate::buffer::afford;
 use crate::error::{Result, refuse};
 use crate::row::{Array, DType, Kind, Number, Path, Value};
 use crate::table::Field;
+use crate::table::packed::Unpacker;
 use crate::table::ring::{Pick, Ring};
 
 /// The bytes of the next row's field that are fetched while a wide field is copied.
@@ -39,6 +41,7 @@ pub(super) struct Gather<'a, 'out> {
     /// With `n_step`, each row's window length.
     window_lengths: Option<Array<'out>>,
     context: Context,
+    unpacker: Unpacker,
 }
 
 impl<'a, 'out> Gather<'a, 'out> {
@@ -61,6 +64,7 @@ impl<'a, 'out> Gather<'a, 'out> {
             outputs: Vec::with_capacity(fields.len()),
             window_lengths: None,
             context: Context::default(),
+            unpacker: Unpacker::default(),
         };
         let stacks = steps.frame_stack.listed();
         let mut stacked = vec![false; stacks.len()];
@@ -105,6 +109,12 @@ impl<'a, 'out> Gather<'a, 'out> {
                 true => Array::new(dtype, shape)?,
                 false => allocate(&field.path, dtype, shape)?,
             };
+            if field.packed || history.packed {
+                // Enough for the next step of a slice to find its frames, and their key frames.
+                gather
+                    .unpacker
+                    .widen(stack.unwrap_or(1) + 1 + steps.n_step.map_or(0, |(steps, _)| steps / 2).min(4));
+            }
             gather.outputs.push(Some(Output { field, source, frames: stack.unwrap_or(1), history, array }));
         }
         if let Some(((key, _), _)) = stacks.iter().zip(stacked).find(|(_, stacked)| !stacked) {
@@ -123,7 +133,7 @@ impl<'a, 'out> Gather<'a, 'out> {
     #[inline]
     pub fn read(&mut self, start: usize, rows: &[Pick]) -> Result<bool> {
         let ring = self.ring;
-        if !self.steps.is_plain() || ring.layout.blob != 0 {
+        if !self.steps.is_plain() || ring.layout.has_arena() {
             let walk = Walk { ring, steps: self.steps, oldest: ring.window().start };
             for (position, &row) in (start..).zip(rows) {
                 if !(walk.surround(row, &mut self.context) && self.read_transition(position)?) {
@@ -167,7 +177,7 @@ impl<'a, 'out> Gather<'a, 'out> {
             lengths.data.as_chunks_mut().0[position * each..][..each]
                 .fill((window.len() as u64).to_le_bytes());
         }
-        let mut outcome = Ok(());
+        let (mut outcome, unpacker) = (Ok(()), &mut self.unpacker);
         for Output { field, source, frames, history, array } in self.outputs.iter_mut().flatten() {
             if field.width == 0 {
                 continue;
@@ -175,15 +185,27 @@ impl<'a, 'out> Gather<'a, 'out> {
             if *source == Source::Return {
                 let (count, size) = (field.width / field.dtype.size(), array.dtype.size());
                 let gamma = self.steps.n_step.map_or(1.0, |(_, gamma)| gamma);
+                let mut unpacked = Vec::new();
+                if field.packed {
+                    afford(window.len(), field.width)?;
+                    unpacked.resize(window.len() * field.width, 0);
+                    for (row, into) in window.iter().zip(unpacked.chunks_exact_mut(field.width)) {
+                        outcome = outcome.and(unpacker.read(ring, field, row.slot, into));
+                    }
+                }
                 for element in 0..count {
-                    let reward = |row: &Pick| {
+                    let reward = |(step, row): (usize, &Pick)| {
                         let mut bytes = [0; 8];
                         let size = field.dtype.size();
-                        ring.map.read(field.at(row.slot) + element * size, &mut bytes[..size]);
+                        match unpacked.get(step * field.width + element * size..).filter(|_| field.packed) {
+                            Some(rest) => bytes[..size].copy_from_slice(&rest[..size]),
+                            None => ring.map.read(field.at(row.slot) + element * size, &mut bytes[..size]),
+                        }
                         field.dtype.decode(&bytes).and_then(Number::real).unwrap_or(f64::NAN)
                     };
                     let sum = window
                         .iter()
+                        .enumerate()
                         .rev()
                         .map(reward)
                         .reduce(|later, reward| reward + gamma * later)
@@ -205,10 +227,16 @@ impl<'a, 'out> Gather<'a, 'out> {
                 stacked.iter().zip(earlier.chunks_exact_mut(field.width)).enumerate()
             {
                 let next = stacked.get(index + 1).unwrap_or(&row);
-                ring.map.prefetch(history.at(next.slot), field.width.min(PREFETCHED));
-                ring.map.read(history.at(frame.slot), into);
+                if history.packed {
+                    ring.prefetch_blob(ring.packed(next.slot, ring.pack_number(history)).value);
+                    outcome = outcome.and(unpacker.read(ring, history, frame.slot, into));
+                } else {
+                    ring.map.prefetch(history.at(next.slot), field.width.min(PREFETCHED));
+                    ring.map.read(history.at(frame.slot), into);
+                }
             }
             match (field.follows, after) {
+                _ if field.packed => outcome = outcome.and(unpacker.read(ring, field, row.slot, newest)),
                 (Some(own), After::Row(next)) => ring.map.read(ring.layout.fields[own].at(next.slot), newest),
                 (Some(_), After::Blob(blob)) => {
                     outcome = outcome.and(ring.read_blob(*blob, field.offset, newest))

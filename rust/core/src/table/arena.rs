@@ -5,13 +5,17 @@
 //! A writer that runs out sweeps instead: it frees each segment that no live writer holds and no live row
 //! points into, and then grows the file so that a sixteenth is free. So a sweep's cost is spread over a
 //! sixteenth of the rows, and no kill can leak anything.
+//!
+//! So a row may be given a blob only by a writer that holds the blob's segments until the row is published. For
+//! one that an earlier write stored, `Log::hold` takes them again.
 
 use std::sync::atomic::Ordering::*;
 
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::links::Next;
-use super::local::{Cursor, SEGMENT};
+pub(crate) use super::local::Blob;
+use super::local::{Cursor, Pin, SEGMENT};
 use super::ring::{Pick, Ring};
 use super::stamp::{Holder, Stamp};
 use crate::buffer::afford;
@@ -22,16 +26,10 @@ use crate::memory::Mapping;
 /// A segment starts with its stamp, the number of the segment that continues it, and how full it is.
 const NEXT: usize = 8;
 const FILL: usize = 16;
+/// In a table that compresses: the stamp with which it was taken to be filled, which holding it again leaves as it is.
+const BIRTH: usize = 24;
 const DATA: usize = 64;
 const ROOM: usize = SEGMENT - DATA;
-
-/// Bytes in the arena. A slot without a blob has position zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Blob {
-    pub position: u64,
-    pub len: u32,
-    pub hash: u32,
-}
 
 /// Appends blobs for one write. Drop it after their rows are published.
 pub(crate) struct Log<'a> {
@@ -90,18 +88,32 @@ impl<'a> Ring<'a> {
 
     #[inline]
     pub fn blob(&self, slot: usize) -> Blob {
-        let sizes = self.word(slot, self.layout.blob + 8).load(Relaxed);
+        self.blob_at(slot, self.layout.blob)
+    }
+
+    pub fn set_blob(&self, slot: usize, blob: Blob) {
+        self.set_blob_at(slot, self.layout.blob, blob);
+    }
+
+    #[inline]
+    pub fn blob_at(&self, slot: usize, offset: usize) -> Blob {
+        let sizes = self.word(slot, offset + 8).load(Relaxed);
         Blob {
-            position: self.word(slot, self.layout.blob).load(Relaxed),
+            position: self.word(slot, offset).load(Relaxed),
             len: sizes as u32,
             hash: (sizes >> 32) as u32,
         }
     }
 
-    pub fn set_blob(&self, slot: usize, blob: Blob) {
-        self.word(slot, self.layout.blob).store(blob.position, Relaxed);
-        self.word(slot, self.layout.blob + 8)
-            .store(u64::from(blob.hash) << 32 | u64::from(blob.len), Relaxed);
+    pub fn set_blob_at(&self, slot: usize, offset: usize, blob: Blob) {
+        self.word(slot, offset).store(blob.position, Relaxed);
+        self.word(slot, offset + 8).store(blob.sizes(), Relaxed);
+    }
+
+    /// The blobs of the slot's compressed values, and of their key frames.
+    pub fn packed_blobs(&self, slot: usize) -> impl Iterator<Item = Blob> {
+        let each = move |number| self.blob_at(slot, self.layout.packed + 16 * number);
+        (0..2 * self.layout.packs).map(each).filter(|blob| blob.position != 0)
     }
 
     /// The slot's blob, unless it has none or the following row has made it garbage.
@@ -182,6 +194,21 @@ impl<'a> Ring<'a> {
         Log { ring: *self, holder, lasting, cursor, full: Vec::new(), expected }
     }
 
+    /// A log of lasting blobs, which goes on from `cursor` if there is one.
+    pub(super) fn log_from(&self, cursor: Option<Cursor>, holder: Holder) -> Log<'a> {
+        match cursor {
+            Some(_) => Log { ring: *self, holder, lasting: true, cursor, full: Vec::new(), expected: 0 },
+            None => self.log(holder, true, 0),
+        }
+    }
+
+    /// Voids every pin on a segment that has just been taken to be filled.
+    fn mark_birth(&self, map: &Mapping, segment: usize) {
+        if self.layout.packs > 0 {
+            map.word(segment * SEGMENT + BIRTH).store(map.word(segment * SEGMENT).load(Relaxed), Relaxed);
+        }
+    }
+
     /// The segment that the seat's last holder left unfinished. Without this, each short-lived writer
     /// would pin a whole segment.
     fn inherit(&self, holder: Holder) -> Option<Cursor> {
@@ -193,7 +220,9 @@ impl<'a> Ring<'a> {
         let fill = Some(map.word(segment * SEGMENT + FILL).load(Relaxed) as usize)
             .filter(|fill| (DATA..SEGMENT).contains(fill))?;
         fail_point!("arena.inheriting");
-        Some(Cursor { segment, held: seen.take(word, holder)?, fill, lasting: true })
+        let held = seen.take(word, holder)?;
+        self.mark_birth(map, segment);
+        Some(Cursor { segment, held, fill, lasting: true })
     }
 
     /// Takes a free segment, making room for `wanted` more bytes if there is none.
@@ -206,6 +235,7 @@ impl<'a> Ring<'a> {
                 let seen = Stamp::load(word);
                 if let Some(held) = seen.is_empty().then(|| seen.take(word, holder)).flatten() {
                     fail_point!("arena.segment_taken");
+                    self.mark_birth(map, segment);
                     self.header.search_from.store(segment as u64 + 1, Relaxed);
                     return Ok((segment, held));
                 }
@@ -260,10 +290,13 @@ impl<'a> Ring<'a> {
         let mut keep_segments = |slot: usize| {
             // A held slot counts too: a rewrite may keep its blob.
             let live = !Stamp::load(self.stamp(slot)).is_empty() && self.ticket(slot).load(Relaxed) >= oldest;
-            if let Some(blob) = live.then(|| self.needed_blob(slot)).flatten() {
+            let keep = |blob: Blob| {
                 let _ = self.pieces(blob.position, blob.len as usize, |_, offset, _| {
                     in_use += candidates.get_mut(offset / SEGMENT).and_then(Option::take).map_or(0, |_| 1);
                 });
+            };
+            if live {
+                self.needed_blob(slot).into_iter().chain(self.packed_blobs(slot)).for_each(keep);
             }
         };
         let (first, rows) =
@@ -327,6 +360,43 @@ impl Log<'_> {
         }
         fail_point!("arena.blob_written");
         Ok(Blob { position, len: len as u32, hash: hasher.map_or(0, |hasher| hasher.digest() as u32) })
+    }
+
+    /// Notes where a blob is that this log has appended and not yet released.
+    pub fn pin(&self, blob: Blob, into: &mut Pin) -> Result<()> {
+        into.0.clear();
+        self.ring.pieces(blob.position, blob.len as usize, |map, offset, _| {
+            let segment = offset / SEGMENT;
+            into.0.push((segment, map.word(segment * SEGMENT + BIRTH).load(Relaxed)));
+        })
+    }
+
+    /// Holds the segments of a blob until the next release, so that new rows may name it. False if it has gone.
+    ///
+    /// A sweep that read a segment's stamp before this can no longer free it. One that reads it after the release
+    /// sees the new rows.
+    pub fn hold(&mut self, pin: &Pin) -> bool {
+        pin.0.iter().all(|&(segment, birth)| {
+            let Ok(map) = self.ring.arena(segment + 1) else { return false };
+            let word = map.word(segment * SEGMENT);
+            // The stamp first: if it is ready, and still the same below, the birth is that of what it holds.
+            let seen = Stamp::load(word);
+            if map.word(segment * SEGMENT + BIRTH).load(Relaxed) != birth {
+                return false;
+            }
+            if !seen.is_ready() {
+                return self.cursor.iter().chain(self.full.iter().rev()).any(|own| own.segment == segment);
+            }
+            fail_point!("arena.holding_again");
+            let Some(held) = seen.take(word, self.holder) else { return false };
+            fail_point!("arena.held_again");
+            self.full.push(Cursor { segment, held, fill: SEGMENT, lasting: self.lasting });
+            true
+        })
+    }
+
+    pub(super) fn take_cursor(&mut self) -> Option<Cursor> {
+        self.cursor.take()
     }
 
     /// Lets go of the full segments. Every row in them must be published, or never will be.

@@ -9,11 +9,16 @@ use super::arena::Blob;
 use super::ring::{Ring, Ticket};
 
 impl Ring<'_> {
+    /// What a row with this blob counts towards the budget. A key frame counts only in the row that brought it.
+    pub fn budgeted(&self, slot: usize, blob: Blob) -> u32 {
+        blob.len.saturating_add(if self.layout.packs > 0 { self.packed(slot, 0).value.len } else { 0 })
+    }
+
     /// Adds a row that is being written to the total, and records in it the total before.
     #[inline]
     pub fn count_bytes(&self, slot: usize, blob: Blob) {
         if self.layout.bytes_before != 0 {
-            let before = self.header.bytes.fetch_add(blob.len.into(), Relaxed);
+            let before = self.header.bytes.fetch_add(self.budgeted(slot, blob).into(), Relaxed);
             fail_point!("budget.counted");
             self.word(slot, self.layout.bytes_before).store(before, Relaxed);
         }

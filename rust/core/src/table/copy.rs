@@ -1,11 +1,12 @@
 //! Copying the rows of one table into another, while writers may go on in the first.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::atomic::Ordering::*;
 use std::time::Duration;
 
-use super::arena::{Blob, Log};
+use super::arena::Blob;
+use super::contents::Contents;
 use super::links::Next;
 use super::patience::Patience;
 use super::ring::{Pick, Ring, Ticket};
@@ -45,11 +46,8 @@ impl Extent {
 }
 
 /// One row, copied out of its table.
-#[derive(Default)]
-struct RowCopy {
-    fields: Vec<u8>,
-    /// A heterogeneous row, or the `next` values that are stored once, wherever they were.
-    blob: Vec<u8>,
+struct RowCopy<'a> {
+    contents: Contents<'a>,
     back: u32,
     next: Option<Next>,
     priority: Option<f32>,
@@ -75,13 +73,7 @@ impl Ring<'_> {
             into.next = (self.layout.next != 0).then(|| self.next(row.slot));
             into.back = into.next.map_or(0, |_| self.back(row.slot).load(Relaxed));
             into.priority = self.tree().and_then(|tree| tree.load(row.slot).priority());
-            let mut end = 0;
-            for field in self.layout.fields.iter().filter(|field| field.follows.is_none()) {
-                end += field.width;
-                into.fields.resize(into.fields.len().max(end), 0);
-                self.map.read(field.at(row.slot), &mut into.fields[end - field.width..end]);
-            }
-            let copied = self.copy_blob_out(row, &mut into.blob);
+            let copied = into.contents.read(row);
             if let (Ok(false), Some(Next::Row { ticket, .. })) = (&copied, into.next)
                 && patience.waits_for(*self, self.slot_of(ticket))
             {
@@ -97,37 +89,9 @@ impl Ring<'_> {
         Ok(None)
     }
 
-    /// False if the following row has the values, and cannot be read.
-    fn copy_blob_out(&self, row: Pick, into: &mut Vec<u8>) -> Result<bool> {
-        let (fields, blob) = (&self.layout.fields, self.needed_blob(row.slot));
-        if self.layout.blob == 0 || fields.is_empty() {
-            return blob.map_or(Ok(()), |blob| self.copy_blob(blob, into)).map(|()| true);
-        }
-        let following = blob.map_or_else(|| self.successor(row, 0), |_| None);
-        let mut end = 0;
-        for (field, own) in fields.iter().filter_map(|field| Some((field, &fields[field.follows?]))) {
-            end += field.width;
-            into.resize(into.len().max(end), 0);
-            let value = &mut into[end - field.width..end];
-            match (blob, following) {
-                (Some(blob), _) => self.read_blob(blob, field.offset, value)?,
-                (None, Some(following)) => self.map.read(own.at(following.slot), value),
-                (None, None) => return Ok(false),
-            }
-        }
-        Ok(self.is_intact(following.as_slice()))
-    }
-
     /// Stores a copied row, whose ticket and links move by `shift`.
     fn place(&self, row: &RowCopy, held: Pick, blob: Blob, shift: u64, scratch: &mut Vec<u8>) {
-        let mut start = 0;
-        for field in self.layout.fields.iter().filter(|field| field.follows.is_none()) {
-            self.map.write(field.at(held.slot), &row.fields[start..start + field.width]);
-            start += field.width;
-        }
-        if self.layout.blob != 0 {
-            self.set_blob(held.slot, blob);
-        }
+        row.contents.place(held.slot, blob);
         if let Some(next) = row.next.filter(|_| self.layout.next != 0) {
             let next = match next {
                 Next::End => Next::End,
@@ -153,6 +117,28 @@ impl Ring<'_> {
             self.checksum(held.slot).store(self.digest(held, None, scratch), Relaxed);
         }
         held.stamp.publish(self.stamp(held.slot));
+    }
+
+    /// Grows the arena for the rows of `source`, so that a full disk is found while the old rows are still there.
+    pub(super) fn make_room_for(&self, source: Ring, extent: &Extent) -> Result<()> {
+        if !self.layout.has_arena() {
+            return Ok(());
+        }
+        let (mut contents, mut bytes) = (Contents::new(source, *self), 0);
+        let rows = extent.window.clone().filter_map(|ticket| source.find(Ticket(ticket), 0));
+        if contents.are_alike() {
+            let blobs = rows.filter_map(|row| source.needed_blob(row.slot)).map(|blob| blob.len as usize);
+            bytes = blobs.sum::<usize>() + source.packed_bytes() as usize;
+        } else if self.table.is_on_disk() {
+            for row in rows {
+                let is_last =
+                    source.layout.next == 0 || !matches!(source.next(row.slot), Next::Row { same: true, .. });
+                if contents.read(row)? {
+                    bytes += contents.room(is_last)?;
+                }
+            }
+        }
+        self.make_room(bytes)
     }
 
     /// Replaces every row by those of `source`, in their slots if they fit there. Returns how many it copied.
@@ -189,8 +175,10 @@ impl Ring<'_> {
     /// that it had in `window`, and only rows that are the same number of laps late stay linked.
     fn copy_rows(&self, source: Ring, window: Range<u64>, first: u64, holder: Holder) -> Result<u64> {
         let shift = first.wrapping_sub(window.start);
-        let mut log: Option<Log> = (self.layout.blob != 0).then(|| self.log(holder, true, 0));
-        let (mut row, mut scratch, mut copied) = (RowCopy::default(), Vec::new(), 0);
+        let mut row = RowCopy { contents: Contents::new(source, *self), back: 0, next: None, priority: None };
+        let (mut packer, mut scratch, mut copied) = (self.packer(holder), Vec::new(), 0);
+        // For rows that are yet to come and to be compressed, the first ticket of their episode.
+        let mut episodes = HashMap::new();
         let mut patience = Patience::new(Duration::from_millis(100));
         // Where the lateness changed, and to what.
         let mut lateness = vec![(0, 0)];
@@ -209,10 +197,19 @@ impl Ring<'_> {
             {
                 row.back = u32::MAX;
             }
-            let waits = matches!(row.next, Some(Next::Row { same: true, .. }));
-            let blob = match &mut log {
-                Some(log) if found.is_some() && !waits => log.append([&row.blob[..]].into_iter())?,
-                _ => Blob::default(),
+            let waits = self.layout.blob != 0 && matches!(row.next, Some(Next::Row { same: true, .. }));
+            let mut stream = 0;
+            if self.layout.packs > 0 && source.layout.next != 0 {
+                stream = episodes.remove(&ticket).unwrap_or(ticket);
+                if let Some(Next::Row { ticket: next, .. }) =
+                    row.next.filter(|_| found.is_some() && late == 0)
+                {
+                    episodes.insert(next.0, stream);
+                }
+            }
+            let blob = match found {
+                Some(_) => row.contents.store(&mut packer, stream, !waits)?,
+                None => Blob::default(),
             };
             fail_point!("copy.row_read");
             match found.and_then(|_| self.take(self.slot_of(moved), moved, holder)) {
@@ -225,17 +222,15 @@ impl Ring<'_> {
                     {
                         waiting.remove(&before);
                     }
-                    waiting.extend(waits.then(|| (moved, std::mem::take(&mut row.blob))));
+                    waiting.extend(waits.then(|| (moved, std::mem::take(&mut row.contents.blob))));
                 }
                 None => self.note_holes(moved.0 + 1),
             }
-            log.iter_mut().for_each(Log::release);
+            packer.log.release();
         }
         fail_point!("copy.rows_done");
-        if let Some(log) = &mut log {
-            for (ticket, values) in waiting {
-                self.reopen(ticket, log.append([&values[..]].into_iter())?, holder, &mut scratch);
-            }
+        for (ticket, values) in waiting {
+            self.reopen(ticket, packer.log.append([&values[..]].into_iter())?, holder, &mut scratch);
         }
         self.evict();
         self.rebuild_priorities(self.touched());

@@ -1,5 +1,6 @@
 //! What one process keeps about a table, outside its file.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Acquire};
 use std::sync::{Mutex, OnceLock};
 use std::time::Instant;
@@ -15,6 +16,21 @@ use crate::os::Locks;
 /// The bytes of one segment of the arena.
 pub(crate) const SEGMENT: usize = 1 << 16;
 
+/// Bytes in the arena. A slot without a blob has position zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Blob {
+    pub position: u64,
+    pub len: u32,
+    pub hash: u32,
+}
+
+impl Blob {
+    /// Its second word in a slot.
+    pub fn sizes(self) -> u64 {
+        u64::from(self.hash) << 32 | u64::from(self.len)
+    }
+}
+
 /// What belongs to this process alone.
 #[derive(Default)]
 pub(super) struct Local {
@@ -23,6 +39,8 @@ pub(super) struct Local {
     pub cursors: Mutex<Vec<Cursor>>,
     /// The bytes of the blobs that it has written and expected to die young.
     pub short_lived: AtomicUsize,
+    /// One for each write of compressed values that it has had under way at once.
+    pub recent: Mutex<Vec<Recent>>,
     /// The slots that it has taken from each lane's epochs.
     pub claimed: [AtomicUsize; LANES],
 }
@@ -51,6 +69,43 @@ pub(super) struct Cursor {
     pub held: Stamp,
     pub fill: usize,
     pub lasting: bool,
+}
+
+/// The segments of a blob, each with its birth, by which a later write knows whether the blob is still there.
+#[derive(Default)]
+pub(crate) struct Pin(pub(super) Vec<(usize, u64)>);
+
+/// A compressed value, and where it was stored.
+#[derive(Default)]
+pub(super) struct Remembered {
+    pub bytes: Vec<u8>,
+    pub blob: Blob,
+    pub pin: Pin,
+}
+
+/// What the next value of one entry in one stream is compared with.
+#[derive(Default)]
+pub(super) struct Likeness {
+    pub key: Remembered,
+    /// The last value that was stored as a difference.
+    pub last: Remembered,
+    /// The values stored since the key frame, itself included, and the bytes that they took.
+    pub run: usize,
+    pub run_bytes: usize,
+    /// The clock when it was last used.
+    pub used: usize,
+}
+
+/// What one write of compressed values leaves to the next.
+#[derive(Default)]
+pub(super) struct Recent {
+    pub cursor: Option<Cursor>,
+    pub streams: HashMap<(u64, usize), Likeness>,
+    /// The memory that those take.
+    pub bytes: usize,
+    /// How many values it has seen, and how many it had when it last forgot the idle streams.
+    pub clock: usize,
+    pub pruned: usize,
 }
 
 /// Mappings of the arena, each four times as long as the last. They reach past the end of the file, and old

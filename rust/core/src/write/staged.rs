@@ -3,10 +3,14 @@
 use std::borrow::Cow;
 use std::sync::atomic::Ordering::*;
 
+use crate::buffer::afford;
 use crate::error::Result;
 use crate::os;
 use crate::row::Flat;
 use crate::table::arena::{Blob, Log};
+use crate::table::head::Head;
+use crate::table::packed::Packed;
+use crate::table::packer::{NO_STREAM, Packer};
 use crate::table::ring::{Pick, Ring};
 use crate::table::stamp::Holder;
 
@@ -22,15 +26,26 @@ pub(super) struct Staged<'a> {
     pub priorities: Vec<f32>,
     /// They hold the blobs' segments until the rows are published.
     pub logs: Vec<Log<'a>>,
+    pub packer: Option<Packer<'a>>,
+    /// For each row, the stream whose key frames it may use; or none at all.
+    pub streams: Vec<u64>,
+    /// The references to compressed values that each row's slot gets, row after row.
+    pub packed: Vec<Packed>,
 }
 
 impl<'a> Staged<'a> {
-    /// Puts heterogeneous rows into the arena, where nobody sees them yet.
+    /// Puts heterogeneous rows and compressed fields into the arena, where nobody sees them yet.
     pub(super) fn store_blobs(&mut self, ring: Ring<'a>, holder: Holder, parts: &[Flat]) -> Result<()> {
         if !ring.body.schema.settings.heterogeneous {
-            return Ok(());
+            return if ring.layout.packs == 0 { Ok(()) } else { self.pack_fields(ring, holder) };
         }
         let parts = || parts.iter().filter(|part| part.rows() > 0);
+        if parts().any(|part| part.pickled) {
+            ring.header.pickled.store(1, SeqCst);
+        }
+        if ring.layout.packs > 0 {
+            return self.pack_leaves(ring, holder, parts());
+        }
         let mut log = ring.log(holder, true, parts().map(|part| part.rows() * part.row_bytes()).sum());
         for part in parts() {
             let head = part.head();
@@ -39,18 +54,61 @@ impl<'a> Staged<'a> {
                 self.blobs.push(log.append(std::iter::once(&head[..]).chain(cells))?);
             }
         }
-        if parts().any(|part| part.pickled) {
-            ring.header.pickled.store(1, SeqCst);
-        }
         self.logs.push(log);
+        Ok(())
+    }
+
+    fn stream(&self, row: usize) -> u64 {
+        self.streams.get(row).copied().unwrap_or(NO_STREAM)
+    }
+
+    fn pack_fields(&mut self, ring: Ring<'a>, holder: Holder) -> Result<()> {
+        let (fields, mut packer) = (ring.packed_fields(), ring.packer(holder));
+        afford(self.rows, fields.len() * size_of::<Packed>())?;
+        self.packed.resize(self.rows * fields.len(), Packed::default());
+        for row in 0..self.rows {
+            for &(position, field, twin) in &fields {
+                let value = &self.columns[position][row * field.width..][..field.width];
+                self.packed[row * fields.len() + ring.pack_number(field)] =
+                    packer.pack(self.stream(row), twin, value)?;
+            }
+        }
+        self.packer = Some(packer);
+        Ok(())
+    }
+
+    fn pack_leaves<'b>(
+        &mut self,
+        ring: Ring<'a>,
+        holder: Holder,
+        parts: impl Iterator<Item = &'b Flat<'b>>,
+    ) -> Result<()> {
+        let mut packer = ring.packer(holder);
+        for part in parts {
+            let start = part.head();
+            let head = Head::parse(&start, ring.body.schema.settings.compress.as_ref())?;
+            for row in 0..part.rows() {
+                let stream = self.stream(self.blobs.len());
+                let (blob, packed) =
+                    packer.store_leaves(stream, (&head, &start), |leaf| part.cell(leaf, row))?;
+                self.blobs.push(blob);
+                self.packed.push(packed);
+            }
+        }
+        self.packer = Some(packer);
         Ok(())
     }
 
     /// Copies the rows from `first` on into the held slots. `fresh` slots have never been written.
     #[inline]
     pub(super) fn copy(&self, ring: Ring, held: &[Pick], first: usize, fresh: bool) {
+        for number in 0..ring.layout.packs {
+            for (index, row) in (first..).zip(held) {
+                ring.set_packed(row.slot, number, self.packed[index * ring.layout.packs + number]);
+            }
+        }
         for (field, column) in ring.layout.fields.iter().zip(&self.columns) {
-            if field.follows.is_some() || field.width == 0 {
+            if !field.is_plain() || field.width == 0 {
                 continue;
             }
             fail_point!("fields.copying");

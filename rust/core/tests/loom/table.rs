@@ -99,10 +99,18 @@ mod schema {
         pub next: usize,
         pub check: usize,
         pub blob: usize,
+        pub packed: usize,
+        pub packs: usize,
         pub used: usize,
         pub stride: usize,
         pub fields: [Field; 0],
         pub arena: usize,
+    }
+
+    impl Layout {
+        pub fn has_arena(&self) -> bool {
+            self.blob != 0
+        }
     }
 
     pub struct Field {

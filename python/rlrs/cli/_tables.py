@@ -45,11 +45,17 @@ def _lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
     else:
         span = "" if priorities["min"] is None else f"{priorities['min']:.4g} to {priorities['max']:.4g}, "
         lines.append(("priorities", f"{span}alpha {priorities['alpha']}, eps {priorities['eps']}"))
+    if compress := summary["settings"].get("compress"):
+        keys = ", ".join(
+            repr(key[0] if len(key) == 1 else tuple(key)) if key else "all" for key in compress["keys"]
+        )
+        lines.append(("compress", f"{keys}, at level {compress['level']}"))
     for field in summary["fields"]:
         # `repr` keeps a key's control characters away from the terminal.
         key = repr(field["path"][0] if len(field["path"]) == 1 else tuple(field["path"]))
         once = "" if field["follows"] is None else ", stored once"
-        lines.append(("field", f"{key}: {field['dtype']} {field['shape']}{once}"))
+        packed = ", compressed" if field.get("packed") else ""
+        lines.append(("field", f"{key}: {field['dtype']} {field['shape']}{once}{packed}"))
     return lines
 
 
@@ -61,6 +67,7 @@ def inspect(directory: Path, json: bool = False) -> int:
     if json:
         settings = summary.pop("settings")
         summary |= {name: settings[name] for name in ("heterogeneous", "max_bytes", "episodes")}
+        summary["compress"] = settings.get("compress")
         print(dumps(summary, indent=2))
     else:
         print("\n".join(f"{name:<13}{value}" for name, value in _lines(summary)))

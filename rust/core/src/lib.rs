@@ -19,6 +19,7 @@
 //! | skeleton | A row's containers, keys, dtypes and ranks, without sizes or data. |
 //! | arena | The end of the file, where *blobs* of any size lie in chains of equal *segments*. |
 //! | stream | The rows of one environment, in which each is *linked* to the next of its episode. |
+//! | packed | Said of a compressed value. Most are differences from a *key frame*, an earlier value of their stream. |
 //! | cell | One entry of one row. |
 //! | follower | An index of a table's rows in one process's memory, which *catches up* before it is used. |
 //! | mass | What a row weighs in a draw by priority: `(priority + eps) ** alpha`. |
@@ -57,7 +58,7 @@ pub use buffer::{Buffer, afford};
 pub use error::{Contention, Error, NoRow, NothingToDraw, Result};
 pub use sample::{Batch, Collation, Destination, FrameStacks, Lease, Order, Recipe, Request, Slicing, Steps};
 pub use table::{
-    Episodes, FILE_NAME, FORMAT_VERSION, Field, LANES, Lane, MAX_CAPACITY, Priorities, Progress, Ranking,
-    Reduction, SEATS, Settings, Summary, Table, Verdict, memory_file,
+    Compression, Episodes, FILE_NAME, FORMAT_VERSION, Field, LANES, Lane, MAX_CAPACITY, Priorities, Progress,
+    Ranking, Reduction, SEATS, Settings, Summary, Table, Verdict, memory_file,
 };
 pub use write::{Origin, WriteOptions, Writer};

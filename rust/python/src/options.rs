@@ -56,10 +56,26 @@ pub fn links_tuple<'py>(py: Python<'py>, links: &Episodes) -> PyResult<Bound<'py
 }
 
 #[derive(FromPyObject)]
+struct Compression {
+    keys: Vec<KeyPath>,
+    level: i32,
+}
+
+/// The fields of `Compression`, in order.
+pub fn compression_tuple<'py>(
+    py: Python<'py>,
+    own: &rlrs_core::Compression,
+) -> PyResult<Bound<'py, PyTuple>> {
+    let keys = own.keys.iter().map(|path| path_tuple(py, path)).collect::<PyResult<Vec<_>>>()?;
+    (PyTuple::new(py, keys)?, own.level).into_pyobject(py)
+}
+
+#[derive(FromPyObject)]
 pub struct Settings {
     heterogeneous: bool,
     max_bytes: Option<u64>,
     links: Option<Links>,
+    compress: Option<Compression>,
     notes: String,
 }
 
@@ -80,8 +96,17 @@ impl TryFrom<Settings> for rlrs_core::Settings {
             required: all(links.required),
             store_once: all(links.store_once),
         });
+        let compress =
+            given.compress.map(|own| rlrs_core::Compression { keys: all(own.keys), level: own.level });
         let Settings { heterogeneous, max_bytes, .. } = given;
-        Ok(Self { heterogeneous, max_bytes, episodes, notes: notes(&given.notes)?, ..Self::default() })
+        Ok(Self {
+            heterogeneous,
+            max_bytes,
+            episodes,
+            compress,
+            notes: notes(&given.notes)?,
+            ..Self::default()
+        })
     }
 }
 

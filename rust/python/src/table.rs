@@ -10,7 +10,7 @@ use pyo3::types::{PyBytes, PyDict, PyTuple};
 use rlrs_core::Table as Engine;
 
 use crate::errors::{detached, exception, to_json};
-use crate::options::{self, Settings, links_tuple, path_tuple};
+use crate::options::{self, Settings, compression_tuple, links_tuple, path_tuple};
 use crate::views::view_body;
 
 #[pyclass(frozen, weakref, module = "rlrs._core")]
@@ -192,7 +192,8 @@ impl Table {
         let sealed = self.engine.fields().map_err(exception)?.is_some();
         let own = self.engine.settings().map_err(exception)?;
         let links = own.episodes.as_ref().map(|links| links_tuple(py, links)).transpose()?;
-        (own.heterogeneous, own.max_bytes, links, own.notes.to_string(), sealed).into_pyobject(py)
+        let compress = own.compress.as_ref().map(|own| compression_tuple(py, own)).transpose()?;
+        (own.heterogeneous, own.max_bytes, links, own.notes.to_string(), sealed, compress).into_pyobject(py)
     }
 
     fn configure(&self, settings: Settings) -> PyResult<bool> {
@@ -262,7 +263,7 @@ impl Table {
     fn body<'py>(&self, py: Python<'py>) -> PyResult<Option<(Bound<'py, PyDict>, Bound<'py, PyAny>)>> {
         let Some((fields, bytes)) = view_body(py, &self.engine)? else { return Ok(None) };
         let places = PyDict::new(py);
-        for field in fields.iter().filter(|field| field.follows.is_none()) {
+        for field in fields.iter().filter(|field| field.is_plain()) {
             let place = (field.dtype.name(), &field.shape, field.width, field.offset, field.stride);
             places.set_item(path_tuple(py, &field.path)?, place)?;
         }

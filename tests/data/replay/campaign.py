@@ -43,9 +43,13 @@ def noise(ids, width):
 class Fixed:
     """A small field beside the stamp, and a wide one in a column."""
 
+    def __init__(self, compress=None):
+        self.compress = compress
+
     def make(self, capacity, directory):
         sampler = PrioritizedSampler(capacity, 0.7, 0.5)
-        return ReplayBuffer(storage=self.storage(capacity, directory), sampler=sampler, output="numpy")
+        storage = self.storage(capacity, directory)
+        return ReplayBuffer(storage=storage, sampler=sampler, output="numpy", compress=self.compress)
 
     def storage(self, capacity, directory):
         return (
@@ -79,7 +83,9 @@ class Heterogeneous(Fixed):
     def make(self, capacity, directory):
         sampler = PrioritizedSampler(capacity, 0.7, 0.5)
         storage = ListStorage(capacity, scratch_dir=directory)
-        return ReplayBuffer(storage=storage, sampler=sampler, output="numpy", collate_fn=list)
+        return ReplayBuffer(
+            storage=storage, sampler=sampler, output="numpy", collate_fn=list, compress=self.compress
+        )
 
     def row(self, number):
         return {
@@ -116,6 +122,7 @@ class Trajectories(Fixed):
             "store_once": ["frame"],
             "frame_stack": {"frame": 2},
             "output": "numpy",
+            "compress": self.compress,
         }
         sampler = PrioritizedSliceSampler(capacity, 0.7, 0.5, slice_len=4)
         return ReplayBuffer(storage=self.storage(capacity, directory), sampler=sampler, **options)
@@ -149,6 +156,7 @@ class Trajectories(Fixed):
 
 
 KINDS = {"fixed": Fixed(), "heterogeneous": Heterogeneous(), "trajectories": Trajectories()}
+KINDS |= {"compressed": Trajectories(["frame"]), "compressed-heterogeneous": Heterogeneous(["data"])}
 STRIDE = EPISODE << 24
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rlrs.data.replay_buffers import _python
 from rlrs.data.replay_buffers._backend import Backend, Feature, Options, require
+from rlrs.data.replay_buffers._compression import merge_compression
 from rlrs.data.replay_buffers._engine import EngineBackend
 from rlrs.data.replay_buffers._episodes import Steps, merge_links
 from rlrs.data.replay_buffers._seeds import Seeds
@@ -52,6 +53,7 @@ class Parts(NamedTuple):
             Feature.OWN_PARTS: _python.has_own_methods(*self),
             Feature.SLICES: options.slices,
             Feature.STEPS: steps,
+            Feature.COMPRESS: options.compress,
             Feature.NDIM: self.storage.ndim > 1,
             Feature.NUMPY: options.numpy,
             Feature.PREFETCHED_EPOCHS: prefetch and options.epochs,
@@ -75,12 +77,15 @@ class Parts(NamedTuple):
             chooser._options(options).units(options.batch_size)
         found, wanted = table.settings(), steps.links(chooser._links())
         links = found.links if wanted is None else merge_links(found.links, wanted, found.sealed)
+        compress = merge_compression(found, options.compress)
         chooser._reserve(storage, moves)
         # A buffer that has only opened the table must not describe it: its creator may be about to.
         described = found.notes if json.loads(found.notes) or storage._opened else json.dumps(notes)
-        settings = dataclasses.replace(found, links=links, notes=described)
-        if not found.sealed and settings != found and not table.configure(settings) and wanted:
-            merge_links(table.settings().links, wanted, True)
+        settings = dataclasses.replace(found, links=links, notes=described, compress=compress)
+        if not found.sealed and settings != found and not table.configure(settings):
+            merge_compression(table.settings(), options.compress)
+            if wanted:
+                merge_links(table.settings().links, wanted, True)
 
     def open(self, options: Options, seeds: Seeds, after: Backend | None) -> Backend:
         """Binds the parts, and gives a handle that goes on with the episodes of ``after``."""

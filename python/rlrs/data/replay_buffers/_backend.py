@@ -39,6 +39,13 @@ class Links:
 
 
 @dataclass(frozen=True)
+class Compression:
+    #: Each stands for all that is under it, and under its twin in ``next``.
+    keys: tuple[KeyPath, ...]
+    level: int
+
+
+@dataclass(frozen=True)
 class Settings:
     """What all handles on the same rows have in common."""
 
@@ -49,6 +56,7 @@ class Settings:
     notes: str = "null"
     #: Whether the first write has fixed the others.
     sealed: bool = False
+    compress: Compression | None = None
 
 
 @dataclass(frozen=True)
@@ -91,6 +99,8 @@ class Options:
     #: The most steps in a return, and their discount.
     n_step: tuple[int, float] | None = None
     frame_stack: tuple[tuple[KeyPath, int], ...] = ()
+    #: The keys that the table must compress.
+    compress: tuple[KeyPath, ...] = ()
     priority_key: KeyPath | None = None
     batch_size: int | None = None
     #: Batches carry ``index`` and its like, which are not stored, and the flags of their slices.
@@ -181,6 +191,7 @@ class Feature(enum.Enum):
 
     SLICES = "A slice sampler"
     STEPS = "n_step, store_once or frame_stack"
+    COMPRESS = "compress"
     NDIM = "A storage with ndim over 1"
     NUMPY = "output='numpy'"
     OWN_PARTS = "A storage, writer or sampler with methods of your own"

@@ -19,6 +19,7 @@ from rlrs.data.replay_buffers._assembly import Parts, build_part
 from rlrs.data.replay_buffers._backend import Backend, Options
 from rlrs.data.replay_buffers._batches import Delivery
 from rlrs.data.replay_buffers._checkpoints import Handle
+from rlrs.data.replay_buffers._compression import Keys, compressed_keys
 from rlrs.data.replay_buffers._context import eagerly, pending_generations
 from rlrs.data.replay_buffers._engine import MAX_BATCH
 from rlrs.data.replay_buffers._episodes import DISCOUNTS, SOURCE, Steps
@@ -55,6 +56,7 @@ class ReplayBuffer:
         n_step: sample n-step transitions, whose rewards are discounted by ``gamma``.
         store_once: keys whose ``next`` value is kept only where it is not the following row's.
         frame_stack: for each of these keys, how many frames to stack when sampling.
+        compress: keys to keep compressed, without loss, each with its ``next`` twin; or True for all.
     """
 
     #: The nearest class of ours, which ``rlrs.open`` builds.
@@ -62,6 +64,7 @@ class ReplayBuffer:
     _adds_keys = False
     _priority_key: Key | None = None
     _cap: float | None = None
+    _compress: tuple[tuple[str, ...], ...] = ()
     _told_end = False
     _has_written = False
 
@@ -95,6 +98,7 @@ class ReplayBuffer:
         gamma: float | None = None,
         store_once: Iterable[Key] | None = None,
         frame_stack: Mapping[Key, int] | None = None,
+        compress: Keys = None,
     ) -> None:
         built: Storage = build_part("storage", storage, Storage, lambda: ListStorage(1000))
         require_defaults(
@@ -113,6 +117,7 @@ class ReplayBuffer:
         self._prefetch = positive("prefetch", prefetch, MOST_PREFETCHED) if prefetch else 0
         self._collate_fn, self._output = collate_fn, output
         self._steps = Steps.of(n_step, gamma, store_once, frame_stack)
+        self._compress = compressed_keys(compress)
         self._gate = Gate(rate_limiter, self._cap)
         self._pin_memory = pin_memory and torch.cuda.is_available()
         if pin_memory and not self._pin_memory:
@@ -138,6 +143,7 @@ class ReplayBuffer:
         return Options(
             n_step=self._steps.n_step,
             frame_stack=self._steps.frame_stack,
+            compress=self._compress,
             priority_key=None if self._priority_key is None else as_path(self._priority_key),
             batch_size=self._batch_size,
             own_keys=self._adds_keys,

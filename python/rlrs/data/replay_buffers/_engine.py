@@ -30,6 +30,7 @@ from rlrs._core import (  # noqa: F401
 from rlrs.data.replay_buffers import _objects
 from rlrs.data.replay_buffers._backend import (
     Backend,
+    Compression,
     Counts,
     Drawn,
     Layout,
@@ -71,8 +72,9 @@ def new_table(capacity: int, directory: Any, replace: bool, on_disk: bool, setti
 
 
 def settings_of(table: Table) -> Settings:
-    heterogeneous, max_bytes, links, notes, sealed = table.settings()
-    return Settings(heterogeneous, max_bytes, links and Links(*links), notes, sealed)
+    heterogeneous, max_bytes, links, notes, sealed, compress = table.settings()
+    links, compress = links and Links(*links), compress and Compression(*compress)
+    return Settings(heterogeneous, max_bytes, links, notes, sealed, compress)
 
 
 class TableEpoch:
@@ -215,7 +217,9 @@ class EngineBackend(Backend):
             raise ValueError("Only a storage of fixed fields has views, and only after its first write.")
         fields, data = body
         if path not in fields:
-            raise KeyError(f"No field {path!r} is stored in every row. These are: {list(fields)}.")
+            raise KeyError(
+                f"No field {path!r} is stored uncompressed in every row. These are: {list(fields)}."
+            )
         rows, (dtype, shape, width, offset, stride) = self.used(), fields[path]
         data = data[offset:][: max(0, (rows - 1) * stride + width)]
         flat = _objects.as_dtype(data, dtype, self.options.numpy)

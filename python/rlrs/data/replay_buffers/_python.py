@@ -74,7 +74,7 @@ def lacks(storage: Storage, writer: Writer) -> dict[Feature, str]:
     linked = Feature.SLICES, Feature.STEPS, Feature.NDIM
     if keeps_own_rows(storage):
         way_out = "needs rows in a table. Subclass one of rlrs's storages, and leave __len__ as it is."
-        return dict.fromkeys((*linked, Feature.NUMPY), way_out)
+        return dict.fromkeys((*linked, Feature.NUMPY, Feature.COMPRESS), way_out)
     return {} if isinstance(writer, RoundRobinWriter) else dict.fromkeys(linked, PLACED)
 
 

@@ -1,17 +1,12 @@
 //! Reading one entry of a stored row, wherever its bytes are.
 
-use std::ops::Range;
-use std::rc::Rc;
-
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::arena::Blob;
-use super::local::SEGMENT;
+use super::packed::Unpacker;
 use super::ring::{Pick, Ring};
 use super::schema::Field;
 use crate::buffer::afford;
-use crate::error::{Error, Result};
-use crate::row::skeleton::{Leaf, Skeleton};
+use crate::error::Result;
 use crate::row::{DType, Kind, Number, Path};
 
 /// A copy of one entry. It keeps its memory from one row to the next.
@@ -90,51 +85,7 @@ impl Cell {
     }
 }
 
-/// What stands before the data of a heterogeneous row.
-pub(crate) struct Head {
-    pub skeleton: Rc<Skeleton>,
-    pub dims: Vec<u32>,
-    /// Where each leaf starts in the row, and where the last one ends.
-    offsets: Vec<usize>,
-}
-
-impl Head {
-    /// Where a leaf's bytes are in the row.
-    pub fn span(&self, leaf: &Leaf) -> Range<usize> {
-        self.offsets[leaf.index]..self.offsets[leaf.index + 1]
-    }
-}
-
 impl Ring<'_> {
-    /// Trust it, or its error, only if the row is intact afterwards.
-    pub fn read_head(&self, blob: Blob) -> Result<Head> {
-        let malformed = || Error::damaged("a row's length does not match its description");
-        let mut counts = [[0; 4]; 2];
-        self.read_blob(blob, 0, counts.as_flattened_mut())?;
-        let [skeleton_len, dims_len] = counts.map(|count| u32::from_le_bytes(count) as usize);
-        let start = 8 + 4 * dims_len + skeleton_len;
-        if start > blob.len as usize || blob.len as usize > self.segments().saturating_mul(SEGMENT) {
-            return Err(malformed());
-        }
-        let mut bytes = vec![0; start - 8];
-        self.read_blob(blob, 8, &mut bytes)?;
-        let (dims, skeleton) = bytes.split_at(4 * dims_len);
-        let skeleton =
-            Some(Skeleton::cached(skeleton)?).filter(|own| own.dims == dims_len).ok_or_else(malformed)?;
-        let dims: Vec<u32> = dims.as_chunks().0.iter().map(|&size| u32::from_le_bytes(size)).collect();
-        let mut offsets = Vec::with_capacity(skeleton.leaves.len() + 1);
-        offsets.push(start);
-        for leaf in &skeleton.leaves {
-            let mut sizes = dims[leaf.dims.clone()].iter();
-            let len = sizes.try_fold(leaf.dtype.size(), |bytes, &size| bytes.checked_mul(size as usize));
-            offsets.push(len.and_then(|len| len.checked_add(offsets[leaf.index])).ok_or_else(malformed)?);
-        }
-        match offsets.last() == Some(&(blob.len as usize)) {
-            true => Ok(Head { skeleton, dims, offsets }),
-            false => Err(malformed()),
-        }
-    }
-
     /// Copies the entry of `row` at `path`, and checks that the row is still the one that was seen.
     pub fn read_cell(&self, row: Pick, path: &Path, into: &mut Cell) -> Result<Found> {
         let found = match self.body.schema.positions.get(&path.0) {
@@ -147,9 +98,8 @@ impl Ring<'_> {
 
     fn read_field(&self, row: Pick, field: &Field, into: &mut Cell) -> Result<Found> {
         into.describe(Kind::Tensor, field.dtype, field.shape.iter().map(|&size| size as u32), field.width)?;
-        let Some(own) = field.follows else {
-            self.map.read(field.at(row.slot), &mut into.bytes);
-            return Ok(Found::Entry);
+        let Some(own) = field.follows.filter(|_| !field.packed) else {
+            return Unpacker::default().read(*self, field, row.slot, &mut into.bytes).map(|()| Found::Entry);
         };
         let (outcome, is_whole) = match (self.needed_blob(row.slot), self.successor(row, 0)) {
             (Some(blob), _) => {
@@ -168,8 +118,13 @@ impl Ring<'_> {
         let blob = self.blob(row.slot);
         let head = self.read_head(blob)?;
         let Some(leaf) = head.skeleton.find(path) else { return Ok(Found::Nothing) };
-        let span = head.span(leaf);
+        let (span, mut unpacker) = (head.span(leaf), Unpacker::default());
+        let packed = head.is_packed(leaf).then(|| unpacker.leaves(*self, &head, row.slot)).transpose()?;
         into.describe(leaf.kind, leaf.dtype, head.dims[leaf.dims.clone()].iter().copied(), span.len())?;
-        self.read_blob(blob, span.start, &mut into.bytes).map(|()| Found::Entry)
+        match packed {
+            Some(packed) => into.bytes.copy_from_slice(&packed[span]),
+            None => self.read_blob(blob, span.start, &mut into.bytes)?,
+        }
+        Ok(Found::Entry)
     }
 }

@@ -11,7 +11,7 @@ use super::copy::Extent;
 use super::directory::{FILE_NAME, make_directory, require_closed, sync_directory};
 use super::file::{Table, file_id};
 use super::header::{Identity, LANES, Lane};
-use super::ring::{Ring, Ticket};
+use super::ring::Ring;
 use super::schema::{Schema, Settings};
 use crate::error::{Contention, During, Error, Result, refuse};
 use crate::os;
@@ -55,12 +55,7 @@ impl Table {
         }
         layout.fields.sort_by_cached_key(|field| positions.get(&field.path.0));
         let holder = self.holder()?;
-        if ring.layout.blob != 0 {
-            // Before anything is lost: a full disk must leave the old rows.
-            let live =
-                extent.window.clone().filter_map(|ticket| from.needed_blob(from.slot_of(Ticket(ticket))));
-            ring.make_room(live.map(|blob| blob.len as usize).sum())?;
-        }
+        ring.make_room_for(from.with_layout(&layout), extent)?;
         fail_point!("copy.room_made");
         header.pickled.fetch_or(saved.pickled.load(Acquire), SeqCst);
         let copied = ring.copy_from(from.with_layout(&layout), extent, holder)?;

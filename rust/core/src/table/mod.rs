@@ -2,6 +2,7 @@
 
 // The format's words and layout.
 mod block;
+mod compression;
 mod guarded;
 pub(crate) mod header;
 pub(crate) mod local;
@@ -19,7 +20,10 @@ mod seat;
 pub(crate) mod arena;
 pub(crate) mod cell;
 pub(crate) mod epoch;
+pub(crate) mod head;
 pub(crate) mod links;
+pub(crate) mod packed;
+pub(crate) mod packer;
 mod reconcile;
 pub(crate) mod ring;
 mod traffic;
@@ -36,11 +40,13 @@ mod verify;
 
 // Whole tables.
 mod checkpoint;
+mod contents;
 mod copy;
 mod directory;
 mod open;
 mod recover;
 
+pub use compression::Compression;
 pub use directory::FILE_NAME;
 pub use epoch::Progress;
 pub use file::Table;

@@ -57,7 +57,7 @@ impl Ring<'_> {
     /// Counts every segment as in use. The next sweep finds out which are not.
     fn recover_arena(&self, stale: &impl Fn() -> bool) -> Result<()> {
         let (listed, found) =
-            (self.segments(), if self.layout.blob == 0 { 0 } else { self.segments_in_file()? });
+            (self.segments(), if self.layout.has_arena() { self.segments_in_file()? } else { 0 });
         let map = self.arena(found)?;
         if stale() {
             let _ = self.header.segments.compare_exchange(listed as u64, found as u64, SeqCst, SeqCst);
@@ -103,7 +103,7 @@ impl Ring<'_> {
             return;
         }
         // Its own copy of its `next` values may have outlasted the row that replaced it.
-        if !same || self.blob_is_whole(self.blob(slot), scratch) {
+        if !same || self.layout.blob == 0 || self.blob_is_whole(self.blob(slot), scratch) {
             let _ =
                 self.next_word(slot).compare_exchange(word, Next::Open(row.ticket).encode(), SeqCst, SeqCst);
         } else if ticket.0 >= self.window().end {

@@ -131,7 +131,7 @@ impl<'a> Ring<'a> {
     pub fn is_intact(&self, picks: &[Pick]) -> bool {
         Stamp::end_reads();
         // The blob of an expired row may be reused while its slot stays as it was.
-        let oldest = if self.layout.blob == 0 { 0 } else { self.window().start };
+        let oldest = if self.layout.has_arena() { self.window().start } else { 0 };
         picks.iter().all(|pick| {
             pick.stamp.is_current(self.stamp(pick.slot))
                 && self.ticket(pick.slot).load(Relaxed) == pick.ticket.0

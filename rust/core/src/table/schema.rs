@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::compression::Compression;
 use super::header::Identity;
 use crate::error::{Error, Result, refuse};
 use crate::memory::LINE;
@@ -12,6 +13,8 @@ use crate::row::{DType, Flat, Key, Kind, MAX_ROW_BYTES, Path, shape};
 
 /// A field wider than this gets a column of its own. The others sit beside the slot's stamp.
 const WIDEST_INLINE: usize = 512;
+/// A slot's reference to a compressed value: its blob, and that of its key frame.
+pub(crate) const PACKED: usize = 32;
 pub(crate) const PAGE: usize = 4096;
 /// Sixteen nodes of the priority tree.
 pub(crate) const TREE_BLOCK: usize = 3 * LINE;
@@ -62,6 +65,8 @@ pub struct Settings {
     pub episodes: Option<Episodes>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ranking: Option<Ranking>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compress: Option<Compression>,
     /// The caller's own notes, from which it rebuilds a buffer.
     pub notes: serde_json::Value,
 }
@@ -79,6 +84,9 @@ pub struct Field {
     /// For a `next` value stored once: the field that holds it in the following row. `offset` is then its
     /// place in the row's blob, for when the following row does not.
     pub follows: Option<usize>,
+    /// It is compressed, and `offset` is that of its reference, which each row has even if the field `follows`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub packed: bool,
 }
 
 /// Offsets of the optional words in a slot (zero where absent), and of the parts of the body.
@@ -92,12 +100,28 @@ pub struct Layout {
     /// A 32-bit checksum, then the 32-bit distance to the previous row of the episode.
     pub check: usize,
     pub blob: usize,
+    /// Where the references to compressed values start, and how many there are.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub packed: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub packs: usize,
     /// The end of the slot's bytes.
     pub used: usize,
     pub stride: usize,
     pub fields: Vec<Field>,
     pub tree: usize,
     pub arena: usize,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Layout {
+    #[inline(always)]
+    pub(crate) fn has_arena(&self) -> bool {
+        self.blob != 0 || self.packs != 0
+    }
 }
 
 /// The form of every row of a fixed table. A heterogeneous one has an empty form.
@@ -165,6 +189,10 @@ impl Schema {
         if let Some(episodes) = settings.episodes.as_ref().filter(|_| !settings.heterogeneous) {
             link_fields(episodes, &mut fields, &positions)?;
         }
+        if let Some(compression) = settings.compress.as_ref().filter(|_| !settings.heterogeneous) {
+            compression.require_keys(fields.iter().map(|field| &field.path))?;
+            fields.iter_mut().for_each(|field| field.packed = compression.covers(&field.path, field.width));
+        }
         let Some(layout) = lay_out(identity, &settings, fields) else {
             refuse!("{} rows of this size are more than a file can hold.", identity.capacity);
         };
@@ -192,7 +220,8 @@ fn fields_of(form: &Form) -> Result<(Node, Vec<Field>)> {
         if total > MAX_ROW_BYTES {
             refuse!("A row is over the limit of {MAX_ROW_BYTES} bytes at {path}. Nothing was written.");
         }
-        fields.push(Field { path: path.clone(), dtype, shape, width, offset: 0, stride: 0, follows: None });
+        let path = path.clone();
+        fields.push(Field { path, dtype, shape, width, offset: 0, stride: 0, follows: None, packed: false });
     }
     if fields.is_empty() {
         refuse!("Cannot store a row that holds no tensor, array or number. Nothing was written.");
@@ -243,10 +272,13 @@ fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> O
     let next = word(linked, 8);
     let bytes_before = word(settings.max_bytes.is_some(), 8);
     let check = word(linked || identity.checksums, 8);
-    let blob = word(settings.heterogeneous || fields.iter().any(|field| field.follows.is_some()), 16);
+    let blob = word(settings.heterogeneous || fields.iter().any(Field::is_in_blob), 16);
+    let packs = fields.iter().filter(|field| field.packed).count()
+        + usize::from(settings.heterogeneous && settings.compress.is_some());
+    let packed = word(packs > 0, packs * PACKED);
 
     let mut inline: Vec<_> =
-        fields.iter_mut().filter(|field| field.follows.is_none() && field.width <= WIDEST_INLINE).collect();
+        fields.iter_mut().filter(|field| field.is_plain() && field.width <= WIDEST_INLINE).collect();
     inline.sort_by_key(|field| std::cmp::Reverse(field.dtype.size()));
     let alignment = inline.first().map_or(8, |field| field.dtype.size().max(8));
     used = used.next_multiple_of(alignment);
@@ -259,6 +291,9 @@ fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> O
     let spare = words + used.next_multiple_of(LINE) - used <= 64 - 13 && used > 3 * LINE / 4;
     let stride = used.next_multiple_of(if spare { LINE } else { alignment });
     inline.iter_mut().for_each(|field| field.stride = stride);
+    for (number, field) in fields.iter_mut().filter(|field| field.packed).enumerate() {
+        (field.offset, field.stride) = (packed + number * PACKED, stride);
+    }
 
     let (mut end, mut in_blob) = (stride.checked_mul(capacity)?, 0);
     for field in fields.iter_mut().filter(|field| field.stride == 0) {
@@ -274,7 +309,19 @@ fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> O
     let arena = tree
         .checked_add(tree_blocks(capacity).sum::<usize>() * TREE_BLOCK)?
         .checked_next_multiple_of(PAGE)?;
-    (arena < 1 << 46).then_some(Layout { next, bytes_before, check, blob, used, stride, fields, tree, arena })
+    (arena < 1 << 46).then_some(Layout {
+        next,
+        bytes_before,
+        check,
+        blob,
+        packed,
+        packs,
+        used,
+        stride,
+        fields,
+        tree,
+        arena,
+    })
 }
 
 impl Field {
@@ -283,7 +330,18 @@ impl Field {
         self.offset + slot * self.stride
     }
 
+    /// Whether each row has the value itself, at `at`.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.follows.is_none() && !self.packed
+    }
+
+    /// Whether the value is in the row's blob, unless the following row has it.
+    pub(crate) fn is_in_blob(&self) -> bool {
+        self.follows.is_some() && !self.packed
+    }
+
     pub(crate) fn is_column(&self) -> bool {
-        self.follows.is_none() && self.width > WIDEST_INLINE
+        self.is_plain() && self.width > WIDEST_INLINE
     }
 }

@@ -79,6 +79,9 @@ impl Ring<'_> {
         if self.layout.next != 0 && !is_guarded(self.next_word(row.slot).load(Relaxed)) {
             return Some("has a damaged link");
         }
+        if with_blob && !self.packs_are_whole(row.slot, scratch) {
+            return Some("has a compressed value that fails its checksum");
+        }
         let torn =
             self.needed_blob(row.slot).is_some_and(|blob| with_blob && !self.blob_is_whole(blob, scratch));
         Stamp::end_reads();
@@ -151,8 +154,9 @@ impl Table {
         let (mut rows, mut row_bytes) = (0, 0);
         let fields = ring.map(|ring| ring.layout.fields.clone()).unwrap_or_default();
         if let Some(ring) = ring {
-            let (window, fixed) = (ring.window(), fields.iter().filter(|field| field.follows.is_none()));
+            let (window, fixed) = (ring.window(), fields.iter().filter(|field| field.is_plain()));
             let width = fixed.map(|field| field.width as u64).sum::<u64>();
+            row_bytes += ring.packed_bytes();
             for row in
                 window.clone().filter_map(|ticket| ring.observe(ring.slot_of(Ticket(ticket)), window.start))
             {

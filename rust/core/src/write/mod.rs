@@ -3,6 +3,7 @@
 mod append;
 mod continuity;
 mod fit;
+mod likeness;
 mod options;
 mod rewrite;
 mod staged;

@@ -9,6 +9,7 @@ use crate::error::{Result, refuse};
 use crate::row::Flat;
 use crate::sample::{checked_slots, no_row};
 use crate::table::follow::Entries;
+use crate::table::packed::Unpacker;
 use crate::table::patience::Patience;
 use crate::table::ring::{Pick, Ring};
 
@@ -57,9 +58,10 @@ impl Writer {
             let Some(held) = held else { return Ok(()) };
             fail_point!("rewrite.held");
             ring.note_change(held.slot, Entries::ALL);
+            let before = ring.budgeted(held.slot, ring.blob(held.slot));
             staged.copy(ring, &[held], index, false);
             if let Some(&blob) = staged.blobs.get(index) {
-                grown.push((held.ticket, i64::from(blob.len) - i64::from(ring.blob(held.slot).len)));
+                grown.push((held.ticket, i64::from(ring.budgeted(held.slot, blob)) - i64::from(before)));
                 ring.set_blob(held.slot, blob);
             }
             fail_point!("rewrite.copied");
@@ -85,8 +87,10 @@ impl Staged<'_> {
             let Some(own) = field.follows else { continue };
             let given = |number: usize| &self.columns[number][index * field.width..][..field.width];
             let (mut now, mut next) = (vec![0; field.width], vec![0; field.width]);
-            ring.map.read(fields[own].at(row.slot), &mut now);
+            let mut unpacker = Unpacker::default();
+            drop(unpacker.read(ring, &fields[own], row.slot, &mut now));
             match (ring.needed_blob(row.slot), ring.successor(row, 0)) {
+                _ if field.packed => drop(unpacker.read(ring, field, row.slot, &mut next)),
                 (Some(blob), _) => drop(ring.read_blob(blob, field.offset, &mut next)),
                 (None, Some(after)) => ring.map.read(fields[own].at(after.slot), &mut next),
                 (None, None) => return Err(no_row(row.slot)),

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use super::options::WriteOptions;
 use super::staged::Staged;
 use super::streams::{Origin, Streams};
-use super::{append, fit};
+use super::{append, fit, likeness};
 use crate::buffer::afford;
 use crate::error::{Result, refuse};
 use crate::fork::{PerProcess, lock};
@@ -59,6 +59,7 @@ impl Writer {
             .transpose()?;
 
         let holder = self.table.holder()?;
+        staged.streams = likeness::streams(ring, parts, origin)?;
         staged.store_blobs(ring, holder, parts)?;
         if let Some(plan) = &plan {
             plan.store_blobs(ring, holder, &mut staged)?;

@@ -125,6 +125,10 @@ impl Table {
         detached(py, || self.engine.imitate(&source.engine))
     }
 
+    fn check_restore(&self, py: Python, checkpoint: &Self) -> PyResult<()> {
+        detached(py, || self.engine.check_restore(&checkpoint.engine))
+    }
+
     fn restore(&self, py: Python, checkpoint: &Self, lanes: [usize; 2]) -> PyResult<()> {
         detached(py, || self.engine.restore(&checkpoint.engine, lanes.map(Into::into)))
     }

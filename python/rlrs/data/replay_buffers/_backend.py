@@ -168,6 +168,8 @@ class Saved(NamedTuple):
     holds_pickles: bool
     #: Checks all of it, and then replaces the rows. The first epoch given gets the state of the second.
     restore: Callable[[list[int]], Any]
+    #: Makes the checks of ``restore`` that opening has not, and changes nothing.
+    check: Callable[[], Any] = lambda: None
 
 
 class Epoch(Protocol):

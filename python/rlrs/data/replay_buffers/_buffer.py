@@ -502,3 +502,12 @@ class ReplayBuffer:
 
     def load_state_dict(self, state_dict: dict[str, Any], *, allow_pickle: bool = False) -> None:
         _checkpoints.load_state_dict(self._backend, self._handle(), state_dict, allow_pickle)
+
+
+def backend_under(buffer: ReplayBuffer) -> Backend:
+    """For a buffer that is made of others. It is a new one after a load, or a change of parts."""
+    return buffer._backend
+
+
+def gate_of(buffer: ReplayBuffer) -> Gate:
+    return buffer._gate

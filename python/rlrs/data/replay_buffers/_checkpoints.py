@@ -20,7 +20,7 @@ from rlrs.data.replay_buffers import _torchrl_checkpoint
 from rlrs.data.replay_buffers._assembly import Parts
 from rlrs.data.replay_buffers._backend import Backend, Saved
 from rlrs.data.replay_buffers._calls import CALL, Call
-from rlrs.data.replay_buffers._context import holding, overrides
+from rlrs.data.replay_buffers._context import ONLY_CHECKING, holding, overrides
 from rlrs.data.replay_buffers._engine import EngineBackend
 from rlrs.data.replay_buffers._episodes import merge_links
 from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
@@ -101,6 +101,8 @@ def _restore(
     try:
         # The handle first, since that can be undone.
         handle.set_state(state or before)
+        if ONLY_CHECKING.get():
+            return saved.check()
         if folder is not None:
             sampler.loads(folder / "sampler")
             writer.loads(folder / "writer")

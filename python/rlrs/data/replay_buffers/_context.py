@@ -15,6 +15,10 @@ from rlrs.data.replay_buffers._indexing import as_numbers
 ANY_ROW = -(2**63)
 #: The slots and generations of the update that a buffer is handing to a method of the user's.
 UPDATE: ContextVar[tuple[Any, Any]] = ContextVar("update", default=(None, None))
+#: A load makes all its checks, and changes nothing.
+ONLY_CHECKING = ContextVar("only_checking", default=False)
+#: While an ensemble draws, where its members take their seeds from.
+LENT_SEEDS: ContextVar[Callable[[], int] | None] = ContextVar("lent_seeds", default=None)
 
 
 class holding:

@@ -208,7 +208,10 @@ class EngineBackend(Backend):
     def open_saved(self, source: Any) -> Saved:
         saved = self.saved_table(source)
         settings = settings_of(saved) if saved.used() else dataclasses.replace(settings_of(saved), links=None)
-        return Saved(settings, saved.holds_pickles(), functools.partial(self.table.restore, saved))
+        restore, check = (
+            functools.partial(call, saved) for call in (self.table.restore, self.table.check_restore)
+        )
+        return Saved(settings, saved.holds_pickles(), restore, check)
 
     def view(self, path: tuple[Any, ...]) -> Any:
         """One field of the slots used so far, over the table's own memory."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from rlrs.data.replay_buffers._context import LENT_SEEDS
 from rlrs.data.replay_buffers._sharing import is_starting_process
 
 _live: weakref.WeakSet[Seeds] = weakref.WeakSet()
@@ -47,6 +48,8 @@ class Seeds:
         self.generator, self.unused = generator, []
 
     def next(self) -> int:
+        if (lent := LENT_SEEDS.get()) is not None:
+            return lent()
         if self.unused:
             return self.unused.pop()
         generator = self.generator

@@ -16,6 +16,29 @@ use super::schema::{Schema, Settings};
 use crate::error::{Contention, During, Error, Result, refuse};
 use crate::os;
 
+fn require_same_fields(ring: Ring, from: Ring) -> Result<()> {
+    let describe = |ring: Ring| {
+        let mut fields: Vec<_> = ring
+            .layout
+            .fields
+            .iter()
+            .map(|f| format!("{} {} {:?}", f.path, f.dtype.name(), f.shape))
+            .collect();
+        let blanks = ring.body.schema.blanks.iter();
+        fields.extend(blanks.map(|b| format!("{} {}", b.path, if b.is_none { "None" } else { "empty" })));
+        fields.sort();
+        fields
+    };
+    if describe(ring) != describe(from) {
+        refuse!(
+            "The checkpoint's rows have {}, but this buffer's have {}. Nothing was changed.",
+            describe(from).join(", "),
+            describe(ring).join(", ")
+        );
+    }
+    Ok(())
+}
+
 impl Table {
     fn extent(&self) -> Result<Extent> {
         Ok(self.ring()?.map(Extent::of).unwrap_or_default())
@@ -28,25 +51,7 @@ impl Table {
         let Some(from) = source.ring()? else { return self.clear(true).map(|()| 0) };
         let form = &from.body.schema.form;
         let ring = self.sealed_ring(|settings| Schema::new(self.identity, settings, form.clone()))?;
-        let describe = |ring: Ring| {
-            let mut fields: Vec<_> = ring
-                .layout
-                .fields
-                .iter()
-                .map(|f| format!("{} {} {:?}", f.path, f.dtype.name(), f.shape))
-                .collect();
-            let blanks = ring.body.schema.blanks.iter();
-            fields.extend(blanks.map(|b| format!("{} {}", b.path, if b.is_none { "None" } else { "empty" })));
-            fields.sort();
-            fields
-        };
-        if describe(ring) != describe(from) {
-            refuse!(
-                "The checkpoint's rows have {}, but this buffer's have {}. Nothing was changed.",
-                describe(from).join(", "),
-                describe(ring).join(", ")
-            );
-        }
+        require_same_fields(ring, from)?;
         // The same fields may have been written in another order.
         let (mut layout, positions) = (from.layout.clone(), &ring.body.schema.positions);
         for field in &mut layout.fields {
@@ -142,9 +147,8 @@ impl Table {
         source.fill(self, &source.extent()?, None)
     }
 
-    /// Replaces the rows by those of `checkpoint`, after checking all of it. `lanes` are those of the restoring
-    /// sampler and of the saved one, whose epoch it gets.
-    pub fn restore(&self, checkpoint: &Table, lanes: [Lane; 2]) -> Result<()> {
+    /// Makes all the checks of `restore`, and changes nothing.
+    pub fn check_restore(&self, checkpoint: &Table) -> Result<()> {
         if self.id()? == checkpoint.id()? {
             return Ok(());
         }
@@ -174,6 +178,19 @@ impl Table {
         if self.live_writers() > 1 {
             return Err(Error::Busy(Contention::OtherWriter));
         }
+        match (self.ring()?, checkpoint.ring()?) {
+            (Some(own), Some(saved)) => require_same_fields(own, saved),
+            _ => Ok(()),
+        }
+    }
+
+    /// Replaces the rows by those of `checkpoint`, after checking all of it. `lanes` are those of the restoring
+    /// sampler and of the saved one, whose epoch it gets.
+    pub fn restore(&self, checkpoint: &Table, lanes: [Lane; 2]) -> Result<()> {
+        if self.id()? == checkpoint.id()? {
+            return Ok(());
+        }
+        self.check_restore(checkpoint)?;
         fail_point!("restore.checked");
         self.copy_from(checkpoint, &checkpoint.extent()?, lanes)?;
         fail_point!("restore.copied");

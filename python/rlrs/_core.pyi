@@ -114,6 +114,7 @@ class Port:
         layout: _Layout = None,
         out: Any = None,
         only: tuple[str, ...] | None = None,
+        seed: int = 0,
     ) -> _Drawn: ...
 
 def memory_file() -> int: ...

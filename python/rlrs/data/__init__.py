@@ -2,6 +2,7 @@
 
 from rlrs.data import replay_buffers, tensor_specs
 from rlrs.data.replay_buffers import *  # noqa: F403
+from rlrs.data.replay_buffers.her import *  # noqa: F403
 from rlrs.data.replay_buffers.samplers import *  # noqa: F403
 from rlrs.data.replay_buffers.storages import *  # noqa: F403
 from rlrs.data.replay_buffers.writers import *  # noqa: F403

@@ -6,6 +6,7 @@ mod codec;
 mod dlpack;
 mod errors;
 mod flatten;
+mod hindsight;
 mod options;
 mod owners;
 mod port;

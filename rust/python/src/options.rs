@@ -157,6 +157,7 @@ pub struct Options {
     frame_stack: Vec<(KeyPath, usize)>,
     priority_key: Option<KeyPath>,
     batch_size: Option<usize>,
+    pub hindsight: Option<Py<PyAny>>,
     pub own_keys: bool,
     pub numpy: bool,
     pub allow_pickle: bool,
@@ -194,6 +195,7 @@ impl From<Options> for WriteOptions {
                 order,
                 slices,
                 steps: Steps { n_step: given.n_step, frame_stack: stacks.into() },
+                hindsight: None,
             },
             batch_size: given.batch_size,
         }

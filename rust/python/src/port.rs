@@ -11,6 +11,7 @@ use crate::build::Builder;
 use crate::codec::Codec;
 use crate::errors::{detached, exception};
 use crate::flatten::{Flattener, destination};
+use crate::hindsight::Hindsight;
 use crate::options::{KeyPath, Options};
 use crate::owners::Owners;
 use crate::table::Table;
@@ -18,6 +19,7 @@ use crate::table::Table;
 #[pyclass(frozen, module = "rlrs._core")]
 pub struct Port {
     writer: Writer,
+    hindsight: Option<Hindsight>,
     /// The buffer adds `index` and its like to batches, so they are not stored.
     own_keys: bool,
     numpy: bool,
@@ -87,10 +89,13 @@ impl Port {
     fn deliver<'out, 'py>(
         &self,
         py: Python<'py>,
-        batch: Batch<'out>,
+        mut batch: Batch<'out>,
         rows: impl FnOnce(Value<'out>, Option<Value<'static>>) -> PyResult<Bound<'py, PyAny>>,
     ) -> PyResult<Drawn<'py>> {
         let (builder, info) = (self.builder(py), PyDict::new(py));
+        if let Some((hindsight, relabelled)) = self.hindsight.as_ref().zip(batch.relabelled) {
+            hindsight.reward(&builder, relabelled, &mut batch.value)?;
+        }
         info.set_item(intern!(py, "index"), builder.batch(batch.index)?)?;
         if let Some(generation) = batch.generation {
             info.set_item(intern!(py, "index_generation"), builder.batch(generation)?)?;
@@ -141,13 +146,18 @@ impl Port {
         after: Option<&Self>,
     ) -> PyResult<Self> {
         let Options { own_keys, numpy, allow_pickle, .. } = options;
+        let earlier = after.and_then(|port| port.hindsight.as_ref());
+        let hindsight =
+            options.hindsight.as_ref().map(|own| Hindsight::of(own.bind(py), earlier)).transpose()?;
+        let mut options = rlrs_core::WriteOptions::from(options);
+        options.recipe.hindsight = hindsight.as_ref().map(|own| own.engine.clone());
         let writer = match after {
-            Some(port) => port.writer.with(options.into()),
-            None => Writer::new(table.engine.clone(), options.into()),
+            Some(port) => port.writer.with(options),
+            None => Writer::new(table.engine.clone(), options),
         };
         let heterogeneous = table.engine.settings().map_err(exception)?.heterogeneous;
         let device = if heterogeneous { py.None() } else { device };
-        Ok(Self { writer, own_keys, numpy, allow_pickle, heterogeneous, codec, device })
+        Ok(Self { writer, hindsight, own_keys, numpy, allow_pickle, heterogeneous, codec, device })
     }
 
     /// Returns the slots: one number if `batch_dims` is zero.
@@ -270,8 +280,9 @@ impl Port {
         })
     }
 
-    /// The rows at `index`: as stored, or with `transitions` as the recipe's steps make them.
-    #[pyo3(signature = (index, skip, transitions=false, layout=None, out=None, only=None))]
+    /// The rows at `index`: as stored, or with `transitions` as the recipe's steps and hindsight make them.
+    #[pyo3(signature = (index, skip, transitions=false, layout=None, out=None, only=None, seed=0))]
+    #[expect(clippy::too_many_arguments)]
     fn read<'py>(
         &self,
         index: &Bound<'py, PyAny>,
@@ -280,13 +291,16 @@ impl Port {
         layout: Option<Layout<'py>>,
         out: Option<&Bound<'py, PyAny>>,
         only: Option<KeyPath>,
+        seed: u64,
     ) -> PyResult<Option<Drawn<'py>>> {
         let slots = Flattener::new(self.codec.get(), &Owners::new()).integers(index, "index")?;
         let only = only.map(Path::from);
         let steps = if transitions { self.writer.options.recipe.steps.clone() } else { Default::default() };
         let generations = transitions && matches!(self.writer.options.recipe.order, Order::Prioritized);
-        let request = Request { collation: collation(layout)?, only, generations, ..Request::default() };
-        let recipe = Recipe { steps, ..Recipe::default() };
+        let request =
+            Request { collation: collation(layout)?, only, generations, seed, ..Request::default() };
+        let hindsight = self.writer.options.recipe.hindsight.clone().filter(|_| transitions);
+        let recipe = Recipe { steps, hindsight, ..Recipe::default() };
         self.gather(index.py(), request, out, |request| {
             self.writer.table().read(&slots, skip, &recipe, request).map(Some)
         })

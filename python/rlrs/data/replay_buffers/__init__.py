@@ -1,6 +1,6 @@
 """Replay buffers, with their storages, samplers and writers."""
 
-from rlrs.data.replay_buffers import samplers, storages, writers
+from rlrs.data.replay_buffers import her, samplers, storages, writers
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
 from rlrs.data.replay_buffers._engine import DamagedTableError, NothingToSampleError
 from rlrs.data.replay_buffers._ensemble import ReplayBufferEnsemble
@@ -13,6 +13,7 @@ from rlrs.data.replay_buffers._presets import (
     TensorDictReplayBuffer,
 )
 from rlrs.data.replay_buffers.offline_to_online import OfflineToOnlineReplayBuffer, prefill_replay_buffer
+from rlrs.data.replay_buffers.her import *  # noqa: F403
 from rlrs.data.replay_buffers.samplers import *  # noqa: F403
 from rlrs.data.replay_buffers.storages import *  # noqa: F403
 from rlrs.data.replay_buffers.writers import *  # noqa: F403
@@ -22,6 +23,7 @@ __all__ += ["PrioritizedReplayBuffer", "RateLimitedReplayBuffer"]
 __all__ += ["TensorDictPrioritizedReplayBuffer", "TensorDictReplayBuffer"]
 __all__ += ["ReplayBufferEnsemble", "SamplerEnsemble", "StorageEnsemble", "WriterEnsemble"]
 __all__ += ["OfflineToOnlineReplayBuffer", "prefill_replay_buffer"]
+__all__ += her.__all__
 __all__ += samplers.__all__
 __all__ += storages.__all__
 __all__ += writers.__all__

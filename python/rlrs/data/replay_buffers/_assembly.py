@@ -54,6 +54,7 @@ class Parts(NamedTuple):
             Feature.SLICES: options.slices,
             Feature.STEPS: steps,
             Feature.COMPRESS: options.compress,
+            Feature.HINDSIGHT: options.hindsight,
             Feature.NDIM: self.storage.ndim > 1,
             Feature.NUMPY: options.numpy,
             Feature.PREFETCHED_EPOCHS: prefetch and options.epochs,
@@ -75,7 +76,8 @@ class Parts(NamedTuple):
             raise ValueError(f"This {type(writer).__name__} already writes another storage. Build a new one.")
         if options.batch_size is not None:
             chooser._options(options).units(options.batch_size)
-        found, wanted = table.settings(), steps.links(chooser._links())
+        chosen = options.hindsight.links(chooser._links()) if options.hindsight else chooser._links()
+        found, wanted = table.settings(), steps.links(chosen)
         links = found.links if wanted is None else merge_links(found.links, wanted, found.sealed)
         compress = merge_compression(found, options.compress)
         chooser._reserve(storage, moves)
@@ -94,7 +96,9 @@ class Parts(NamedTuple):
             writer.register_storage(storage)
         backend = backend_of(storage, chooser._options(options), after)
         chooser._bind(storage)
-        chooser._buffer_options, chooser._seeds = backend.options, None if is_native(self.sampler) else seeds
+        # By itself a sampler only chooses rows.
+        own = dataclasses.replace(backend.options, hindsight=None) if options.hindsight else backend.options
+        chooser._buffer_options, chooser._seeds = own, None if is_native(self.sampler) else seeds
         if isinstance(backend, EngineBackend) and _python.has_own_methods(*self):
             return _python.PythonBackend(backend, *self)
         return backend

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from rlrs.data.replay_buffers._goals import Hindsight
 from rlrs.data.replay_buffers._indexing import (
     KeyPath,
     as_path,
@@ -101,6 +102,7 @@ class Options:
     frame_stack: tuple[tuple[KeyPath, int], ...] = ()
     #: The keys that the table must compress.
     compress: tuple[KeyPath, ...] = ()
+    hindsight: Hindsight | None = None
     priority_key: KeyPath | None = None
     batch_size: int | None = None
     #: Batches carry ``index`` and its like, which are not stored, and the flags of their slices.
@@ -194,6 +196,7 @@ class Feature(enum.Enum):
     SLICES = "A slice sampler"
     STEPS = "n_step, store_once or frame_stack"
     COMPRESS = "compress"
+    HINDSIGHT = "HERReplayBuffer"
     NDIM = "A storage with ndim over 1"
     NUMPY = "output='numpy'"
     OWN_PARTS = "A storage, writer or sampler with methods of your own"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rlrs._arguments import positive
-from rlrs.data.replay_buffers import _presets, samplers, storages
+from rlrs.data.replay_buffers import _presets, her, samplers, storages
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
 from rlrs.data.replay_buffers._engine import DamagedTableError, Table, TableEpoch, settings_of
 from rlrs.data.replay_buffers._indexing import as_key
@@ -19,7 +19,8 @@ from rlrs.data.replay_buffers._limits import RateLimiter
 from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 
 _SAMPLERS = {name: getattr(samplers, name) for name in samplers.__all__}
-_SAVED = {"batch_size", "output", "n_step", "gamma", "priority_key", "samples_per_insert"}
+_SAVED = {"batch_size", "output", "n_step", "gamma", "priority_key", "samples_per_insert", *her.SAVED}
+_BUFFERS = _presets.BUFFERS | {her.HERReplayBuffer._kind: her.HERReplayBuffer}
 
 
 def _saved_arguments(notes: dict[str, Any]) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def open_buffer(
     device = device if device in (None, "auto") else torch.device(device)
     try:
         notes = json.loads(settings.notes) or {}
-        cls = _presets.BUFFERS[notes.get("buffer", {}).get("class", "ReplayBuffer")]
+        cls = _BUFFERS[notes.get("buffer", {}).get("class", "ReplayBuffer")]
         arguments = _saved_arguments(notes.get("buffer", {}))
         kind, ndim = notes.get("storage", {}).get("class"), notes.get("storage", {}).get("ndim", 1)
         varied = storages.LazyStackStorage if kind == "LazyStackStorage" else storages.ListStorage
@@ -74,6 +75,10 @@ def open_buffer(
     if kind == "Storage":
         raise ValueError(
             "This checkpoint's rows are in a storage of the user's own. Build it, and call loads."
+        )
+    if cls is her.HERReplayBuffer and "reward_fn" not in given:
+        raise TypeError(
+            "This table is a HERReplayBuffer's, and a table stores no code. Pass reward_fn= to rlrs.open."
         )
     if "state" in notes:
         warnings.warn(

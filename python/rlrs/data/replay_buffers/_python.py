@@ -71,7 +71,7 @@ def has_own_methods(storage: Storage, writer: Writer, sampler: Sampler) -> bool:
 
 def lacks(storage: Storage, writer: Writer) -> dict[Feature, str]:
     """What these parts rule out, beyond what their table lacks."""
-    linked = Feature.SLICES, Feature.STEPS, Feature.NDIM
+    linked = Feature.SLICES, Feature.STEPS, Feature.HINDSIGHT, Feature.NDIM
     if keeps_own_rows(storage):
         way_out = "needs rows in a table. Subclass one of rlrs's storages, and leave __len__ as it is."
         return dict.fromkeys((*linked, Feature.NUMPY, Feature.COMPRESS), way_out)
@@ -216,7 +216,7 @@ class PythonBackend(EngineBackend):
         is_remade = self._calls_get or (self._chooses and self.options.slices is not None)
         own_layout, own_out = None if self._is_ledger else layout, None if is_remade else out
         if self._chooses:
-            drawn: Drawn | None = self._ask_sampler(size, own_layout, own_out, count)
+            drawn: Drawn | None = self._ask_sampler(size, seed, own_layout, own_out, count)
         else:
             drawn = super().draw(size, seed, beta, epoch, own_layout, own_out, count)
         if drawn is None:
@@ -243,7 +243,7 @@ class PythonBackend(EngineBackend):
         replaced = Home.replacements(self._storage) or Counter()
         return np.array([replaced[slot] << 32 for slot in np.ravel(index).tolist()], np.int64)
 
-    def _ask_sampler(self, size: int, layout: Layout | None, out: Any, count: bool) -> Drawn:
+    def _ask_sampler(self, size: int, seed: int, layout: Layout | None, out: Any, count: bool) -> Drawn:
         origin = self.table.origin()
         for tries in itertools.count(1):
             if not self.used():
@@ -255,7 +255,7 @@ class PythonBackend(EngineBackend):
                 chosen, info = self._sampler.sample(self._storage, size)
                 chosen = chosen[0] if isinstance(chosen, tuple) and len(chosen) == 1 else chosen
                 index = torch.as_tensor(chosen).reshape(-1)
-                rows, found, _ = self.port.read(index, False, True, layout, out)
+                rows, found, _ = self.port.read(index, False, True, layout, out, seed=seed)
                 break
             except (IndexError, RuntimeError, ValueError) as error:
                 if self.table.origin() != origin:

@@ -73,9 +73,7 @@ def _rewards(reward_fn: Callable[[Any], Any], storage: Storage, steps: Any) -> A
     with torch.no_grad():
         rewards = reward_fn(deliver(storage, steps))
     if not isinstance(rewards, (torch.Tensor, np.ndarray, np.generic, list, tuple)):
-        raise TypeError(
-            f"reward_fn must return a tensor with a reward for each step, but returned {type(rewards).__name__}."
-        )
+        raise TypeError(f"reward_fn must return a tensor of rewards, but returned {type(rewards).__name__}.")
     return np.asarray(rewards) if isinstance(rewards, (list, tuple)) else rewards
 
 
@@ -163,9 +161,7 @@ class HERReplayBuffer(TensorDictReplayBuffer):
         if achieved in (goal, ("next", *goal)):
             raise ValueError(f"goal_key and achieved_goal_key must name two entries, but both are {goal}.")
         if self._steps.n_step and not (reward[0] == "next" and "reward" in reward):
-            raise ValueError(
-                f"n_step sums only rewards like ('next', 'reward'), but reward_key is {given['reward_key']!r}."
-            )
+            raise ValueError(f"n_step sums only rewards like ('next', 'reward'), but reward_key is {reward}.")
 
     def _assemble(self, parts: Parts, moves: bool = False) -> None:
         self._check_keys(self._relabelling)

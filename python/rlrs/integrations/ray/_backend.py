@@ -35,6 +35,7 @@ from rlrs.integrations.ray._drawing import Draw, ShardedEpoch
 from rlrs.integrations.ray._shard import Handle, Part
 
 LACKS = {
+    Feature.HINDSIGHT: "cannot be spread over a cluster. Give it a storage of one machine.",
     Feature.OWN_PARTS: "cannot be spread over a cluster. Give RayReplayBuffer rlrs's own classes.",
     Feature.PREFETCHED_EPOCHS: "is not implemented by RayReplayBuffer. Leave prefetch out.",
 }

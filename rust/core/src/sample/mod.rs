@@ -3,11 +3,16 @@
 mod collate;
 mod default_priority;
 mod draw;
+mod episode_index;
 mod epoch;
 mod gather;
+mod goals;
+mod hindsight;
 mod lease;
+mod places;
 mod ragged;
 mod reader;
+mod relabel;
 mod request;
 mod slices;
 mod steps;
@@ -21,6 +26,7 @@ use crate::error::{Error, NoRow, Result, refuse};
 use crate::random::Random;
 use crate::table::Table;
 use crate::table::patience::Patience;
+pub use hindsight::{Hindsight, KnownEpisodes, Relabelled, Strategy};
 pub use lease::Lease;
 use reader::Reader;
 use request::nothing_stored;
@@ -70,8 +76,8 @@ impl Table {
     ) -> Result<Batch<'out>> {
         let slots = checked_slots(self, slots)?;
         let ring = self.ring()?.ok_or(Error::Index(NoRow::NoneWritten))?;
+        let mut random = Random::seed_from_u64(request.seed);
         let mut reader = Reader::new(ring, recipe, Request { size: slots.len(), ..request })?;
-        let mut random = Random::seed_from_u64(0);
         reader.patience = Patience::new(Duration::from_millis(20));
         reader.take(&slots, &[], &mut random)?;
         loop {
@@ -125,7 +131,8 @@ impl Table {
             slice_len: None,
             ..slices.clone()
         });
-        let probe = Recipe { order: Order::Uniform, slices: one, steps: recipe.steps.clone() };
+        let probe =
+            Recipe { order: Order::Uniform, slices: one, steps: recipe.steps.clone(), hindsight: None };
         let mut reader = Reader::new(ring, &probe, request)?;
         if needed > 1 {
             return Ok(reader.walk().epoch_units(len, recipe.strict()).nth(needed - 1).is_some());

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::collate::Collator;
 use super::gather::Gather;
 use super::ragged::Ragged;
+use super::relabel::Drawn;
 use super::request::{Batch, Collation, Order, Recipe, Request};
 use super::steps::Walk;
 use crate::buffer::afford;
@@ -204,11 +205,12 @@ impl<'a, 'out> Reader<'a, 'out> {
                 }
             },
         };
+        let Self { ring, recipe, ref rows, ref lengths, .. } = *self;
+        let relabelled = Drawn { ring, recipe, shape: &shape, rows, lengths }.relabel(&mut value, random)?;
         if let Some(slices) = &self.recipe.slices {
             let each_row = matches!(self.request.collation, Collation::Stacked | Collation::Rows);
             slices.write_flags(&mut value, &shape, &self.lengths, self.len, each_row)?;
         }
-        let ring = self.ring;
         let (mut generation, mut weight) = (None, None);
         let tree = ring.tree().filter(|_| matches!(self.recipe.order, Order::Prioritized));
         if tree.is_some() || self.request.generations {
@@ -239,6 +241,7 @@ impl<'a, 'out> Reader<'a, 'out> {
             generation,
             weight,
             lengths: std::mem::take(&mut self.lengths),
+            relabelled,
         }))
     }
 }

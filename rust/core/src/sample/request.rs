@@ -1,5 +1,6 @@
 //! What a draw asks for, and what it gives.
 
+use super::hindsight::{Hindsight, Relabelled};
 use super::slices::Slicing;
 use super::steps::Steps;
 use crate::buffer::{Buffer, afford};
@@ -27,6 +28,7 @@ pub struct Recipe {
     pub order: Order,
     pub slices: Option<Slicing>,
     pub steps: Steps,
+    pub hindsight: Option<Hindsight>,
 }
 
 impl Recipe {
@@ -108,6 +110,8 @@ pub struct Batch<'out> {
     pub weight: Option<Array<'static>>,
     /// How many real steps each slice has. Empty without slices.
     pub lengths: Vec<usize>,
+    /// With hindsight, the rows whose rewards the caller must compute.
+    pub relabelled: Option<Relabelled>,
 }
 
 pub(crate) fn no_row(slot: usize) -> Error {

@@ -11,6 +11,12 @@ pub enum Error {
     /// A slot that does not exist, or holds no row.
     #[error("{0}")]
     Index(NoRow),
+    /// A row lacks an entry that the call needs.
+    #[error("{0}")]
+    Key(String),
+    /// A function of the caller's has failed.
+    #[error("{0}")]
+    Caller(Box<dyn std::error::Error + Send + Sync>),
     /// The table holds nothing that this request could return. Later it may.
     #[error("{0}")]
     Empty(NothingToDraw),
@@ -51,6 +57,15 @@ pub enum NothingToDraw {
          Use shorter slices, or strict_length=False."
     )]
     ShortEpisodes { len: usize, longest: usize },
+    #[error(
+        "Every row is staler than max_staleness={max_staleness}: the newest has version {newest}, and \
+         consumer_version is {consumer_version}. Write newer rows, or pass wait=True to wait for them."
+    )]
+    Stale { newest: i64, consumer_version: i64, max_staleness: u64 },
+    #[error("staleness_weight_fn gives a weight of zero to every row within max_staleness.")]
+    Weightless,
+    #[error("No group has enough rows left for a batch. Write more, or pass wait=True to wait for them.")]
+    ShortGroups,
     #[error("Every row that could be drawn has probability zero. Use a positive eps.")]
     ZeroProbability,
     #[error("With drop_last an epoch must have at least {wanted} to draw, but it has {found}.")]

@@ -57,7 +57,8 @@ mod sync {
 pub use buffer::{Buffer, afford};
 pub use error::{Contention, Error, NoRow, NothingToDraw, Result};
 pub use sample::{Batch, Collation, Destination, FrameStacks, Lease, Order, Recipe, Request, Slicing, Steps};
-pub use sample::{Hindsight, KnownEpisodes, Relabelled, Strategy};
+pub use sample::{Choice, Freshness, Grouping, Selector, Strategy, Weigh};
+pub use sample::{GoalStrategy, Hindsight, KnownEpisodes, Relabelled};
 pub use table::{
     Compression, Episodes, FILE_NAME, FORMAT_VERSION, Field, LANES, Lane, MAX_CAPACITY, Priorities, Progress,
     Ranking, Reduction, SEATS, Settings, Summary, Table, Verdict, memory_file,

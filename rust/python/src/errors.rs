@@ -1,6 +1,6 @@
 //! The engine's errors as Python exceptions.
 
-use pyo3::exceptions::{PyIndexError, PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyIndexError, PyKeyError, PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use rlrs_core::Error;
 
@@ -22,6 +22,10 @@ pub fn exception(error: Error) -> PyErr {
     match error {
         Error::Refused(message) => PyValueError::new_err(message),
         Error::Index(why) => PyIndexError::new_err(why.to_string()),
+        Error::Key(message) => PyKeyError::new_err(message),
+        Error::Caller(error) => {
+            error.downcast().map_or_else(|other| PyRuntimeError::new_err(other.to_string()), |own| *own)
+        }
         Error::Empty(why) => NothingToSampleError::new_err(why.to_string()),
         Error::Busy(why) => PyRuntimeError::new_err(why.to_string()),
         Error::Damaged(message) => DamagedTableError::new_err(message),

@@ -5,7 +5,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyWeakrefReference;
 use rlrs_core::row::Value;
-use rlrs_core::{KnownEpisodes, Relabelled, Strategy};
+use rlrs_core::{GoalStrategy as Strategy, KnownEpisodes, Relabelled};
 
 use crate::build::Builder;
 use crate::errors::exception;

@@ -2,6 +2,7 @@
 
 mod build;
 mod capture;
+mod choice;
 mod codec;
 mod dlpack;
 mod errors;
@@ -11,6 +12,7 @@ mod options;
 mod owners;
 mod port;
 mod returns;
+mod selector;
 mod table;
 mod views;
 
@@ -28,8 +30,10 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<capture::Guards>()?;
     module.add_class::<capture::Program>()?;
     module.add_class::<capture::Tape>()?;
+    module.add_class::<choice::Choice>()?;
     module.add_class::<codec::Codec>()?;
     module.add_class::<port::Port>()?;
+    module.add_class::<selector::Selector>()?;
     module.add_class::<table::Lease>()?;
     module.add_class::<table::Table>()?;
     module.add_function(wrap_pyfunction!(capture::layouts, module)?)?;

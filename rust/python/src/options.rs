@@ -7,6 +7,8 @@ use pyo3::types::PyTuple;
 use rlrs_core::row::{Key, Path};
 use rlrs_core::{Episodes, Order, Recipe, Reduction, Steps, WriteOptions};
 
+use crate::selector::Selector;
+
 #[derive(FromPyObject)]
 enum GivenKey {
     Text(String),
@@ -153,6 +155,7 @@ pub struct Options {
     epochs: Option<Epochs>,
     priorities: Option<Prioritizing>,
     slices: Option<Slicing>,
+    selector: Option<Py<Selector>>,
     n_step: Option<(usize, f64)>,
     frame_stack: Vec<(KeyPath, usize)>,
     priority_key: Option<KeyPath>,
@@ -194,6 +197,7 @@ impl From<Options> for WriteOptions {
             recipe: Recipe {
                 order,
                 slices,
+                selector: given.selector.map(|selector| selector.get().0.clone()),
                 steps: Steps { n_step: given.n_step, frame_stack: stacks.into() },
                 hindsight: None,
             },

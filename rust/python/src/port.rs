@@ -103,6 +103,9 @@ impl Port {
         if let Some(weight) = batch.weight {
             info.set_item(intern!(py, "priority_weight"), builder.batch(weight)?)?;
         }
+        if let Some(staleness) = batch.staleness {
+            info.set_item(intern!(py, "staleness"), builder.batch(staleness)?)?;
+        }
         let value = rows(batch.value, batch.masks)?;
         Ok((value, info, (!batch.lengths.is_empty()).then_some(batch.lengths)))
     }

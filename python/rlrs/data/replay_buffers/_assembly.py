@@ -59,7 +59,8 @@ class Parts(NamedTuple):
             Feature.NUMPY: options.numpy,
             Feature.PREFETCHED_EPOCHS: prefetch and options.epochs,
         }
-        return (feature for feature, is_wanted in wanted.items() if is_wanted)
+        yield from (feature for feature, is_wanted in wanted.items() if is_wanted)
+        yield from self.chooser._needs()
 
     def agree(
         self, options: Options, steps: Steps, prefetch: int, notes: dict[str, Any], moves: bool

@@ -97,6 +97,8 @@ class Options:
     epochs: Epochs | None = None
     priorities: Prioritizing | None = None
     slices: Slicing | None = None
+    #: The extension's ``Selector``, which chooses rows by what they hold.
+    selector: Any = None
     #: The most steps in a return, and their discount.
     n_step: tuple[int, float] | None = None
     frame_stack: tuple[tuple[KeyPath, int], ...] = ()
@@ -197,6 +199,8 @@ class Feature(enum.Enum):
     STEPS = "n_step, store_once or frame_stack"
     COMPRESS = "compress"
     HINDSIGHT = "HERReplayBuffer"
+    SELECTION = "A PromptGroupSampler or StalenessAwareSampler"
+    RECENCY = "strategy='recency'"
     NDIM = "A storage with ndim over 1"
     NUMPY = "output='numpy'"
     OWN_PARTS = "A storage, writer or sampler with methods of your own"

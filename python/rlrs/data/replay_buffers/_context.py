@@ -19,6 +19,8 @@ UPDATE: ContextVar[tuple[Any, Any]] = ContextVar("update", default=(None, None))
 ONLY_CHECKING = ContextVar("only_checking", default=False)
 #: While an ensemble draws, where its members take their seeds from.
 LENT_SEEDS: ContextVar[Callable[[], int] | None] = ContextVar("lent_seeds", default=None)
+#: Collects the extension's ``Choice`` of each ``super().sample`` that a sampler of the user's calls.
+CHOICES: ContextVar[list[Any] | None] = ContextVar("choices", default=None)
 
 
 class holding:

@@ -20,11 +20,13 @@ import torch
 from rlrs._core import (  # noqa: F401
     FILE_NAME,
     MAX_BATCH,
+    Choice,
     DamagedTableError,
     Lease,
     NeedsRows,
     NothingToSampleError,
     Port,
+    Selector,
     Table,
 )
 from rlrs.data.replay_buffers import _objects

@@ -27,7 +27,7 @@ from rlrs.data.replay_buffers._calls import (
     carried_priorities,
     follow,
 )
-from rlrs.data.replay_buffers._context import ANY_ROW, UPDATE, holding, overrides
+from rlrs.data.replay_buffers._context import ANY_ROW, CHOICES, UPDATE, holding, overrides
 from rlrs.data.replay_buffers._engine import Collator, EngineBackend, NothingToSampleError
 from rlrs.data.replay_buffers._indexing import (
     as_numbers,
@@ -71,10 +71,10 @@ def has_own_methods(storage: Storage, writer: Writer, sampler: Sampler) -> bool:
 
 def lacks(storage: Storage, writer: Writer) -> dict[Feature, str]:
     """What these parts rule out, beyond what their table lacks."""
-    linked = Feature.SLICES, Feature.STEPS, Feature.HINDSIGHT, Feature.NDIM
+    linked = Feature.SLICES, Feature.STEPS, Feature.HINDSIGHT, Feature.NDIM, Feature.RECENCY
     if keeps_own_rows(storage):
         way_out = "needs rows in a table. Subclass one of rlrs's storages, and leave __len__ as it is."
-        return dict.fromkeys((*linked, Feature.NUMPY, Feature.COMPRESS), way_out)
+        return dict.fromkeys((*linked, Feature.NUMPY, Feature.COMPRESS, Feature.SELECTION), way_out)
     return {} if isinstance(writer, RoundRobinWriter) else dict.fromkeys(linked, PLACED)
 
 
@@ -252,10 +252,13 @@ class PythonBackend(EngineBackend):
                 )
             index = None
             try:
-                chosen, info = self._sampler.sample(self._storage, size)
+                with holding(CHOICES, []) as choices:
+                    chosen, info = self._sampler.sample(self._storage, size)
                 chosen = chosen[0] if isinstance(chosen, tuple) and len(chosen) == 1 else chosen
                 index = torch.as_tensor(chosen).reshape(-1)
                 rows, found, _ = self.port.read(index, False, True, layout, out, seed=seed)
+                if not all(choice.holds(index.tolist()) for choice in choices):
+                    raise IndexError("Rows are overwritten before they can be read. Use a larger table.")
                 break
             except (IndexError, RuntimeError, ValueError) as error:
                 if self.table.origin() != origin:

@@ -14,6 +14,8 @@ mod ragged;
 mod reader;
 mod relabel;
 mod request;
+mod selected;
+mod selector;
 mod slices;
 mod steps;
 
@@ -26,12 +28,14 @@ use crate::error::{Error, NoRow, Result, refuse};
 use crate::random::Random;
 use crate::table::Table;
 use crate::table::patience::Patience;
-pub use hindsight::{Hindsight, KnownEpisodes, Relabelled, Strategy};
+pub use hindsight::{Hindsight, KnownEpisodes, Relabelled, Strategy as GoalStrategy};
 pub use lease::Lease;
 use reader::Reader;
 use request::nothing_stored;
 pub use request::{Batch, Collation, Destination, Order, Recipe, Request};
 pub(crate) use request::{checked_slots, no_row};
+pub use selected::Choice;
+pub use selector::{Freshness, Grouping, Selector, Strategy, Weigh};
 pub use slices::Slicing;
 use steps::Walk;
 pub use steps::{FrameStacks, Steps};
@@ -46,6 +50,9 @@ impl Table {
         let ring = self.ring()?.ok_or_else(nothing_stored)?;
         let mut random = Random::seed_from_u64(request.seed);
         let mut reader = Reader::new(ring, recipe, request)?;
+        if let Some(selector) = &recipe.selector {
+            return selected::batch(selector, reader, &mut random).map(Some);
+        }
         loop {
             match recipe.order {
                 Order::Uniform => draw::fill(&mut reader, None, &mut random)?,
@@ -116,6 +123,9 @@ impl Table {
     /// Whether `sample` has something to draw now.
     pub fn can_sample(&self, recipe: &Recipe, size: usize) -> Result<bool> {
         let Some(ring) = self.ring()? else { return Ok(false) };
+        if let Some(selector) = &recipe.selector {
+            return selected::has_batch(selector, ring, recipe, size);
+        }
         let (units, len) = recipe.slices.as_ref().map_or(Ok((size, 1)), |slices| slices.shape(size))?;
         let needed = if matches!(recipe.order, Order::Epoch { drop_last: true, .. }) { units } else { 1 };
         let tree = ring.tree().filter(|_| matches!(recipe.order, Order::Prioritized));
@@ -131,8 +141,7 @@ impl Table {
             slice_len: None,
             ..slices.clone()
         });
-        let probe =
-            Recipe { order: Order::Uniform, slices: one, steps: recipe.steps.clone(), hindsight: None };
+        let probe = Recipe { order: Order::Uniform, slices: one, hindsight: None, ..recipe.clone() };
         let mut reader = Reader::new(ring, &probe, request)?;
         if needed > 1 {
             return Ok(reader.walk().epoch_units(len, recipe.strict()).nth(needed - 1).is_some());

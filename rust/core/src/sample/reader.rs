@@ -151,6 +151,16 @@ impl<'a, 'out> Reader<'a, 'out> {
         Ok(())
     }
 
+    /// Adds all of these single rows, or none if one is no longer as it was seen.
+    pub fn take_exactly(&mut self, rows: &[Pick]) -> Result<bool> {
+        let start = self.rows.len();
+        rows.iter().take(BLOCK).for_each(|row| self.ring.prefetch(row.slot));
+        self.rows.extend(rows);
+        let whole = self.copy(start)?;
+        self.chosen.extend(self.rows[start..].iter().map(|row| row.slot as u32));
+        Ok(whole)
+    }
+
     fn take_one(&mut self, slot: usize, random: &mut Random) -> Result<bool> {
         let start = self.rows.len();
         loop {
@@ -240,6 +250,7 @@ impl<'a, 'out> Reader<'a, 'out> {
             index,
             generation,
             weight,
+            staleness: None,
             lengths: std::mem::take(&mut self.lengths),
             relabelled,
         }))

@@ -1,6 +1,9 @@
 //! What a draw asks for, and what it gives.
 
+use std::sync::Arc;
+
 use super::hindsight::{Hindsight, Relabelled};
+use super::selector::Selector;
 use super::slices::Slicing;
 use super::steps::Steps;
 use crate::buffer::{Buffer, afford};
@@ -29,6 +32,8 @@ pub struct Recipe {
     pub slices: Option<Slicing>,
     pub steps: Steps,
     pub hindsight: Option<Hindsight>,
+    /// Chooses the rows by what they hold, in place of `order`.
+    pub selector: Option<Arc<Selector>>,
 }
 
 impl Recipe {
@@ -108,6 +113,8 @@ pub struct Batch<'out> {
     /// These two come with a draw by priority.
     pub generation: Option<Array<'static>>,
     pub weight: Option<Array<'static>>,
+    /// This comes with a draw by staleness.
+    pub staleness: Option<Array<'static>>,
     /// How many real steps each slice has. Empty without slices.
     pub lengths: Vec<usize>,
     /// With hindsight, the rows whose rewards the caller must compute.

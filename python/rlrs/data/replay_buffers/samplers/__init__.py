@@ -6,6 +6,7 @@ from rlrs.data.replay_buffers.samplers._rows import (
     RandomSampler,
     SamplerWithoutReplacement,
 )
+from rlrs.data.replay_buffers.samplers._selecting import PromptGroupSampler, StalenessAwareSampler
 from rlrs.data.replay_buffers.samplers._slices import (
     PrioritizedSliceSampler,
     SliceSampler,
@@ -15,9 +16,11 @@ from rlrs.data.replay_buffers.samplers._slices import (
 __all__ = [
     "PrioritizedSampler",
     "PrioritizedSliceSampler",
+    "PromptGroupSampler",
     "RandomSampler",
     "Sampler",
     "SamplerWithoutReplacement",
     "SliceSampler",
     "SliceSamplerWithoutReplacement",
+    "StalenessAwareSampler",
 ]

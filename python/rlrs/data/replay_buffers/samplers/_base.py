@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 
 from rlrs._arguments import positive
-from rlrs.data.replay_buffers._backend import Backend, Epoch, Options
+from rlrs.data.replay_buffers._backend import Backend, Epoch, Feature, Options
 from rlrs.data.replay_buffers._batches import slice_flags, slice_marks
 from rlrs.data.replay_buffers._context import overrides
 from rlrs.data.replay_buffers._engine import MAX_BATCH
@@ -72,6 +73,13 @@ class EngineSampler(Sampler):
     def _options(self, options: Options) -> Options:
         """With its own way of drawing."""
         return options
+
+    def _needs(self) -> Iterator[Feature]:
+        """What it needs of a backend, beyond what its options show."""
+        return iter(())
+
+    def _terms(self) -> Any:
+        """What a user may change between draws, after which a batch that was drawn ahead would be wrong."""
 
     def _links(self) -> dict[str, Any] | None:
         """The keys by which it needs rows linked, if it does."""

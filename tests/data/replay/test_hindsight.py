@@ -5,10 +5,12 @@ import gc
 import multiprocessing
 import pickle
 import random
+import runpy
 import signal
 import time
 import weakref
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -510,3 +512,10 @@ def test_parts_that_cannot_give_true_goals_are_refused():
         buffer(storage=Own(5))
     with pytest.raises(NotImplementedError, match="HERReplayBuffer gives a slice one goal"):
         buffer(sampler=Slices(slice_len=2))
+
+
+def test_the_example_learns_with_hindsight_and_not_without():
+    main = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "hindsight.py"))["main"]
+    with torch.random.fork_rng():
+        (learnt,), (plain,) = (main(["--frames=6400", flag]) for flag in ("--hindsight", "--no-hindsight"))
+    assert learnt > 0.2 > 0.05 > plain

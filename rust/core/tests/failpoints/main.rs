@@ -267,6 +267,12 @@ fn a_kill_or_a_stop_at_any_step_breaks_no_promise() {
     for kind in Kind::ALL {
         let (mut strikes, mut on_held_slots) = (0, 0);
         for (job, batches) in JOBS {
+            // The others do nothing with compressed values that these do not.
+            if kind == Kind::Compressed
+                && !matches!((job, batches), (Job::Append(_), 12) | (Job::Rewrite, _) | (Job::Restore, 2))
+            {
+                continue;
+            }
             let mut passes = BTreeMap::<String, usize>::new();
             let scene = Scene::new(kind, job, batches);
             let unharmed = Victim::start(kind, job, scene.directory.path(), &points, None);

@@ -1,11 +1,12 @@
-//! Rows that check themselves, and the three kinds of table that hold them.
+//! Rows that check themselves, and the kinds of table that hold them.
 
 use std::borrow::Cow;
 use std::path::Path as Directory;
 use std::sync::Arc;
 
 use rlrs_core::row::{Container, DType, Flat, Kind as Leaf, Path, Value};
-use rlrs_core::{Episodes, Origin, Settings, Table, WriteOptions, Writer};
+use rlrs_core::{Compression, Episodes, Origin, Settings, Table, WriteOptions, Writer};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub const CAPACITY: u64 = 96;
 /// More than a writer takes slots for at once.
@@ -19,6 +20,7 @@ pub enum Kind {
     Fixed,
     Heterogeneous,
     StoreOnce,
+    Compressed,
 }
 
 /// Who writes a row. Its id is this plus its step.
@@ -39,10 +41,16 @@ fn pattern(seed: u64, words: u64) -> Vec<u8> {
     seed.wrapping_mul(0x9E37_79B9_7F4A_7C15).to_le_bytes().repeat(words as usize)
 }
 
+/// Noise, of which half is the same in every frame: a key frame serves many writes, and is soon in a full segment.
+fn scene(seed: u64) -> Vec<u8> {
+    let word = |at: u64| xxh3_64_with_seed(&at.to_le_bytes(), if at < 512 { 0 } else { seed });
+    (0..1024).map(|at| word(at).to_le_bytes()).collect::<Vec<_>>().into_flattened()
+}
+
 const PATHS: [&[&str]; 5] = [&["id"], &["body"], &["frame"], &["next", "frame"], &["next", "done"]];
 
 impl Kind {
-    pub const ALL: [Self; 3] = [Self::Fixed, Self::Heterogeneous, Self::StoreOnce];
+    pub const ALL: [Self; 4] = [Self::Fixed, Self::Heterogeneous, Self::StoreOnce, Self::Compressed];
 
     pub fn create(self, directory: &Directory) -> Arc<Table> {
         let episodes = Episodes {
@@ -57,6 +65,10 @@ impl Kind {
                 Settings { heterogeneous: true, max_bytes: Some(MAX_BYTES), ..Settings::default() }
             }
             Self::StoreOnce => Settings { episodes: Some(episodes), ..Settings::default() },
+            Self::Compressed => {
+                let compress = Some(Compression { keys: episodes.store_once, level: 1 });
+                Settings { compress, ..Settings::default() }
+            }
         };
         let table = Table::in_directory(CAPACITY, settings, directory, false).unwrap();
         table.prioritize(1.0, 0.0).unwrap();
@@ -66,12 +78,15 @@ impl Kind {
     /// The bytes at each of `PATHS`. A rewrite changes the version, which the id's leaf and the body show.
     fn leaves(self, id: u64, version: u64) -> [Vec<u8>; 5] {
         let body = if self == Self::Heterogeneous { 250 + id % 5 * 250 + 40 * version } else { 70 };
-        let frame = if self == Self::StoreOnce { 600 } else { 2 };
+        let frame = |seed| match self {
+            Self::Compressed => scene(seed),
+            _ => pattern(seed, if self == Self::StoreOnce { 600 } else { 2 }),
+        };
         [
             [id, version].map(u64::to_le_bytes).concat(),
             pattern(2 * id + version, body),
-            pattern(id, frame),
-            pattern(if ends_episode(id) { !id } else { id + 1 }, frame),
+            frame(id),
+            frame(if ends_episode(id) { !id } else { id + 1 }),
             vec![u8::from(ends_episode(id))],
         ]
     }

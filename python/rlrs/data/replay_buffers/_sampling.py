@@ -27,6 +27,7 @@ class Drawer:
     _ahead: Prefetcher | None = None
     _prefetcher: Prefetcher | None = None
     _passes = 0
+    _terms: Any = None
 
     def connect(
         self, delivery: Delivery, sampler: EngineSampler, gate: Gate, seeds: Seeds, depth: int
@@ -49,6 +50,9 @@ class Drawer:
 
     def fetch(self, size: int, layout: Layout | None, out: Any) -> Any:
         if self._prefetcher and size == self._backend.options.batch_size and layout is None and out is None:
+            if (terms := self._sampler._terms()) != self._terms:
+                self._terms = terms
+                self.discard(redraw=True)
             return self._prefetcher.take(functools.partial(self._draw, size), self._seeds)
         return self._draw(size, self._seeds.next(), None, layout, out)
 

@@ -5,6 +5,7 @@
 
 mod promises;
 mod rows;
+mod scenario;
 mod victim;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,9 +15,15 @@ use std::path::Path;
 use promises::{Rows, check_at_rest, check_draws, check_in_flight, held_slots};
 use rlrs_core::{FILE_NAME, Table, Writer};
 use rows::{BATCH, CAPACITY, EARLIER_VICTIM, Kind, MAX_BYTES, PARENT, SAVED, VICTIM, writer};
+use scenario::Scenario;
 use serde_json::Value::Null;
 use tempfile::TempDir;
 use victim::{CHANGED, DONE, Job, Strike, Victim};
+
+/// The features that bring their own tables and checks.
+const SCENARIOS: &[Scenario] = &[
+    // One on each line.
+];
 
 /// Each job, and how many batches the table has before it: none, part of a lap, or more than a lap.
 const JOBS: [(Job, u64); 11] = [
@@ -69,8 +76,7 @@ struct Scene {
 
 impl Scene {
     fn new(kind: Kind, job: Job, batches: u64) -> Self {
-        // In memory where it can be, since every save syncs.
-        let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let directory = scenario::scratch();
         let own = Some(writer(kind.create(&directory.path().join("table"))));
         let mut scene = Self { kind, job, directory, writer: own, next: PARENT, acknowledged: Vec::new() };
         scene.write(batches);
@@ -264,7 +270,15 @@ fn a_kill_or_a_stop_at_any_step_breaks_no_promise() {
     let mut unreached: BTreeSet<_> = points.iter().cloned().collect();
     assert!(unreached.len() == points.len() && !points.is_empty(), "each point needs a name of its own");
     let mut failures = Vec::new();
-    for kind in Kind::ALL {
+    let only = std::env::var("RLRS_SCENARIO").ok();
+    for (number, each) in SCENARIOS.iter().enumerate() {
+        if only.as_ref().is_none_or(|name| name == each.name) {
+            let reached = scenario::run(number, each, &points, &mut failures);
+            println!("{}: {} points in {} cases", each.name, reached.len(), each.cases);
+            unreached.retain(|point| !reached.contains(point));
+        }
+    }
+    for kind in Kind::ALL.into_iter().filter(|_| only.is_none()) {
         let (mut strikes, mut on_held_slots) = (0, 0);
         for (job, batches) in JOBS {
             // The others do nothing with compressed values that these do not.
@@ -303,5 +317,5 @@ fn a_kill_or_a_stop_at_any_step_breaks_no_promise() {
         assert!(on_held_slots >= 10);
     }
     assert!(failures.is_empty(), "{} strikes broke a promise", failures.len());
-    assert!(unreached.is_empty(), "no job reaches {unreached:?}");
+    assert!(unreached.is_empty() || only.is_some(), "no job reaches {unreached:?}");
 }

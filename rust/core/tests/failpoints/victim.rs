@@ -43,9 +43,16 @@ pub struct Strike {
 }
 
 #[derive(Serialize, Deserialize)]
+pub enum Task {
+    /// On the table of this `Kind`.
+    Job(usize, Job),
+    /// Its place in `SCENARIOS`, and its case.
+    Scenario(usize, usize),
+}
+
+#[derive(Serialize, Deserialize)]
 struct Orders {
-    kind: usize,
-    job: Job,
+    task: Task,
     directory: PathBuf,
     /// Without a strike, it logs each of these points that it passes.
     points: Vec<String>,
@@ -60,10 +67,13 @@ pub struct Victim {
 
 impl Victim {
     pub fn start(kind: Kind, job: Job, directory: &Path, points: &[String], strike: Option<Strike>) -> Self {
+        Self::of(Task::Job(kind as usize, job), directory, points, strike)
+    }
+
+    pub fn of(task: Task, directory: &Path, points: &[String], strike: Option<Strike>) -> Self {
         let log = directory.join("log");
         File::create(&log).unwrap();
-        let orders =
-            Orders { kind: kind as usize, job, directory: directory.into(), points: points.into(), strike };
+        let orders = Orders { task, directory: directory.into(), points: points.into(), strike };
         let child = Command::new(std::env::current_exe().unwrap())
             .args(["--exact", "victim::run", "--ignored", "--nocapture"])
             .env("RLRS_VICTIM", serde_json::to_string(&orders).unwrap())
@@ -106,8 +116,8 @@ impl Drop for Victim {
 #[ignore = "the body of a child process"]
 fn run() {
     let Ok(orders) = std::env::var("RLRS_VICTIM") else { return };
-    let Orders { kind, job, directory, points, strike } = serde_json::from_str(&orders).unwrap();
-    let (kind, path) = (Kind::ALL[kind], directory.join("log"));
+    let Orders { task, directory, points, strike } = serde_json::from_str(&orders).unwrap();
+    let path = directory.join("log");
     let log = move |line: &str| {
         let mut file = File::options().append(true).open(&path).unwrap();
         file.write_all(format!("{line}\n").as_bytes()).unwrap();
@@ -127,6 +137,13 @@ fn run() {
         fail::cfg_callback(point, strike).unwrap();
     }
 
+    match task {
+        Task::Job(kind, job) => work(Kind::ALL[kind], job, &directory, log),
+        Task::Scenario(number, case) => (crate::SCENARIOS[number].act)(case, &directory, &|| log(DONE)),
+    }
+}
+
+fn work(kind: Kind, job: Job, directory: &Path, log: impl Fn(&str)) {
     let writer = writer(Table::open(&directory.join("table"), true).unwrap().0);
     let (table, saved) = (writer.table(), directory.join("saved"));
     let slots: Vec<_> = CHANGED.map(|slot| slot as i64).collect();

@@ -79,16 +79,23 @@ def copy_weights(into, weights):
         destination.copy_(weight)
 
 
-def ragged_row(step):
-    """What the loss needs of a step, without padding."""
+def ragged_row(step, *keys):
+    """A step's prompt, response and reward, without padding, and its entries at ``keys``."""
     asked, answered = step["attention_mask"], step["attention_mask_response"]
     return TensorDict(
         tokens=step["tokens"][asked],
         tokens_response=step["tokens_response"][answered],
         log_probs=step["log_probs"][answered],
-        advantage=step["advantage"],
         reward=step["next", "reward"],
+        **{key: step[key] for key in keys},
     )
+
+
+def update(loss, optimizer, weights, batch):
+    optimizer.zero_grad()
+    loss(batch)["loss_objective"].backward()
+    torch.nn.utils.clip_grad_norm_(weights, 1.0)
+    optimizer.step()
 
 
 def act(settings, table, published):
@@ -100,11 +107,11 @@ def act(settings, table, published):
         steps = env.step(policy(env.reset()))
         rewards = steps["next", "reward"].reshape(settings.prompts, settings.group)
         steps["advantage"] = group_relative_advantage(rewards).flatten()
-        table.extend(lazy_stack([ragged_row(step) for step in steps.unbind(0)]), timeout=300)
+        table.extend(lazy_stack([ragged_row(step, "advantage") for step in steps.unbind(0)]), timeout=300)
 
 
 def learn(settings):
-    """Yield the step, the seconds so far and the batch's mean reward, after each update."""
+    """Yield the step, the seconds so far and the batch, after each update."""
     size = settings.prompts * settings.group
     table = TensorDictReplayBuffer(
         storage=LazyStackStorage(2 * size),
@@ -120,24 +127,23 @@ def learn(settings):
     try:
         for step in range(1, settings.steps + 1):
             batch = table.sample(layout="padded", wait=True, timeout=300)
-            optimizer.zero_grad()
-            loss(batch)["loss_objective"].backward()
-            torch.nn.utils.clip_grad_norm_(weights, 1.0)
-            optimizer.step()
+            update(loss, optimizer, weights, batch)
             copy_weights(published, weights)
-            yield step, round(time.monotonic() - start, 1), batch["reward"].mean().item()
+            yield step, round(time.monotonic() - start, 1), batch
     finally:
         actor.terminate()
         actor.join()
 
 
-def main(settings):
-    settings.out.mkdir(parents=True, exist_ok=True)
+def record(updates, path):
+    """Print each update's mean reward, and write the curve to ``path`` as CSV and PNG."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     rewards = []
-    with open(settings.out / "grpo.csv", "w", newline="") as file:
+    with open(path.with_suffix(".csv"), "w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["step", "seconds", "mean_reward"])
-        for step, seconds, mean in learn(settings):
+        for step, seconds, batch in updates:
+            mean = batch["reward"].mean().item()
             writer.writerow([step, seconds, mean])
             rewards.append(mean)
             print(f"step {step:4}  {seconds:6.1f} s  mean reward {mean:.2f}", flush=True)
@@ -145,8 +151,9 @@ def main(settings):
     axes = figure.subplots()
     axes.plot(range(1, len(rewards) + 1), rewards)
     axes.set(xlabel="update", ylabel="numbers in a response", title="GRPO on distilgpt2: mean reward")
-    figure.savefig(settings.out / "grpo.png", dpi=120)
+    figure.savefig(path.with_suffix(".png"), dpi=120)
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Settings))
+    settings = tyro.cli(Settings)
+    record(learn(settings), settings.out / "grpo")

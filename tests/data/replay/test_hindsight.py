@@ -1,7 +1,9 @@
 """Hindsight. An achieved goal here is ``[episode, step]``, so each new goal shows which row it came from."""
 
+import contextlib
 import copy
 import gc
+import json
 import multiprocessing
 import pickle
 import random
@@ -20,6 +22,7 @@ from tensordict import TensorDict
 import rlrs
 from rlrs import data
 from rlrs.data import HERReplayBuffer, HindsightStrategy, LazyTensorStorage
+from tests.data.replay.damage import patch
 from tests.data.replay.rows import Child, in_child
 
 STRATEGIES = ["future", "final", "episode", "random"]
@@ -307,6 +310,54 @@ def test_a_batch_is_relabelled_in_out(sampler):
     torch.manual_seed(0)
     assert (rb.sample(40, out=out) == expected).all()
     assert (len(pairs(out)), out["next", "reward"].data_ptr()) == (32, memory)
+
+
+@pytest.mark.parametrize("kind", [LazyTensorStorage, data.ListStorage])
+def test_compressed_goals_are_read_and_replaced(kind):
+    once = {"store_once": ["achieved_goal"]} if kind is LazyTensorStorage else {}
+    keys = ["achieved_goal", "desired_goal"]
+    rb = buffer([5, 4, 6], storage=kind(12), compress=keys, achieved_goal_key=ARRIVED, **once)
+    arrived = {(*rest, goal + 1) for *rest, goal in allowed(stored(rb), "future")}
+    assert set(pairs(rb.sample(3000))) == arrived
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        lambda: data.PromptGroupSampler(num_groups=1, group_key="number"),
+        lambda: data.StalenessAwareSampler(version_key="number"),
+    ],
+    ids=["groups", "staleness"],
+)
+def test_rows_that_are_chosen_by_their_entries_are_relabelled(sampler):
+    rb = buffer(sampler=sampler, her_ratio=0.5, strategy="final")
+    rb.extend(episode(0, 4, number=torch.zeros(4, dtype=torch.int64)))
+    assert [goal for *_, goal in pairs(rb.sample(4))] == [3, 3]
+
+
+def test_a_member_of_an_ensemble_relabels_its_own_rows():
+    members = buffer([4], her_ratio=1), buffer([4], her_ratio=0)
+    batch = data.ReplayBufferEnsemble(*members, sample_from_all=True).sample(20)
+    assert [len(pairs(part)) for part in batch.reshape(2, 10)] == [10, 0]
+
+
+def test_damaged_links_give_an_error_or_some_stored_goal(tmp_path):
+    rb = buffer([5, 6, 4], storage=data.LazyMemmapStorage(12, scratch_dir=tmp_path), strategy="episode")
+    goals, chance, file = set(stored(rb)), random.Random(0), tmp_path / "table.rlrs"
+    whole = file.read_bytes()
+    start = whole.rindex(b'{"settings"')
+    layout = json.JSONDecoder().raw_decode(whole[start:].decode("latin-1"))[0]["layout"]
+    body = -(-whole.index(b"\0", start) // 4096) * 4096
+    found = set()
+    for _ in range(100):
+        place = body + chance.randrange(12) * layout["stride"] + chance.choice([8, layout["check"] + 4])
+        patch(tmp_path, place, chance.choice([0, 1, 2, 3, 11, 2**31, 2**32 - 1]).to_bytes(4, "little"))
+        with contextlib.suppress(data.DamagedTableError, data.NothingToSampleError):
+            found.update(pairs(rlrs.open(tmp_path, reward_fn=reward).sample(50)))
+        if chance.random() < 0.2:
+            patch(tmp_path, body, whole[body:])
+    assert {pair[2:] for pair in found} == goals
+    assert any(name != own for name, _, own, _ in found), "no link was damaged"
 
 
 def test_transforms_see_the_new_goal_and_reward():

@@ -151,10 +151,11 @@ impl<'a> Goals<'a> {
     fn place(&self, value: &Copied, place: &mut Place, frames: usize, [from, to]: [&Path; 2]) -> Result<()> {
         let (dims, bytes) = (&self.dims[value.dims.clone()], &self.bytes[value.bytes.clone()]);
         let (given, held) = (dims.iter().map(|&size| size as usize), place.shape.iter().copied());
-        let is_alike =
-            given.clone().rev().filter(|&size| size != 1).zip(held.rev().filter(|&size| size != 1));
-        let width = given.product::<usize>() * place.dtype.size();
-        if width * frames != place.bytes.len() || is_alike.into_iter().any(|(given, held)| given != held) {
+        let width = given.clone().product::<usize>() * place.dtype.size();
+        let counts = |size: &usize| *size != 1;
+        let is_alike = given.clone().eq(held.clone())
+            || given.rev().filter(counts).zip(held.rev().filter(counts)).all(|(given, held)| given == held);
+        if width * frames != place.bytes.len() || !is_alike {
             refuse!(
                 "Cannot make {from}, of shape {dims:?}, the goal at {to}, which has shape {:?} in the batch. \
                  The two must have one shape.",

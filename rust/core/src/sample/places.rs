@@ -1,5 +1,6 @@
-//! Where one entry of each row is in a finished batch, whatever its layout, so that it can be changed there.
+//! The rows of a finished batch: where one entry of each is, whatever the layout, and copies of some of them.
 
+use crate::error::Result;
 use crate::row::{Array, DType, Key, Value};
 
 pub(super) struct Place<'v> {
@@ -59,4 +60,41 @@ fn split<'v>(
 ) {
     let (dtype, shape, mut rest) = (array.dtype, &array.shape[batch_dims..], &mut array.data[..]);
     found.extend(widths.map(|width| Some(Place { dtype, shape, bytes: rest.split_off_mut(..width)? })));
+}
+
+/// A flat copy of these `rows` of a batch of fixed fields, which has `batch_dims` dimensions.
+pub(super) fn select(value: &Value, batch_dims: usize, rows: &[usize]) -> Result<Value<'static>> {
+    let flat = |shape: &[usize]| [&[rows.len()], &shape[batch_dims..]].concat();
+    Ok(match value {
+        Value::Leaf(kind, array) => {
+            let mut copy = Array::new(array.dtype, flat(&array.shape))?;
+            let width = copy.data.len() / rows.len();
+            // With a constant width each copy is one move.
+            let mut each = |width: usize| {
+                for (row, into) in rows.iter().zip(copy.data.chunks_exact_mut(width)) {
+                    into.copy_from_slice(&array.data[row * width..][..width]);
+                }
+            };
+            match width {
+                0 => {}
+                1 => each(1),
+                4 => each(4),
+                width => each(width),
+            }
+            Value::Leaf(*kind, copy)
+        }
+        Value::Branch { container, batch_size, names, entries } => {
+            let copy = |(key, entry): &(Key, Value)| Ok((key.clone(), select(entry, batch_dims, rows)?));
+            let entries = entries.iter().map(copy).collect::<Result<_>>()?;
+            Value::Branch {
+                container: *container,
+                batch_size: flat(batch_size),
+                names: names.clone(),
+                entries,
+            }
+        }
+        Value::Named(name, inner) => Value::Named(name.clone(), select(inner, batch_dims, rows)?.into()),
+        // Only heterogeneous rows are jagged or listed.
+        Value::None | Value::Jagged { .. } | Value::Rows(_) => Value::None,
+    })
 }

@@ -1,7 +1,7 @@
 //! Giving some units of a drawn batch a goal that was really achieved.
 //!
-//! Writers go on meanwhile. A unit is relabelled whole or not at all: one that has been overwritten or changed
-//! since it was drawn keeps its own goal and reward, which are true of it too.
+//! Writers go on meanwhile. A unit is relabelled whole or not at all: one whose rows can no longer be found
+//! as they were drawn keeps its own goal and reward, which are true of it too.
 
 use std::ops::Range;
 
@@ -12,6 +12,7 @@ use super::episode_index::{Episodes, Step};
 use super::gather::Gather;
 use super::goals::Goals;
 use super::hindsight::{Hindsight, Relabelled, Rewards, Strategy};
+use super::places::select;
 use super::ragged::Ragged;
 use super::request::{Collation, Recipe};
 use super::steps::{Context, Steps, Walk};
@@ -76,11 +77,24 @@ impl Drawn<'_> {
                 self.plan(&units, Some(index.current(self.ring)?), &mut goals, random)?
             }
         };
-        let single = Steps { n_step: None, ..self.recipe.steps.clone() };
-        let Some(mut steps) = plan.gather(self.ring, &single)? else { return Ok(None) };
-        let of_steps = plan.rows.iter().flat_map(|row| std::iter::repeat_n(row.goal, row.window));
-        goals.write(&mut steps, &[plan.steps.len()], &single, of_steps.enumerate())?;
-        goals.write(batch, self.shape, &single, plan.rows.iter().map(|row| (row.position, row.goal)))?;
+        let (steps, mut gathered) = (&self.recipe.steps, None);
+        // Rows of fixed fields that are single steps are copied from the batch, and not read or unpacked again.
+        if steps.n_step.is_some() || self.ring.body.schema.settings.heterogeneous {
+            let Some(mut single) = plan.gather(self.ring, &Steps { n_step: None, ..steps.clone() })? else {
+                return Ok(None);
+            };
+            let of_steps = plan.rows.iter().flat_map(|row| std::iter::repeat_n(row.goal, row.window));
+            goals.write(&mut single, &[plan.steps.len()], steps, of_steps.enumerate())?;
+            gathered = Some(single);
+        }
+        goals.write(batch, self.shape, steps, plan.rows.iter().map(|row| (row.position, row.goal)))?;
+        let steps = match gathered {
+            Some(single) => single,
+            None if plan.rows.is_empty() => return Ok(None),
+            None => {
+                select(batch, self.shape.len(), &Vec::from_iter(plan.rows.iter().map(|row| row.position)))?
+            }
+        };
         let rewards = Rewards {
             key: hindsight.reward_key.clone(),
             batch: self.shape.to_vec(),

@@ -60,7 +60,7 @@ pub use sample::{Batch, Collation, Destination, FrameStacks, Lease, Order, Recip
 pub use sample::{Choice, Freshness, Grouping, Selector, Strategy, Weigh};
 pub use sample::{GoalStrategy, Hindsight, KnownEpisodes, Relabelled};
 pub use table::{
-    Compression, Episodes, FILE_NAME, FORMAT_VERSION, Field, LANES, Lane, MAX_CAPACITY, Priorities, Progress,
-    Ranking, Reduction, SEATS, Settings, Summary, Table, Verdict, memory_file,
+    Compression, Episodes, FILE_NAME, FORMAT_VERSION, Field, Grid, LANES, Lane, MAX_CAPACITY, Priorities,
+    Progress, Ranking, Reduction, SEATS, Settings, Summary, Table, Verdict, memory_file,
 };
-pub use write::{Origin, WriteOptions, Writer};
+pub use write::{LEFT_OUT, Origin, Outcome, Versioning, WriteOptions, Writer};

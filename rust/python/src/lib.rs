@@ -7,6 +7,7 @@ mod codec;
 mod dlpack;
 mod errors;
 mod flatten;
+mod grid;
 mod hindsight;
 mod options;
 mod owners;
@@ -32,6 +33,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<capture::Tape>()?;
     module.add_class::<choice::Choice>()?;
     module.add_class::<codec::Codec>()?;
+    module.add_class::<grid::Grid>()?;
     module.add_class::<port::Port>()?;
     module.add_class::<selector::Selector>()?;
     module.add_class::<table::Lease>()?;

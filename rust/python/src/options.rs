@@ -3,7 +3,7 @@
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 use rlrs_core::row::{Key, Path};
 use rlrs_core::{Episodes, Order, Recipe, Reduction, Steps, WriteOptions};
 
@@ -46,7 +46,7 @@ struct Links {
 }
 
 /// The fields of `Links`, in order.
-pub fn links_tuple<'py>(py: Python<'py>, links: &Episodes) -> PyResult<Bound<'py, PyTuple>> {
+fn links_tuple<'py>(py: Python<'py>, links: &Episodes) -> PyResult<Bound<'py, PyTuple>> {
     let all = |paths: &[Path]| {
         PyTuple::new(py, paths.iter().map(|path| path_tuple(py, path)).collect::<PyResult<Vec<_>>>()?)
     };
@@ -64,13 +64,13 @@ struct Compression {
 }
 
 /// The fields of `Compression`, in order.
-pub fn compression_tuple<'py>(
-    py: Python<'py>,
-    own: &rlrs_core::Compression,
-) -> PyResult<Bound<'py, PyTuple>> {
+fn compression_tuple<'py>(py: Python<'py>, own: &rlrs_core::Compression) -> PyResult<Bound<'py, PyTuple>> {
     let keys = own.keys.iter().map(|path| path_tuple(py, path)).collect::<PyResult<Vec<_>>>()?;
     (PyTuple::new(py, keys)?, own.level).into_pyobject(py)
 }
+
+#[derive(FromPyObject)]
+struct Ranking(KeyPath, #[pyo3(from_py_with = reduction)] Reduction);
 
 #[derive(FromPyObject)]
 pub struct Settings {
@@ -79,6 +79,23 @@ pub struct Settings {
     links: Option<Links>,
     compress: Option<Compression>,
     notes: String,
+    ranking: Option<Ranking>,
+    positions: bool,
+}
+
+/// The fields of `Settings`, by name. Those that have fields of their own are tuples of them.
+pub fn settings_dict<'py>(py: Python<'py>, own: &rlrs_core::Settings) -> PyResult<Bound<'py, PyDict>> {
+    let all = PyDict::new(py);
+    all.set_item("heterogeneous", own.heterogeneous)?;
+    all.set_item("max_bytes", own.max_bytes)?;
+    all.set_item("links", own.episodes.as_ref().map(|links| links_tuple(py, links)).transpose()?)?;
+    all.set_item("notes", own.notes.to_string())?;
+    if let Some(rlrs_core::Ranking { key, reduction }) = &own.ranking {
+        all.set_item("ranking", (path_tuple(py, key)?, format!("{reduction:?}").to_lowercase()))?;
+    }
+    all.set_item("compress", own.compress.as_ref().map(|own| compression_tuple(py, own)).transpose()?)?;
+    all.set_item("positions", own.positions)?;
+    Ok(all)
 }
 
 /// A table stores its caller's notes as JSON, and does not look into them.
@@ -100,14 +117,17 @@ impl TryFrom<Settings> for rlrs_core::Settings {
         });
         let compress =
             given.compress.map(|own| rlrs_core::Compression { keys: all(own.keys), level: own.level });
-        let Settings { heterogeneous, max_bytes, .. } = given;
+        let ranking =
+            given.ranking.map(|Ranking(key, reduction)| rlrs_core::Ranking { key: key.into(), reduction });
+        let Settings { heterogeneous, max_bytes, positions, .. } = given;
         Ok(Self {
             heterogeneous,
             max_bytes,
             episodes,
             compress,
+            ranking,
+            positions,
             notes: notes(&given.notes)?,
-            ..Self::default()
         })
     }
 }
@@ -162,6 +182,7 @@ pub struct Options {
     batch_size: Option<usize>,
     pub hindsight: Option<Py<PyAny>>,
     pub own_keys: bool,
+    pub generations: bool,
     pub numpy: bool,
     pub allow_pickle: bool,
 }

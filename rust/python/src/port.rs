@@ -1,11 +1,13 @@
 //! One handle's way to a table's rows. Each call crosses into the engine once, without the GIL.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use pyo3::{IntoPyObjectExt, intern};
 use rlrs_core::row::{Array, Flat, MAX_BATCH, Number, Path, Value};
-use rlrs_core::{Batch, Collation, Order, Origin, Recipe, Request, Writer, afford};
+use rlrs_core::{Batch, Collation, LEFT_OUT, Order, Origin, Recipe, Request, Versioning, Writer, afford};
 
 use crate::build::Builder;
 use crate::codec::Codec;
@@ -22,6 +24,9 @@ pub struct Port {
     hindsight: Option<Hindsight>,
     /// The buffer adds `index` and its like to batches, so they are not stored.
     own_keys: bool,
+    generations: bool,
+    /// The table's head when this handle last began to read rows.
+    last_read: AtomicU64,
     numpy: bool,
     allow_pickle: bool,
     #[pyo3(get)]
@@ -118,6 +123,7 @@ impl Port {
         out: Option<&Bound<'py, PyAny>>,
         action: impl for<'out> FnOnce(Request<'out>) -> rlrs_core::Result<Option<Batch<'out>>> + Send,
     ) -> PyResult<Option<Drawn<'py>>> {
+        self.last_read.store(self.writer.table().head(), Relaxed);
         let Some(out) = out else {
             let builder = self.builder(py);
             let build = |value, masks| match masks {
@@ -148,7 +154,7 @@ impl Port {
         device: Py<PyAny>,
         after: Option<&Self>,
     ) -> PyResult<Self> {
-        let Options { own_keys, numpy, allow_pickle, .. } = options;
+        let Options { own_keys, generations, numpy, allow_pickle, .. } = options;
         let earlier = after.and_then(|port| port.hindsight.as_ref());
         let hindsight =
             options.hindsight.as_ref().map(|own| Hindsight::of(own.bind(py), earlier)).transpose()?;
@@ -160,7 +166,19 @@ impl Port {
         };
         let heterogeneous = table.engine.settings().map_err(exception)?.heterogeneous;
         let device = if heterogeneous { py.None() } else { device };
-        Ok(Self { writer, hindsight, own_keys, numpy, allow_pickle, heterogeneous, codec, device })
+        let last_read = AtomicU64::new(after.map_or(u64::MAX, |port| port.last_read.load(Relaxed)));
+        Ok(Self {
+            writer,
+            hindsight,
+            own_keys,
+            generations,
+            last_read,
+            numpy,
+            allow_pickle,
+            heterogeneous,
+            codec,
+            device,
+        })
     }
 
     /// Returns the slots: one number if `batch_dims` is zero.
@@ -185,6 +203,7 @@ impl Port {
             self.writer.write(&parts, priorities, Origin { streams: streams.as_deref(), steps, source })
         })?;
         match slots[..] {
+            [LEFT_OUT] if batch_dims == 0 => Ok(py.None().into_bound(py)),
             [slot] if batch_dims == 0 => slot.into_bound_py_any(py),
             _ => {
                 self.builder(py).batch(Array::integers(&[slots.len()], slots.into_iter()).map_err(exception)?)
@@ -197,12 +216,38 @@ impl Port {
         index: &Bound<'py, PyAny>,
         rows: &Bound<'py, PyAny>,
         batch_dims: usize,
+        generation: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<()> {
         let owners = Owners::new();
         let mut flattener = Flattener::new(self.codec.get(), &owners);
         let (slots, parts) =
             (flattener.integers(index, "index")?, self.parts(&mut flattener, rows, batch_dims)?);
-        detached(rows.py(), || self.writer.rewrite(&slots, &parts))
+        let generations = generation.map(|given| flattener.integers(given, "generation")).transpose()?;
+        detached(rows.py(), || self.writer.rewrite(&slots, generations.as_deref(), &parts))
+    }
+
+    /// `rows` is a list or a flat batch of entries. `version` is a key, and whether it must grow.
+    fn patch<'py>(
+        &self,
+        index: &Bound<'py, PyAny>,
+        generation: Option<&Bound<'py, PyAny>>,
+        rows: &Bound<'py, PyAny>,
+        version: Option<(KeyPath, bool)>,
+    ) -> PyResult<Bound<'py, numpy::PyArray1<u8>>> {
+        let owners = Owners::new();
+        let mut flattener = Flattener::new(self.codec.get(), &owners);
+        let (slots, parts) = (flattener.integers(index, "index")?, self.parts(&mut flattener, rows, 1)?);
+        let generations = generation.map(|given| flattener.integers(given, "generation")).transpose()?;
+        let versioning = version.map(|(key, newer)| Versioning { key: key.into(), newer });
+        let outcomes = detached(rows.py(), || {
+            self.writer.patch(&slots, generations.as_deref(), &parts, versioning.as_ref())
+        })?;
+        Ok(numpy::PyArray1::from_iter(rows.py(), outcomes.into_iter().map(|outcome| outcome as u8)))
+    }
+
+    /// The first ticket that this handle has not been able to read.
+    fn last_read(&self) -> u64 {
+        self.last_read.load(Relaxed)
     }
 
     #[pyo3(signature = (streams, source=0))]
@@ -271,8 +316,15 @@ impl Port {
         out: Option<&Bound<'py, PyAny>>,
         count: bool,
     ) -> PyResult<Option<Drawn<'py>>> {
-        let request =
-            Request { size, seed, beta, epoch, collation: collation(layout)?, ..Request::default() };
+        let request = Request {
+            size,
+            seed,
+            beta,
+            epoch,
+            collation: collation(layout)?,
+            generations: self.generations,
+            ..Request::default()
+        };
         self.gather(py, request, out, |request| {
             let batch = self.writer.table().sample(&self.writer.options.recipe, request)?;
             if let Some(batch) = batch.as_ref().filter(|_| count) {
@@ -299,7 +351,8 @@ impl Port {
         let slots = Flattener::new(self.codec.get(), &Owners::new()).integers(index, "index")?;
         let only = only.map(Path::from);
         let steps = if transitions { self.writer.options.recipe.steps.clone() } else { Default::default() };
-        let generations = transitions && matches!(self.writer.options.recipe.order, Order::Prioritized);
+        let generations = transitions
+            && (self.generations || matches!(self.writer.options.recipe.order, Order::Prioritized));
         let request =
             Request { collation: collation(layout)?, only, generations, seed, ..Request::default() };
         let hindsight = self.writer.options.recipe.hindsight.clone().filter(|_| transitions);

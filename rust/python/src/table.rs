@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyTuple};
+use pyo3::types::{PyBytes, PyDict};
 use rlrs_core::Table as Engine;
 
 use crate::errors::{detached, exception, to_json};
-use crate::options::{self, Settings, compression_tuple, links_tuple, path_tuple};
+use crate::options::{self, Settings, path_tuple, settings_dict};
 use crate::views::view_body;
 
 #[pyclass(frozen, weakref, module = "rlrs._core")]
@@ -190,18 +190,33 @@ impl Table {
         self.engine.holds_pickles()
     }
 
-    /// The fields of `Settings`, in order.
-    fn settings<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+    /// The fields of `Settings`, by name.
+    fn settings<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         // In this order, settings that count as sealed are the final ones.
         let sealed = self.engine.fields().map_err(exception)?.is_some();
         let own = self.engine.settings().map_err(exception)?;
-        let links = own.episodes.as_ref().map(|links| links_tuple(py, links)).transpose()?;
-        let compress = own.compress.as_ref().map(|own| compression_tuple(py, own)).transpose()?;
-        (own.heterogeneous, own.max_bytes, links, own.notes.to_string(), sealed, compress).into_pyobject(py)
+        let all = settings_dict(py, &own)?;
+        all.set_item("sealed", sealed).map(|()| all)
     }
 
     fn configure(&self, settings: Settings) -> PyResult<bool> {
         self.engine.configure(settings.try_into()?).map_err(exception)
+    }
+
+    fn allocated_bytes(&self) -> PyResult<u64> {
+        self.engine.allocated_bytes().map_err(exception)
+    }
+
+    /// The dtype and shape of each field, by path. With `scan`, also each path at which a heterogeneous row has a leaf.
+    fn fields<'py>(&self, py: Python<'py>, scan: bool) -> PyResult<Bound<'py, PyDict>> {
+        let all = PyDict::new(py);
+        for field in self.engine.fields().map_err(exception)?.map_or(&[][..], |(fields, _)| fields) {
+            all.set_item(path_tuple(py, &field.path)?, format!("{}{:?}", field.dtype.name(), field.shape))?;
+        }
+        for path in if scan { detached(py, || self.engine.leaf_paths())? } else { Vec::new() } {
+            all.set_item(path_tuple(py, &path)?, "")?;
+        }
+        Ok(all)
     }
 
     fn summary(&self, py: Python) -> PyResult<String> {

@@ -12,8 +12,9 @@ from rlrs.data.replay_buffers._presets import (
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
-from rlrs.data.replay_buffers.offline_to_online import OfflineToOnlineReplayBuffer, prefill_replay_buffer
+from rlrs.data.replay_buffers._updates import ConditionalUpdateResult
 from rlrs.data.replay_buffers.her import *  # noqa: F403
+from rlrs.data.replay_buffers.offline_to_online import OfflineToOnlineReplayBuffer, prefill_replay_buffer
 from rlrs.data.replay_buffers.samplers import *  # noqa: F403
 from rlrs.data.replay_buffers.storages import *  # noqa: F403
 from rlrs.data.replay_buffers.writers import *  # noqa: F403
@@ -24,6 +25,7 @@ __all__ += ["TensorDictPrioritizedReplayBuffer", "TensorDictReplayBuffer"]
 __all__ += ["ReplayBufferEnsemble", "SamplerEnsemble", "StorageEnsemble", "WriterEnsemble"]
 __all__ += ["OfflineToOnlineReplayBuffer", "prefill_replay_buffer"]
 __all__ += her.__all__
+__all__ += ["ConditionalUpdateResult"]
 __all__ += samplers.__all__
 __all__ += storages.__all__
 __all__ += writers.__all__

@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from rlrs.data.replay_buffers import _python
-from rlrs.data.replay_buffers._backend import Backend, Feature, Options, require
+from rlrs.data.replay_buffers._backend import Backend, Feature, Options, Settings, Unsupported, require
 from rlrs.data.replay_buffers._compression import merge_compression
 from rlrs.data.replay_buffers._engine import EngineBackend
 from rlrs.data.replay_buffers._episodes import Steps, merge_links
+from rlrs.data.replay_buffers._indexing import KeyPath
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers._storage import Storage, backend_of
 from rlrs.data.replay_buffers.samplers import RandomSampler, Sampler
 from rlrs.data.replay_buffers.samplers._base import EngineSampler, is_native
 from rlrs.data.replay_buffers.storages import storage_notes
-from rlrs.data.replay_buffers.writers import Writer
+from rlrs.data.replay_buffers.writers import Writer, ranking_of
 
 
 def build_part(name: str, given: Any, base: type, default: Callable[[], Any]) -> Any:
@@ -45,7 +46,8 @@ class Parts(NamedTuple):
     def notes(self) -> dict[str, Any]:
         """What ``rlrs.open`` builds them again from."""
         sampler = {"class": self.chooser._kind, "arguments": self.chooser._arguments()}
-        return {"storage": storage_notes(self.storage), "sampler": sampler}
+        writer = {"writer": {"track_generations": True}} if self.writer.tracks_generations else {}
+        return {"storage": storage_notes(self.storage), "sampler": sampler} | writer
 
     def needs(self, options: Options, steps: Steps, prefetch: int) -> Iterator[Feature]:
         options = self.chooser._options(options)
@@ -57,6 +59,7 @@ class Parts(NamedTuple):
             Feature.HINDSIGHT: options.hindsight,
             Feature.NDIM: self.storage.ndim > 1,
             Feature.NUMPY: options.numpy,
+            Feature.RANKING: ranking_of(self.writer),
             Feature.PREFETCHED_EPOCHS: prefetch and options.epochs,
         }
         yield from (feature for feature, is_wanted in wanted.items() if is_wanted)
@@ -80,21 +83,46 @@ class Parts(NamedTuple):
         chosen = options.hindsight.links(chooser._links()) if options.hindsight else chooser._links()
         found, wanted = table.settings(), steps.links(chosen)
         links = found.links if wanted is None else merge_links(found.links, wanted, found.sealed)
-        compress = merge_compression(found, options.compress)
+        ranking, compress = (
+            self._ranking(found, links is not None),
+            merge_compression(found, options.compress),
+        )
         chooser._reserve(storage, moves)
         # A buffer that has only opened the table must not describe it: its creator may be about to.
         described = found.notes if json.loads(found.notes) or storage._opened else json.dumps(notes)
-        settings = dataclasses.replace(found, links=links, notes=described, compress=compress)
+        settings = dataclasses.replace(
+            found, links=links, notes=described, ranking=ranking, compress=compress
+        )
+        if not found.sealed and storage.ndim == 2:
+            settings = dataclasses.replace(settings, positions=True)
         if not found.sealed and settings != found and not table.configure(settings):
+            self._ranking(table.settings(), False)
             merge_compression(table.settings(), options.compress)
             if wanted:
                 merge_links(table.settings().links, wanted, True)
+
+    def _ranking(self, found: Settings, is_linked: bool) -> tuple[KeyPath, str] | None:
+        """The table's, after this writer has chosen."""
+        wanted = ranking_of(self.writer) or found.ranking
+        if wanted != found.ranking and (found.sealed or found.ranking):
+            kept = "newest rows" if found.ranking is None else f"best rows by {found.ranking}"
+            raise ValueError(f"This storage already keeps its {kept}. Give this writer a new storage.")
+        clashes = {
+            "slices, n_step, frame_stack, store_once or hindsight": is_linked,
+            "ndim": self.storage.ndim > 1,
+            "max_bytes": found.max_bytes,
+        }
+        clashes["strategy='recency'"] = Feature.RECENCY in self.chooser._needs()
+        for name in (name for name, is_asked in clashes.items() if wanted and is_asked):
+            raise Unsupported(f"TensorDictMaxValueWriter replaces rows in any order, so it rules out {name}.")
+        return wanted
 
     def open(self, options: Options, seeds: Seeds, after: Backend | None) -> Backend:
         """Binds the parts, and gives a handle that goes on with the episodes of ``after``."""
         storage, writer, chooser = self.storage, self.writer, self.chooser
         if writer._storage is not storage:
             writer.register_storage(storage)
+        options = dataclasses.replace(options, ndim=storage.ndim, generations=writer.tracks_generations)
         backend = backend_of(storage, chooser._options(options), after)
         chooser._bind(storage)
         # By itself a sampler only chooses rows.

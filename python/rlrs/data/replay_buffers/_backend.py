@@ -27,6 +27,9 @@ from rlrs.data.replay_buffers._indexing import (
     stack_lazily,
 )
 
+#: The keys that a TensorDict buffer adds to its batches, and does not store.
+OWN_KEYS = ("index", "index_generation", "priority_weight")
+
 
 @dataclass(frozen=True)
 class Links:
@@ -58,6 +61,10 @@ class Settings:
     #: Whether the first write has fixed the others.
     sealed: bool = False
     compress: Compression | None = None
+    #: The key by which a full table keeps its best rows, and how its values become one.
+    ranking: tuple[KeyPath, str] | None = None
+    #: Rows keep their environment and time.
+    positions: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,12 @@ class Epochs:
     number: int
     shuffle: bool
     drop_last: bool
+
+
+def check_reduction(name: str) -> str:
+    if name not in (known := ("max", "min", "mean", "median", "sum")):
+        raise ValueError(f"reduction must be one of {known}, but got {name!r}.")
+    return name
 
 
 @dataclass(frozen=True)
@@ -107,8 +120,12 @@ class Options:
     hindsight: Hindsight | None = None
     priority_key: KeyPath | None = None
     batch_size: int | None = None
+    #: How many leading dimensions of a batch count rows.
+    ndim: int = 1
     #: Batches carry ``index`` and its like, which are not stored, and the flags of their slices.
     own_keys: bool = False
+    #: Batches carry ``index_generation`` even without priorities.
+    generations: bool = False
     numpy: bool = False
     allow_pickle: bool = True
     #: Heterogeneous rows come as a list, or as a lazy stack, even where they agree.
@@ -144,6 +161,14 @@ ROWS = Layout("rows")
 
 #: Rows; their ``index`` and whatever else is known of them; and the real steps in each slice.
 Drawn = tuple[Any, dict[Any, Any], list[int] | None]
+
+
+class Outcome(enum.IntEnum):
+    """What became of the change to one row."""
+
+    UPDATED = 0
+    STALE = 1
+    OUTDATED = 2
 
 
 class Counts(NamedTuple):
@@ -204,6 +229,7 @@ class Feature(enum.Enum):
     NDIM = "A storage with ndim over 1"
     NUMPY = "output='numpy'"
     OWN_PARTS = "A storage, writer or sampler with methods of your own"
+    RANKING = "TensorDictMaxValueWriter"
     PREFETCHED_EPOCHS = "prefetch with a sampler without replacement"
 
 
@@ -254,8 +280,38 @@ class Backend(Protocol):
     def write(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
         """Stores new rows, and returns their slots: one number if ``batch_dims`` is zero."""
 
-    def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int) -> None:
-        """Changes stored rows, which keep their generation, priority and links."""
+    def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int, generation: Any = None) -> None:
+        """Changes stored rows, which keep their generation, priority and links, unless they have gone."""
+
+    def patch(
+        self, slots: Any, generation: Any, rows: Any, version: tuple[KeyPath, bool] | None
+    ) -> np.ndarray:
+        """Changes the entries that a flat batch or a list of dicts has, and gives each row's ``Outcome``.
+
+        ``version`` names an entry that must not fall, and says whether it must grow.
+        """
+
+    def generations(self, slots: np.ndarray) -> np.ndarray:
+        """That of the row in each of the flat ``slots``, or -1."""
+
+    def has_moved_past(self, slots: np.ndarray) -> bool:
+        """Whether one of these rows is known to be newer than all that this handle has read."""
+        return False
+
+    def fields(self, scan: bool) -> dict[KeyPath, str]:
+        """Each field's dtype and shape. With ``scan``, also where any heterogeneous row has an entry."""
+
+    def stored(self) -> int:
+        """The rows that it holds, whether or not they can still be drawn."""
+        return len(self)
+
+    def own_stats(self) -> dict[str, Any]:
+        """What it adds to a buffer's ``stats``."""
+        return {}
+
+    def slots(self, index: Any) -> tuple[np.ndarray, bool]:
+        """The slots that a user's index names, in its shape, and whether empty ones are to be left out."""
+        return slots_of(index, self.used())
 
     def end_episodes(self, streams: list[int] | None, source: int) -> None: ...
 
@@ -303,7 +359,7 @@ class Backend(Protocol):
             if not used:
                 raise KeyError(f"The buffer is empty, so it has no key {index!r}.")
             return entry(self.read(np.arange(used), True, None, as_path(index))[0], index), None
-        slots, skip = slots_of(index, used)
+        slots, skip = self.slots(index)
         if not slots.size and not used:
             return [], torch.zeros(0, dtype=torch.int64)
         rows, info, _ = self.read(slots, skip, self.layout if slots.ndim else ROWS)
@@ -319,7 +375,7 @@ class Backend(Protocol):
         """Replaces stored rows, or appends if ``index`` names the first slots that have not been used."""
         used = self.used()
         beyond = isinstance(index, slice) and (not used or (index.start or 0) >= used)
-        slots, _ = slots_of(index, self.capacity if beyond else used)
+        slots, _ = slots_of(index, self.capacity) if beyond else self.slots(index)
         unused = np.arange(used, min(used + slots.size, self.capacity))
         if not (slots.size and np.array_equal(slots.ravel(), unused)):
             return self.rewrite(slots, rows, slots.ndim)

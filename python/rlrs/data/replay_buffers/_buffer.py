@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.data import IterableDataset
 
 from rlrs._arguments import positive, require_defaults
-from rlrs.data.replay_buffers import _checkpoints
+from rlrs.data.replay_buffers import _checkpoints, _reports, _updates
 from rlrs.data.replay_buffers._assembly import Parts, build_part
 from rlrs.data.replay_buffers._backend import Backend, Options
 from rlrs.data.replay_buffers._batches import Delivery
@@ -29,6 +29,7 @@ from rlrs.data.replay_buffers._sampling import MOST_PREFETCHED, Drawer, _Batches
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers._storage import Storage, adopt, deliver, note_first_rows
 from rlrs.data.replay_buffers._transforms import Transform, Transforms
+from rlrs.data.replay_buffers._write_back import write_back
 from rlrs.data.replay_buffers.samplers import RandomSampler, Sampler
 from rlrs.data.replay_buffers.samplers._base import is_native
 from rlrs.data.replay_buffers.storages import ListStorage
@@ -67,6 +68,7 @@ class ReplayBuffer:
     _compress: tuple[tuple[str, ...], ...] = ()
     _told_end = False
     _has_written = False
+    _sample_calls = 0
 
     def __init__(
         self,
@@ -238,8 +240,21 @@ class ReplayBuffer:
         return eagerly(len, self._backend) if is_dynamo_compiling() else self._backend.__len__()
 
     def __repr__(self) -> str:
-        parts = f"storage={self._storage}, sampler={self._sampler}, batch_size={self._batch_size}"
-        return f"{type(self).__name__}({parts})"
+        own = {
+            "store_once": self._steps.store_once,
+            "prefetch": self._prefetch,
+            "transform": len(self._transforms),
+        }
+        options = self._parts()._asdict() | self._arguments() | own
+        return _reports.describe(type(self).__name__, self._backend, options)
+
+    def keys(self) -> list[Key]:
+        """The keys of the stored entries, nested ones as tuples. Heterogeneous rows are all looked at."""
+        return _reports.keys(self._backend)
+
+    def stats(self) -> dict[str, Any]:
+        """Counters for a log. Only ``sample_calls`` and ``prefetch_queue_size`` are this handle's own."""
+        return _reports.stats(self._backend, self._sample_calls, self._drawer.ahead())
 
     def set_rng(self, generator: torch.Generator | None) -> None:
         self._seeds.use(generator)
@@ -362,12 +377,53 @@ class ReplayBuffer:
         return deliver(self._storage, self._backend.get(index)[0])
 
     def __setitem__(self, index: Any, rows: Any) -> None:
-        """Replaces stored rows, which keep their generation, priority and links."""
+        """Replaces stored rows, which keep their generation, priority and links; or one entry of every row.
+
+        Of a sampled batch it leaves out rows whose ``index_generation`` is stale, and the sampler's flags.
+        """
         if is_key(index):
-            raise TypeError(
-                f"A key cannot be set by itself. Read the rows, change {index!r}, and set rb[:] = rows."
-            )
-        self._backend.set(index, self._transforms.inv(rows))
+            self.set_(index, rows)
+        elif not write_back(self._backend, index, rows := self._transforms.inv(rows)):
+            self._backend.set(index, rows)
+
+    def update_if_present(
+        self,
+        *,
+        index: Any,
+        generation: Any,
+        patch: Any,
+        version_key: Key | None = None,
+        version: Any = None,
+        require_newer: bool = False,
+    ) -> _updates.ConditionalUpdateResult:
+        """Changes entries of the rows that are still stored, each row in one step, with no transform.
+
+        Args:
+            index, generation: a batch's ``index`` and ``index_generation``.
+            patch: for each key, the rows' new values: a tensor, or a list where they differ in shape.
+            version_key: an entry of one number, which is set to ``version`` with the others. A row whose
+                own is greater is left as it is.
+            version: one for each row, or one for all.
+            require_newer: also leave a row whose version is equal.
+        """
+        given = index, generation, patch, version_key, version, require_newer
+        return eagerly(_updates.update_if_present, self._backend, *given)
+
+    def set_at_(self, key: Key, value: Any, index: Any) -> ReplayBuffer:
+        """Changes one entry of whichever rows are at ``index``, broadcasting as an assignment does."""
+        eagerly(_updates.set_entries, self._backend, index, {as_path(key): value})
+        return self
+
+    def set_(self, key: Key, value: Any) -> ReplayBuffer:
+        """Changes one entry of every row."""
+        return self.set_at_(key, value, slice(None))
+
+    def update_(
+        self, input_dict_or_td: Any, clone: bool = False, *, keys_to_update: Iterable[Key] | None = None
+    ) -> ReplayBuffer:
+        """Changes these entries of every row, or those under ``keys_to_update``. Values are always copied."""
+        eagerly(_updates.set_entries, self._backend, slice(None), input_dict_or_td, keys_to_update)
+        return self
 
     def _size(self, batch_size: int | None) -> int:
         if batch_size is not None:
@@ -434,6 +490,7 @@ class ReplayBuffer:
             raise ValueError("timeout and cancel_event apply to a wait. Pass wait=True.")
         else:
             drawn = self._drawer.fetch(size, shape, out)
+        self._sample_calls += 1
         return drawn if return_info else drawn[0]
 
     def next(self) -> Any:

@@ -176,7 +176,7 @@ class Writing(Call):
             priorities = carried_priorities(self.backend, rows, dims)
             written = self.backend.write(blanks(count), 1, None, None, 0)
             self._prioritize(np.asarray(written), priorities)
-        self.slots += np.ravel(written).tolist()
+        self.slots += [] if written is None else np.ravel(written).tolist()
 
     def _replace(self, slots: np.ndarray, rows: Any, dims: int) -> None:
         backend, home = self.backend, Home.of(self.storage)

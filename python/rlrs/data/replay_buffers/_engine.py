@@ -22,6 +22,7 @@ from rlrs._core import (  # noqa: F401
     MAX_BATCH,
     Choice,
     DamagedTableError,
+    Grid,
     Lease,
     NeedsRows,
     NothingToSampleError,
@@ -42,9 +43,10 @@ from rlrs.data.replay_buffers._backend import (
     Saved,
     Settings,
 )
-from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, trim
+from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, grid_slots, trim
 
 _CPU = torch.device("cpu")
+_SETTINGS = {"links": Links, "compress": Compression}
 _Made = TypeVar("_Made")
 
 
@@ -74,9 +76,9 @@ def new_table(capacity: int, directory: Any, replace: bool, on_disk: bool, setti
 
 
 def settings_of(table: Table) -> Settings:
-    heterogeneous, max_bytes, links, notes, sealed, compress = table.settings()
-    links, compress = links and Links(*links), compress and Compression(*compress)
-    return Settings(heterogeneous, max_bytes, links, notes, sealed, compress)
+    found = table.settings()
+    parts = {name: kind(*found[name]) for name, kind in _SETTINGS.items() if found.get(name)}
+    return Settings(**found | parts)
 
 
 class TableEpoch:
@@ -138,12 +140,40 @@ class EngineBackend(Backend):
             rows, steps = _objects.split_rows(rows, batch_dims)
         return self.port.write(rows, 1, priority, stream, steps if batch_dims > 1 else None, source)
 
-    def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int) -> None:
+    def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int, generation: Any = None) -> None:
         try:
-            return self.port.rewrite(slots, rows, batch_dims)
+            return self.port.rewrite(slots, rows, batch_dims, generation)
         except NeedsRows:
             rows = _objects.split_rows(rows, batch_dims)[0]
-        return self.port.rewrite(slots, rows, 1)
+        return self.port.rewrite(slots, rows, 1, generation)
+
+    def patch(
+        self, slots: Any, generation: Any, rows: Any, version: tuple[KeyPath, bool] | None
+    ) -> np.ndarray:
+        return self.port.patch(slots, generation, rows, version)
+
+    def generations(self, slots: np.ndarray) -> np.ndarray:
+        return self.table.generations(slots.tolist())
+
+    def has_moved_past(self, slots: np.ndarray) -> bool:
+        generations = self.table.generations(slots.ravel().tolist())
+        tickets = (generations * self.capacity + slots.ravel())[generations > 0]
+        return not self.settings().ranking and int(tickets.max(initial=-1)) >= self.port.last_read()
+
+    def fields(self, scan: bool) -> dict[KeyPath, str]:
+        return self.table.fields(scan)
+
+    def own_stats(self) -> dict[str, Any]:
+        return {"bytes": self.table.allocated_bytes()}
+
+    @functools.cached_property
+    def _grid(self) -> Grid:
+        return Grid(self.table)
+
+    def slots(self, index: Any) -> tuple[np.ndarray, bool]:
+        if not (isinstance(index, tuple) and len(index) > 1 and self.options.ndim == 2):
+            return super().slots(index)
+        return grid_slots(index, *self._grid.shape(), self._grid.locate), False
 
     def end_episodes(self, streams: list[int] | None, source: int) -> None:
         self.port.end_episodes(streams, source)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensorclass
+from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDictBase, is_tensorclass
 
 from rlrs._torch import tree_leaves, tree_map
 
@@ -86,6 +87,34 @@ def slots_of(index: Any, used: int) -> tuple[np.ndarray, bool]:
         )
     slots = slots.astype(np.int64)
     return np.where((slots < 0) & (slots >= -used), slots + used, slots), False
+
+
+def grid_slots(index: tuple[Any, ...], envs: int, times: int, locate: Any) -> np.ndarray:
+    """The slots at ``[env, time]``. A range of times leaves out those at which one of the rows has gone."""
+    index = tuple(each.cpu().numpy() if isinstance(each, torch.Tensor) else each for each in index)
+    env = np.broadcast_to(np.arange(envs)[:, None], (envs, times))[index]
+    cells = np.array(np.broadcast_to(np.arange(times), (envs, times))[index] * envs + env, np.int64)
+    slots = locate(cells.ravel()).reshape(cells.shape)
+    if (slots < 0).any() and (index[-1] is Ellipsis or isinstance(index[-1], slice)):
+        slots = slots[..., (slots >= 0).reshape(-1, slots.shape[-1]).all(0)]
+    if (slots < 0).any():
+        time, env = divmod(int(cells[slots < 0][0]), envs)
+        raise IndexError(
+            f"Environment {env} has no row at time {time}: it has been overwritten, or is being written."
+        )
+    return slots
+
+
+def leaves_of(values: Any, above: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """The paths and values in a mapping, whose keys may be nested. Non-tensor entries come as lists."""
+    for key in values.keys():  # noqa: SIM118
+        value, path = values.get(key), (*above, *as_path(key))
+        if isinstance(value, NonTensorData | NonTensorStack):
+            yield path, value.reshape(-1).tolist() if value.ndim else value.data
+        elif isinstance(value, Mapping) or is_batch(value):
+            yield from leaves_of(value, path)
+        else:
+            yield path, value
 
 
 def reshape(value: Any, shape: tuple[int, ...]) -> Any:

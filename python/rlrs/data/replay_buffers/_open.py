@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rlrs._arguments import positive
-from rlrs.data.replay_buffers import _presets, her, samplers, storages
+from rlrs.data.replay_buffers import _presets, her, samplers, storages, writers
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
 from rlrs.data.replay_buffers._engine import DamagedTableError, Table, TableEpoch, settings_of
 from rlrs.data.replay_buffers._indexing import as_key
@@ -66,6 +66,12 @@ def open_buffer(
         storage = object.__new__(varied if settings.heterogeneous else storages.LazyMemmapStorage)
         storage._attach(table, device, positive("ndim", ndim), allow_pickle)
         storage._opened = True
+        if settings.ranking:
+            arguments["writer"] = writers.TensorDictMaxValueWriter(
+                *settings.ranking, **notes.get("writer", {})
+            )
+        elif "writer" in notes:
+            arguments["writer"] = writers.TensorDictRoundRobinWriter(**notes["writer"])
         if "sampler" not in given:
             arguments["sampler"] = _saved_sampler(notes.get("sampler", {}), storage, table)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -23,6 +23,9 @@ class Prefetcher:
         # Each draw's seed, its batch, and what undoes it once it has begun.
         self._pending: deque[tuple[int, Future[Any], list[Callable[[], Any]]]] = deque()
 
+    def pending(self) -> int:
+        return len(self._pending) if self._pid == os.getpid() else 0
+
     def _submit(self, draw: Callable[[int], Any], seed: int) -> Future[Any]:
         undo: list[Callable[[], Any]] = []
 

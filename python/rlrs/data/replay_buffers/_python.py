@@ -15,7 +15,16 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from rlrs.data.replay_buffers._backend import ROWS, Counts, Drawn, Feature, Layout
+from rlrs.data.replay_buffers._backend import (
+    OWN_KEYS,
+    ROWS,
+    Counts,
+    Drawn,
+    Feature,
+    Layout,
+    Outcome,
+    Unsupported,
+)
 from rlrs.data.replay_buffers._calls import (
     CALL,
     PLACED,
@@ -30,24 +39,26 @@ from rlrs.data.replay_buffers._calls import (
 from rlrs.data.replay_buffers._context import ANY_ROW, CHOICES, UPDATE, holding, overrides
 from rlrs.data.replay_buffers._engine import Collator, EngineBackend, NothingToSampleError
 from rlrs.data.replay_buffers._indexing import (
+    KeyPath,
     as_numbers,
     copy_into,
     count_rows,
     entry,
     is_batch,
     is_key,
+    leaves_of,
     map_tensors,
     reshape,
     slots_of,
     stack_lazily,
     trim,
 )
+from rlrs.data.replay_buffers._objects import split_rows
 from rlrs.data.replay_buffers._storage import Storage, TableStorage, keeps_own_rows
 from rlrs.data.replay_buffers.samplers._base import Sampler, is_native, sampler_overrides
-from rlrs.data.replay_buffers.writers import RoundRobinWriter, Writer
+from rlrs.data.replay_buffers.writers import TableWriter, Writer
 
 _TRIES = 100
-_OWN_KEYS = ("index", "index_generation", "priority_weight")
 
 
 def _storage_overrides(storage: Storage, *names: str) -> bool:
@@ -55,7 +66,7 @@ def _storage_overrides(storage: Storage, *names: str) -> bool:
 
 
 def calls_writer(storage: Storage, writer: Writer) -> bool:
-    return overrides(writer, RoundRobinWriter, "add", "extend") or _storage_overrides(storage, "set")
+    return overrides(writer, TableWriter, "add", "extend") or _storage_overrides(storage, "set")
 
 
 def has_own_methods(storage: Storage, writer: Writer, sampler: Sampler) -> bool:
@@ -74,8 +85,9 @@ def lacks(storage: Storage, writer: Writer) -> dict[Feature, str]:
     linked = Feature.SLICES, Feature.STEPS, Feature.HINDSIGHT, Feature.NDIM, Feature.RECENCY
     if keeps_own_rows(storage):
         way_out = "needs rows in a table. Subclass one of rlrs's storages, and leave __len__ as it is."
-        return dict.fromkeys((*linked, Feature.NUMPY, Feature.COMPRESS, Feature.SELECTION), way_out)
-    return {} if isinstance(writer, RoundRobinWriter) else dict.fromkeys(linked, PLACED)
+        tabled = Feature.NUMPY, Feature.COMPRESS, Feature.SELECTION, Feature.RANKING
+        return dict.fromkeys((*linked, *tabled), way_out)
+    return {} if isinstance(writer, TableWriter) else dict.fromkeys(linked, PLACED)
 
 
 def _index(slots: Any) -> Any:
@@ -96,7 +108,7 @@ class PythonBackend(EngineBackend):
         if self._is_ledger:
             self.heterogeneous, self.layout = True, ROWS if base.options.as_list else None
             self._collate = Collator(base.options, heterogeneous=True)
-        if not isinstance(writer, RoundRobinWriter):
+        if not isinstance(writer, TableWriter):
             Home.of(storage)
 
     def _follow(self) -> None:
@@ -145,7 +157,7 @@ class PythonBackend(EngineBackend):
                 )
             priority = self.port.check_priorities(priority, count)
         if self._is_ledger and self.options.own_keys and isinstance(rows, TensorDictBase):
-            rows = rows.exclude(*_OWN_KEYS)
+            rows = rows.exclude(*OWN_KEYS)
         with holding(CALL, Writing(self._storage, self._base, self._is_ledger, stream, source)) as call:
             index = self._writer.extend(rows) if batch_dims else self._writer.add(rows)
         slots = np.array(
@@ -174,6 +186,56 @@ class PythonBackend(EngineBackend):
         with holding(CALL, None if self._is_ledger else Call(self._storage, self._base)):
             self._storage[_index(slots_of(index, self.used())[0]) if self._is_ledger else index] = rows
         self._sampler.mark_update(index, storage=self._storage)
+
+    def generations(self, slots: np.ndarray) -> np.ndarray:
+        found = super().generations(slots)
+        return np.where(found < 0, found, found + self._out_of_turn(slots))
+
+    def _fresh(self, slots: Any, generation: Any) -> np.ndarray:
+        slots, meant = (
+            torch.as_tensor(as_numbers(each)).cpu().flatten().numpy() for each in (slots, generation)
+        )
+        if slots.size != meant.size:
+            raise ValueError(f"There must be one generation for each of the {slots.size} indices.")
+        now = self.generations(slots)
+        return (meant == ANY_ROW) | ((now >= 0) & (now == meant))
+
+    def _in_table(self, slots: Any, generation: Any) -> Any:
+        """The generations as the table knows them."""
+        if generation is None or not Home.replacements(self._storage):
+            return generation
+        return np.where(self._fresh(slots, generation), ANY_ROW, -1)
+
+    def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int, generation: Any = None) -> None:
+        if not _storage_overrides(self._storage, "set", "__setitem__"):
+            super().rewrite(slots, rows, batch_dims, self._in_table(slots, generation))
+            return self._sampler.mark_update(_index(slots), storage=self._storage)
+        fresh = np.ones(slots.size, bool) if generation is None else self._fresh(slots, generation)
+        if not fresh.all():
+            each = rows if type(rows) is list else split_rows(rows, batch_dims)[0] if batch_dims else [rows]
+            rows, slots = list(itertools.compress(each, fresh)), slots.ravel()[fresh]
+            rows = torch.stack(rows) if rows and is_batch(rows[0]) else rows
+        return self.set(_index(slots), rows) if slots.size else None
+
+    def patch(self, slots: Any, generation: Any, rows: Any, version: Any) -> np.ndarray:
+        if _storage_overrides(self._storage, "set", "__setitem__", "get", "__getitem__"):
+            raise Unsupported(
+                "Entries cannot be updated in a storage with get or set of its own, which may keep them in "
+                "any form. Read the rows, change them, and set rb[index] = rows."
+            )
+        outcomes = super().patch(slots, self._in_table(slots, generation), rows, version)
+        changed = torch.as_tensor(slots).cpu()[torch.from_numpy(outcomes == Outcome.UPDATED)]
+        self._sampler.mark_update(changed, storage=self._storage)
+        return outcomes
+
+    def fields(self, scan: bool) -> dict[KeyPath, str]:
+        if not self._is_ledger:
+            return super().fields(scan)
+        rows = map(self._storage.get, range(len(self._storage) if scan else 0))
+        return {path: "" for row in rows if hasattr(row, "keys") for path, _ in leaves_of(row)}
+
+    def own_stats(self) -> dict[str, Any]:
+        return {} if self._is_ledger else super().own_stats()
 
     def get(self, index: Any) -> tuple[Any, Any]:
         self._follow()
@@ -297,13 +359,7 @@ class PythonBackend(EngineBackend):
 
     def _without_stale(self, index: Any, priority: Any, generation: Any) -> tuple[Any, Any, Any]:
         slots, given = (torch.as_tensor(as_numbers(each)).cpu() for each in (index, generation))
-        if slots.numel() != given.numel():
-            raise ValueError(f"There must be one generation for each of the {slots.numel()} indices.")
-        now = self.table.generations(slots.flatten().tolist())
-        meant = given.flatten().numpy()
-        fresh = torch.from_numpy(
-            (meant == ANY_ROW) | ((now >= 0) & (now + self._out_of_turn(slots) == meant))
-        )
+        fresh = torch.from_numpy(self._fresh(slots, given))
         if fresh.all():
             return index, priority, generation
         priority = torch.as_tensor(priority)

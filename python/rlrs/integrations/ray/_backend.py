@@ -23,10 +23,12 @@ from rlrs.data.replay_buffers._backend import (
     Feature,
     Layout,
     Options,
+    Outcome,
     Priorities,
     Saved,
     Settings,
 )
+from rlrs.data.replay_buffers._context import ANY_ROW
 from rlrs.data.replay_buffers._engine import Collator, EngineBackend, blank_table
 from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, is_batch, reshape, slots_of, trim
 from rlrs.data.replay_buffers._objects import split_rows
@@ -38,6 +40,7 @@ LACKS = {
     Feature.HINDSIGHT: "cannot be spread over a cluster. Give it a storage of one machine.",
     Feature.OWN_PARTS: "cannot be spread over a cluster. Give RayReplayBuffer rlrs's own classes.",
     Feature.SELECTION: "is not implemented by RayReplayBuffer. Use a table on one machine.",
+    Feature.RANKING: "cannot compare rows across a cluster's shards. Use a local buffer.",
     Feature.PREFETCHED_EPOCHS: "is not implemented by RayReplayBuffer. Leave prefetch out.",
 }
 
@@ -238,9 +241,10 @@ class ShardedBackend(Backend):
             raise IndexError(f"No row is stored at {index!r}. Write new rows with add or extend.")
         self.rewrite(slots, rows, slots.ndim)
 
-    def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int) -> None:
+    def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int, generation: Any = None) -> None:
         routes, slots = self._route(slots.reshape(-1))
         self._require_used(routes, slots, lost_too=True)
+        generation = np.full(len(slots), ANY_ROW) if generation is None else generation
         if len(routes) > 1:
             flat = batch_dims == 1 and (isinstance(rows, list) or is_batch(rows))
             rows, batch_dims = rows if flat else split_rows(rows, batch_dims)[0], 1
@@ -252,13 +256,45 @@ class ShardedBackend(Backend):
             for shard, at in routes.items():
                 read = ("read", self._reader, slots[at], False, None)
                 before = None if shard == max(routes) else self._cluster.write(shard, *read)[0]
-                self._rewrite(shard, slots[at], parts[shard], batch_dims)
+                self._rewrite(shard, slots[at], parts[shard], batch_dims, generation[at])
                 if before is not None:
-                    undo.callback(self._rewrite, shard, slots[at], before, 1)
+                    undo.callback(self._rewrite, shard, slots[at], before, 1, generation[at])
             undo.pop_all()
 
-    def _rewrite(self, shard: int, slots: np.ndarray, rows: Any, batch_dims: int) -> None:
-        self._cluster.write(shard, "call", self._reader, "rewrite", slots, rows, batch_dims)
+    def _rewrite(self, shard: int, slots: np.ndarray, rows: Any, batch_dims: int, generation: Any) -> None:
+        self._cluster.write(shard, "call", self._reader, "rewrite", slots, rows, batch_dims, generation)
+
+    def patch(
+        self, slots: Any, generation: Any, rows: Any, version: tuple[KeyPath, bool] | None
+    ) -> np.ndarray:
+        """Rows on a lost shard count as stale. Shards of fixed rows all check their part first."""
+        routes, slots = self._route(_array(slots))
+        if generation is None:
+            self._require_used(routes, slots, lost_too=True)
+        generation = np.full(len(slots), ANY_ROW) if generation is None else _array(generation)
+        if generation.size != slots.size:
+            raise ValueError(f"There must be one generation for each of the {slots.size} indices.")
+        outcomes = np.full(len(slots), Outcome.STALE, np.uint8)
+        for meant in [np.full(len(slots), -1)] * (len(routes) > 1) + [generation]:
+            parts = {shard: (slots[at], meant[at], _take(rows, at), version) for shard, at in routes.items()}
+            requests = {shard: ("call", self._reader, "patch", *part) for shard, part in parts.items()}
+            for shard, answer in self._cluster.ask(requests).items():
+                outcomes[routes[shard]] = answer
+        return outcomes
+
+    def generations(self, slots: np.ndarray) -> np.ndarray:
+        (routes, own), found = self._route(slots), np.full(len(slots), -1)
+        requests = {shard: ("call", None, "generations", own[at]) for shard, at in routes.items()}
+        for shard, answer in self._cluster.ask(requests).items():
+            found[routes[shard]] = answer
+        return found
+
+    def fields(self, scan: bool) -> dict[KeyPath, str]:
+        return {path: form for own in self._all(None, "fields", scan).values() for path, form in own.items()}
+
+    def own_stats(self) -> dict[str, Any]:
+        each = list(self._all(None, "own_stats").values())
+        return {name: sum(own[name] for own in each) for name in (each[0] if each else ())}
 
     def priorities(self) -> Priorities | None:
         known = [state.priorities for state in self._cluster.states().values() if state.priorities]

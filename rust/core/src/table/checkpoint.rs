@@ -74,6 +74,8 @@ impl Table {
             (&header.written, &saved.written),
             (&header.sampled, &saved.sampled),
             (&header.largest, &saved.largest),
+            (&header.envs, &saved.envs),
+            (&header.steps, &saved.steps),
         ] {
             own.store(saved.load(Relaxed), Relaxed);
         }
@@ -170,6 +172,14 @@ impl Table {
             refuse!(
                 "This buffer samples along episodes, but the checkpoint's rows were written without links. \
                  Load it into a plain buffer, and extend this one with those rows, oldest first."
+            );
+        } else if let Some(ranking) =
+            own.ranking.as_ref().filter(|_| own.ranking != saved.ranking && span > 0)
+        {
+            refuse!(
+                "This buffer keeps its best rows by {}, but the checkpoint's were not ranked so. \
+                 Load it into a plain buffer, and extend this one with those rows.",
+                ranking.key
             );
         } else if once(&own) != once(&saved) {
             refuse!("This buffer's store_once differs from the checkpoint's.");

@@ -53,6 +53,11 @@ impl Table {
         self.header().origin.get()
     }
 
+    /// The next ticket.
+    pub fn head(&self) -> u64 {
+        self.header().head.load(Relaxed)
+    }
+
     pub(crate) fn identity(&self) -> Identity {
         self.identity
     }

@@ -23,6 +23,14 @@ impl Entries {
     pub fn of<'a>(paths: impl IntoIterator<Item = &'a Path>) -> Self {
         Self(paths.into_iter().fold(0, |bits, path| bits | 1 << (xxh3_64(path.to_string().as_bytes()) % 64)))
     }
+
+    pub fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub fn meets(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
 }
 
 pub(crate) enum Event {
@@ -74,10 +82,7 @@ impl Follower {
         let skipped = (self.next < window.start).then(|| window.start - 1);
         for ticket in earlier.into_iter().chain(skipped).chain(self.next.max(window.start)..window.end) {
             let slot = ring.slot_of(Ticket(ticket));
-            let look = || {
-                let row = ring.observe(slot, ticket).filter(|_| ticket >= window.start);
-                row.filter(|row| row.ticket.0 == ticket || ring.body.schema.settings.ranking.is_some())
-            };
+            let look = || ring.find(Ticket(ticket), 0).filter(|_| ticket >= window.start);
             ring.prefetch(slot + 8);
             let mut row = look();
             // Only if nobody is writing, both before and after a look, has the ticket lost its row.

@@ -110,14 +110,15 @@ pub(crate) struct Header {
     pub written: AtomicU64,
     /// The bytes of all rows ever written to a table with a budget.
     pub bytes: AtomicU64,
-    _writers: [AtomicU64; 5],
+    /// The environments of `[envs, time]` batches, and the steps written of each; see `grid`.
+    pub envs: AtomicU64,
+    pub steps: AtomicU64,
+    _writers: [AtomicU64; 3],
 
     pub sampled: AtomicU64,
     /// One more than `written` when a sampler last found no batch; see `traffic`.
     pub starved: AtomicU64,
-    /// The batches that `sampled` came in.
-    pub batches: AtomicU64,
-    _samplers: [AtomicU64; 5],
+    _samplers: [AtomicU64; 6],
 
     /// Counts passes over the priority tree; see `refresh`.
     pub passes: AtomicU64,
@@ -147,7 +148,9 @@ pub(crate) struct Header {
     pub changes: AtomicU64,
     /// In a ranked table, one more than any ticket that a row has had; see `write::ranked`.
     pub highest: Rising,
-    _reserved: [AtomicU64; 173],
+    /// Advances when a stored row's rank may have fallen.
+    pub reranked: AtomicU64,
+    _reserved: [AtomicU64; 172],
     /// One more than the number of a change in the high half, and its slot in the low half.
     pub changed: [AtomicU64; CHANGES],
 

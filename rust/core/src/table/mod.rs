@@ -14,7 +14,7 @@ pub(crate) mod stamp;
 // The mapped file, its description, and who is alive.
 mod document;
 mod file;
-mod seat;
+pub(crate) mod seat;
 
 // The rows, and what is kept beside them.
 pub(crate) mod arena;
@@ -33,6 +33,7 @@ pub(crate) mod tree;
 mod budget;
 mod count;
 pub(crate) mod follow;
+mod grid;
 pub(crate) mod patience;
 mod priority;
 mod repair;
@@ -50,6 +51,7 @@ pub use compression::Compression;
 pub use directory::FILE_NAME;
 pub use epoch::Progress;
 pub use file::Table;
+pub use grid::Grid;
 pub use header::{FORMAT_VERSION, LANES, Lane, MAX_CAPACITY};
 pub use open::memory_file;
 pub use priority::Priorities;

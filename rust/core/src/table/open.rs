@@ -104,16 +104,22 @@ impl Table {
             Self { file, identity, writable, control, body: OnceBox::new(), local: PerProcess::default() };
         let header = table.header();
         let head = header.head.load(Acquire);
-        let sound =
-            [&header.origin, &header.evicted, &header.holes_until, &header.home_capacity, &header.home_first]
+        let sound = [
+            &header.origin,
+            &header.evicted,
+            &header.holes_until,
+            &header.home_capacity,
+            &header.home_first,
+            &header.highest,
+        ]
+        .iter()
+        .all(|word| word.is_sound())
+            && header.origin.get().is_multiple_of(identity.capacity)
+            && [&header.alpha, &header.eps]
                 .iter()
-                .all(|word| word.is_sound())
-                && header.origin.get().is_multiple_of(identity.capacity)
-                && [&header.alpha, &header.eps]
-                    .iter()
-                    .all(|word| priority::is_allowed(f64::from_bits(word.load(Relaxed))))
-                && head < MAX_TICKET
-                && (head == 0 || table.place().is_sealed());
+                .all(|word| priority::is_allowed(f64::from_bits(word.load(Relaxed))))
+            && head < MAX_TICKET
+            && (head == 0 || table.place().is_sealed());
         if !sound {
             return Err(Error::damaged("the counters in its header contradict each other"));
         }

@@ -33,18 +33,19 @@ impl Reduction {
             refuse!("Got {} priorities for {rows} rows. Nothing was changed.", values.len());
         }
         let each = values.len() / rows;
-        let reduce = |row: &mut [f64]| {
-            row.sort_unstable_by(f64::total_cmp);
-            let value = match self {
-                Self::Max => row[each - 1],
-                Self::Min => row[0],
-                Self::Mean => row.iter().sum::<f64>() / each as f64,
-                Self::Median => row[(each - 1) / 2],
-                Self::Sum => row.iter().sum(),
-            };
-            value.abs() as f32
-        };
-        Ok(values.chunks_exact_mut(each).map(reduce).collect())
+        Ok(values.chunks_exact_mut(each).map(|row| self.of(row).abs() as f32).collect())
+    }
+
+    /// There must be a value.
+    pub(crate) fn of(self, values: &mut [f64]) -> f64 {
+        values.sort_unstable_by(f64::total_cmp);
+        match self {
+            Self::Max => values[values.len() - 1],
+            Self::Min => values[0],
+            Self::Mean => values.iter().sum::<f64>() / values.len() as f64,
+            Self::Median => values[(values.len() - 1) / 2],
+            Self::Sum => values.iter().sum(),
+        }
     }
 }
 

@@ -83,7 +83,11 @@ impl Ring<'_> {
             let whole = self
                 .observe(slot, 0)
                 .is_some_and(|row| self.fault(row, ticket >= oldest, &mut scratch).is_none());
-            if whole {
+            if whole && self.reuses_slots() {
+                self.header.highest.raise(ticket + 1);
+                let first = oldest + (slot as u64 + self.capacity - oldest % self.capacity) % self.capacity;
+                self.header.head.fetch_max(if ticket >= oldest { first + 1 } else { 0 }, SeqCst);
+            } else if whole {
                 self.header.head.fetch_max(ticket + 1, SeqCst);
             } else if stale() && stamp.free(self.stamp(slot)) && stamp.holder().is_none() {
                 self.header.dropped.fetch_add(1, SeqCst);

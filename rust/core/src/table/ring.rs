@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::file::{Body, Table};
 use super::header::Header;
-use super::schema::{Layout, Schema, Settings};
+use super::schema::{Field, Layout, Schema, Settings};
 use super::stamp::{Holder, Stamp};
 use crate::error::Result;
 use crate::memory::Mapping;
@@ -121,9 +121,16 @@ impl<'a> Ring<'a> {
         (stamp.is_ready() && ticket >= oldest).then_some(Pick { slot, ticket: Ticket(ticket), stamp })
     }
 
+    /// Whether rows are replaced out of turn. The window then stands still, and a slot's row may be laps beyond it.
+    pub fn reuses_slots(&self) -> bool {
+        self.body.schema.settings.reuses_slots()
+    }
+
+    /// The row `ticket`, or where slots are reused the one that has taken its place.
     #[inline(always)]
     pub fn find(&self, ticket: Ticket, oldest: u64) -> Option<Pick> {
-        self.observe(self.slot_of(ticket), oldest).filter(|pick| pick.ticket == ticket)
+        let row = self.observe(self.slot_of(ticket), oldest);
+        row.filter(|row| row.ticket == ticket || (row.ticket > ticket && self.reuses_slots()))
     }
 
     /// Whether everything copied from these rows, and from their blobs, is what their writers put there.
@@ -200,22 +207,51 @@ impl<'a> Ring<'a> {
     pub fn digest(
         &self,
         pick: Pick,
-        columns: Option<&mut dyn Iterator<Item = &[u8]>>,
+        mut columns: Option<&mut dyn Iterator<Item = &[u8]>>,
         scratch: &mut Vec<u8>,
     ) -> u32 {
-        let mut hash = |offset: usize, len: usize, seed: u64| {
-            scratch.resize(scratch.len().max(len), 0);
-            self.map.read(offset, &mut scratch[..len]);
-            xxh3_64_with_seed(&scratch[..len], seed)
+        self.hash_row(pick, scratch, |field, seed, scratch| match &mut columns {
+            Some(columns) => xxh3_64_with_seed(columns.next().unwrap_or_default(), seed),
+            None => self.hash(field.at(pick.slot), field.width, seed, scratch),
+        })
+    }
+
+    /// As much of the checksum as a change to the slot and to the columns that are `touched` can alter. None if
+    /// rows have no checksums.
+    pub fn partial_digest(
+        &self,
+        pick: Pick,
+        touched: impl Fn(&Field) -> bool,
+        scratch: &mut Vec<u8>,
+    ) -> Option<u32> {
+        let identity = self.table.identity;
+        let column = |field: &Field, seed, scratch: &mut _| match identity.version == 1 || touched(field) {
+            true => self.hash(field.at(pick.slot), field.width, seed, scratch),
+            false => 0,
         };
+        identity.checksums.then(|| self.hash_row(pick, scratch, column))
+    }
+
+    /// Format 1 seeds each column's hash with the one before. Later ones keep them apart, and take their XOR.
+    fn hash_row(
+        &self,
+        pick: Pick,
+        scratch: &mut Vec<u8>,
+        mut column: impl FnMut(&Field, u64, &mut Vec<u8>) -> u64,
+    ) -> u32 {
         let covered = self.layout.check + 4;
-        let slot = hash(self.at(pick.slot, covered), self.layout.used - covered, pick.ticket.0);
-        let all = match columns {
-            Some(columns) => columns.fold(slot, |seed, bytes| xxh3_64_with_seed(bytes, seed)),
-            None => (self.layout.fields.iter().filter(|field| field.is_column()))
-                .fold(slot, |seed, field| hash(field.at(pick.slot), field.width, seed)),
-        };
-        all as u32
+        let slot = self.hash(self.at(pick.slot, covered), self.layout.used - covered, pick.ticket.0, scratch);
+        let columns = self.layout.fields.iter().filter(|field| field.is_column()).zip(1..);
+        columns.fold(slot, |all, (field, number)| match self.table.identity.version {
+            1 => column(field, all, scratch),
+            _ => all ^ column(field, pick.ticket.0.wrapping_add(number), scratch),
+        }) as u32
+    }
+
+    fn hash(&self, offset: usize, len: usize, seed: u64, scratch: &mut Vec<u8>) -> u64 {
+        scratch.resize(scratch.len().max(len), 0);
+        self.map.read(offset, &mut scratch[..len]);
+        xxh3_64_with_seed(&scratch[..len], seed)
     }
 }
 

@@ -19,6 +19,11 @@ pub(crate) const PAGE: usize = 4096;
 /// Sixteen nodes of the priority tree.
 pub(crate) const TREE_BLOCK: usize = 3 * LINE;
 
+/// What format 1 lacks is left out of a description where it is not used.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// How rows are linked into episodes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -67,8 +72,17 @@ pub struct Settings {
     pub ranking: Option<Ranking>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compress: Option<Compression>,
+    /// Rows keep their environment and time.
+    #[serde(skip_serializing_if = "is_default")]
+    pub positions: bool,
     /// The caller's own notes, from which it rebuilds a buffer.
     pub notes: serde_json::Value,
+}
+
+impl Settings {
+    pub(crate) fn reuses_slots(&self) -> bool {
+        self.ranking.is_some()
+    }
 }
 
 /// Element `row` of a field starts `offset + slot * stride` bytes into the body.
@@ -105,16 +119,14 @@ pub struct Layout {
     pub packed: usize,
     #[serde(default, skip_serializing_if = "is_default")]
     pub packs: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub position: usize,
     /// The end of the slot's bytes.
     pub used: usize,
     pub stride: usize,
     pub fields: Vec<Field>,
     pub tree: usize,
     pub arena: usize,
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 impl Layout {
@@ -181,6 +193,11 @@ pub(crate) fn not_fixed(path: &Path) -> Error {
 
 impl Schema {
     pub fn new(identity: Identity, settings: Settings, form: Form) -> Result<Self> {
+        if settings.ranking.is_some()
+            && (settings.episodes.is_some() || settings.max_bytes.is_some() || settings.positions)
+        {
+            refuse!("A table that keeps its best rows can have no links, max_bytes or ndim.");
+        }
         let (root, mut fields) = match settings.heterogeneous {
             true => (Node::None, Vec::new()),
             false => fields_of(&form)?,
@@ -276,6 +293,7 @@ fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> O
     let packs = fields.iter().filter(|field| field.packed).count()
         + usize::from(settings.heterogeneous && settings.compress.is_some());
     let packed = word(packs > 0, packs * PACKED);
+    let position = word(settings.positions, 8);
 
     let mut inline: Vec<_> =
         fields.iter_mut().filter(|field| field.is_plain() && field.width <= WIDEST_INLINE).collect();
@@ -316,6 +334,7 @@ fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> O
         blob,
         packed,
         packs,
+        position,
         used,
         stride,
         fields,

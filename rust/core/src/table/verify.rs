@@ -1,6 +1,8 @@
 //! Looking at a table without changing it: a summary, and a check of every row.
 
+use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::*;
 
 use serde::Serialize;
@@ -15,6 +17,7 @@ use super::ring::{Pick, Ring, Ticket};
 use super::schema::{Field, Settings};
 use super::stamp::Stamp;
 use crate::error::Result;
+use crate::row::Path;
 
 const FAULTS_LISTED: usize = 20;
 
@@ -102,7 +105,8 @@ impl Ring<'_> {
             }
             let Some(row) = self.observe(slot, 0) else { continue };
             let live = row.ticket.0 >= window.start;
-            let early = (row.ticket.0 >= self.window().end).then_some("is newer than the table's head");
+            let early = (row.ticket.0 >= self.window().end.max(self.header.highest.get()))
+                .then_some("is newer than the table's head");
             let fault = early.or_else(|| self.fault(row, live, &mut scratch));
             Stamp::end_reads();
             let unchanged =
@@ -149,6 +153,28 @@ impl Table {
         Ok(verdict)
     }
 
+    /// The memory or disk that the file really takes.
+    pub fn allocated_bytes(&self) -> Result<u64> {
+        Ok(self.metadata()?.blocks() * 512)
+    }
+
+    /// Where any heterogeneous row has a leaf, in order of first appearance. It reads every row's description.
+    pub fn leaf_paths(&self) -> Result<Vec<Path>> {
+        let (mut paths, mut known, mut last) = (Vec::new(), HashSet::new(), None);
+        let Some(ring) = self.ring()?.filter(|ring| ring.body.schema.settings.heterogeneous) else {
+            return Ok(paths);
+        };
+        for row in ring.window().filter_map(|ticket| ring.find(Ticket(ticket), 0)) {
+            let head = ring.read_head(ring.blob(row.slot));
+            let Some(head) = ring.is_intact(&[row]).then_some(head).transpose()? else { continue };
+            if last.replace(head.skeleton.clone()).is_none_or(|last| !Rc::ptr_eq(&last, &head.skeleton)) {
+                let own = head.skeleton.paths().iter().map(|(path, _)| path);
+                paths.extend(own.filter(|&path| known.insert(path.clone())).cloned());
+            }
+        }
+        Ok(paths)
+    }
+
     pub fn summary(&self) -> Result<Summary> {
         let (metadata, ring) = (self.metadata()?, self.ring()?);
         let (mut rows, mut row_bytes) = (0, 0);
@@ -174,7 +200,7 @@ impl Table {
             row_bytes,
             arena_bytes: ring.map_or(0, |ring| ring.segments().saturating_mul(SEGMENT) as u64),
             file_bytes: metadata.len(),
-            allocated_bytes: metadata.blocks() * 512,
+            allocated_bytes: self.allocated_bytes()?,
             live_writers: self.live_writers(),
             pickles: self.holds_pickles(),
             priorities: self.priorities()?,

@@ -2,14 +2,20 @@
 
 mod append;
 mod continuity;
+mod entries;
 mod fit;
+mod hold;
 mod likeness;
 mod options;
+mod patch;
+mod ranked;
 mod rewrite;
 mod staged;
 mod streams;
 mod writer;
 
 pub use options::WriteOptions;
+pub use patch::{Outcome, Versioning};
+pub use ranked::LEFT_OUT;
 pub use streams::Origin;
 pub use writer::Writer;

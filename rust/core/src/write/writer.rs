@@ -3,7 +3,9 @@
 use std::sync::atomic::Ordering::*;
 use std::sync::{Arc, Mutex};
 
+use super::hold::{Stuck, Target};
 use super::options::WriteOptions;
+use super::ranked::Ranks;
 use super::staged::Staged;
 use super::streams::{Origin, Streams};
 use super::{append, fit, likeness};
@@ -12,6 +14,8 @@ use crate::error::{Result, refuse};
 use crate::fork::{PerProcess, lock};
 use crate::row::skeleton::Skeleton;
 use crate::row::{Flat, MAX_ROW_BYTES};
+use crate::sample::checked_slots;
+use crate::table::ring::Ring;
 use crate::table::schema::{Form, Schema};
 use crate::table::tree::Shaping;
 use crate::table::{Settings, Table};
@@ -21,16 +25,24 @@ pub struct Writer {
     pub(super) table: Arc<Table>,
     pub options: WriteOptions,
     pub(super) streams: Arc<PerProcess<Mutex<Streams>>>,
+    pub(super) stuck: PerProcess<Stuck>,
+    ranks: PerProcess<Mutex<Ranks>>,
 }
 
 impl Writer {
     pub fn new(table: Arc<Table>, options: WriteOptions) -> Self {
-        Self { table, options, streams: Arc::default() }
+        Self {
+            table,
+            options,
+            streams: Arc::default(),
+            stuck: PerProcess::default(),
+            ranks: PerProcess::default(),
+        }
     }
 
     /// A writer with other options, which goes on with this one's episodes.
     pub fn with(&self, options: WriteOptions) -> Self {
-        Self { table: self.table.clone(), options, streams: self.streams.clone() }
+        Self { streams: self.streams.clone(), ..Self::new(self.table.clone(), options) }
     }
 
     /// The priority that the next row would get if it came without one.
@@ -42,7 +54,7 @@ impl Writer {
         &self.table
     }
 
-    /// Appends the rows of `parts`, and returns their slots.
+    /// Appends the rows of `parts`, and returns their slots. In a ranked table some may be `LEFT_OUT`.
     pub fn write(&self, parts: &[Flat], priorities: Option<Vec<f64>>, origin: Origin) -> Result<Vec<u64>> {
         let rows = parts.iter().map(Flat::rows).sum();
         let Some(first) = parts.iter().find(|part| part.rows() > 0) else { return Ok(Vec::new()) };
@@ -52,6 +64,9 @@ impl Writer {
         origin.check(rows)?;
         let ring = self.table.sealed_ring(|settings| self.propose(settings, first, parts))?;
         let mut staged = Staged { priorities, ..self.check(&ring.body.schema, parts)? };
+        if ring.body.schema.settings.ranking.is_some() {
+            return lock(self.ranks.get()).write(ring, staged, parts, &self.options, self.stuck.get());
+        }
         let episodes = ring.body.schema.settings.episodes.as_ref();
         let mut streams = episodes.map(|_| lock(self.streams.get()));
         let plan = (episodes.zip(streams.as_deref_mut()))
@@ -87,6 +102,25 @@ impl Writer {
         Ok(())
     }
 
+    /// The rows that a change of `slots` to `parts` is meant for. None if there is nothing to change.
+    pub(super) fn targets(
+        &self,
+        slots: &[i64],
+        generations: Option<&[i64]>,
+        parts: &[Flat],
+    ) -> Result<Option<(Ring<'_>, Vec<Target>)>> {
+        let rows: usize = parts.iter().map(Flat::rows).sum();
+        if rows != slots.len() {
+            refuse!("Got {rows} rows for {} indices. Nothing was written.", slots.len());
+        }
+        afford(rows, 160)?;
+        match self.table.ring()? {
+            _ if rows == 0 => Ok(None),
+            Some(ring) => Ok(Some((ring, self.stuck.get().targets(ring, slots, generations)?))),
+            None => checked_slots(&self.table, slots).map(|_| None),
+        }
+    }
+
     /// The schema that a first write would fix. A batch that it would refuse fixes nothing.
     fn propose(&self, settings: Settings, first: &Flat, parts: &[Flat]) -> Result<Schema> {
         let form = if settings.heterogeneous { Form::default() } else { Form::of(first) };
@@ -97,6 +131,9 @@ impl Writer {
 
     pub(super) fn check<'a>(&self, schema: &Schema, parts: &'a [Flat]) -> Result<Staged<'a>> {
         let rows = parts.iter().map(Flat::rows).sum();
+        if let Some(ranking) = &schema.settings.ranking {
+            ranking.ranks(parts)?;
+        }
         if !schema.settings.heterogeneous {
             let columns = fit::columns(schema, parts, self.options.priority_key.as_ref())?;
             return Ok(Staged { rows, columns, ..Staged::default() });

@@ -9,14 +9,12 @@ from typing import Any
 import torch
 
 from rlrs._arguments import positive, require_defaults
-from rlrs.data.replay_buffers._backend import Epochs, Options, Prioritizing
+from rlrs.data.replay_buffers._backend import Epochs, Options, Prioritizing, check_reduction
 from rlrs.data.replay_buffers._context import pending_generations
 from rlrs.data.replay_buffers._engine import TableEpoch
 from rlrs.data.replay_buffers._indexing import as_numbers
 from rlrs.data.replay_buffers._storage import Storage, backend_of
 from rlrs.data.replay_buffers.samplers._base import EngineSampler, Sampler  # noqa: F401 (pickles name it here)
-
-_REDUCTIONS = ("max", "min", "mean", "median", "sum")
 
 
 class RandomSampler(EngineSampler):
@@ -112,11 +110,9 @@ class PrioritizedSampler(EngineSampler):
         require_defaults(type(self).__name__, dtype=(dtype, torch.float32))
         if device is not None and torch.device(device).type != "cpu":
             require_defaults(type(self).__name__, device=(device, None))
-        if reduction not in _REDUCTIONS:
-            raise ValueError(f"reduction must be one of {_REDUCTIONS}, but got {reduction!r}.")
         self.max_size = positive("max_capacity", max_capacity)
         self._shaping = _not_negative("alpha", alpha), _not_negative("eps", eps)
-        self._reduction, self._within_buffer = reduction, bool(max_priority_within_buffer)
+        self._reduction, self._within_buffer = check_reduction(reduction), bool(max_priority_within_buffer)
         self.beta = beta
 
     def _alpha_and_eps(self) -> tuple[float, float]:

@@ -218,11 +218,11 @@ def test_what_cannot_combine_is_refused_when_built(options, words):
         TensorDictReplayBuffer(**{"storage": LazyTensorStorage(9), **options})
 
 
-def test_links_cannot_be_added_to_written_rows():
+def test_written_rows_cannot_be_stored_once():
     rb = buffer()
     rb.extend(episode(0, 0, 4))
     with pytest.raises(ValueError, match="without links"):
-        rb.set_sampler(SliceSampler(slice_len=2))
+        TensorDictReplayBuffer(storage=rb.storage, store_once=["obs"])
     assert len(rb.sample(3)) == 3
 
 

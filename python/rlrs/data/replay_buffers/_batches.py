@@ -32,7 +32,9 @@ def slice_flags(slices: Slicing | None, lengths: list[int] | None, index: Any) -
     steps = torch.arange(torch.Size(index.shape).numel() // len(lengths) if padded else max(lengths))
     mask, last = steps < real, steps == real - 1
     ends = (last if padded else last[mask]).reshape(*index.shape, 1)
-    flags = {slices.truncated_key or slices.slice_end_key: ends}
+    flags = {slices.truncated_key: ends}
+    if slices.slice_end_key is not None:
+        flags[slices.slice_end_key] = ends
     if padded:
         flags[slices.mask_key] = mask.reshape(index.shape)
     return {as_key(key): each for key, each in flags.items() if key is not None}

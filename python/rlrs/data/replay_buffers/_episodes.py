@@ -12,7 +12,7 @@ from typing import Any
 from tensordict import TensorDictBase
 
 from rlrs._arguments import positive
-from rlrs.data.replay_buffers._backend import Backend, Links
+from rlrs.data.replay_buffers._backend import Backend, Links, Settings
 from rlrs.data.replay_buffers._context import holding
 from rlrs.data.replay_buffers._indexing import Key, KeyPath, as_path
 
@@ -99,15 +99,34 @@ class Steps:
         return links | ({"store_once": self.store_once} if self.store_once else {})
 
 
+def agree_on_links(backend: Backend, found: Settings, wanted: dict[str, Any] | None) -> Links | None:
+    """The links of a table that has these settings, once a buffer has chosen ``wanted``.
+
+    Rows that were written without links stay so: each process that needs links works them out.
+    """
+    if wanted is None:
+        return found.links
+    if found.links is not None or not found.sealed:
+        return merge_links(found.links, wanted, found.sealed)
+    if "store_once" in wanted:
+        raise ValueError(
+            "This storage's rows were written without links between the steps of an episode, which "
+            "store_once needs. Build this buffer on a new storage, and extend it with these rows, "
+            "oldest first."
+        )
+    backend.require_links(Links(**wanted))
+    return None
+
+
 def merge_links(
     current: Links | None, wanted: dict[str, Any], written: bool, owner: str = "This storage"
 ) -> Links:
     """The table's links after a buffer has chosen ``wanted``. Raises where two buffers disagree."""
-    if current is None and written:
+    if written and wanted.get("across") and not (current and current.across):
         raise ValueError(
-            "This storage's rows were written without links between the steps of an episode, which slices, "
-            "n_step, store_once and frame_stack need. Build this buffer before the first write, or build it "
-            "on a new storage and extend it with these rows, oldest first."
+            f"{owner}'s rows were written without across_episodes, and do not say which environment goes on "
+            "after a reset. Build this buffer on a new storage, and extend it with these rows, oldest first, "
+            "saying which environment each is from with stream=."
         )
     merged = dataclasses.asdict(current or Links())
     for name, value in wanted.items():
@@ -115,7 +134,7 @@ def merge_links(
             merged[name] = tuple(dict.fromkeys((*merged[name], *value)))
         elif value != merged[name]:
             default = merged[name] == getattr(Links, name)
-            if default and name != "store_once" and written and all(path in merged[name] for path in value):
+            if default and name.endswith("_keys") and written and all(path in merged[name] for path in value):
                 continue
             if written or not default:
                 raise ValueError(f"{owner} already links its rows with {name}={merged[name]}, not {value}.")

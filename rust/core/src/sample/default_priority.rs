@@ -17,9 +17,11 @@ impl Recipe {
     pub(crate) fn default_priority(&self, ring: Ring, tree: Tree, count: usize, size: Option<usize>) -> f32 {
         let (bound, window) = (ring.default_priority(tree, count, false), ring.window());
         let staying = window.start.max((window.end + count as u64).saturating_sub(ring.capacity))..window.end;
-        if (self.slices.is_none() && self.steps.is_plain()) || ring.layout.next == 0 || staying.is_empty() {
+        if (self.slices.is_none() && self.steps.is_plain()) || staying.is_empty() {
             return bound;
         }
+        // Rows that do not decide their links can still be written.
+        let Some(ring) = self.steps.linked(ring).ok().filter(Ring::has_links) else { return bound };
         let len = self
             .slices
             .as_ref()

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use crate::buffer::afford;
 use crate::error::Result;
 use crate::table::follow::{Event, Follower};
-use crate::table::ring::{Pick, Ring, Ticket};
+use crate::table::ring::{Ring, Ticket};
 
 /// Where a row is listed. Steps are numbered modulo 2³², which is more than a table has rows.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,16 +52,6 @@ pub(super) struct EpisodeIndex {
     episodes: Episodes,
 }
 
-/// Unlike `predecessor`, it does not need that row to be readable now.
-fn previous_ticket(ring: Ring, row: Pick) -> Option<Ticket> {
-    let back = ring.back(row.slot).load(std::sync::atomic::Ordering::Relaxed);
-    row.ticket
-        .0
-        .checked_sub(back.into())
-        .filter(|_| !ring.starts_episode(row) && back != u32::MAX)
-        .map(Ticket)
-}
-
 impl EpisodeIndex {
     /// The episodes as they are now, at a cost that follows the rows written since the last call.
     pub fn current(&mut self, ring: Ring) -> Result<&Episodes> {
@@ -73,8 +63,8 @@ impl EpisodeIndex {
                 Event::Reset => *episodes = Episodes { oldest: ring.window().start, ..Episodes::default() },
                 Event::Row(row) => {
                     episodes.expire((row.ticket.0 + 1).saturating_sub(ring.capacity));
-                    let previous = previous_ticket(ring, row);
-                    if !ring.is_intact(&[row]) {
+                    let (is_linked, previous) = (ring.is_linked(row), ring.previous_ticket(row));
+                    if !is_linked || !ring.is_intact(&[row]) {
                         return Ok(false);
                     }
                     episodes.add(row.ticket, previous);

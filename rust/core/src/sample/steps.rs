@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
+use crate::error::{Result, refuse};
 use crate::row::{Key, Path};
+use crate::table::Episodes;
 use crate::table::arena::Blob;
 use crate::table::links::Next;
 use crate::table::ring::{Pick, Ring};
@@ -12,6 +14,30 @@ pub struct Steps {
     /// The most steps in a return, and their discount.
     pub n_step: Option<(usize, f64)>,
     pub frame_stack: FrameStacks,
+    pub reach: Reach,
+    /// What to link rows by that were written without links.
+    pub keys: Option<Episodes>,
+}
+
+/// How slices meet the ends of an episode.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reach {
+    /// They go on through resets, so that only the ends of a stream bound them.
+    pub across: bool,
+    /// By how many steps a slice may hang over the start, and over the end. Those steps are cut off.
+    pub span: [usize; 2],
+}
+
+impl Reach {
+    /// As a span: as far as leaves a slice one step.
+    pub const ANY: usize = i64::MAX as usize;
+
+    pub(super) fn check(self, len: usize) -> Result<()> {
+        match self.span.iter().find(|&&steps| steps >= len && steps != Self::ANY) {
+            Some(steps) => refuse!("span must be less than a slice's {len} steps, but got {steps}."),
+            None => Ok(()),
+        }
+    }
 }
 
 /// Keys that come as stacks, and how many frames each has. They are indexed once, and not at every draw.
@@ -50,6 +76,12 @@ impl FrameStacks {
 }
 
 impl Steps {
+    /// The rows, with the links that these steps follow.
+    #[inline]
+    pub(crate) fn linked<'a>(&self, ring: Ring<'a>) -> Result<Ring<'a>> {
+        self.keys.as_ref().map_or(Ok(ring), |keys| ring.linked_by(keys))
+    }
+
     pub(super) fn is_plain(&self) -> bool {
         self.n_step.is_none() && self.frame_stack.listed.is_empty()
     }

@@ -8,28 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::row::Flat;
 use crate::row::skeleton::Skeleton;
-
-/// What the pairs show of a link. One that agrees is enough.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Evidence {
-    Differs,
-    /// As a constant would.
-    Agrees,
-    /// As small integers might by chance.
-    Follows,
-    SurelyFollows,
-}
-
-impl Evidence {
-    fn of<T: PartialEq>([own, next]: [T; 2], following: T, is_unlikely: bool) -> Self {
-        match (next == following, is_unlikely) {
-            (false, _) => Self::Differs,
-            _ if own == next => Self::Agrees,
-            (_, false) => Self::Follows,
-            (_, true) => Self::SurelyFollows,
-        }
-    }
-}
+use crate::table::inference::Evidence;
 
 /// A row of the write in hand.
 #[derive(Clone, Copy)]

@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::continuity::{Fingerprint, Row, Trust};
 use super::staged::Staged;
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, refuse};
 use crate::row::skeleton::{Leaf, Skeleton};
 use crate::row::{Flat, Number};
 use crate::table::Episodes;
@@ -22,12 +22,16 @@ use crate::table::stamp::Holder;
 const IDLE_STREAMS: usize = 4096;
 /// How many of a write's first rows show whether its steps start from the `next` values before them.
 const SAMPLED_LINKS: usize = 16;
+/// How many ids are remembered that were left without an end flag.
+const LEFT_IDS: usize = 1 << 16;
 
 /// Where the rows of a write come from.
 #[derive(Clone, Copy, Default)]
 pub struct Origin<'a> {
     /// One stream for each row, for each environment, or for all.
     pub streams: Option<&'a [i64]>,
+    /// With `streams`, each row's number among the steps of its stream, so that a missing one shows.
+    pub clocks: Option<&'a [i64]>,
     /// In an `[envs, time]` batch, `time`.
     pub steps: Option<usize>,
     /// Tells apart those who write through one handle, and each number their own episodes.
@@ -37,6 +41,9 @@ pub struct Origin<'a> {
 impl Origin<'_> {
     pub(super) fn check(&self, rows: usize) -> Result<()> {
         let envs = self.steps.map_or(rows, |steps| rows / steps.max(1));
+        if let Some(given) = self.clocks.map(<[i64]>::len).filter(|&given| given != rows) {
+            refuse!("Got the step numbers of {given} rows for {rows} rows. Nothing was written.");
+        }
         match self.streams.map(<[i64]>::len) {
             Some(given) if ![1, envs, rows].contains(&given) => {
                 refuse!(
@@ -58,11 +65,13 @@ enum Naming {
 /// Its source, what it is named by, and its name.
 type Stream = (u64, Naming, i64);
 
-/// The newest row of an open episode.
+/// The newest row of an open episode, or where episodes are linked to each other, of a stream.
 struct Tail {
     /// None if its write failed.
     ticket: Option<Ticket>,
     id: Option<i64>,
+    clock: Option<i64>,
+    ends: bool,
     fingerprint: Fingerprint,
     /// Its `next` values that are stored once.
     next: Vec<u8>,
@@ -77,12 +86,17 @@ pub(super) struct Streams {
     trust: Trust,
     /// Those of the tails, and perhaps more.
     sources: HashSet<u64>,
+    /// The ids, by source, that unnamed streams have left without an end flag. One that comes back shows that
+    /// the stream is several environments.
+    left: HashSet<(u64, i64)>,
 }
 
 #[derive(Clone, Copy)]
 enum Previous {
     Outside(Before),
     InBatch(usize),
+    /// The last of the episode before.
+    ResetInBatch(usize),
 }
 
 pub(super) struct Step {
@@ -90,6 +104,7 @@ pub(super) struct Step {
     /// Its part of the write, and its row there.
     place: (usize, usize),
     id: Option<i64>,
+    clock: Option<i64>,
     pub ends: bool,
     /// Its values are the previous row's `next` values.
     pub repeats: bool,
@@ -106,6 +121,18 @@ pub(super) struct Plan {
     fingerprints: HashMap<usize, Fingerprint>,
     /// Stored rows whose episode ends because a new one starts.
     cut: Vec<Ticket>,
+    /// Whether episodes are linked to each other, and what that adds to `Streams::left`.
+    across: bool,
+    left: HashSet<(u64, i64)>,
+}
+
+fn unsaid(what: &str) -> Error {
+    Error::Refused(format!(
+        "across_episodes needs to know which environment goes on after a reset, and these rows do not say: {what}. \
+         Pass stream=, with a number for each row's environment; or write [envs, time] batches, each from the same \
+         environments, to a storage with ndim=2; or write a collector's batches without copying them first. \
+         Nothing was written."
+    ))
 }
 
 /// The bytes of each value stored once, in one row: its own, or its `next` ones.
@@ -143,6 +170,8 @@ impl Streams {
             last: HashMap::new(),
             fingerprints: HashMap::new(),
             cut: Vec::new(),
+            across: keys.across,
+            left: HashSet::new(),
         };
         // A stream that the caller names is taken at its word.
         let watches = origin.streams.is_none();
@@ -166,8 +195,9 @@ impl Streams {
                 let id = id.map(|leaf| identify(leaf, part.cell(leaf.index, own)));
                 let (naming, name) = match (origin.streams, id) {
                     (Some(streams), _) => (Naming::Given, streams[row / (rows / streams.len())]),
-                    (None, Some(id)) => (Naming::Trajectory, id),
-                    (None, None) => {
+                    // An id lasts only until the next reset.
+                    (None, Some(id)) if !keys.across => (Naming::Trajectory, id),
+                    (None, _) => {
                         (Naming::Position, origin.steps.map_or(0, |steps| row / steps.max(1)) as i64)
                     }
                 };
@@ -183,11 +213,31 @@ impl Streams {
                 let starts = init.is_some_and(is_set);
                 let (mut previous, mut repeats) = (Previous::Outside(Before::Nothing), false);
                 let values = || shared(layout, columns, row, false);
-                if let Some(before) = before {
+                let clock = origin.clocks.map(|clocks| clocks[row]);
+                let is_after_gap = |last: Option<i64>| last.map(|last| last.wrapping_add(1)) != clock;
+                let after_gap = Previous::Outside(if starts { Before::Nothing } else { Before::Unknown });
+                // Without a name, rows are taken for one environment's for as long as they look so.
+                let is_assumed = keys.across && naming == Naming::Position;
+                let own_id = id.map(|id| (origin.source, id)).filter(|_| is_assumed && !starts);
+                let last_id =
+                    || before.map_or_else(|| self.tails.get(&stream)?.id, |last| plan.steps[last].id);
+                if own_id.is_some_and(|own| {
+                    last_id() != id && (self.left.contains(&own) || plan.left.contains(&own))
+                }) {
+                    return Err(unsaid("an episode goes on after the rows of another"));
+                }
+                let mut leave = |id: Option<i64>| plan.left.extend(id.map(|id| (origin.source, id)));
+                if let Some(before) = before.filter(|&before| is_after_gap(plan.steps[before].clock)) {
+                    (plan.steps[before].ends, previous) = (true, after_gap);
+                } else if let Some(before) = before {
                     let step = &mut plan.steps[before];
+                    let is_flagged = step.ends;
                     step.ends |= starts || step.id != id;
+                    if keys.across && step.ends {
+                        previous = Previous::ResetInBatch(before);
+                    }
                     // Within a write, ids are believed, and so are the values that `store_once` compares.
-                    let is_certain = naming == Naming::Trajectory || once;
+                    let is_certain = id.is_some() || once;
                     if watches && !step.ends && (!is_certain || row < SAMPLED_LINKS) {
                         let (other, at) = (&parts[step.place.0], step.place.1);
                         let theirs = (step.place.0 != number)
@@ -200,13 +250,33 @@ impl Streams {
                             (step.ends, previous) = (true, Previous::Outside(Before::Unknown));
                         }
                     }
+                    if is_assumed && step.ends && !is_flagged {
+                        let is_reset = matches!(previous, Previous::ResetInBatch(_));
+                        if origin.steps.is_none() && !(is_reset && ends.is_empty()) {
+                            return Err(unsaid(
+                                "within one flat batch, an episode stops without an end flag",
+                            ));
+                        }
+                        leave(step.id.filter(|_| step.id != id));
+                    }
                     if !step.ends {
                         repeats = once && values().eq(shared(layout, columns, before, true));
                         (previous, step.repeated) = (Previous::InBatch(before), repeats);
                     }
                 } else if let Some(tail) = self.tails.get(&stream) {
-                    if starts || tail.id != id {
+                    if is_after_gap(tail.clock) {
+                        previous = after_gap;
                         plan.cut.extend(tail.ticket);
+                    } else if tail.ends || starts || tail.id != id {
+                        if is_assumed && !tail.ends && tail.id != id {
+                            leave(tail.id);
+                        }
+                        // Rows that have end flags and set none may be another environment's.
+                        let goes_on = keys.across && (!is_assumed || tail.ends || ends.is_empty());
+                        match tail.ticket.filter(|_| goes_on) {
+                            Some(ticket) => previous = Previous::Outside(Before::Reset(ticket)),
+                            None => plan.cut.extend(tail.ticket),
+                        }
                     } else if let Some(ticket) = tail.ticket
                         && (!watches || self.trust.allows(tail.fingerprint.compare(this)))
                     {
@@ -231,6 +301,7 @@ impl Streams {
                     previous,
                     place,
                     id,
+                    clock,
                     ends: ends.iter().copied().any(is_set),
                     repeats,
                     repeated: false,
@@ -249,21 +320,33 @@ impl Streams {
     /// Remembers where each stream now stands. Without `tickets` the write failed halfway, which breaks them.
     pub fn commit(&mut self, ring: Ring, mut plan: Plan, columns: &[Cow<[u8]>], tickets: Option<&[Ticket]>) {
         plan.cut.iter().for_each(|&ticket| ring.close_link(ticket, Next::End));
+        if let Some(tickets) = tickets.filter(|_| plan.across) {
+            for (row, &first) in tickets.iter().enumerate() {
+                if let Before::Reset(last) = plan.previous(row, tickets) {
+                    ring.link_across(last, first);
+                }
+            }
+            if self.left.len() > LEFT_IDS {
+                self.left.clear();
+            }
+            self.left.extend(plan.left);
+        }
         for (stream, row) in plan.last {
             let mut next = self.tails.remove(&stream).map(|tail| tail.next).unwrap_or_default();
-            if !plan.steps[row].ends {
+            let Step { id, clock, ends, .. } = plan.steps[row];
+            if !ends || plan.across {
                 next.clear();
                 shared(ring.layout, columns, row, true).for_each(|value| next.extend_from_slice(value));
-                let (ticket, id) = (tickets.map(|tickets| tickets[row]), plan.steps[row].id);
+                let ticket = tickets.map(|tickets| tickets[row]);
                 let fingerprint = plan.fingerprints.remove(&row).unwrap_or_default();
                 self.sources.insert(stream.0);
-                self.tails.insert(stream, Tail { ticket, id, fingerprint, next });
+                self.tails.insert(stream, Tail { ticket, id, clock, ends, fingerprint, next });
             }
         }
         if self.tails.len() > self.prune_at + IDLE_STREAMS {
             let oldest = ring.window().start;
             let is_gone = |_: &Stream, tail: &mut Tail| tail.ticket.is_none_or(|ticket| ticket.0 < oldest);
-            for ((source, naming, name), _) in self.tails.extract_if(is_gone) {
+            for ((source, naming, name), _) in self.tails.extract_if(is_gone).filter(|(_, tail)| !tail.ends) {
                 let names = self.forgotten.entry((source, naming)).or_insert(name..=name);
                 *names = name.min(*names.start())..=name.max(*names.end());
             }
@@ -274,6 +357,18 @@ impl Streams {
 
     pub fn end(&mut self, ring: Ring, ids: Option<&[i64]>, source: u64) {
         let is_meant = |own: u64| source == 0 || own == source;
+        if ring.body.schema.settings.episodes.as_ref().is_some_and(|keys| keys.across) {
+            // The streams go on, and an id does not name one.
+            let ids: Option<HashSet<i64>> = ids.map(|ids| ids.iter().copied().collect());
+            for (&(own, naming, name), tail) in self.tails.iter_mut() {
+                let id = tail.id.filter(|_| naming != Naming::Given || tail.clock.is_some());
+                if is_meant(own) && ids.as_ref().is_none_or(|ids| ids.contains(&id.unwrap_or(name))) {
+                    tail.ends = true;
+                    tail.ticket.inspect(|&ticket| ring.close_link(ticket, Next::End));
+                }
+            }
+            return self.left.retain(|&(own, _)| !is_meant(own) || ids.is_some());
+        }
         let ended: Vec<Stream> = match ids {
             None => self.tails.keys().filter(|stream| is_meant(stream.0)).copied().collect(),
             Some(ids) => {
@@ -301,6 +396,7 @@ impl Plan {
         match self.steps[row].previous {
             Previous::Outside(before) => before,
             Previous::InBatch(index) => Before::Row(tickets[index]),
+            Previous::ResetInBatch(index) => Before::Reset(tickets[index]),
         }
     }
 
@@ -311,7 +407,9 @@ impl Plan {
         }
         // A stream's newest value is garbage as soon as the next write repeats it.
         let mut lasting = vec![true; staged.rows];
-        let width: usize = shared(ring.layout, &staged.columns, 0, true).map(<[u8]>::len).sum();
+        let fields =
+            || ring.layout.fields.iter().zip(&staged.columns).filter(|(field, _)| field.is_in_blob());
+        let width: usize = fields().map(|(field, _)| field.width).sum();
         let open = || self.last.values().filter(|&&row| !self.steps[row].ends);
         if ring.keeps_apart(open().count() * width) {
             open().for_each(|&row| lasting[row] = false);
@@ -321,7 +419,8 @@ impl Plan {
             let rows = || (0..staged.rows).filter(|&row| lasting[row] == kind && !self.steps[row].repeated);
             let mut log = ring.log(holder, kind, rows().count() * width);
             for row in rows() {
-                staged.blobs[row] = log.append(shared(ring.layout, &staged.columns, row, true))?;
+                let values = fields().map(|(field, column)| &column[row * field.width..][..field.width]);
+                staged.blobs[row] = log.append(values)?;
             }
             staged.logs.push(log);
         }

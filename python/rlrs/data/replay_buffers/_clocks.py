@@ -1,0 +1,108 @@
+"""Which environment took each step of a collector's batch, and when.
+
+A batch has TorchRL's keys, and those do not say which environment goes on after a reset. So the collector
+leaves a note on the memory of one entry, where every view of the batch finds it again: reshaped, indexed or
+with other keys. A copy has none, and is judged by its rows alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import secrets
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+IDS = ("collector", "traj_ids")
+#: The first of these that a batch has carries the note.
+_CARRIERS = (IDS, ("next", "done"))
+_NOTE = "rlrs_clocks"
+
+
+class Tick(NamedTuple):
+    """One batch of some environments: the number that names the first of them, and the batches before it."""
+
+    name: int
+    batch: int
+
+    def rows(self, shape: Sequence[int]) -> np.ndarray:
+        """Each row's environment and step, ``[2, *envs, time]``."""
+        envs = self.name + np.arange(math.prod(shape[:-1])).reshape(*shape[:-1], 1)
+        return np.stack(np.broadcast_arrays(envs, self.batch * shape[-1] + np.arange(shape[-1])))
+
+
+class Clock:
+    """Counts the batches of some environments, also those that fail or are dropped."""
+
+    def __init__(self) -> None:
+        self._name, self._batches = secrets.randbits(62), 0
+
+    def tick(self) -> Tick:
+        self._batches += 1
+        return Tick(self._name, self._batches - 1)
+
+
+class _Note:
+    def __init__(self, parts: Sequence[tuple[Tick, Sequence[int]]], dim: int | None, size: int) -> None:
+        self._parts, self._dim, self._size = parts, dim, size
+
+    @functools.cached_property
+    def table(self) -> torch.Tensor:
+        """The environment and step of each element of the memory, ``[2, size]``."""
+        parts = [tick.rows(shape) for tick, shape in self._parts]
+        dim = self._dim
+        rows = np.stack(parts, 1) if dim is None else np.concatenate(parts, dim + (dim >= 0))
+        return torch.from_numpy(rows.reshape(2, -1).repeat(2 * self._size // rows.size, 1))
+
+
+def _carrier(batch: Any) -> torch.Tensor | None:
+    for key in _CARRIERS if isinstance(batch, TensorDictBase) else ():
+        if isinstance(found := batch.get(key, None), torch.Tensor):
+            return None if found.is_nested else found
+    return None
+
+
+def _leave(note: _Note, carrier: torch.Tensor) -> None:
+    memory = carrier.untyped_storage()
+    if carrier.is_contiguous() and memory.nbytes() == carrier.nbytes:
+        setattr(memory, _NOTE, note)
+
+
+def mark(batch: TensorDictBase, parts: Sequence[tuple[Tick, Sequence[int]]], dim: int | None = None) -> None:
+    """Notes that ``batch`` is these batches, with these shapes: stacked, or concatenated along ``dim``."""
+    if (carrier := _carrier(batch)) is not None:
+        _leave(_Note(parts, dim, carrier.numel()), carrier)
+
+
+def pass_on(batch: Any, change: Any, is_move: bool = False) -> Any:
+    """``change(batch)``, with the note of ``batch`` if it is a move or has left the ids as they were."""
+    before = _carrier(batch)
+    note = None if before is None else getattr(before.untyped_storage(), _NOTE, None)
+    changed = change(batch)
+    after = None if note is None else _carrier(changed)
+    if before is None or note is None or after is None or hasattr(after.untyped_storage(), _NOTE):
+        return changed
+    is_comparable = IDS in batch.keys(True) and (after.device, after.dtype) == (before.device, before.dtype)
+    if is_move or (is_comparable and torch.equal(before.flatten(), after.flatten())):
+        _leave(note, after)
+    return changed
+
+
+def streams_of(rows: Any, batch_dims: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The environment and step of each row, if the rows are single steps of a collector's."""
+    if batch_dims and type(rows) is list:
+        each = [found for row in rows if (found := streams_of(row, 0)) is not None]
+        if not rows or len(each) < len(rows):
+            return None
+        return torch.cat([envs for envs, _ in each]), torch.cat([steps for _, steps in each])
+    carrier = _carrier(rows)
+    note = None if carrier is None else getattr(carrier.untyped_storage(), _NOTE, None)
+    if carrier is None or note is None or rows.ndim != batch_dims or not carrier.numel():
+        return None
+    table, strides = note.table, carrier.stride()[:batch_dims]
+    found = table.as_strided((2, *rows.shape), (table.stride(0), *strides), carrier.storage_offset())
+    return found[0].flatten(), found[1].flatten()

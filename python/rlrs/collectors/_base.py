@@ -15,6 +15,7 @@ from torch.utils.data import IterableDataset
 
 from rlrs._arguments import require_defaults
 from rlrs.collectors.utils import split_trajectories
+from rlrs.data.replay_buffers._clocks import pass_on
 
 # TorchRL's other arguments, and the values at which they are accepted.
 _NOT_IMPLEMENTED = {
@@ -23,7 +24,7 @@ _NOT_IMPLEMENTED = {
     **dict.fromkeys(("trajs_per_batch", "trajs_per_write", "replay_write_mode", "traj_format")),
     **dict.fromkeys(("interruptor", "preemptive_threshold", "worker_idx", "init_fn")),
     **dict.fromkeys(("use_buffers", "auto_register_policy_transforms")),
-    **dict.fromkeys(("return_same_td", "no_cuda_sync", "track_policy_version", "compact_obs"), False),
+    **dict.fromkeys(("return_same_td", "no_cuda_sync", "compact_obs"), False),
     **dict.fromkeys(("reset_when_done", "extend_buffer"), True),
 }
 
@@ -42,6 +43,8 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
     """
 
     frames_per_batch: int
+    #: How often the weights have been replaced, and whether batches say so.
+    _version, _tracks_version = 0, False
 
     def __init__(
         self,
@@ -84,6 +87,14 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
         Return the next seed.
         """
 
+    def _track_version(self, wanted: Any) -> None:
+        if wanted not in (True, False, None):
+            raise TypeError(f"track_policy_version must be True or False, but got {wanted!r}.")
+        self._tracks_version = bool(wanted)
+
+    def _relabel(self) -> None:
+        """Give the newest weights the current version."""
+
     def _prepare_background(self) -> None:
         """Called before the background thread starts."""
 
@@ -110,7 +121,7 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
     def _postprocess(self, batch: TensorDictBase) -> TensorDictBase:
         if self.split_trajs:
             batch = split_trajectories(batch)
-        return batch if self.postproc is None else self.postproc(batch)
+        return batch if self.postproc is None else pass_on(batch, self.postproc)
 
     def _check_idle(self) -> None:
         self._raise_failure()
@@ -212,7 +223,32 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
         if len(given) > 1:
             raise TypeError("Pass only one of policy_or_weights, weights and policy.")
         self._raise_failure()
-        self._publish(given[0] if given else None)
+        self._version += 1
+        try:
+            self._publish(given[0] if given else None)
+        except Exception:
+            self._version -= 1
+            raise
+
+    @property
+    def policy_version(self) -> int | None:
+        """That of the newest weights, from 0. None without ``track_policy_version``."""
+        return self._version if self._tracks_version else None
+
+    def get_policy_version(self) -> int | None:
+        return self.policy_version
+
+    def increment_version(self) -> None:
+        """Count a change that the policy has had without ``update_policy_weights_``. It sends no weights."""
+        self._version += 1
+        self._relabel()
+
+    def _version_state(self) -> dict[str, int]:
+        return {"policy_version": self._version} if self._tracks_version else {}
+
+    def _load_version(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("policy_version") is not None:
+            self._version = int(state_dict["policy_version"])
 
     def stats(self, workers: str = "aggregate") -> dict[str, int | bool]:
         """The ``frames`` and ``batches`` so far; given ``total_frames``, that and ``completed`` too."""

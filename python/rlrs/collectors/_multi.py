@@ -10,15 +10,16 @@ from typing import Any
 
 import cloudpickle
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
 from rlrs._arguments import positive
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._single import Collector, one_policy
 from rlrs.collectors._weights import SharedWeights
-from rlrs.collectors._workers import Actor, Board, Place, SharedBatches
+from rlrs.collectors._workers import Actor, Answer, Board, Place, SharedBatches
 from rlrs.data import ReplayBuffer
+from rlrs.data.replay_buffers._clocks import mark, pass_on
 from rlrs.envs._frames import stack
 from rlrs.envs._processes import WithSharedTensors, Worker, receive_all, stop, stop_with, with_news
 from rlrs.envs.env_creator import one_each
@@ -61,6 +62,7 @@ class _MultiCollector(BaseCollector):
                 f'cat_results must be "stack" or, in step, a dimension, but got {cat_results!r}.'
             )
         super().__init__(frames_per_batch, total_frames, replay_buffer, postproc, split_trajs)
+        self._track_version(kwargs.get("track_policy_version"))
         if num_workers is None:
             num_workers = len(create_env_fn) if isinstance(create_env_fn, Sequence) else 1
         if num_workers < 1:
@@ -97,7 +99,7 @@ class _MultiCollector(BaseCollector):
         self._shared = SharedBatches(*((num_workers, 1) if self._in_step else (1, num_workers)))
         self._ordered, self._turn, self._orders_each = 0, 0, 1
         # Batches that came while the workers were asked for something else, and are yielded next.
-        self._early: list[tuple[Actor, Any, Place | None]] = []
+        self._early: list[Answer] = []
         self._processes: list[Worker] = []
         self._actors: list[Actor] = []
         stop_with(self, self._processes)
@@ -143,7 +145,7 @@ class _MultiCollector(BaseCollector):
                 if len(actor.orders) <= depth and self._wants_more(self._frames + self._ordered):
                     self._order(actor, self._frames + self._ordered, self._shared.reserve(), 0)
 
-    def _next_answer(self) -> tuple[Actor, Any, Place | None] | None:
+    def _next_answer(self) -> Answer | None:
         """The first answer to come, taking the workers in turn. None if the collector is being shut down."""
         while not self._stopping.is_set():
             in_turn = self._actors[self._turn :] + self._actors[: self._turn]
@@ -153,7 +155,7 @@ class _MultiCollector(BaseCollector):
             if actor is not None and (answer := actor.take()) is not None:
                 self._turn = actor.index + 1
                 self._ordered -= actor.frames_per_batch
-                return actor, *answer
+                return answer
         return None
 
     def _received(self, answer: Any, place: Place | None, row: int) -> TensorDictBase:
@@ -165,7 +167,9 @@ class _MultiCollector(BaseCollector):
     def _finish(self, batch: TensorDictBase, device: Any, has_time: bool = True) -> TensorDictBase:
         if has_time:
             batch.names = [*[None] * (batch.ndim - 1), "time"]
-        return self._postprocess(batch if device is None else batch.to(device))
+        if device is not None:
+            batch = pass_on(batch, lambda batch: batch.to(device), is_move=True)
+        return self._postprocess(batch)
 
     def _next_batch(self) -> TensorDictBase | None:
         if self._thread is None:
@@ -173,13 +177,16 @@ class _MultiCollector(BaseCollector):
         with self._ending_on_failure():
             self._order_more()
             found = self._early.pop(0) if self._early else self._next_answer()
-            if found is None or found[1] is False:
+            if found is None or found.batch is False:
                 return None
-            actor, answer, place = found
+            actor, answer, place, tick = found
             self._count(actor.frames_per_batch)
             batch = None if self.replay_buffer is not None else self._received(answer, place, 0)
             self._order_more()
-        return None if batch is None else self._finish(batch, self._devices[actor.index])
+        if batch is None:
+            return None
+        mark(batch, [(tick, batch.shape)])
+        return self._finish(batch, self._devices[actor.index])
 
     def _prepare_background(self) -> None:
         if self.update_at_each_batch:
@@ -206,14 +213,26 @@ class _MultiCollector(BaseCollector):
         if self._weights is not None and self.update_at_each_batch:
             self.update_policy_weights_()
         elif self._weights is not None and self._follows_policy:
-            self._weights.publish(self.policy)
+            self._weights.publish(self.policy, self._version)
+            # A version must name one set of weights.
+            self._follows_policy = not self._tracks_version
+
+    def _relabel(self) -> None:
+        self._board.version[...] = self._version
+        if self._weights is not None:
+            self._weights.relabel(self._version)
+
+    def worker_policy_versions(self) -> dict[int, int | None]:
+        """The version that each worker will act with next, as it reports it."""
+        with self._settled(restarting=False):
+            return {actor.index: actor.ask("next_version") for actor in self._actors}
 
     def _publish(self, weights: Any) -> None:
         self._follows_policy = False
         if self.closed:
             return
         if self._weights is not None:
-            self._weights.publish(self.policy if weights is None else weights)
+            self._weights.publish(self.policy if weights is None else weights, self._version)
         elif weights is not None:
             raise TypeError("This collector's policy is not an nn.Module, so it has no weights to replace.")
         elif inspect.isfunction(self.policy) or inspect.ismethod(self.policy):
@@ -222,6 +241,7 @@ class _MultiCollector(BaseCollector):
                 "Make it an nn.Module to update them.",
                 stacklevel=3,
             )
+        self._relabel()
 
     @contextlib.contextmanager
     def _settled(self, restarting: Sequence[bool] | bool = True) -> Iterator[None]:
@@ -234,10 +254,10 @@ class _MultiCollector(BaseCollector):
             while self._ordered and (found := self._next_answer()):
                 if self.replay_buffer is None:
                     self._early.append(found)
-                elif found[1]:
-                    self._count(found[0].frames_per_batch)
+                elif found.batch:
+                    self._count(found.actor.frames_per_batch)
             self._board.stopping[...] = self._stopping.is_set()
-            self._early = [found for found in self._early if not dropped[found[0].index]]
+            self._early = [found for found in self._early if not dropped[found.actor.index]]
             yield
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
@@ -259,15 +279,17 @@ class _MultiCollector(BaseCollector):
         with self._settled(restarting=False):
             self._follow_policy()
             workers = {f"worker{actor.index}": actor.ask("state_dict") for actor in self._actors}
-        return {**workers, "frames": self._frames, "iter": self._batches - 1}
+        return {**workers, **self._version_state(), "frames": self._frames, "iter": self._batches - 1}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a ``state_dict``, with new episodes."""
         self._check_idle()
         states = [state_dict[f"worker{actor.index}"] for actor in self._actors]
+        self._load_version(state_dict)
         if "policy_state_dict" in states[0]:
             self.policy.load_state_dict(states[0]["policy_state_dict"])
-            self._weights.publish(self.policy)  # type: ignore[union-attr]
+            self._weights.publish(self.policy, self._version)  # type: ignore[union-attr]
+        self._relabel()
         with self._settled():
             for actor, state in zip(self._actors, states, strict=True):
                 actor.ask("load_state_dict", state)
@@ -284,8 +306,8 @@ class MultiSyncCollector(_MultiCollector):
 
     Workers write into shared memory, which becomes the batch with no copy. Each runs a copy of the policy:
     call ``update_policy_weights_`` after changing it. Until the first such call, iteration makes it before
-    each batch. If a worker raises or dies, all are ended and the error is raised here.
-    After ``start``, they do not wait for each other.
+    each batch; with ``track_policy_version``, only before the first. If a worker raises or dies, all are
+    ended and the error is raised here. After ``start``, they do not wait for each other.
 
     Args:
         create_env_fn: A list with a function, or an environment, for each worker. Lambdas will do.
@@ -309,28 +331,33 @@ class MultiSyncCollector(_MultiCollector):
         if self._thread is not None:
             return super()._next_batch()
         self._follow_policy()
-        answers: dict[int, Any] = {}
+        answers: dict[int, Answer] = {}
         with self._ending_on_failure():
             place = self._shared.reserve()
             for actor in self._actors:
                 self._order(actor, self._frames, place, actor.index)
             while self._ordered and (found := self._next_answer()):
-                answers[found[0].index] = found[1]
+                answers[found.actor.index] = found
         if len(answers) < self.num_workers:
             return None
         self._count(self.frames_per_batch)
         if self.replay_buffer is not None:
             return None
         stacks = self.cat_results in (None, "stack")
-        if place is not None and all(answer is True for answer in answers.values()):
+        if place is not None and all(answer.batch is True for answer in answers.values()):
             batch = self._shared.read(place, None)
+            shapes = [batch.shape[1:]] * self.num_workers
             if self.cat_results in (0, 1 - batch.ndim):
                 batch = batch.flatten(0, 1)
             elif not stacks:
                 batch = torch.cat(batch.unbind(0), self.cat_results)
         else:
-            parts = [self._received(answers[row], place, row) for row in range(self.num_workers)]
+            parts = [self._received(answers[row].batch, place, row) for row in range(self.num_workers)]
             batch = stack(parts, 0) if stacks else torch.cat(parts, self.cat_results)
+            shapes = [part.shape for part in parts]
+        if type(batch) is TensorDict:
+            ticks = [answers[row].tick for row in range(self.num_workers)]
+            mark(batch, list(zip(ticks, shapes, strict=True)), None if stacks else self.cat_results)
         return self._finish(batch, self._devices[0], stacks or self.cat_results == -1)
 
 

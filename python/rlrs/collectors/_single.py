@@ -18,6 +18,7 @@ from rlrs._utils import compile_with_warmup
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds, frames_written
 from rlrs.collectors._weights import SharedWeights
+from rlrs.data.replay_buffers._clocks import Clock, mark, pass_on
 from rlrs.data.replay_buffers._episodes import writing_as
 from rlrs.envs._columns import Allocator
 from rlrs.envs._frames import Key, leaves, name_time, path, to_array
@@ -87,6 +88,8 @@ class Collector(BaseCollector):
         cudagraph_policy: True, or the arguments of ``tensordict.nn.CudaGraphModule``.
         capture_policy: Replay the policy's steps, as ``rlrs.capture`` does. By default only a policy on
             the CPU that is made of known modules is.
+        track_policy_version: Put the version of the weights that acted at ``"policy_version"``, also under
+            ``"next"``. It starts at 0, and each ``update_policy_weights_`` adds one.
         pre_collect_hook: Called before each batch.
         post_collect_hook: Called with each batch.
 
@@ -124,10 +127,12 @@ class Collector(BaseCollector):
         pre_collect_hook: Callable[[], Any] | None = None,
         post_collect_hook: Callable[[TensorDictBase], Any] | None = None,
         capture_policy: bool | None = None,
+        track_policy_version: bool = False,
         **kwargs: Any,
     ) -> None:
         refuse_others("Collector", kwargs)
         super().__init__(frames_per_batch, total_frames, replay_buffer, postproc, split_trajs)
+        self._track_version(track_policy_version)
         self.policy = one_policy(policy, policy_factory)
         self.storing_device, self.env_device = _first(storing_device, device), _first(env_device, device)
         self.policy_device = _first(policy_device, device, device_of(self.policy))
@@ -155,7 +160,7 @@ class Collector(BaseCollector):
 
         self._weights: SharedWeights | None = None
         self._adopt_policy(own_copy=device_of(self.policy) not in (None, self.policy_device))
-        self._ids, self._recycler = TrajectoryIds(), Recycler()
+        self._ids, self._recycler, self._clock = TrajectoryIds(), Recycler(), Clock()
         self._stepper: Any = None
         self._observed: set[Key] = set()
         # The frames that the buffer was last seen to have, which tells nothing once postproc has added some.
@@ -172,6 +177,7 @@ class Collector(BaseCollector):
         self._actor = self.policy
         if own_copy:
             self._weights = SharedWeights(self.policy)
+            self._relabel()
             self._actor = copy.deepcopy(self.policy).to(self.policy_device)
         act, compiled = self._actor, self._actor is not None and bool(compile_policy or cudagraph_policy)
         if compiled:
@@ -191,14 +197,23 @@ class Collector(BaseCollector):
     def _publish(self, weights: Any) -> None:
         if weights is None or weights is self.policy:
             if self._actor is self.policy:
-                return
+                return self._relabel()
             weights = self.policy
         if not isinstance(self.policy, nn.Module):
             raise TypeError("This collector's policy is not an nn.Module, so it has no weights to replace.")
-        self._weights = self._weights or SharedWeights(self.policy)
-        self._weights.publish(weights)
+        shared = self._weights or SharedWeights(self.policy)
+        shared.publish(weights, self._version)
+        self._weights = shared
         if not self.is_running():
-            self._weights.take(self._actor)
+            shared.take(self._actor)
+
+    def _relabel(self) -> None:
+        if self._weights is not None:
+            self._weights.relabel(self._version)
+
+    def _take_weights(self) -> int:
+        """Give the actor the newest weights, and return their version."""
+        return self._version if self._weights is None else self._weights.take_version(self._actor)
 
     def _policy_for(self, frames: int) -> Policy:
         if not self.init_random_frames or isinstance(self._act, RandomActions):
@@ -216,8 +231,7 @@ class Collector(BaseCollector):
         """The next steps. ``frames`` have been collected before them, here or by other workers."""
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
-        if self._weights is not None:
-            self._weights.take(self._actor)
+        version, tick = self._take_weights(), self._clock.tick()
         with set_exploration_type(self.exploration_type, thread_local=True):
             if self._stepper is None or self.reset_at_each_iter or self._stepper.is_stale():
                 self._ids.restart()
@@ -232,7 +246,11 @@ class Collector(BaseCollector):
             batch.set(TRAJECTORY_KEY, self._ids.label(self._ends(batch)))
         if self.set_truncated:
             truncate_last_step(batch, self.env.done_keys)
+        if self._tracks_version:
+            for key in ("policy_version", ("next", "policy_version")):
+                batch.set(key, torch.full(batch.shape, version, device=batch.device))
         name_time(batch)
+        mark(batch, [(tick, batch.shape)])
         return batch
 
     def _ends(self, batch: TensorDictBase) -> Any:
@@ -250,7 +268,7 @@ class Collector(BaseCollector):
     def _deliver(self, batch: TensorDictBase) -> TensorDictBase | None:
         frames = batch.numel()
         if self.storing_device is not None and batch.device != self.storing_device:
-            batch = batch.to(self.storing_device)
+            batch = pass_on(batch, lambda batch: batch.to(self.storing_device), is_move=True)
         batch = self._postprocess(batch)
         if self.post_collect_hook is not None:
             self.post_collect_hook(batch)
@@ -299,12 +317,13 @@ class Collector(BaseCollector):
         """The counts, the policy's weights and the transforms' state. Not the episodes in progress."""
         state = {"frames": self._frames, "iter": self._batches - 1, "trajectories": int(self._ids.issued)}
         policy = {"policy_state_dict": self.policy.state_dict()} if isinstance(self.policy, nn.Module) else {}
-        return {**state, **policy, "env_state_dict": self.env.state_dict()}
+        return {**state, **policy, **self._version_state(), "env_state_dict": self.env.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any], **kwargs: Any) -> None:
         """Go on from a ``state_dict``, with new episodes. ``kwargs`` go to the modules."""
         self.reset()
         self.env.load_state_dict(state_dict["env_state_dict"], **kwargs)
+        self._load_version(state_dict)
         if "policy_state_dict" in state_dict:
             self.policy.load_state_dict(state_dict["policy_state_dict"], **kwargs)
             self._publish(None)

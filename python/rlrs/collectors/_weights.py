@@ -20,6 +20,8 @@ from rlrs.envs._shared_memory import Block, Layout
 # A slot's lock keeps out other processes, and this one keeps out other threads.
 _THREADS = threading.Lock()
 _HEADER = 64
+# Each slot starts with the version of its weights.
+_VERSION = 64
 
 
 def weights_of(source: Any) -> dict[str, Tensor]:
@@ -51,7 +53,7 @@ class SharedWeights:
         self._kinds = {name: (value.shape, value.dtype) for name, value in weights.items()}
         fields: Any = {name: ((value.nbytes,), np.dtype(np.uint8)) for name, value in weights.items()}
         self._layout, self._slots = Layout(fields), workers + 2
-        size = _HEADER + self._slots * self._layout.size
+        size = _HEADER + self._slots * (_VERSION + self._layout.size)
         self._block = Block.shared(size) if workers else Block(size)
         self._map()
 
@@ -59,11 +61,18 @@ class SharedWeights:
         self._memory = self._block.lease()
         # The number of updates times the number of slots, plus the slot of the last. That slot is whole.
         self._newest, self._taken = self._memory[:8].view(np.int64)[0, ...], 0
+        self._taken_version = 0
         self._views: dict[int, dict[str, Tensor]] = {}
+
+    def _slot(self, slot: int) -> np.ndarray:
+        return self._memory[_HEADER + slot * (_VERSION + self._layout.size) :]
+
+    def _version(self, slot: int) -> np.ndarray:
+        return self._slot(slot)[:8].view(np.int64)[0, ...]
 
     def _tensors(self, slot: int) -> dict[str, Tensor]:
         if slot not in self._views:
-            arrays = self._layout.view(self._memory[_HEADER + slot * self._layout.size :])
+            arrays = self._layout.view(self._slot(slot)[_VERSION:])
             self._views[slot] = {
                 name: torch.from_numpy(arrays[name]).view(dtype).view(shape)
                 for name, (shape, dtype) in self._kinds.items()
@@ -95,7 +104,7 @@ class SharedWeights:
             self._lock(slot, fcntl.LOCK_UN)
 
     @torch.no_grad()
-    def publish(self, source: Any) -> None:
+    def publish(self, source: Any, version: int = 0) -> None:
         """Replace the weights, in one step as far as any reader can tell. Wrong ones change nothing."""
         weights = weights_of(source)
         for name, (shape, _) in self._kinds.items():
@@ -113,8 +122,23 @@ class SharedWeights:
                     if held:
                         for name, shared in self._tensors(slot).items():
                             shared.copy_(weights[name])
+                        self._version(slot)[...] = version
                         break
             self._newest[...] = (updates + 1) * self._slots + slot
+
+    def relabel(self, version: int) -> None:
+        """Give the newest weights another version."""
+        with _THREADS:
+            self._version(int(self._newest) % self._slots)[...] = version
+
+    def take_version(self, policy: nn.Module) -> int:
+        """``take``, and the version of the weights that ``policy`` then has."""
+        self.take(policy)
+        version = int(self._version(self._taken % self._slots))
+        # A slot is written again only after another has been named the newest.
+        if self._newest == self._taken:
+            self._taken_version = version
+        return self._taken_version
 
     def take(self, policy: nn.Module) -> None:
         """Copy the weights into ``policy``, if there are new ones."""
@@ -125,5 +149,5 @@ class SharedWeights:
                     weights = weights_of(policy)
                     for name, shared in self._tensors(slot).items():
                         weights[name].copy_(shared)
-                    self._taken = seen
+                    self._taken, self._taken_version = seen, int(self._version(slot))
                     return

@@ -7,7 +7,7 @@ import functools
 import logging
 import pickle
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from tensordict import TensorDictBase
 from rlrs.collectors._batches import KEPT_BLOCKS, TrajectoryIds, as_arrays
 from rlrs.collectors._single import Collector
 from rlrs.collectors._weights import SharedWeights
+from rlrs.data.replay_buffers._clocks import Clock, Tick
 from rlrs.envs._frames import Frame, Key, to_tensordict
 from rlrs.envs._processes import Worker, WorkerDied, seed_everything, stop
 from rlrs.envs._shared_memory import Block, Layout
@@ -25,13 +26,19 @@ _RESTARTS_IN_A_ROW = 3
 
 
 class Board:
-    """Numbers that the parent and its workers share: a flag to stop, and each worker's count of episodes."""
+    """Numbers that the parent and its workers share: each worker's count of episodes, the version of a policy
+    that has no weights, and a flag to stop.
+    """
 
     def __init__(self, workers: int) -> None:
-        self.workers, self._block = workers, Block.shared(8 * (workers + 1))
+        self.workers, self._block = workers, Block.shared(8 * (workers + 2))
 
     def episodes(self, worker: int) -> np.ndarray:
         return self._block.lease().view(np.int64)[worker, ...]
+
+    @property
+    def version(self) -> np.ndarray:
+        return self.episodes(-2)
 
     @property
     def stopping(self) -> np.ndarray:
@@ -53,6 +60,18 @@ class RemoteCollector(Collector):
         self._ids = TrajectoryIds(index, board.workers, board.episodes(index))
         self._gives_up = board.stopping.item
         self._columns: dict[int, Frame] = {}
+        self._board_version = board.version
+
+    def _relabel(self) -> None:
+        """The parent counts the versions."""
+
+    def _take_weights(self) -> int:
+        self._version = int(self._board_version) if self._weights is None else super()._take_weights()
+        return self._version
+
+    def next_version(self) -> int | None:
+        self._take_weights()
+        return self.policy_version
 
     def batch_frames(self) -> int:
         return self.frames_per_batch
@@ -95,9 +114,9 @@ class RemoteCollector(Collector):
 
     def state_dict(self) -> dict[str, Any]:
         """With the weights that the next batch would use."""
+        self._take_weights()
         state = super().state_dict()
         if self._weights is not None:
-            self._weights.take(self._actor)
             state["policy_state_dict"] = self._actor.state_dict()
         return state
 
@@ -154,6 +173,14 @@ class SharedBatches:
         return to_tensordict(columns, torch.Size(size), self._device)
 
 
+class Answer(NamedTuple):
+    actor: Actor
+    #: The batch, or whether it has gone to its place or to the replay buffer.
+    batch: TensorDictBase | bool
+    place: Place | None
+    tick: Tick
+
+
 class Actor:
     """A worker as its parent sees it, with the orders that it has not answered. It can be replaced."""
 
@@ -171,6 +198,7 @@ class Actor:
         self.worker = Worker(self._make, f"Collector worker {self.index}", method=None, threads=self._threads)
         self._processes.append(self.worker)
         self._attached: set[int] = set()
+        self._clock = Clock()
 
     def _replace(self, death: WorkerDied) -> None:
         while True:
@@ -202,15 +230,15 @@ class Actor:
         self.orders.append((frames, place, row))
         self._send(frames, place, row)
 
-    def take(self) -> tuple[TensorDictBase | bool, Place | None] | None:
-        """The answer to the oldest order, and its place. None if the worker had died and is now replaced."""
+    def take(self) -> Answer | None:
+        """The answer to the oldest order. None if the worker had died and is now replaced."""
         try:
             answer = self.worker.receive()
         except WorkerDied as death:
             self._replace(death)
             return None
         self._deaths_in_a_row = 0
-        return answer, self.orders.pop(0)[1]
+        return Answer(self, answer, self.orders.pop(0)[1], self._clock.tick())
 
     def close(self) -> None:
         """Let go of what a replacement would be made from, and of the places of unanswered orders."""

@@ -56,7 +56,9 @@ mod sync {
 
 pub use buffer::{Buffer, afford};
 pub use error::{Contention, Error, NoRow, NothingToDraw, Result};
-pub use sample::{Batch, Collation, Destination, FrameStacks, Lease, Order, Recipe, Request, Slicing, Steps};
+pub use sample::{
+    Batch, Collation, Destination, FrameStacks, Lease, Order, Reach, Recipe, Request, Slicing, Steps,
+};
 pub use sample::{Choice, Freshness, Grouping, Selector, Strategy, Weigh};
 pub use sample::{GoalStrategy, Hindsight, KnownEpisodes, Relabelled};
 pub use table::{

@@ -5,7 +5,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rlrs_core::row::{Key, Path};
-use rlrs_core::{Episodes, Order, Recipe, Reduction, Steps, WriteOptions};
+use rlrs_core::{Episodes, Order, Reach, Recipe, Reduction, Steps, WriteOptions};
 
 use crate::selector::Selector;
 
@@ -37,12 +37,27 @@ pub fn path_tuple<'py>(py: Python<'py>, path: &Path) -> PyResult<Bound<'py, PyTu
 }
 
 #[derive(FromPyObject)]
-struct Links {
+pub struct Links {
     id_keys: Vec<KeyPath>,
     end_keys: Vec<KeyPath>,
     init_key: KeyPath,
     required: Vec<KeyPath>,
     store_once: Vec<KeyPath>,
+    across: bool,
+}
+
+impl From<Links> for Episodes {
+    fn from(links: Links) -> Self {
+        let all = |paths: Vec<KeyPath>| paths.into_iter().map(Path::from).collect();
+        Self {
+            id_keys: all(links.id_keys),
+            end_keys: all(links.end_keys),
+            init_key: links.init_key.into(),
+            required: all(links.required),
+            store_once: all(links.store_once),
+            across: links.across,
+        }
+    }
 }
 
 /// The fields of `Links`, in order.
@@ -50,11 +65,9 @@ fn links_tuple<'py>(py: Python<'py>, links: &Episodes) -> PyResult<Bound<'py, Py
     let all = |paths: &[Path]| {
         PyTuple::new(py, paths.iter().map(|path| path_tuple(py, path)).collect::<PyResult<Vec<_>>>()?)
     };
-    let Episodes { id_keys, end_keys, init_key, required, store_once } = links;
-    PyTuple::new(
-        py,
-        [all(id_keys)?, all(end_keys)?, path_tuple(py, init_key)?, all(required)?, all(store_once)?],
-    )
+    let Episodes { id_keys, end_keys, init_key, required, store_once, across } = links;
+    (all(id_keys)?, all(end_keys)?, path_tuple(py, init_key)?, all(required)?, all(store_once)?, across)
+        .into_pyobject(py)
 }
 
 #[derive(FromPyObject)]
@@ -108,13 +121,7 @@ impl TryFrom<Settings> for rlrs_core::Settings {
 
     fn try_from(given: Settings) -> PyResult<Self> {
         let all = |paths: Vec<KeyPath>| paths.into_iter().map(Path::from).collect();
-        let episodes = given.links.map(|links| Episodes {
-            id_keys: all(links.id_keys),
-            end_keys: all(links.end_keys),
-            init_key: links.init_key.into(),
-            required: all(links.required),
-            store_once: all(links.store_once),
-        });
+        let episodes = given.links.map(Episodes::from);
         let compress =
             given.compress.map(|own| rlrs_core::Compression { keys: all(own.keys), level: own.level });
         let ranking =
@@ -143,6 +150,8 @@ struct Slicing {
     init_key: Option<KeyPath>,
     slice_end_key: Option<KeyPath>,
     mask_key: Option<KeyPath>,
+    span: [usize; 2],
+    across: bool,
 }
 
 #[derive(FromPyObject)]
@@ -180,6 +189,7 @@ pub struct Options {
     frame_stack: Vec<(KeyPath, usize)>,
     priority_key: Option<KeyPath>,
     batch_size: Option<usize>,
+    links: Option<Links>,
     pub hindsight: Option<Py<PyAny>>,
     pub own_keys: bool,
     pub generations: bool,
@@ -197,6 +207,7 @@ impl From<Options> for WriteOptions {
             (None, None) => Order::Uniform,
         };
         let flag = |key: Option<KeyPath>| key.filter(|_| given.own_keys).map(Path::from);
+        let reach = given.slices.as_ref().map(|&Slicing { across, span, .. }| Reach { across, span });
         let slices = given.slices.map(|slices| rlrs_core::Slicing {
             num_slices: slices.num_slices,
             slice_len: slices.slice_len,
@@ -204,7 +215,8 @@ impl From<Options> for WriteOptions {
             pad: slices.pad,
             batch_time: slices.batch_time,
             truncated_key: flag(slices.truncated_key),
-            init_key: flag(slices.init_key),
+            // Nothing else shows where the episodes in a slice start.
+            init_key: if slices.across { slices.init_key.map(Path::from) } else { flag(slices.init_key) },
             slice_end_key: flag(slices.slice_end_key),
             mask_key: flag(slices.mask_key),
         });
@@ -219,7 +231,12 @@ impl From<Options> for WriteOptions {
                 order,
                 slices,
                 selector: given.selector.map(|selector| selector.get().0.clone()),
-                steps: Steps { n_step: given.n_step, frame_stack: stacks.into() },
+                steps: Steps {
+                    n_step: given.n_step,
+                    frame_stack: stacks.into(),
+                    reach: reach.unwrap_or_default(),
+                    keys: given.links.map(Episodes::from),
+                },
                 hindsight: None,
             },
             batch_size: given.batch_size,

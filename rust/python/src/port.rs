@@ -182,7 +182,8 @@ impl Port {
     }
 
     /// Returns the slots: one number if `batch_dims` is zero.
-    #[pyo3(signature = (rows, batch_dims, priority=None, stream=None, steps=None, source=0))]
+    #[pyo3(signature = (rows, batch_dims, priority=None, stream=None, steps=None, source=0, clocks=None))]
+    #[expect(clippy::too_many_arguments)]
     fn write<'py>(
         &self,
         rows: &Bound<'py, PyAny>,
@@ -191,6 +192,7 @@ impl Port {
         stream: Option<&Bound<'py, PyAny>>,
         steps: Option<usize>,
         source: u64,
+        clocks: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, owners) = (rows.py(), Owners::new());
         let mut flattener = Flattener::new(self.codec.get(), &owners);
@@ -198,9 +200,14 @@ impl Port {
         let count = parts.iter().map(Flat::rows).sum();
         let priorities = priority.map(|priority| flattener.priorities(priority, count)).transpose()?;
         let streams = stream.map(|stream| flattener.integers(stream, "stream")).transpose()?;
+        let clocks = clocks.map(|clocks| flattener.integers(clocks, "clocks")).transpose()?;
         let steps = steps.or_else(|| parts.first().filter(|_| batch_dims > 1)?.batch().last().copied());
         let slots = detached(py, || {
-            self.writer.write(&parts, priorities, Origin { streams: streams.as_deref(), steps, source })
+            self.writer.write(
+                &parts,
+                priorities,
+                Origin { streams: streams.as_deref(), clocks: clocks.as_deref(), steps, source },
+            )
         })?;
         match slots[..] {
             [LEFT_OUT] if batch_dims == 0 => Ok(py.None().into_bound(py)),

@@ -199,6 +199,10 @@ impl Table {
         all.set_item("sealed", sealed).map(|()| all)
     }
 
+    fn require_links(&self, py: Python, links: options::Links) -> PyResult<()> {
+        detached(py, || self.engine.require_links(&links.into()))
+    }
+
     fn configure(&self, settings: Settings) -> PyResult<bool> {
         self.engine.configure(settings.try_into()?).map_err(exception)
     }

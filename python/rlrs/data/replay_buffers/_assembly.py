@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from rlrs.data.replay_buffers import _python
-from rlrs.data.replay_buffers._backend import Backend, Feature, Options, Settings, Unsupported, require
+from rlrs.data.replay_buffers._backend import Backend, Feature, Links, Options, Settings, Unsupported, require
 from rlrs.data.replay_buffers._compression import merge_compression
 from rlrs.data.replay_buffers._engine import EngineBackend
-from rlrs.data.replay_buffers._episodes import Steps, merge_links
+from rlrs.data.replay_buffers._episodes import Steps, agree_on_links
 from rlrs.data.replay_buffers._indexing import KeyPath
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers._storage import Storage, backend_of
@@ -82,11 +82,8 @@ class Parts(NamedTuple):
             chooser._options(options).units(options.batch_size)
         chosen = options.hindsight.links(chooser._links()) if options.hindsight else chooser._links()
         found, wanted = table.settings(), steps.links(chosen)
-        links = found.links if wanted is None else merge_links(found.links, wanted, found.sealed)
-        ranking, compress = (
-            self._ranking(found, links is not None),
-            merge_compression(found, options.compress),
-        )
+        ranking = self._ranking(found, bool(found.links) or wanted is not None)
+        links, compress = agree_on_links(table, found, wanted), merge_compression(found, options.compress)
         chooser._reserve(storage, moves)
         # A buffer that has only opened the table must not describe it: its creator may be about to.
         described = found.notes if json.loads(found.notes) or storage._opened else json.dumps(notes)
@@ -98,8 +95,7 @@ class Parts(NamedTuple):
         if not found.sealed and settings != found and not table.configure(settings):
             self._ranking(table.settings(), False)
             merge_compression(table.settings(), options.compress)
-            if wanted:
-                merge_links(table.settings().links, wanted, True)
+            agree_on_links(table, table.settings(), wanted)
 
     def _ranking(self, found: Settings, is_linked: bool) -> tuple[KeyPath, str] | None:
         """The table's, after this writer has chosen."""
@@ -123,7 +119,10 @@ class Parts(NamedTuple):
         if writer._storage is not storage:
             writer.register_storage(storage)
         options = dataclasses.replace(options, ndim=storage.ndim, generations=writer.tracks_generations)
-        backend = backend_of(storage, chooser._options(options), after)
+        options = chooser._options(options)
+        if options.hindsight:
+            options = dataclasses.replace(options, links=Links(**options.hindsight.links(chooser._links())))
+        backend = backend_of(storage, options, after)
         chooser._bind(storage)
         # By itself a sampler only chooses rows.
         own = dataclasses.replace(backend.options, hindsight=None) if options.hindsight else backend.options

@@ -40,6 +40,8 @@ class Links:
     init_key: KeyPath = ("is_init",)
     required: tuple[KeyPath, ...] = ()
     store_once: tuple[KeyPath, ...] = ()
+    #: An episode's last row is linked to the first of its stream's next one.
+    across: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,13 @@ class Slicing:
     init_key: KeyPath | None
     slice_end_key: KeyPath | None
     mask_key: KeyPath | None
+    #: By how many steps a slice may hang over the start of an episode, and over its end.
+    span: tuple[int, int] = (0, 0)
+    across: bool = False
+
+    @property
+    def may_be_short(self) -> bool:
+        return not self.strict or any(self.span)
 
 
 @dataclass(frozen=True)
@@ -122,6 +131,8 @@ class Options:
     batch_size: int | None = None
     #: How many leading dimensions of a batch count rows.
     ndim: int = 1
+    #: What to link rows by that were written without links.
+    links: Links | None = None
     #: Batches carry ``index`` and its like, which are not stored, and the flags of their slices.
     own_keys: bool = False
     #: Batches carry ``index_generation`` even without priorities.
@@ -263,6 +274,12 @@ class Backend(Protocol):
 
     def configure(self, settings: Settings) -> bool:
         """False if a write has fixed them."""
+
+    def require_links(self, links: Links) -> None:
+        """Refuses stored rows that neither have these links nor decide them."""
+        raise ValueError(
+            "This buffer was built without links between the steps of an episode. Build a new one."
+        )
 
     def __len__(self) -> int: ...
 

@@ -16,17 +16,18 @@ from torch.utils.data import IterableDataset
 from rlrs._arguments import positive, require_defaults
 from rlrs.data.replay_buffers import _checkpoints, _reports, _updates
 from rlrs.data.replay_buffers._assembly import Parts, build_part
-from rlrs.data.replay_buffers._backend import Backend, Options
+from rlrs.data.replay_buffers._backend import Backend, Links, Options
 from rlrs.data.replay_buffers._batches import Delivery
 from rlrs.data.replay_buffers._checkpoints import Handle
 from rlrs.data.replay_buffers._compression import Keys, compressed_keys
-from rlrs.data.replay_buffers._context import eagerly, pending_generations
+from rlrs.data.replay_buffers._context import UPDATE, eagerly, holding, pending_generations
 from rlrs.data.replay_buffers._engine import MAX_BATCH
 from rlrs.data.replay_buffers._episodes import DISCOUNTS, SOURCE, Steps
 from rlrs.data.replay_buffers._indexing import Key, as_numbers, as_path, is_batch, is_key
 from rlrs.data.replay_buffers._limits import Gate, RateLimiter, wait_until
 from rlrs.data.replay_buffers._sampling import MOST_PREFETCHED, Drawer, _Batches
 from rlrs.data.replay_buffers._seeds import Seeds
+from rlrs.data.replay_buffers._slice_priority import slice_priorities
 from rlrs.data.replay_buffers._storage import Storage, adopt, deliver, note_first_rows
 from rlrs.data.replay_buffers._transforms import Transform, Transforms
 from rlrs.data.replay_buffers._write_back import write_back
@@ -148,6 +149,7 @@ class ReplayBuffer:
             compress=self._compress,
             priority_key=None if self._priority_key is None else as_path(self._priority_key),
             batch_size=self._batch_size,
+            links=Links() if self._steps else None,
             own_keys=self._adds_keys,
             numpy=self._output == "numpy",
             as_list=self._collate_fn is not None,
@@ -365,6 +367,25 @@ class ReplayBuffer:
         index = as_numbers(index)
         generation = pending_generations(index) if generation is None else as_numbers(generation)
         return self._backend.update_priority(index, as_numbers(priority), generation)
+
+    def update_slice_priority(self, batch: Any, error: Any, eta: float = 0.9) -> None:
+        """Gives each slice of a batch the priority ``eta * max + (1 - eta) * mean`` of its ``error``.
+
+        Args:
+            batch: as a ``PrioritizedSliceSampler`` drew it, or its info. Stale slices are passed over.
+            error: not negative; ``[slices, steps]`` or flat, for all steps or only the last (burn-in).
+            eta: the weight of the greatest error.
+        """
+        if is_dynamo_compiling():
+            return eagerly(self.update_slice_priority, batch, error, eta)
+        return self._update_drawn(*slice_priorities(self._backend.options, batch, error, eta))
+
+    def _update_drawn(self, index: Any, priority: Any, generation: Any) -> None:
+        """Through ``update_priority``, if a subclass has its own, which may take no generations."""
+        if type(self).update_priority is not ReplayBuffer.update_priority:
+            with holding(UPDATE, (index, generation)):
+                return self.update_priority(index, priority)
+        return self._backend.update_priority(index, priority, generation)
 
     def __getitem__(self, index: Any) -> Any:
         """Copies of the stored rows at ``index``, or of one entry of every row if it is a key."""

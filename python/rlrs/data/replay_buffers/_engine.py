@@ -43,6 +43,7 @@ from rlrs.data.replay_buffers._backend import (
     Saved,
     Settings,
 )
+from rlrs.data.replay_buffers._clocks import streams_of
 from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, grid_slots, trim
 
 _CPU = torch.device("cpu")
@@ -110,13 +111,18 @@ class EngineBackend(Backend):
         self.options, self.capacity, self.heterogeneous = options, table.capacity, self.port.heterogeneous
         self.layout = options.layout(self.heterogeneous)
         # The flags that mark slices are made after the rows have been gathered.
-        self._marks = options.own_keys and options.slices is not None
+        self._marks = options.slices is not None and (options.own_keys or options.slices.across)
+        # Whether episodes are linked to each other. None until a write has fixed that.
+        self._crosses: bool | None = None
 
     def settings(self) -> Settings:
         return settings_of(self.table)
 
     def configure(self, settings: Settings) -> bool:
         return self.table.configure(settings)
+
+    def require_links(self, links: Links) -> None:
+        self.table.require_links(links)
 
     def __len__(self) -> int:
         return self.table.len()
@@ -134,11 +140,22 @@ class EngineBackend(Backend):
         return self.table.count_sampled(rows, most)
 
     def write(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
+        clocks = None
+        if stream is None and self._crosses is not False and self._is_across():
+            stream, clocks = streams_of(rows, batch_dims) or (None, None)
         try:
-            return self.port.write(rows, batch_dims, priority, stream, None, source)
+            return self.port.write(rows, batch_dims, priority, stream, None, source, clocks)
         except NeedsRows:
             rows, steps = _objects.split_rows(rows, batch_dims)
-        return self.port.write(rows, 1, priority, stream, steps if batch_dims > 1 else None, source)
+        return self.port.write(rows, 1, priority, stream, steps if batch_dims > 1 else None, source, clocks)
+
+    def _is_across(self) -> bool:
+        if self._crosses is not None:
+            return self._crosses
+        settings = self.settings()
+        is_across = settings.links is not None and settings.links.across
+        self._crosses = is_across if settings.sealed else None
+        return is_across
 
     def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int, generation: Any = None) -> None:
         try:

@@ -13,7 +13,7 @@ from rlrs._arguments import require_defaults
 from rlrs._tensordict import entries as entries_of
 from rlrs.data.replay_buffers._assembly import build_part
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
-from rlrs.data.replay_buffers._context import UPDATE, eagerly, holding
+from rlrs.data.replay_buffers._context import eagerly
 from rlrs.data.replay_buffers._indexing import Key, as_key, as_path
 from rlrs.data.replay_buffers._limits import check_ratio
 from rlrs.data.replay_buffers.samplers import PrioritizedSampler
@@ -63,10 +63,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
             # The index of a row that has batch dimensions of its own is expanded along them.
             while index.ndim > 1 and (index == index[..., :1]).all():
                 index, generation = index[..., 0], None if generation is None else generation[..., 0]
-        if type(self).update_priority is not ReplayBuffer.update_priority:
-            with holding(UPDATE, (index, generation)):
-                return self.update_priority(index, priority)
-        return self._backend.update_priority(index, priority, generation)
+        return self._update_drawn(index, priority, generation)
 
 
 def _prioritized(

@@ -54,12 +54,13 @@ class _Actor:
         seed_everything(seed)
         return self._collector.set_seed(seed, static_seed)
 
-    def collect(self, weights: tuple[int, Any], frames: int, issued: int) -> tuple[bytes, int]:
+    def collect(self, weights: tuple[int, Any], label: int, frames: int, issued: int) -> tuple[bytes, int]:
         collector, (version, reference) = self._collector, weights
         if version != self._version:
             collector.update_policy_weights_(unpack(ray.get(reference)))
             self._version = version
-        collector._frames = frames
+        collector._frames, collector._version = frames, label
+        collector._relabel()
         collector._ids.issued[...] = max(issued, int(collector._ids.issued))
         return pack(collector._next_batch()), int(collector._ids.issued)
 
@@ -155,6 +156,7 @@ class RayCollector(BaseCollector):
         }
         extras = one_each("collector_kwargs", collector_kwargs or {}, count)
         arguments = [common | {name: own[name][at] for name in own} | dict(extras[at]) for at in range(count)]
+        self._track_version(any(each.get("track_policy_version") for each in arguments))
         options = one_each("remote_configs", remote_configs or {}, count)
         connect(ray_init_config)
         try:
@@ -198,7 +200,9 @@ class RayCollector(BaseCollector):
         for worker in self._workers:
             if worker.pending is None and (self.sync or self._wants_more(frames)):
                 before = self._frames if self.sync else frames
-                worker.pending = worker.actor.collect.remote(self._weights, before, worker.issued)
+                worker.pending = worker.actor.collect.remote(
+                    self._weights, self._version, before, worker.issued
+                )
                 frames += worker.frames
 
     def _receive(self, everyone: bool) -> list[tuple[_Worker, Any]]:
@@ -236,7 +240,7 @@ class RayCollector(BaseCollector):
         if not self._workers:
             raise ConnectionError("All of this collector's workers are lost. Make a new one.")
         if self.update_after_each_batch and self._batches:
-            self._publish(None)
+            self.update_policy_weights_()
         received: list[tuple[_Worker, Any]] = []
         while not received:
             self._launch()

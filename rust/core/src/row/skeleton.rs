@@ -193,7 +193,7 @@ impl Node {
 
 /// If a row has entries of these names, only they count: others may be derived anew for each batch.
 const OBSERVED: [&str; 6] = ["observation", "observations", "observation_vector", "obs", "pixels", "state"];
-const COMPUTED: [&str; 3] = ["reward", "state_value", "state_action_value"];
+const COMPUTED: [&str; 4] = ["reward", "state_value", "state_action_value", "policy_version"];
 
 /// An entry that a row has both at its root and under `next`.
 pub(crate) struct NextPair {

@@ -38,7 +38,7 @@ pub use selected::Choice;
 pub use selector::{Freshness, Grouping, Selector, Strategy, Weigh};
 pub use slices::Slicing;
 use steps::Walk;
-pub use steps::{FrameStacks, Steps};
+pub use steps::{FrameStacks, Reach, Steps};
 
 impl Table {
     /// Draws a batch. None if the request's epoch has ended.
@@ -102,6 +102,7 @@ impl Table {
     pub fn survey(&self, recipe: &Recipe, len: usize, probes: Option<usize>, seed: u64) -> Result<f64> {
         let Some(ring) = self.ring()?.filter(|ring| !ring.window().is_empty()) else { return Ok(0.0) };
         let tree = ring.tree().filter(|_| matches!(recipe.order, Order::Prioritized));
+        let ring = recipe.steps.linked(ring)?;
         let walk = Walk { ring, steps: &recipe.steps, oldest: ring.window().start };
         let Some(probes) = probes else {
             return Ok(draw::weighed_starts(walk, len, recipe, tree)?.0.iter().map(|s| f64::from(s.1)).sum());

@@ -40,6 +40,8 @@ pub(super) struct Reader<'a, 'out> {
     chosen: Vec<u32>,
     masses: Vec<f32>,
     lengths: Vec<usize>,
+    /// For slices across episodes, whether each row starts one.
+    starts: Option<Vec<bool>>,
 }
 
 impl<'a, 'out> Reader<'a, 'out> {
@@ -49,7 +51,9 @@ impl<'a, 'out> Reader<'a, 'out> {
         }
         let (wanted, len) =
             recipe.slices.as_ref().map_or(Ok((request.size, 1)), |slices| slices.shape(request.size))?;
-        if ring.layout.next == 0 && (recipe.slices.is_some() || !recipe.steps.is_plain()) {
+        recipe.slices.iter().try_for_each(|_| recipe.steps.reach.check(len))?;
+        let ring = recipe.steps.linked(ring)?;
+        if !ring.has_links() && (recipe.slices.is_some() || !recipe.steps.is_plain()) {
             refuse!(
                 "This buffer samples along episodes, but its table was written without links between rows."
             );
@@ -77,6 +81,7 @@ impl<'a, 'out> Reader<'a, 'out> {
             chosen: Vec::with_capacity(wanted),
             masses: Vec::new(),
             lengths: Vec::new(),
+            starts: recipe.steps.reach.across.then(Vec::new),
             request,
         })
     }
@@ -176,7 +181,7 @@ impl<'a, 'out> Reader<'a, 'out> {
                 Some(slices) if matches!(self.recipe.order, Order::Epoch { .. }) => {
                     walk.slice_of_episode(row, self.len, slices.strict, random, &mut self.rows)
                 }
-                Some(slices) => walk.slice(row, self.len, slices.strict, &mut self.rows),
+                Some(slices) => walk.slice_for(row, self.len, slices.strict, random, &mut self.rows),
             };
             let length = self.rows.len() - start;
             self.work += length;
@@ -186,6 +191,10 @@ impl<'a, 'out> Reader<'a, 'out> {
             }
             if self.recipe.slices.as_ref().is_some_and(|slices| slices.pads()) {
                 self.rows.resize(start + self.len, self.rows[start + length - 1]);
+            }
+            if let Some(starts) = &mut self.starts {
+                starts.truncate(start);
+                starts.extend(self.rows[start..].iter().map(|&row| self.ring.starts_episode(row)));
             }
             if self.copy(start)? {
                 self.lengths.extend(self.recipe.slices.as_ref().map(|_| length));
@@ -219,7 +228,14 @@ impl<'a, 'out> Reader<'a, 'out> {
         let relabelled = Drawn { ring, recipe, shape: &shape, rows, lengths }.relabel(&mut value, random)?;
         if let Some(slices) = &self.recipe.slices {
             let each_row = matches!(self.request.collation, Collation::Stacked | Collation::Rows);
-            slices.write_flags(&mut value, &shape, &self.lengths, self.len, each_row)?;
+            slices.write_flags(
+                &mut value,
+                &shape,
+                &self.lengths,
+                self.len,
+                self.starts.as_deref(),
+                each_row,
+            )?;
         }
         let (mut generation, mut weight) = (None, None);
         let tree = ring.tree().filter(|_| matches!(self.recipe.order, Order::Prioritized));

@@ -8,6 +8,7 @@ use once_cell::race::OnceBox;
 
 use super::header::{Header, Identity};
 use super::local::{ArenaMaps, Local};
+use super::overlay::Overlays;
 use super::schema::{Level, Schema};
 use crate::error::{During, Error, Result, refuse};
 use crate::fork::PerProcess;
@@ -23,6 +24,7 @@ pub struct Table {
     /// that a fork can never catch a lock held.
     pub(super) body: OnceBox<Body>,
     pub(super) local: PerProcess<Local>,
+    pub(super) overlays: PerProcess<Overlays>,
 }
 
 /// The slots, columns and tree, and the arena after them.

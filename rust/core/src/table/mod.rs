@@ -5,6 +5,7 @@ mod block;
 mod compression;
 mod guarded;
 pub(crate) mod header;
+pub(crate) mod inference;
 pub(crate) mod local;
 pub(crate) mod locks;
 mod refresh;
@@ -14,6 +15,7 @@ pub(crate) mod stamp;
 // The mapped file, its description, and who is alive.
 mod document;
 mod file;
+mod overlay;
 pub(crate) mod seat;
 
 // The rows, and what is kept beside them.
@@ -32,6 +34,7 @@ pub(crate) mod tree;
 // What must allow for writers that have died.
 mod budget;
 mod count;
+mod derive;
 pub(crate) mod follow;
 mod grid;
 pub(crate) mod patience;

@@ -100,8 +100,8 @@ impl Table {
             return Err(truncated(len, HEADER_LEN));
         }
         let control = Mapping::new(&file, 0, HEADER_LEN, writable)?;
-        let table =
-            Self { file, identity, writable, control, body: OnceBox::new(), local: PerProcess::default() };
+        let (body, local, overlays) = (OnceBox::new(), PerProcess::default(), PerProcess::default());
+        let table = Self { file, identity, writable, control, body, local, overlays };
         let header = table.header();
         let head = header.head.load(Acquire);
         let sound = [

@@ -7,6 +7,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::file::{Body, Table};
 use super::header::Header;
+use super::overlay::Overlay;
 use super::schema::{Field, Layout, Schema, Settings};
 use super::stamp::{Holder, Stamp};
 use crate::error::Result;
@@ -42,18 +43,33 @@ pub(crate) struct Ring<'a> {
     pub map: &'a Mapping,
     pub layout: &'a Layout,
     pub capacity: u64,
+    /// Its links, if its slots have none and they have been asked for.
+    pub(super) overlay: Option<&'a Overlay>,
     stride: usize,
 }
 
 impl<'a> Ring<'a> {
     pub(super) fn new(table: &'a Table, body: &'a Body) -> Self {
         let (layout, capacity) = (&body.schema.layout, table.capacity());
-        Self { table, header: table.header(), body, map: &body.map, layout, capacity, stride: layout.stride }
+        Self {
+            table,
+            header: table.header(),
+            body,
+            map: &body.map,
+            layout,
+            capacity,
+            overlay: None,
+            stride: layout.stride,
+        }
     }
 
     /// The same rows, with their fields listed in another order.
     pub(super) fn with_layout(self, layout: &'a Layout) -> Self {
         Self { layout, ..self }
+    }
+
+    pub(super) fn with_overlay(self, overlay: &'a Overlay) -> Self {
+        Self { overlay: Some(overlay), ..self }
     }
 
     #[inline]

@@ -38,6 +38,9 @@ pub struct Episodes {
     pub required: Vec<Path>,
     /// Keys whose `next` value is kept only where it is not the following row's.
     pub store_once: Vec<Path>,
+    /// An episode's last row is linked to the first of its stream's next one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub across: bool,
 }
 
 /// How a row's several values, such as one error for each agent, become its one priority or rank.

@@ -112,7 +112,11 @@ class EngineSampler(Sampler):
         assert drawn is not None
         (rows, info, lengths), slices = drawn, backend.options.slices
         index = info.pop("index")
-        rows = stack_lazily(rows, index.shape) if slices and backend.options.own_keys else None
+        rows = (
+            stack_lazily(rows, index.shape)
+            if slices and (backend.options.own_keys or slices.across)
+            else None
+        )
         if slices and isinstance(rows, TensorDictBase):
             info |= slice_marks(slices, rows)
         return index, info | slice_flags(slices, lengths, index)

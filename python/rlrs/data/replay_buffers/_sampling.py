@@ -87,6 +87,10 @@ class Drawer:
         finally:
             ahead.discard()
 
+    def ahead(self) -> int:
+        """The batches that are being drawn ahead."""
+        return sum(each.pending() for each in (self._prefetcher, self._ahead) if each is not None)
+
     def discard(self, *, redraw: bool = False) -> None:
         """Drops the batches that were drawn ahead. With ``redraw``, the next ones get their seeds."""
         for prefetcher in filter(None, (self._prefetcher, self._ahead)):

@@ -37,7 +37,7 @@ impl Ring<'_> {
     /// Where the table can start afresh: the first ticket of a lap that nobody has begun.
     pub(super) fn next_origin(&self) -> u64 {
         self.header.slots_touched.fetch_max(self.used() as u64, SeqCst);
-        self.window().end.next_multiple_of(self.capacity)
+        self.window().end.max(self.header.highest.get()).next_multiple_of(self.capacity)
     }
 
     /// Expires every row before `origin` in one atomic step.
@@ -46,7 +46,9 @@ impl Ring<'_> {
         self.header.origin.raise(origin);
         fail_point!("empty.expired");
         self.header.epochs.iter().for_each(|epoch| epoch.abandon());
-        self.header.largest.store(0, Relaxed);
+        for word in [&self.header.largest, &self.header.envs, &self.header.steps] {
+            word.store(0, Relaxed);
+        }
         self.rebuild_priorities(self.touched());
         fail_point!("empty.tree_rebuilt");
     }
@@ -81,11 +83,14 @@ impl Table {
 
     /// The generation of the row in each slot, or of the one that is on its way there. None if there is neither.
     pub fn generations(&self, slots: &[i64]) -> Result<Vec<Option<u64>>> {
-        let window = self.ring()?.map_or(0..0, |ring| ring.window());
+        let ring = self.ring()?;
+        let window = ring.map_or(0..0, |ring| ring.window());
         let generation = |&slot: &i64| {
             let slot = u64::try_from(slot).ok().filter(|&slot| slot < self.capacity())?;
             let generation = window.end.checked_sub(slot + 1)? / self.capacity();
-            (generation * self.capacity() + slot >= window.start).then_some(generation)
+            let ranked = ring.filter(Ring::reuses_slots).map(|ring| ring.ticket(slot as usize).load(Relaxed));
+            (generation * self.capacity() + slot >= window.start)
+                .then(|| generation.max(ranked.unwrap_or(0) / self.capacity()))
         };
         Ok(slots.iter().map(generation).collect())
     }
@@ -95,6 +100,10 @@ impl Table {
         let Some(ring) = self.ring()? else { return Ok(()) };
         let _busy = self.busy(self.holder()?, 0);
         ring.empty(ring.next_origin());
+        // A ranked writer raises `highest` before it looks at the origin, so one of the two sees the other.
+        while ring.header.highest.get() > ring.header.origin.get() {
+            ring.empty(ring.next_origin());
+        }
         if counts {
             ring.header.written.store(0, Relaxed);
             ring.header.sampled.store(0, Relaxed);

@@ -5,7 +5,7 @@ use rlrs_fuzz::{FILES, description, exercise, places};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&[kind, high, low, cut], text)) = data.split_first_chunk() else { return };
-    let mut file = FILES[usize::from(kind % 3)].clone();
+    let mut file = FILES[usize::from(kind) % FILES.len()].clone();
     let (mut json, (start, body)) = (description(&file).to_vec(), places(&file));
     let at = usize::from(u16::from_be_bytes([high, low])) % json.len();
     json.splice(at..json.len().min(at + usize::from(cut)), text.iter().copied());

@@ -5,7 +5,7 @@ use rlrs_fuzz::{FILES, exercise, places};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&kind, changes)) = data.split_first() else { return };
-    let mut file = FILES[usize::from(kind % 3)].clone();
+    let mut file = FILES[usize::from(kind) % FILES.len()].clone();
     let body = places(&file).1;
     for &[area, high, low, byte] in changes.as_chunks().0 {
         let areas = [(0, 384), (4096, 24), (20_480, 128), (body, 2560), (body + 4096, 2048)];

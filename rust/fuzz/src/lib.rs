@@ -4,48 +4,64 @@
 use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 
-use rlrs_core::row::{Container, DType, Flat, Kind, Number};
-use rlrs_core::{Collation, FILE_NAME, Origin, Recipe, Reduction, Request, Table, WriteOptions, Writer};
+use rlrs_core::row::{Container, DType, Flat, Kind, Number, Path};
+use rlrs_core::{
+    Collation, FILE_NAME, Order, Origin, Recipe, Reduction, Request, Slicing, Steps, Table, WriteOptions,
+    Writer,
+};
 
 pub const HEADER_LEN: usize = 151_552;
 
-const SETTINGS: [&str; 3] = [
+const SETTINGS: [&str; 5] = [
     "{}",
     r#"{"heterogeneous": true, "max_bytes": 100000,
         "episodes": {"id_keys": [], "end_keys": [], "init_key": ["i"], "required": [], "store_once": []}}"#,
     r#"{"episodes": {"id_keys": [], "end_keys": [], "init_key": ["i"], "required": [], "store_once": [["o"]]}}"#,
+    r#"{"episodes": {"id_keys": [], "end_keys": [], "init_key": ["i"], "required": [], "store_once": [["o"]]},
+        "compress": {"keys": [["o"]], "level": 1}}"#,
+    r#"{"heterogeneous": true, "max_bytes": 100000, "compress": {"keys": [["o"]], "level": 1}}"#,
 ];
 
-const RECIPES: [&str; 5] = [
-    "{}",
-    r#"{"order": {"kind": "prioritized"}}"#,
-    r#"{"order": {"kind": "epoch", "lane": 0, "shuffle": true, "drop_last": false}}"#,
-    r#"{"slices": {"slice_len": 2, "truncated_key": ["next", "truncated"], "init_key": ["o"]}}"#,
-    r#"{"steps": {"n_step": [2, 0.5], "frame_stack": [[["o"], 2]]}}"#,
-];
+fn recipes() -> [Recipe; 5] {
+    let (truncated_key, init_key) = (Some(Path::of(&["next", "truncated"])), Some(Path::of(&["o"])));
+    let slices = Some(Slicing { slice_len: Some(2), truncated_key, init_key, ..Slicing::default() });
+    let steps = Steps { n_step: Some((2, 0.5)), frame_stack: vec![(Path::of(&["o"]), 2)].into() };
+    [
+        Recipe::default(),
+        Recipe { order: Order::Prioritized, ..Recipe::default() },
+        Recipe {
+            order: Order::Epoch { lane: 0.into(), shuffle: true, drop_last: false },
+            ..Recipe::default()
+        },
+        Recipe { slices, ..Recipe::default() },
+        Recipe { steps, ..Recipe::default() },
+    ]
+}
 
 fn write(table: &Arc<Table>, steps: u8) {
     let writer = Writer::new(table.clone(), WriteOptions::default());
+    let width = if table.settings().is_ok_and(|settings| settings.compress.is_some()) { 200 } else { 3 };
     for step in 0..steps {
         let mut row = Flat::new(0);
-        let leaf = |row: &mut Flat, key, byte| {
+        let leaf = |row: &mut Flat, key, byte, len: u8| {
+            let bytes = (0..len).map(|at| if at < 3 { byte } else { at }).collect();
             row.text_key(key)
-                .and_then(|()| row.leaf(Kind::Tensor, DType::U8, &[3], Cow::Owned(vec![byte; 3])))
+                .and_then(|()| row.leaf(Kind::Tensor, DType::U8, &[len.into()], Cow::Owned(bytes)))
                 .unwrap()
         };
         row.open(Container::Dict, &[]).unwrap();
-        leaf(&mut row, "o", step);
+        leaf(&mut row, "o", step, width);
         row.text_key("next").and_then(|()| row.open(Container::Dict, &[])).unwrap();
-        leaf(&mut row, "o", step + 1);
-        leaf(&mut row, "reward", 1);
+        leaf(&mut row, "o", step + 1, width);
+        leaf(&mut row, "reward", 1, 3);
         row.close();
         row.close();
         let _ = writer.write(&[row], None, Origin::default());
     }
 }
 
-/// The files of a fixed, a heterogeneous and a trajectory table.
-pub static FILES: LazyLock<[Vec<u8>; 3]> = LazyLock::new(|| {
+/// The files of a fixed, a heterogeneous and a trajectory table, and of the last two compressed.
+pub static FILES: LazyLock<[Vec<u8>; 5]> = LazyLock::new(|| {
     SETTINGS.map(|settings| {
         let table = Table::in_memory(20).unwrap();
         table.configure(serde_json::from_str(settings).unwrap()).unwrap();
@@ -83,9 +99,9 @@ pub fn exercise(file: &[u8]) {
         let _ = (table.verify(), table.summary(), table.len());
         let layouts =
             [Collation::Stacked, Collation::Jagged, Collation::Padded { value: Number::Int(1), left: true }];
-        for (recipe, collation) in RECIPES.iter().flat_map(|recipe| layouts.map(|layout| (recipe, layout))) {
-            let recipe: Recipe = serde_json::from_str(recipe).unwrap();
-            let _ = table.sample(&recipe, Request { size: 20, beta: 0.5, collation, ..Request::default() });
+        for (recipe, collation) in recipes().iter().flat_map(|recipe| layouts.map(|layout| (recipe, layout)))
+        {
+            let _ = table.sample(recipe, Request { size: 20, beta: 0.5, collation, ..Request::default() });
         }
         let _ = table.update_priorities(&[0, 19], None, vec![2.0], Reduction::Max);
         write(&table, 3);

@@ -35,11 +35,14 @@ use schema::{Layout, Schema, Settings};
 
 /// A slot is its stamp, its ticket, and two words: a row's halves, or where its blob is.
 pub const ROW: usize = 16;
-const STRIDE: usize = 32;
 const ARENA: usize = 4096;
 const SEGMENTS: usize = 6;
 /// Where a segment's bytes start.
 pub const DATA: usize = 64;
+
+fn stride(packs: usize) -> usize {
+    32 + 16 * packs
+}
 
 mod file {
     pub use super::{Body, Table};
@@ -109,7 +112,7 @@ mod schema {
 
     impl Layout {
         pub fn has_arena(&self) -> bool {
-            self.blob != 0
+            self.blob != 0 || self.packs != 0
         }
     }
 
@@ -158,22 +161,35 @@ pub struct Table {
 
 impl Table {
     pub fn new(capacity: u64, heterogeneous: bool) -> Arc<Self> {
+        Self::with_packs(capacity, heterogeneous, 0)
+    }
+
+    /// With `packs`, a slot has no blob of its own, but those of a compressed value and of its key frame.
+    pub fn with_packs(capacity: u64, heterogeneous: bool, packs: usize) -> Arc<Self> {
         let segments = (0..SEGMENTS * usize::from(heterogeneous)).map(|segment| ARENA + segment * SEGMENT);
-        let offsets = (0..capacity as usize * STRIDE)
-            .step_by(8)
-            .chain(segments.flat_map(|start| [0, 8, 16, DATA].map(|offset| start + offset)));
+        let offsets = (0..capacity as usize * stride(packs)).step_by(8).chain(segments.flat_map(|start| {
+            [0, 8, 16, DATA].into_iter().chain((packs > 0).then_some(24)).map(move |offset| start + offset)
+        }));
         let words = offsets.map(|offset| (offset, AtomicU64::default())).collect();
         Self::map(
             Arc::new(File { words, locks: Default::default() }),
             Arc::default(),
             capacity,
             heterogeneous,
+            packs,
         )
     }
 
-    fn map(file: Arc<File>, header: Arc<Header>, capacity: u64, heterogeneous: bool) -> Arc<Self> {
-        let blob = if heterogeneous { ROW } else { 0 };
-        let layout = Layout { blob, stride: STRIDE, arena: ARENA, ..Layout::default() };
+    fn map(
+        file: Arc<File>,
+        header: Arc<Header>,
+        capacity: u64,
+        heterogeneous: bool,
+        packs: usize,
+    ) -> Arc<Self> {
+        let blob = if heterogeneous && packs == 0 { ROW } else { 0 };
+        let layout =
+            Layout { blob, packed: ROW, packs, stride: stride(packs), arena: ARENA, ..Layout::default() };
         let schema = Schema { settings: Settings { heterogeneous }, layout };
         let map = Mapping::new(&file, 0, ARENA, true).unwrap();
         let body = Body { schema, start: 0, map, arena: ArenaMaps::default() };
@@ -184,7 +200,13 @@ impl Table {
     /// The same table in another process, which has no seat yet.
     pub fn visitor(&self) -> Arc<Self> {
         let heterogeneous = self.body.schema.settings.heterogeneous;
-        Self::map(self.file.clone(), self.header.clone(), self.capacity(), heterogeneous)
+        Self::map(
+            self.file.clone(),
+            self.header.clone(),
+            self.capacity(),
+            heterogeneous,
+            self.body.schema.layout.packs,
+        )
     }
 
     /// The same table in another process, which has taken a seat.

@@ -1,9 +1,13 @@
 """Prints the memory table of docs/performance.md, from the bytes that each table has allocated."""
 
+import argparse
+import functools
 import json
+import multiprocessing
 import resource
 from pathlib import Path
 
+import atari
 import numpy as np
 import torch
 from replay_rows import by_priority, state_rows
@@ -75,6 +79,30 @@ def frames(count=10_000):
     return what, f"{each:,.0f} bytes a step, so {each / 1000:.1f} GB a million", "7.5 GB"
 
 
+def write_atari(rb, game, seeds, steps):
+    games = [atari.play(game, seed) for seed in seeds]
+    for _ in range(steps // len(games)):
+        rb.extend(atari.stack([next(each) for each in games]))
+
+
+def compressed(game, count, writers, players):
+    """A ring that has wrapped. Each write is one step of each of the writer's environments."""
+    rb, fork = atari.compressed_buffer(count), multiprocessing.get_context("fork")
+    jobs = [(rb, game, range(first, players, writers), count * 5 // 4 // writers) for first in range(writers)]
+    processes = [fork.Process(target=write_atari, args=job) for job in jobs]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert len(rb) == count
+    each, how = (
+        sizes(rb)[0] / count,
+        f"{players} environments in {writers} processes" if players > 1 else "one at a time",
+    )
+    what = f"{count:,} {game} steps likewise, with `compress`, {how}, after 1.25 laps"
+    return what, f"{each:,.0f} bytes a step, so {each / 1000:.2f} GB a million", "0.6 GB"
+
+
 def replays(calls=1_000_000):
     update = updating("SAC")(rlrs.capture(strict=True))
     resident = []
@@ -89,7 +117,15 @@ def replays(calls=1_000_000):
 
 
 if __name__ == "__main__":
-    print("| table | takes | target |\n| --- | --- | --- |")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--atari-steps", type=int, default=20_000, help="the rows of each compressed table")
+    parser.add_argument("--only-compressed", action="store_true")
+    arguments = parser.parse_args()
     # The epoch is first, while the process's peak is still its present size.
-    for measure in (epoch, fixed, heterogeneous, frames, replays):
-        print(f"| {' | '.join(measure())} |")
+    measures = [] if arguments.only_compressed else [epoch, fixed, heterogeneous, replays, frames]
+    for game in atari.GAMES:
+        for sources in [(1, 1), (4, 16)]:
+            measures.append(functools.partial(compressed, game, arguments.atari_steps, *sources))
+    print("| table | takes | target |\n| --- | --- | --- |")
+    for measure in measures:
+        print(f"| {' | '.join(measure())} |", flush=True)

@@ -66,6 +66,8 @@ impl<'a, 'out> Gather<'a, 'out> {
             context: Context::default(),
             unpacker: Unpacker::default(),
         };
+        // A long read of interleaved streams comes back to each one's key frame.
+        gather.unpacker.widen(batch.iter().product::<usize>() / 16);
         let stacks = steps.frame_stack.listed();
         let mut stacked = vec![false; stacks.len()];
         let mut lengths_shape = None;

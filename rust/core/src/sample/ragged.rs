@@ -57,6 +57,8 @@ impl<'a> Ragged<'a> {
     /// Makes `picks` the batch's rows from `start` on. False if one changed meanwhile.
     pub fn read(&mut self, start: usize, picks: &[Pick]) -> Result<bool> {
         self.rows.truncate(start);
+        // A long read of interleaved streams comes back to each one's key frame.
+        self.unpacker.widen(picks.len() / 16);
         picks.iter().for_each(|pick| self.ring.prefetch_blob(self.ring.blob(pick.slot)));
         let outcome = picks.iter().try_for_each(|pick| match self.ring.layout.packs {
             0 => self.describe(self.ring.blob(pick.slot), None),

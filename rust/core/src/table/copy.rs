@@ -34,7 +34,10 @@ impl Extent {
             let (home_capacity, home_first) = (header.home_capacity.get(), header.home_first.get());
             return Self { window, home_capacity, home_first, generation: home_first / home_capacity };
         }
-        let (home_first, generation) = (window.start - origin, ring.generation(Ticket(window.start)));
+        // A ranked table's rows all get one generation, which none of them has had.
+        let unused = header.highest.get().div_ceil(ring.capacity);
+        let (home_first, generation) =
+            (window.start - origin, ring.generation(Ticket(window.start)).max(unused));
         Self { window, home_capacity: ring.capacity, home_first, generation }
     }
 
@@ -49,6 +52,7 @@ impl Extent {
 struct RowCopy<'a> {
     contents: Contents<'a>,
     back: u32,
+    position: u64,
     next: Option<Next>,
     priority: Option<f32>,
 }
@@ -72,6 +76,11 @@ impl Ring<'_> {
             };
             into.next = (self.layout.next != 0).then(|| self.next(row.slot));
             into.back = into.next.map_or(0, |_| self.back(row.slot).load(Relaxed));
+            into.position = if self.layout.position == 0 {
+                0
+            } else {
+                self.word(row.slot, self.layout.position).load(Relaxed)
+            };
             into.priority = self.tree().and_then(|tree| tree.load(row.slot).priority());
             let copied = into.contents.read(row);
             if let (Ok(false), Some(Next::Row { ticket, .. })) = (&copied, into.next)
@@ -92,6 +101,9 @@ impl Ring<'_> {
     /// Stores a copied row, whose ticket and links move by `shift`.
     fn place(&self, row: &RowCopy, held: Pick, blob: Blob, shift: u64, scratch: &mut Vec<u8>) {
         row.contents.place(held.slot, blob);
+        if self.layout.position != 0 {
+            self.word(held.slot, self.layout.position).store(row.position, Relaxed);
+        }
         if let Some(next) = row.next.filter(|_| self.layout.next != 0) {
             let next = match next {
                 Next::End => Next::End,
@@ -175,7 +187,13 @@ impl Ring<'_> {
     /// that it had in `window`, and only rows that are the same number of laps late stay linked.
     fn copy_rows(&self, source: Ring, window: Range<u64>, first: u64, holder: Holder) -> Result<u64> {
         let shift = first.wrapping_sub(window.start);
-        let mut row = RowCopy { contents: Contents::new(source, *self), back: 0, next: None, priority: None };
+        let mut row = RowCopy {
+            contents: Contents::new(source, *self),
+            back: 0,
+            position: 0,
+            next: None,
+            priority: None,
+        };
         let (mut packer, mut scratch, mut copied) = (self.packer(holder), Vec::new(), 0);
         // For rows that are yet to come and to be compressed, the first ticket of their episode.
         let mut episodes = HashMap::new();

@@ -24,6 +24,8 @@ pub(super) struct Staged<'a> {
     pub blobs: Vec<Blob>,
     /// One for each row, NaN for the default; or none at all.
     pub priorities: Vec<f32>,
+    /// One for each new row, if the table keeps positions.
+    pub positions: Vec<u64>,
     /// They hold the blobs' segments until the rows are published.
     pub logs: Vec<Log<'a>>,
     pub packer: Option<Packer<'a>>,
@@ -106,6 +108,9 @@ impl<'a> Staged<'a> {
             for (index, row) in (first..).zip(held) {
                 ring.set_packed(row.slot, number, self.packed[index * ring.layout.packs + number]);
             }
+        }
+        for (row, &position) in held.iter().zip(self.positions.get(first..).unwrap_or_default()) {
+            ring.word(row.slot, ring.layout.position).store(position, Relaxed);
         }
         for (field, column) in ring.layout.fields.iter().zip(&self.columns) {
             if !field.is_plain() || field.width == 0 {

@@ -75,6 +75,7 @@ impl Writer {
 
         let holder = self.table.holder()?;
         staged.streams = likeness::streams(ring, parts, origin)?;
+        staged.positions = ring.new_positions(rows, origin.steps);
         staged.store_blobs(ring, holder, parts)?;
         if let Some(plan) = &plan {
             plan.store_blobs(ring, holder, &mut staged)?;

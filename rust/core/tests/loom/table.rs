@@ -58,6 +58,7 @@ mod header {
     pub struct Header {
         pub origin: Rising,
         pub evicted: Rising,
+        pub highest: Rising,
         pub holes_until: Rising,
         pub hole_reports: AtomicU64,
         pub seats_used: AtomicU64,
@@ -66,6 +67,8 @@ mod header {
         pub sampled: AtomicU64,
         pub starved: AtomicU64,
         pub largest: AtomicU64,
+        pub envs: AtomicU64,
+        pub steps: AtomicU64,
         pub segments: AtomicU64,
         pub search_from: AtomicU64,
         pub slots_touched: AtomicU64,
@@ -95,6 +98,12 @@ mod schema {
 
     pub struct Settings {
         pub heterogeneous: bool,
+    }
+
+    impl Settings {
+        pub fn reuses_slots(&self) -> bool {
+            false
+        }
     }
 
     #[derive(Default)]
@@ -142,6 +151,7 @@ pub struct Body {
 struct Identity {
     capacity: u64,
     checksums: bool,
+    version: u32,
 }
 
 impl Local {
@@ -193,7 +203,7 @@ impl Table {
         let schema = Schema { settings: Settings { heterogeneous }, layout };
         let map = Mapping::new(&file, 0, ARENA, true).unwrap();
         let body = Body { schema, start: 0, map, arena: ArenaMaps::default() };
-        let identity = Identity { capacity, checksums: false };
+        let identity = Identity { capacity, checksums: false, version: 2 };
         Arc::new(Self { file, header, identity, writable: true, body, local: Local::default() })
     }
 

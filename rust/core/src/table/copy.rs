@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::arena::Blob;
 use super::contents::Contents;
-use super::links::Next;
+use super::links::{Back, Next};
 use super::patience::Patience;
 use super::ring::{Pick, Ring, Ticket};
 use super::stamp::Holder;
@@ -51,9 +51,11 @@ impl Extent {
 /// One row, copied out of its table.
 struct RowCopy<'a> {
     contents: Contents<'a>,
-    back: u32,
+    back: Back,
     position: u64,
     next: Option<Next>,
+    /// The word that `next` was read from. At an episode's end it may lead to the next one.
+    next_bits: u64,
     priority: Option<f32>,
 }
 
@@ -74,13 +76,13 @@ impl Ring<'_> {
                     false => break,
                 }
             };
-            into.next = (self.layout.next != 0).then(|| self.next(row.slot));
-            into.back = into.next.map_or(0, |_| self.back(row.slot).load(Relaxed));
-            into.position = if self.layout.position == 0 {
-                0
-            } else {
-                self.word(row.slot, self.layout.position).load(Relaxed)
-            };
+            if self.has_links() {
+                (into.next_bits, into.back) = (self.next_bits(row.slot), self.back_of(row.slot));
+                into.next = Some(Next::decode(into.next_bits));
+            }
+            if self.layout.position != 0 {
+                into.position = self.word(row.slot, self.layout.position).load(Relaxed);
+            }
             into.priority = self.tree().and_then(|tree| tree.load(row.slot).priority());
             let copied = into.contents.read(row);
             if let (Ok(false), Some(Next::Row { ticket, .. })) = (&copied, into.next)
@@ -106,14 +108,14 @@ impl Ring<'_> {
         }
         if let Some(next) = row.next.filter(|_| self.layout.next != 0) {
             let next = match next {
-                Next::End => Next::End,
-                Next::Open(_) => Next::Open(held.ticket),
+                Next::End => row.next_bits,
+                Next::Open(_) => Next::Open(held.ticket).encode(),
                 Next::Row { ticket, same } => {
-                    Next::Row { ticket: Ticket(ticket.0.wrapping_add(shift)), same }
+                    Next::Row { ticket: Ticket(ticket.0.wrapping_add(shift)), same }.encode()
                 }
             };
-            self.next_word(held.slot).store(next.encode(), Relaxed);
-            self.back(held.slot).store(row.back, Relaxed);
+            self.next_word(held.slot).store(next, Relaxed);
+            self.back(held.slot).store(row.back.0, Relaxed);
         }
         self.count_bytes(held.slot, blob);
         if let Some(tree) = self.tree() {
@@ -189,9 +191,10 @@ impl Ring<'_> {
         let shift = first.wrapping_sub(window.start);
         let mut row = RowCopy {
             contents: Contents::new(source, *self),
-            back: 0,
-            position: 0,
+            back: Back::default(),
             next: None,
+            next_bits: 0,
+            position: 0,
             priority: None,
         };
         let (mut packer, mut scratch, mut copied) = (self.packer(holder), Vec::new(), 0);
@@ -209,15 +212,15 @@ impl Ring<'_> {
             if lateness.last().is_some_and(|&(_, last)| last != late) {
                 lateness.push((ticket, late));
             }
-            let previous = ticket.saturating_sub(row.back.into());
-            if row.back != 0
+            let previous = ticket.saturating_sub(row.back.distance());
+            if previous != ticket
                 && lateness[lateness.partition_point(|&(from, _)| from <= previous) - 1].1 != late
             {
-                row.back = u32::MAX;
+                row.back = row.back.broken();
             }
             let waits = self.layout.blob != 0 && matches!(row.next, Some(Next::Row { same: true, .. }));
             let mut stream = 0;
-            if self.layout.packs > 0 && source.layout.next != 0 {
+            if self.layout.packs > 0 && source.has_links() {
                 stream = episodes.remove(&ticket).unwrap_or(ticket);
                 if let Some(Next::Row { ticket: next, .. }) =
                     row.next.filter(|_| found.is_some() && late == 0)
@@ -234,7 +237,7 @@ impl Ring<'_> {
                 Some(held) => {
                     self.place(&row, held, blob, shift.wrapping_sub(late), &mut scratch);
                     copied += 1;
-                    let before = Ticket(moved.0.wrapping_sub(row.back.into()));
+                    let before = Ticket(moved.0.wrapping_sub(row.back.distance()));
                     if waiting.contains_key(&before)
                         && self.find(before, 0).is_some_and(|row| self.successor(row, 0).is_some())
                     {

@@ -90,6 +90,16 @@ mod header {
     }
 }
 
+mod overlay {
+    pub enum Overlay {}
+
+    impl Overlay {
+        pub fn get(&self, _slot: usize, _generation: u64) -> Option<(u64, u32)> {
+            None
+        }
+    }
+}
+
 mod schema {
     pub struct Schema {
         pub settings: Settings,

@@ -203,6 +203,35 @@ def test_a_slice_has_one_goal_which_is_chosen_from_its_last_step(strategy, kind,
     assert (found, slices) == ({pair for pair in allowed(stored(rb), strategy) if pair[:2] in ends}, 500)
 
 
+def test_a_slice_across_episodes_has_a_goal_in_each():
+    sampler = data.SliceSampler(slice_len=4, across_episodes=True, output_layout="batch_time")
+    rb = buffer([3, 1, 5, 2], sampler=sampler, her_ratio=0.5)
+    batch = rb.sample(2000)
+    assert set(pairs(batch)) <= allowed(stored(rb), "future")
+    assert Counter(is_relabelled(batch).sum(1).tolist()) == {0: 250, 4: 250}
+    batch = batch[is_relabelled(batch)[:, 0]]
+    goes_on = batch["at"][..., 0].diff() == 0
+    assert torch.equal((batch["desired_goal"].diff(dim=1) == 0).all(-1), goes_on)
+    assert not goes_on.all()
+
+
+def test_rows_that_were_written_without_links_give_goals_too():
+    plain = data.TensorDictReplayBuffer(storage=LazyTensorStorage(12))
+    both = torch.stack([episode(name, 9, episode=torch.full((9,), name)) for name in range(2)], 1)
+    plain.extend(both[:4].reshape(-1))
+    rb = buffer(storage=plain.storage)
+    assert set(pairs(rb.sample(2000))) == allowed(stored(rb), "future")
+    plain.extend(both[4:].reshape(-1))
+    assert set(pairs(rb.sample(2000))) == allowed(stored(rb), "future")
+
+
+def test_an_achieved_goal_that_has_been_updated_is_the_one_given():
+    rb = buffer([4], strategy="final", her_ratio=1)
+    assert {goal for *_, goal in pairs(rb.sample(9))} == {3}
+    rb.set_at_("achieved_goal", torch.tensor([[0.0, 8.0]]), torch.tensor([3]))
+    assert {goal for *_, goal in pairs(rb.sample(9))} == {8}
+
+
 def test_a_batch_of_one_slice_is_relabelled_as_often_as_asked():
     rb = buffer([9], sampler=data.SliceSampler(num_slices=1))
     torch.manual_seed(0)
@@ -563,6 +592,8 @@ def test_parts_that_cannot_give_true_goals_are_refused():
         buffer(storage=Own(5))
     with pytest.raises(NotImplementedError, match="HERReplayBuffer gives a slice one goal"):
         buffer(sampler=Slices(slice_len=2))
+    with pytest.raises(NotImplementedError, match=r"rules out.*hindsight"):
+        buffer(writer=data.TensorDictMaxValueWriter(rank_key="at"))
 
 
 def test_the_example_learns_with_hindsight_and_not_without():

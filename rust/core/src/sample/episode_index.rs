@@ -36,7 +36,7 @@ pub(super) struct Step<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Episodes {
+pub(super) struct StoredEpisodes {
     /// One for each ticket from `oldest` on.
     listings: VecDeque<Listing>,
     oldest: u64,
@@ -49,18 +49,20 @@ pub(super) struct Episodes {
 #[derive(Default)]
 pub(super) struct EpisodeIndex {
     follower: Follower,
-    episodes: Episodes,
+    episodes: StoredEpisodes,
 }
 
 impl EpisodeIndex {
     /// The episodes as they are now, at a cost that follows the rows written since the last call.
-    pub fn current(&mut self, ring: Ring) -> Result<&Episodes> {
+    pub fn current(&mut self, ring: Ring) -> Result<&StoredEpisodes> {
         let (episodes, window) = (&mut self.episodes, ring.window());
         episodes.expire(window.start);
         afford(((window.end - window.start) as usize).saturating_sub(episodes.listings.len()), 32)?;
         self.follower.catch_up(ring, |event| {
             match event {
-                Event::Reset => *episodes = Episodes { oldest: ring.window().start, ..Episodes::default() },
+                Event::Reset => {
+                    *episodes = StoredEpisodes { oldest: ring.window().start, ..StoredEpisodes::default() }
+                }
                 Event::Row(row) => {
                     episodes.expire((row.ticket.0 + 1).saturating_sub(ring.capacity));
                     let (is_linked, previous) = (ring.is_linked(row), ring.previous_ticket(row));
@@ -77,7 +79,7 @@ impl EpisodeIndex {
     }
 }
 
-impl Episodes {
+impl StoredEpisodes {
     #[inline]
     fn listing(&self, ticket: Ticket) -> Option<Listing> {
         self.listings.get(ticket.0.checked_sub(self.oldest)? as usize).copied().filter(|&own| own != UNLISTED)
@@ -184,7 +186,7 @@ mod tests {
             let members = |of: u64, among: std::ops::Range<u64>| -> Vec<Ticket> {
                 among.filter(|&other| truth[other as usize] == truth[of as usize]).map(Ticket).collect()
             };
-            let mut episodes = Episodes::default();
+            let mut episodes = StoredEpisodes::default();
             for end in (20..=120u64).step_by(20) {
                 let (mut arrivals, oldest): (Vec<_>, _) = ((end - 20..end).collect(), end.saturating_sub(45));
                 arrivals.shuffle(random);

@@ -8,7 +8,7 @@ use std::ops::Range;
 use rand::RngExt;
 
 use super::collate::Collator;
-use super::episode_index::{Episodes, Step};
+use super::episode_index::{Step, StoredEpisodes};
 use super::gather::Gather;
 use super::goals::Goals;
 use super::hindsight::{Hindsight, Relabelled, Rewards, Strategy};
@@ -107,7 +107,7 @@ impl Drawn<'_> {
     /// Refuses rows in which nothing shows where an episode ends: they would all count as one.
     fn require_boundaries(&self, hindsight: &Hindsight, batch: &mut Value) -> Result<()> {
         let settings = &self.ring.body.schema.settings;
-        let Some(links) = &settings.episodes else {
+        let Some(links) = settings.episodes.as_ref().or(self.recipe.steps.keys.as_ref()) else {
             refuse!("Goals for {} are found along links, but this table has none.", hindsight.goal_key)
         };
         // Heterogeneous rows may have a flag only where it is set, and a slice sampler's are not in the batch yet.
@@ -145,7 +145,7 @@ impl Drawn<'_> {
     fn plan(
         &self,
         units: &[Range<usize>],
-        episodes: Option<&Episodes>,
+        episodes: Option<&StoredEpisodes>,
         goals: &mut Goals,
         random: &mut Random,
     ) -> Result<Plan> {

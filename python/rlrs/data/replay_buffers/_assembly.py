@@ -95,7 +95,7 @@ class Parts(NamedTuple):
         if not found.sealed and settings != found and not table.configure(settings):
             self._ranking(table.settings(), False)
             merge_compression(table.settings(), options.compress)
-            agree_on_links(table, table.settings(), wanted)
+            agree_on_links(table, dataclasses.replace(table.settings(), sealed=True), wanted)
 
     def _ranking(self, found: Settings, is_linked: bool) -> tuple[KeyPath, str] | None:
         """The table's, after this writer has chosen."""

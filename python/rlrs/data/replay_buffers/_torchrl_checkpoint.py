@@ -5,6 +5,7 @@ The rows go into a table of their own, which is then restored like any checkpoin
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 from pathlib import Path
@@ -137,16 +138,21 @@ def read(backend: EngineBackend, ndim: int, directory: Path) -> tuple[Table, int
             "Nothing was changed."
         ) from error
 
-    table = blank_table(slots, backend.table.on_disk, backend.settings())
+    def has_any(keys: Any) -> bool:
+        return isinstance(rows, TensorDictBase) and any(rows.get(key, None) is not None for key in keys)
+
+    settings, has_ids = backend.settings(), has_any(Links.id_keys)
+    links = settings.links
+    if links and not (links.store_once or links.across) and (has_ids or envs == 1) and has_any(links.id_keys):
+        # Their ids must decide the links, as for any checkpoint that has none.
+        settings = dataclasses.replace(settings, links=None)
+    table = blank_table(slots, backend.table.on_disk, settings)
     if shaping:
         table.prioritize(shaping["alpha"], shaping["eps"])
     elif (known := backend.priorities()) is not None:
         table.prioritize(known.alpha, known.eps)
     options = Options(priority_key=backend.options.priority_key, own_keys=backend.options.own_keys)
     scratch = EngineBackend(table, options)
-    has_ids = isinstance(rows, TensorDictBase) and any(
-        rows.get(key, None) is not None for key in Links.id_keys
-    )
 
     def write(start: int, stop: int) -> None:
         if start < stop:

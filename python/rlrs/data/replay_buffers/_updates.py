@@ -23,7 +23,7 @@ from rlrs.data.replay_buffers._indexing import (
 )
 
 
-class ConditionalUpdateResult(TensorClass["nocast"]):  # type: ignore[misc]
+class ConditionalUpdateResult(TensorClass["nocast"]):  # type: ignore[name-defined]
     """What ``update_if_present`` did to each row. Without versions, ``version_rejected`` is None."""
 
     updated: torch.Tensor

@@ -52,6 +52,9 @@ impl Table {
         let form = &from.body.schema.form;
         let ring = self.sealed_ring(|settings| Schema::new(self.identity, settings, form.clone()))?;
         require_same_fields(ring, from)?;
+        // Rows without links get those that their ids and flags decide.
+        let keys = ring.body.schema.settings.episodes.as_ref().filter(|_| !extent.window.is_empty());
+        let from = keys.map_or(Ok(from), |keys| from.linked_by(keys))?;
         // The same fields may have been written in another order.
         let (mut layout, positions) = (from.layout.clone(), &ring.body.schema.positions);
         for field in &mut layout.fields {
@@ -163,16 +166,14 @@ impl Table {
         let once = |settings: &Settings| {
             settings.episodes.as_ref().map(|episodes| episodes.store_once.clone()).unwrap_or_default()
         };
+        if let Some(keys) = own.episodes.as_ref().filter(|_| span > 0) {
+            checkpoint.require_links(keys)?;
+        }
         let kind = |settings: &Settings| if settings.heterogeneous { "heterogeneous" } else { "fixed" };
         if own.heterogeneous != saved.heterogeneous {
             refuse!("The checkpoint has {} rows, but this storage is for {} ones.", kind(&saved), kind(&own));
         } else if span > self.capacity() {
             refuse!("The checkpoint has {span} rows, but this storage holds only {}.", self.capacity());
-        } else if own.episodes.is_some() && saved.episodes.is_none() && span > 0 {
-            refuse!(
-                "This buffer samples along episodes, but the checkpoint's rows were written without links. \
-                 Load it into a plain buffer, and extend this one with those rows, oldest first."
-            );
         } else if let Some(ranking) =
             own.ranking.as_ref().filter(|_| own.ranking != saved.ranking && span > 0)
         {

@@ -41,7 +41,8 @@ struct Noting<'a> {
 impl<'a> Noting<'a> {
     fn new(ring: Ring<'a>, recipe: &'a Recipe, size: usize) -> Result<Self> {
         afford(size, DRAW_BYTES)?;
-        if ring.layout.next == 0 && !recipe.steps.is_plain() {
+        let ring = recipe.steps.linked(ring)?;
+        if !ring.has_links() && !recipe.steps.is_plain() {
             refuse!("n_step and frame_stack need a table that was written with links between rows.");
         }
         Ok(Self { walk: Walk { ring, steps: &recipe.steps, oldest: ring.window().start }, rows: Vec::new() })

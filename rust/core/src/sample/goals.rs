@@ -12,6 +12,7 @@ use crate::buffer::afford;
 use crate::error::{Result, refuse};
 use crate::random::Random;
 use crate::row::{DType, Path, Value};
+use crate::table::Field;
 use crate::table::cell::{Cell, Found};
 use crate::table::ring::{Ring, Ticket};
 
@@ -19,8 +20,10 @@ use crate::table::ring::{Ring, Ticket};
 const TRIES: usize = 16;
 
 /// One tensor of a goal, which may be a group of them: where it is read, and where it is written.
-struct Part {
+struct Part<'a> {
     achieved: Path,
+    /// None in heterogeneous rows.
+    field: Option<&'a Field>,
     goal: Path,
 }
 
@@ -35,7 +38,7 @@ struct Copied {
 pub(super) struct Goals<'a> {
     ring: Ring<'a>,
     strategy: Strategy,
-    parts: Vec<Part>,
+    parts: Vec<Part<'a>>,
     /// For each goal, each of its parts.
     copied: Vec<Copied>,
     dims: Vec<u32>,
@@ -46,13 +49,14 @@ pub(super) struct Goals<'a> {
 impl<'a> Goals<'a> {
     pub fn new(ring: Ring<'a>, hindsight: &Hindsight, count: usize) -> Result<Self> {
         let Hindsight { achieved_key, goal_key, strategy, .. } = hindsight;
-        let part = |achieved: &Path| {
+        let part = |achieved: &Path, field| {
             let within = achieved.0.strip_prefix(&achieved_key.0[..])?;
-            Some(Part { achieved: achieved.clone(), goal: Path([&goal_key.0, within].concat()) })
+            Some(Part { achieved: achieved.clone(), field, goal: Path([&goal_key.0, within].concat()) })
         };
-        let mut parts: Vec<_> = ring.layout.fields.iter().filter_map(|field| part(&field.path)).collect();
+        let mut parts: Vec<_> =
+            ring.layout.fields.iter().filter_map(|field| part(&field.path, Some(field))).collect();
         if parts.is_empty() {
-            parts.extend(part(achieved_key));
+            parts.extend(part(achieved_key, None));
         }
         afford(count, 64 * parts.len())?;
         let (copied, (dims, bytes, cell)) = (Vec::with_capacity(count * parts.len()), Default::default());
@@ -95,8 +99,12 @@ impl<'a> Goals<'a> {
     fn copy(&mut self, ticket: Ticket) -> Result<bool> {
         let (ring, cell) = (self.ring, &mut self.cell);
         let Some(row) = ring.find(ticket, ring.window().start) else { return Ok(false) };
-        for Part { achieved, .. } in &self.parts {
-            match ring.read_cell(row, achieved, cell)? {
+        for Part { achieved, field, .. } in &self.parts {
+            let found = match field {
+                Some(field) => ring.read_field(row, field, cell),
+                None => ring.read_cell(row, achieved, cell),
+            };
+            match if ring.is_intact(&[row]) { found? } else { Found::Changed } {
                 Found::Changed => return Ok(false),
                 Found::Entry if cell.kind.is_numeric() => {}
                 _ => refuse!("achieved_goal_key is {achieved}, but the rows have no tensor there."),

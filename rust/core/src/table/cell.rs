@@ -96,7 +96,8 @@ impl Ring<'_> {
         if self.is_intact(&[row]) { found } else { Ok(Found::Changed) }
     }
 
-    fn read_field(&self, row: Pick, field: &Field, into: &mut Cell) -> Result<Found> {
+    /// `read_cell` for a field that has been looked up. Trust it, or its error, only if the row is intact afterwards.
+    pub fn read_field(&self, row: Pick, field: &Field, into: &mut Cell) -> Result<Found> {
         into.describe(Kind::Tensor, field.dtype, field.shape.iter().map(|&size| size as u32), field.width)?;
         let Some(own) = field.follows.filter(|_| !field.packed) else {
             return Unpacker::default().read(*self, field, row.slot, &mut into.bytes).map(|()| Found::Entry);

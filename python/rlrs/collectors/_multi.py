@@ -10,7 +10,7 @@ from typing import Any
 
 import cloudpickle
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import nn
 
 from rlrs._arguments import positive
@@ -355,9 +355,8 @@ class MultiSyncCollector(_MultiCollector):
             parts = [self._received(answers[row].batch, place, row) for row in range(self.num_workers)]
             batch = stack(parts, 0) if stacks else torch.cat(parts, self.cat_results)
             shapes = [part.shape for part in parts]
-        if type(batch) is TensorDict:
-            ticks = [answers[row].tick for row in range(self.num_workers)]
-            mark(batch, list(zip(ticks, shapes, strict=True)), None if stacks else self.cat_results)
+        ticks = [answers[row].tick for row in range(self.num_workers)]
+        mark(batch, list(zip(ticks, shapes, strict=True)), None if stacks else self.cat_results)
         return self._finish(batch, self._devices[0], stacks or self.cat_results == -1)
 
 

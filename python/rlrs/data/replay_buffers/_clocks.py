@@ -1,7 +1,7 @@
 """Which environment took each step of a collector's batch, and when.
 
 A batch has TorchRL's keys, and those do not say which environment goes on after a reset. So the collector
-leaves a note on the memory of one entry, where every view of the batch finds it again: reshaped, indexed or
+leaves a note on the memory of two entries, where every view of the batch finds it again: reshaped, indexed or
 with other keys. A copy has none, and is judged by its rows alone.
 """
 
@@ -10,16 +10,17 @@ from __future__ import annotations
 import functools
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
-IDS = ("collector", "traj_ids")
-#: The first of these that a batch has carries the note.
-_CARRIERS = (IDS, ("next", "done"))
+from rlrs._tensordict import top_level
+
+_IDS = ("collector", "traj_ids")
+_CARRIERS = (_IDS, ("next", "done"))
 _NOTE = "rlrs_clocks"
 
 
@@ -47,23 +48,28 @@ class Clock:
 
 
 class _Note:
+    """The batches that a tensor's memory holds, and how they are joined."""
+
     def __init__(self, parts: Sequence[tuple[Tick, Sequence[int]]], dim: int | None, size: int) -> None:
         self._parts, self._dim, self._size = parts, dim, size
 
     @functools.cached_property
     def table(self) -> torch.Tensor:
         """The environment and step of each element of the memory, ``[2, size]``."""
-        parts = [tick.rows(shape) for tick, shape in self._parts]
-        dim = self._dim
+        parts, dim = [tick.rows(shape) for tick, shape in self._parts], self._dim
         rows = np.stack(parts, 1) if dim is None else np.concatenate(parts, dim + (dim >= 0))
         return torch.from_numpy(rows.reshape(2, -1).repeat(2 * self._size // rows.size, 1))
 
 
-def _carrier(batch: Any) -> torch.Tensor | None:
-    for key in _CARRIERS if isinstance(batch, TensorDictBase) else ():
-        if isinstance(found := batch.get(key, None), torch.Tensor):
-            return None if found.is_nested else found
-    return None
+def _carrier(batch: Any, key: tuple[str, str]) -> torch.Tensor | None:
+    for part in key:
+        # A lazy stack's entries are copies.
+        batch = top_level(batch).get(part) if isinstance(batch, TensorDict) else None
+    return batch if isinstance(batch, torch.Tensor) and not batch.is_nested else None
+
+
+def _note(carrier: torch.Tensor | None) -> _Note | None:
+    return None if carrier is None else getattr(carrier.untyped_storage(), _NOTE, None)
 
 
 def _leave(note: _Note, carrier: torch.Tensor) -> None:
@@ -74,21 +80,23 @@ def _leave(note: _Note, carrier: torch.Tensor) -> None:
 
 def mark(batch: TensorDictBase, parts: Sequence[tuple[Tick, Sequence[int]]], dim: int | None = None) -> None:
     """Notes that ``batch`` is these batches, with these shapes: stacked, or concatenated along ``dim``."""
-    if (carrier := _carrier(batch)) is not None:
-        _leave(_Note(parts, dim, carrier.numel()), carrier)
+    for key in _CARRIERS:
+        if (carrier := _carrier(batch, key)) is not None:
+            _leave(_Note(parts, dim, carrier.numel()), carrier)
 
 
-def pass_on(batch: Any, change: Any, is_move: bool = False) -> Any:
-    """``change(batch)``, with the note of ``batch`` if it is a move or has left the ids as they were."""
-    before = _carrier(batch)
-    note = None if before is None else getattr(before.untyped_storage(), _NOTE, None)
+def pass_on(batch: Any, change: Callable[[Any], Any], is_move: bool = False) -> Any:
+    """``change(batch)``, with the notes of ``batch`` if it is a move or has left the ids as they were."""
+    keys = _CARRIERS if is_move else [_IDS]
+    carriers = [_carrier(batch, key) for key in keys]
     changed = change(batch)
-    after = None if note is None else _carrier(changed)
-    if before is None or note is None or after is None or hasattr(after.untyped_storage(), _NOTE):
-        return changed
-    is_comparable = IDS in batch.keys(True) and (after.device, after.dtype) == (before.device, before.dtype)
-    if is_move or (is_comparable and torch.equal(before.flatten(), after.flatten())):
-        _leave(note, after)
+    for key, before in zip(keys, carriers, strict=True):
+        note, after = _note(before), _carrier(changed, key)
+        if before is None or note is None or after is None or _note(after) is not None:
+            continue
+        is_comparable = (after.device, after.dtype) == (before.device, before.dtype)
+        if is_move or (is_comparable and torch.equal(before.flatten(), after.flatten())):
+            _leave(note, after)
     return changed
 
 
@@ -99,10 +107,9 @@ def streams_of(rows: Any, batch_dims: int) -> tuple[torch.Tensor, torch.Tensor] 
         if not rows or len(each) < len(rows):
             return None
         return torch.cat([envs for envs, _ in each]), torch.cat([steps for _, steps in each])
-    carrier = _carrier(rows)
-    note = None if carrier is None else getattr(carrier.untyped_storage(), _NOTE, None)
-    if carrier is None or note is None or rows.ndim != batch_dims or not carrier.numel():
-        return None
-    table, strides = note.table, carrier.stride()[:batch_dims]
-    found = table.as_strided((2, *rows.shape), (table.stride(0), *strides), carrier.storage_offset())
-    return found[0].flatten(), found[1].flatten()
+    for carrier in (_carrier(rows, key) for key in _CARRIERS):
+        if carrier is not None and (note := _note(carrier)) and rows.ndim == batch_dims and carrier.numel():
+            table, strides = note.table, carrier.stride()[:batch_dims]
+            found = table.as_strided((2, *rows.shape), (table.stride(0), *strides), carrier.storage_offset())
+            return found[0].flatten(), found[1].flatten()
+    return None

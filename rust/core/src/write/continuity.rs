@@ -4,8 +4,11 @@
 //! step starts from the `next` observation of the step before. So among rows that have mostly kept to this
 //! rule, one that breaks it does not follow the row before.
 
+use std::collections::HashSet;
+
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::error::{Error, Result};
 use crate::row::Flat;
 use crate::row::skeleton::Skeleton;
 use crate::table::inference::Evidence;
@@ -86,4 +89,44 @@ impl Trust {
         };
         self.0 = (self.0 + change).clamp(-16, 64);
     }
+}
+
+/// The ids, by source, that unnamed streams have left without an end flag. One that comes back shows that what
+/// was taken for one environment is several.
+#[derive(Default)]
+pub(super) struct LeftIds(HashSet<(u64, i64)>);
+
+impl LeftIds {
+    const MOST: usize = 1 << 16;
+
+    pub fn add(&mut self, source: u64, id: Option<i64>) {
+        self.0.extend(id.map(|id| (source, id)));
+    }
+
+    pub fn extend(&mut self, more: Self) {
+        if self.0.len() > Self::MOST {
+            self.0.clear();
+        }
+        self.0.extend(more.0);
+    }
+
+    pub fn forget(&mut self, is_meant: impl Fn(u64) -> bool) {
+        self.0.retain(|&(source, _)| !is_meant(source));
+    }
+
+    pub fn check(&self, source: u64, id: Option<i64>) -> Result<()> {
+        match id.is_some_and(|id| self.0.contains(&(source, id))) {
+            true => Err(unsaid("an episode goes on after the rows of another")),
+            false => Ok(()),
+        }
+    }
+}
+
+pub(super) fn unsaid(what: &str) -> Error {
+    Error::Refused(format!(
+        "across_episodes needs to know which environment goes on after a reset, and these rows do not say: \
+         {what}. Pass stream=, with a number for each row's environment; or write [envs, time] batches, each \
+         from the same environments, to a storage with ndim=2; or write a collector's batches without copying \
+         them first. Nothing was written."
+    ))
 }

@@ -1,14 +1,15 @@
 //! Which row continues which: the open episodes of one handle.
 
 use std::borrow::Cow;
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::continuity::{Fingerprint, Row, Trust};
+use super::continuity::{Fingerprint, LeftIds, Row, Trust, unsaid};
 use super::staged::Staged;
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
 use crate::row::skeleton::{Leaf, Skeleton};
 use crate::row::{Flat, Number};
 use crate::table::Episodes;
@@ -22,8 +23,6 @@ use crate::table::stamp::Holder;
 const IDLE_STREAMS: usize = 4096;
 /// How many of a write's first rows show whether its steps start from the `next` values before them.
 const SAMPLED_LINKS: usize = 16;
-/// How many ids are remembered that were left without an end flag.
-const LEFT_IDS: usize = 1 << 16;
 
 /// Where the rows of a write come from.
 #[derive(Clone, Copy, Default)]
@@ -86,9 +85,9 @@ pub(super) struct Streams {
     trust: Trust,
     /// Those of the tails, and perhaps more.
     sources: HashSet<u64>,
-    /// The ids, by source, that unnamed streams have left without an end flag. One that comes back shows that
-    /// the stream is several environments.
-    left: HashSet<(u64, i64)>,
+    /// Some tail has had an id, in a stream that the user did not name.
+    has_unnamed_ids: bool,
+    left: LeftIds,
 }
 
 #[derive(Clone, Copy)]
@@ -123,16 +122,7 @@ pub(super) struct Plan {
     cut: Vec<Ticket>,
     /// Whether episodes are linked to each other, and what that adds to `Streams::left`.
     across: bool,
-    left: HashSet<(u64, i64)>,
-}
-
-fn unsaid(what: &str) -> Error {
-    Error::Refused(format!(
-        "across_episodes needs to know which environment goes on after a reset, and these rows do not say: {what}. \
-         Pass stream=, with a number for each row's environment; or write [envs, time] batches, each from the same \
-         environments, to a storage with ndim=2; or write a collector's batches without copying them first. \
-         Nothing was written."
-    ))
+    left: LeftIds,
 }
 
 /// The bytes of each value stored once, in one row: its own, or its `next` ones.
@@ -171,7 +161,7 @@ impl Streams {
             fingerprints: HashMap::new(),
             cut: Vec::new(),
             across: keys.across,
-            left: HashSet::new(),
+            left: LeftIds::default(),
         };
         // A stream that the caller names is taken at its word.
         let watches = origin.streams.is_none();
@@ -218,15 +208,11 @@ impl Streams {
                 let after_gap = Previous::Outside(if starts { Before::Nothing } else { Before::Unknown });
                 // Without a name, rows are taken for one environment's for as long as they look so.
                 let is_assumed = keys.across && naming == Naming::Position;
-                let own_id = id.map(|id| (origin.source, id)).filter(|_| is_assumed && !starts);
                 let last_id =
                     || before.map_or_else(|| self.tails.get(&stream)?.id, |last| plan.steps[last].id);
-                if own_id.is_some_and(|own| {
-                    last_id() != id && (self.left.contains(&own) || plan.left.contains(&own))
-                }) {
-                    return Err(unsaid("an episode goes on after the rows of another"));
+                if is_assumed && !starts && last_id() != id {
+                    self.left.check(origin.source, id).and_then(|()| plan.left.check(origin.source, id))?;
                 }
-                let mut leave = |id: Option<i64>| plan.left.extend(id.map(|id| (origin.source, id)));
                 if let Some(before) = before.filter(|&before| is_after_gap(plan.steps[before].clock)) {
                     (plan.steps[before].ends, previous) = (true, after_gap);
                 } else if let Some(before) = before {
@@ -257,7 +243,7 @@ impl Streams {
                                 "within one flat batch, an episode stops without an end flag",
                             ));
                         }
-                        leave(step.id.filter(|_| step.id != id));
+                        plan.left.add(origin.source, step.id.filter(|_| step.id != id));
                     }
                     if !step.ends {
                         repeats = once && values().eq(shared(layout, columns, before, true));
@@ -269,7 +255,7 @@ impl Streams {
                         plan.cut.extend(tail.ticket);
                     } else if tail.ends || starts || tail.id != id {
                         if is_assumed && !tail.ends && tail.id != id {
-                            leave(tail.id);
+                            plan.left.add(origin.source, tail.id);
                         }
                         // Rows that have end flags and set none may be another environment's.
                         let goes_on = keys.across && (!is_assumed || tail.ends || ends.is_empty());
@@ -326,9 +312,6 @@ impl Streams {
                     ring.link_across(last, first);
                 }
             }
-            if self.left.len() > LEFT_IDS {
-                self.left.clear();
-            }
             self.left.extend(plan.left);
         }
         for (stream, row) in plan.last {
@@ -340,6 +323,7 @@ impl Streams {
                 let ticket = tickets.map(|tickets| tickets[row]);
                 let fingerprint = plan.fingerprints.remove(&row).unwrap_or_default();
                 self.sources.insert(stream.0);
+                self.has_unnamed_ids |= id.is_some() && (stream.1 != Naming::Given || clock.is_some());
                 self.tails.insert(stream, Tail { ticket, id, clock, ends, fingerprint, next });
             }
         }
@@ -356,21 +340,22 @@ impl Streams {
     }
 
     pub fn end(&mut self, ring: Ring, ids: Option<&[i64]>, source: u64) {
+        let across = ring.body.schema.settings.episodes.as_ref().is_some_and(|keys| keys.across);
         let is_meant = |own: u64| source == 0 || own == source;
-        if ring.body.schema.settings.episodes.as_ref().is_some_and(|keys| keys.across) {
-            // The streams go on, and an id does not name one.
-            let ids: Option<HashSet<i64>> = ids.map(|ids| ids.iter().copied().collect());
-            for (&(own, naming, name), tail) in self.tails.iter_mut() {
-                let id = tail.id.filter(|_| naming != Naming::Given || tail.clock.is_some());
-                if is_meant(own) && ids.as_ref().is_none_or(|ids| ids.contains(&id.unwrap_or(name))) {
-                    tail.ends = true;
-                    tail.ticket.inspect(|&ticket| ring.close_link(ticket, Next::End));
-                }
-            }
-            return self.left.retain(|&(own, _)| !is_meant(own) || ids.is_some());
-        }
+        let all = || self.tails.iter().filter(|(stream, _)| is_meant(stream.0));
         let ended: Vec<Stream> = match ids {
-            None => self.tails.keys().filter(|stream| is_meant(stream.0)).copied().collect(),
+            None => all().map(|(&stream, _)| stream).collect(),
+            // There an id names no stream, but only the episode that one is in.
+            Some(ids) if across && self.has_unnamed_ids => {
+                let ids: HashSet<i64> = ids.iter().copied().collect();
+                let name = |stream: &Stream, tail: &Tail| {
+                    tail.id.filter(|_| stream.1 != Naming::Given || tail.clock.is_some()).unwrap_or(stream.2)
+                };
+                all()
+                    .filter(|(stream, tail)| ids.contains(&name(stream, tail)))
+                    .map(|(&stream, _)| stream)
+                    .collect()
+            }
             Some(ids) => {
                 let namings = [Naming::Given, Naming::Trajectory, Naming::Position];
                 let kinds = self
@@ -383,8 +368,14 @@ impl Streams {
                     .collect()
             }
         };
-        for ticket in ended.iter().filter_map(|stream| self.tails.remove(stream)?.ticket) {
-            ring.close_link(ticket, Next::End);
+        for stream in ended {
+            let Entry::Occupied(mut tail) = self.tails.entry(stream) else { continue };
+            tail.get_mut().ends = true;
+            let ticket = if across { tail.get().ticket } else { tail.remove().ticket };
+            ticket.inspect(|&ticket| ring.close_link(ticket, Next::End));
+        }
+        if ids.is_none() {
+            self.left.forget(is_meant);
         }
     }
 }

@@ -4,6 +4,7 @@
 //! each point and each blow, and the parent checks the table's promises.
 
 mod promises;
+mod resets;
 mod rows;
 mod scenario;
 mod victim;
@@ -23,6 +24,7 @@ use victim::{CHANGED, DONE, Job, Strike, Victim};
 /// The features that bring their own tables and checks.
 const SCENARIOS: &[Scenario] = &[
     // One on each line.
+    resets::SCENARIO,
 ];
 
 /// Each job, and how many batches the table has before it: none, part of a lap, or more than a lap.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlrs.data.replay_buffers._backend import Backend, Counts
-from rlrs.data.replay_buffers._engine import NothingToSampleError
+from rlrs.data.replay_buffers._engine import EngineBackend, NothingToSampleError, QueueFull
 
 
 def check_ratio(samples_per_insert: float) -> float:
@@ -55,6 +56,22 @@ def wait_until(ready: Callable[[], bool], timeout: float | None, cancel_event: A
         time.sleep(min(pause, left))
         pause = min(2 * pause, 2e-3)
     return True
+
+
+def write_when_room(backend: Backend, count: int, timeout: float | None, *write: Any) -> Any:
+    """Makes a write of ``count`` rows that has found its queue full."""
+    assert isinstance(backend, EngineBackend)
+    slots: list[Any] = []
+
+    def attempt() -> bool:
+        with contextlib.suppress(QueueFull):  # Another writer was first.
+            if backend.table.has_room(count):
+                slots.append(backend.write(*write))
+        return bool(slots)
+
+    if wait_until(attempt, timeout):
+        return slots[0]
+    raise TimeoutError(f"The queue had no room for {count} rows within {timeout} s. Nothing was written.")
 
 
 @dataclass

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from rlrs.data.replay_buffers._backend import Layout
 from rlrs.data.replay_buffers._batches import Delivery, about_to_change
+from rlrs.data.replay_buffers._consumption import hand_over_groups_at_the_end
+from rlrs.data.replay_buffers._engine import Claim, NothingToSampleError
 from rlrs.data.replay_buffers._limits import Gate
 from rlrs.data.replay_buffers._prefetch import Prefetcher
 from rlrs.data.replay_buffers._seeds import Seeds
@@ -18,6 +22,8 @@ from rlrs.data.replay_buffers.samplers._base import EngineSampler
 
 # Each has a thread.
 MOST_PREFETCHED = 1024
+# How many batches in a row may lose their rows to writers before a sample gives up.
+_MOST_LOST = 1000
 
 
 class Drawer:
@@ -37,6 +43,14 @@ class Drawer:
         # Drawing ahead would move the shared epoch past what the caller has seen; only iteration does.
         is_ahead = depth and self._backend.options.epochs is None
         self._prefetcher = Prefetcher(depth, ordered=not delivery.is_native) if is_ahead else None
+        options = self._backend.options
+        self._claims = bool(options.uses) and delivery.is_native and not options.epochs
+        self._needs_seeds = options.queue is None or options.hindsight is not None
+        rules = self._backend.settings().consumption if options.uses else None
+        if rules is not None and rules.group_key is not None:
+            hand_over_groups_at_the_end(delivery.storage)
+        self._watches = bool(rules and rules.history and options.frame_stack)
+        self._dropped = self._backend.own_stats()["dropped_count"] if self._watches else 0
 
     def _draw(
         self, size: int, seed: int, epoch: Any = None, layout: Layout | None = None, out: Any = None
@@ -48,7 +62,57 @@ class Drawer:
         drawn = backend.draw(size, seed, self._sampler._beta, epoch, layout or backend.layout, out, counts)
         return drawn and self._delivery.of_drawn(drawn, out)
 
+    def _consume(self, size: int, layout: Layout | None, out: Any, whole: bool) -> Any:
+        """Rows are used up last of all, so a ``collate_fn`` or a transform that raises costs none."""
+        for tries in itertools.count(1):
+            claim = Claim(whole)
+            drawn = self._draw(size, self._seeds.next() if self._needs_seeds else 0, claim, layout, out)
+            if self._watches:
+                self._warn_of_drops()
+            if claim.commit():
+                return drawn
+            if tries >= _MOST_LOST and self._backend.options.queue is None:
+                raise NothingToSampleError("Rows go faster than they can be read. Use a larger table.")
+
+    def _warn_of_drops(self) -> None:
+        if (dropped := self._backend.table.skipped()[1] - self._dropped) > 0:  # type: ignore[attr-defined]
+            self._watches = False
+            warnings.warn(
+                f"The queue dropped {dropped} rows, whose earlier frames were overwritten before they came. "
+                "Give it room for several writes of each writer. rb.stats() counts such rows.",
+                stacklevel=5,
+            )
+
+    def when_ready(
+        self,
+        size: int,
+        layout: Layout | None,
+        out: Any,
+        ready: Callable[[int], bool],
+        wait: bool,
+        timeout: float | None,
+        cancel_event: Any,
+    ) -> Any:
+        """A batch that passes the gate. With ``wait``, a queue gives a short one only at the timeout."""
+        backend, gate = self._backend, self._gate
+        if wait and backend.options.queue is not None:
+            if gate.limiter is None and gate.cap is None and (timeout is None or timeout >= 0):
+                try:
+                    return self._consume(size, layout, out, True)
+                except NothingToSampleError:
+                    pass
+            with contextlib.suppress(TimeoutError):
+                whole = functools.partial(self._consume, size, layout, out, True)
+                return gate.draw(backend, size, ready, whole, True, timeout, cancel_event)
+            if not ready(size):
+                raise TimeoutError(f"No batch could be sampled within {timeout} s.")
+            timeout = 0
+        fetch = functools.partial(self.fetch, size, layout, out)
+        return gate.draw(backend, size, ready, fetch, wait, timeout, cancel_event)
+
     def fetch(self, size: int, layout: Layout | None, out: Any) -> Any:
+        if self._claims:
+            return self._consume(size, layout, out, False)
         if self._prefetcher and size == self._backend.options.batch_size and layout is None and out is None:
             if (terms := self._sampler._terms()) != self._terms:
                 self._terms = terms
@@ -98,12 +162,30 @@ class Drawer:
             self._seeds.unused += reversed(seeds if redraw else [])
 
 
+def until_consumed(buffer: Any) -> Iterator[Any]:
+    """A consuming buffer's batches, for as long as it has any."""
+    while True:
+        try:
+            # A rate limiter would wait for rows that may never come.
+            if not len(buffer):
+                return
+            batch = buffer.sample()
+        except NothingToSampleError:  # Those that are left cannot be given, or another reader has taken them.
+            return
+        yield batch
+
+
 class _Batches(IterableDataset[Any]):
-    def __init__(self, buffer: Iterable[Any], num_batches: int | None) -> None:
-        self._buffer, self._num_batches = buffer, num_batches
+    #: For so many batches of a queue, it waits.
+    _waits = False
+
+    def __init__(self, buffer: Any, num_batches: int | None, waits: bool = False) -> None:
+        self._buffer, self._num_batches, self._waits = buffer, num_batches, waits
 
     def __iter__(self) -> Iterator[Any]:
         worker, count = get_worker_info(), self._num_batches
         if count is not None and worker is not None:
             count = len(range(worker.id, count, worker.num_workers))
+        if count is not None and self._waits:
+            return (self._buffer.sample(wait=True) for _ in range(count))
         return itertools.islice(self._buffer, count)

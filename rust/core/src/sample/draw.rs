@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rand::RngExt;
 
+use super::consume;
 use super::reader::Reader;
 use super::request::{Recipe, nothing_stored};
 use super::steps::Walk;
@@ -24,6 +25,9 @@ const SMALL: u64 = 4096;
 
 pub(super) fn fill(reader: &mut Reader, tree: Option<Tree>, random: &mut Random) -> Result<()> {
     let ring = reader.ring;
+    if let Some(stock) = ring.stock() {
+        return consume::fill(reader, stock, tree, random);
+    }
     let (mut slots, mut masses) = (Vec::new(), Vec::new());
     let window = ring.window();
     let usual = reader.work + 8 * (reader.wanted * reader.len + 8);

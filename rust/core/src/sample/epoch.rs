@@ -114,6 +114,9 @@ pub(super) fn fill(
                 let moved = base + *slot as usize;
                 *slot = if moved < capacity { moved } else { moved % capacity } as u32;
             }
+            if ring.layout.uses != 0 {
+                slots.retain(|&slot| ring.has_unread(slot));
+            }
             reader.take(&slots, &[], random)?;
         }
         if reader.missing() == 0 || (!drop_last && reader.missing() < reader.wanted) {

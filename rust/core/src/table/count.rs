@@ -108,6 +108,8 @@ impl Table {
             ring.header.written.store(0, Relaxed);
             ring.header.sampled.store(0, Relaxed);
             ring.header.starved.store(0, Relaxed);
+            ring.header.consumers.stale.store(0, Relaxed);
+            ring.header.consumers.dropped.store(0, Relaxed);
         }
         Ok(())
     }

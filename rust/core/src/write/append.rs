@@ -1,9 +1,11 @@
 //! Putting staged rows into the ring: claim tickets, take their slots, copy, publish.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::*;
 use std::time::Duration;
 
 use super::options::WriteOptions;
+use super::reuse::Reuse;
 use super::staged::Staged;
 use super::streams::Plan;
 use crate::error::{Contention, Error, Result};
@@ -28,13 +30,13 @@ pub(super) fn append(
     plan: Option<&Plan>,
     options: &WriteOptions,
 ) -> Result<(Vec<u64>, Vec<Ticket>)> {
+    let stock = ring.stock();
     // All writers together hide at most a quarter of the table.
     let share = ring.capacity as usize / (4 * ring.table.seats().len().max(1));
     let row_bytes = staged.columns.iter().map(|column| column.len()).sum::<usize>() / staged.rows;
     let chunk = share.min(CHUNK_ROWS).min(CHUNK_BYTES / row_bytes.max(1)).max(1);
-    let needs_default =
-        staged.priorities.is_empty() || staged.priorities.iter().any(|priority| priority.is_nan());
-    let default = if needs_default { options.default_priority(ring, staged.rows) } else { 1.0 };
+    let default = default_priority(ring, staged, options);
+    let mut reuse = stock.filter(|stock| stock.rules.reuses_slots).map(Reuse::new);
 
     let (mut slots, mut tickets) = (Vec::with_capacity(staged.rows), Vec::new());
     let mut held = Vec::with_capacity(chunk.min(staged.rows));
@@ -54,7 +56,13 @@ pub(super) fn append(
         let (done, count) = (slots.len(), chunk.min(staged.rows - slots.len()));
         let _busy = ring.table.busy(holder, count);
         fail_point!("append.flagged");
-        let fresh = claim(ring, holder, count, &mut held);
+        let fresh = match &mut reuse {
+            Some(reuse) => {
+                reuse.take_any(holder, count, &slots, &mut held);
+                false
+            }
+            None => take(ring, ring.claim(count), holder, &mut held),
+        };
         if held.is_empty() {
             skipped += count as u64;
             continue;
@@ -65,29 +73,15 @@ pub(super) fn append(
             tickets.extend(held.iter().map(|row| row.ticket));
         }
         fail_point!("append.held");
-        staged.copy(ring, &held, done, fresh);
-        for (row, &blob) in held.iter().zip(staged.blobs.get(done..).unwrap_or_default()) {
-            ring.set_blob(row.slot, blob);
-            ring.count_bytes(row.slot, blob);
-        }
-        if let Some(plan) = plan {
-            for (index, &row) in (done..).zip(&held) {
-                ring.start_links(row, plan.previous(index, &tickets), plan.steps[index].ends);
-            }
-        }
+        fill(ring, staged, &held, done, fresh, plan.map(|plan| (plan, &tickets[..])));
+        stock.iter().for_each(|stock| held.iter().for_each(|&row| stock.renew(row)));
         fail_point!("append.copied");
         staged.set_checksums(ring, &held, done);
         fail_point!("append.checksummed");
         publish(ring, staged, &held, done, default);
+        stock.inspect(|stock| stock.recount(held.iter().map(|row| row.slot)));
         if let Some(plan) = plan {
-            for (index, row) in (done..).zip(&held) {
-                if let Before::Row(previous) = plan.previous(index, &tickets) {
-                    ring.close_link(
-                        previous,
-                        Next::Row { ticket: row.ticket, same: plan.steps[index].repeats },
-                    );
-                }
-            }
+            close_links(ring, plan, &tickets, done, |_| true);
         }
         fail_point!("append.linked");
         ring.header.written.fetch_add(held.len() as u64, Relaxed);
@@ -96,10 +90,58 @@ pub(super) fn append(
     Ok((slots, tickets))
 }
 
-/// Claims `count` tickets and takes those of their slots that are free. Returns whether the slots are new.
+/// The priority of those rows that come without one.
 #[inline]
-fn claim(ring: Ring, holder: Holder, count: usize, held: &mut Vec<Pick>) -> bool {
-    let tickets = ring.claim(count);
+pub(super) fn default_priority(ring: Ring, staged: &Staged, options: &WriteOptions) -> f32 {
+    let is_needed =
+        staged.priorities.is_empty() || staged.priorities.iter().any(|priority| priority.is_nan());
+    if is_needed { options.default_priority(ring, staged.rows) } else { 1.0 }
+}
+
+/// Puts the rows from `done` on into the held slots. `links` has the tickets of the write so far.
+#[inline]
+pub(super) fn fill(
+    ring: Ring,
+    staged: &Staged,
+    held: &[Pick],
+    done: usize,
+    fresh: bool,
+    links: Option<(&Plan, &[Ticket])>,
+) {
+    staged.copy(ring, held, done, fresh);
+    for (row, &blob) in held.iter().zip(staged.blobs.get(done..).unwrap_or_default()) {
+        ring.set_blob(row.slot, blob);
+        ring.count_bytes(row.slot, blob);
+    }
+    if let Some((plan, tickets)) = links {
+        for (index, &row) in (done..).zip(held) {
+            ring.start_links(row, plan.previous(index, tickets), plan.steps[index].ends);
+        }
+    }
+}
+
+/// Leads to each of the rows from `done` on from the one before it, if that is `meant`.
+#[inline]
+pub(super) fn close_links(
+    ring: Ring,
+    plan: &Plan,
+    tickets: &[Ticket],
+    done: usize,
+    meant: impl Fn(Ticket) -> bool,
+) {
+    for (index, &ticket) in tickets.iter().enumerate().skip(done) {
+        if let Before::Row(previous) = plan.previous(index, tickets)
+            && meant(previous)
+        {
+            ring.close_link(previous, Next::Row { ticket, same: plan.steps[index].repeats });
+        }
+    }
+}
+
+/// Takes those slots of claimed `tickets` that are free. Returns whether the slots are new.
+#[inline]
+pub(super) fn take(ring: Ring, tickets: Range<u64>, holder: Holder, held: &mut Vec<Pick>) -> bool {
+    let count = (tickets.end - tickets.start) as usize;
     if tickets.start < ring.header.origin.get() + ring.capacity && !ring.table.is_on_disk() {
         let start = ring.slot_of(Ticket(tickets.start));
         enlarge_pages(ring, start..(ring.capacity as usize).min(start + count));
@@ -108,9 +150,9 @@ fn claim(ring: Ring, holder: Holder, count: usize, held: &mut Vec<Pick>) -> bool
 }
 
 /// Prepares the memory of slots that are being filled for the first time.
-fn enlarge_pages(ring: Ring, slots: std::ops::Range<usize>) {
+fn enlarge_pages(ring: Ring, slots: Range<usize>) {
     let (layout, capacity) = (ring.layout, ring.capacity as usize);
-    let region = |offset: usize, stride: usize, entered: &std::ops::Range<usize>, count: usize| {
+    let region = |offset: usize, stride: usize, entered: &Range<usize>, count: usize| {
         // A table that is barely used takes no more memory than its rows.
         if entered.end * stride >= HUGE_PAGE / 2 {
             ring.map.enlarge_pages(
@@ -135,7 +177,7 @@ fn enlarge_pages(ring: Ring, slots: std::ops::Range<usize>) {
 
 /// Sets the rows' priorities and then lets readers see them.
 #[inline]
-fn publish(ring: Ring, staged: &Staged, held: &[Pick], done: usize, default: f32) {
+pub(super) fn publish(ring: Ring, staged: &Staged, held: &[Pick], done: usize, default: f32) {
     let slots = || held.iter().map(|row| row.slot as u32).collect::<Vec<_>>();
     let tree = ring.tree();
     if let Some(tree) = tree {
@@ -156,7 +198,10 @@ fn publish(ring: Ring, staged: &Staged, held: &[Pick], done: usize, default: f32
     }
     // Whoever expired these rows, or began to keep priorities, while they were held had to pass them over.
     std::sync::atomic::fence(SeqCst);
-    if ring.tree().is_some() && (tree.is_none() || held[0].ticket.0 < ring.window().start) {
+    let has_expired = || held.iter().map(|row| row.ticket.0).min() < Some(ring.window().start);
+    if (tree.is_none() && ring.tree().is_some())
+        || ((tree.is_some() || ring.layout.uses != 0) && has_expired())
+    {
         ring.reconcile(&slots());
     }
 }

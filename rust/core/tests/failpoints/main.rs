@@ -4,7 +4,11 @@
 //! each point and each blow, and the parent checks the table's promises.
 
 mod promises;
+<<<<<<< HEAD
 mod resets;
+=======
+mod queues;
+>>>>>>> b983c4a (wip)
 mod rows;
 mod scenario;
 mod victim;
@@ -24,7 +28,12 @@ use victim::{CHANGED, DONE, Job, Strike, Victim};
 /// The features that bring their own tables and checks.
 const SCENARIOS: &[Scenario] = &[
     // One on each line.
+<<<<<<< HEAD
     resets::SCENARIO,
+=======
+    queues::SCENARIO,
+    queues::LAPPED,
+>>>>>>> b983c4a (wip)
 ];
 
 /// Each job, and how many batches the table has before it: none, part of a lap, or more than a lap.

@@ -50,6 +50,13 @@ impl Stage<'_> {
         self.victim = Some(victim);
     }
 
+    /// Runs a victim of another `case`, and kills it at `point`.
+    pub fn kill_earlier(&self, case: usize, point: &str) {
+        let strike = Strike { point: point.into(), after: 0, signal: libc::SIGKILL };
+        let victim = Victim::of(Task::Scenario(self.task.0, case), self.directory.path(), &[], Some(strike));
+        assert_eq!(victim.wait(), libc::SIGKILL);
+    }
+
     pub fn is_stopped(&self) -> bool {
         self.strike.as_ref().is_some_and(|strike| strike.signal == libc::SIGSTOP)
     }

@@ -23,6 +23,9 @@ pub enum Error {
     /// Other processes hold what the call needs.
     #[error("{0}")]
     Busy(Contention),
+    /// A queue has no room for this many rows. Later it may.
+    #[error("The queue has no room for {0} more rows until some are read. Nothing was written.")]
+    Full(usize),
     /// The file is not a whole table of a known format.
     #[error("{0}")]
     Damaged(String),
@@ -46,6 +49,13 @@ pub enum NoRow {
 pub enum NothingToDraw {
     #[error("Cannot sample from an empty buffer. Write rows first, or pass wait=True to wait for them.")]
     NothingStored,
+    #[error("Cannot sample: every row has been consumed. Write more, or pass wait=True to wait for them.")]
+    NothingUnread,
+    #[error(
+        "None of the {0} unread rows can be given yet: each lacks the rest of its group, slice or window. Write \
+         more, or pass wait=True to wait for them."
+    )]
+    UnreadIncomplete(usize),
     #[error("Rows are overwritten faster than they can be read. Use a larger table.")]
     Overwritten,
     #[error(

@@ -24,6 +24,8 @@
 //! | follower | An index of a table's rows in one process's memory, which *catches up* before it is used. |
 //! | mass | What a row weighs in a draw by priority: `(priority + eps) ** alpha`. |
 //! | epoch | One pass over the slots, without replacement. |
+//! | stock | The rows that are still *unread*, and not *spent*, in a table that consumes them. |
+//! | decision | A change to many rows' uses, which one exchange in a seat commits or aborts. |
 //! | lane | One of the header's places for an epoch. The samplers that *lease* the same lane share its epochs. |
 
 /// Names a step of a change, at which tests/failpoints kills and stops a process. Without the feature it is
@@ -60,7 +62,9 @@ pub use sample::{
     Batch, Collation, Destination, FrameStacks, Lease, Order, Reach, Recipe, Request, Slicing, Steps,
 };
 pub use sample::{Choice, Freshness, Grouping, Selector, Strategy, Weigh};
+pub use sample::{Cutoff, Queueing};
 pub use sample::{GoalStrategy, Hindsight, KnownEpisodes, Relabelled};
+pub use table::{Claim, Consumption, Groups, MAX_USES, Queue};
 pub use table::{
     Compression, Episodes, FILE_NAME, FORMAT_VERSION, Field, Grid, LANES, Lane, MAX_CAPACITY, Priorities,
     Progress, Ranking, Reduction, SEATS, Settings, Summary, Table, Verdict, memory_file,

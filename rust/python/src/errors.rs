@@ -17,6 +17,12 @@ pyo3::create_exception!(
     "The buffer holds nothing that this sampler can draw."
 );
 pyo3::create_exception!(rlrs._core, NeedsRows, PyValueError, "This batch must be split into rows in Python.");
+pyo3::create_exception!(
+    rlrs._core,
+    QueueFull,
+    pyo3::exceptions::PyTimeoutError,
+    "A queue has no room for `rows` rows."
+);
 
 pub fn exception(error: Error) -> PyErr {
     match error {
@@ -28,6 +34,10 @@ pub fn exception(error: Error) -> PyErr {
         }
         Error::Empty(why) => NothingToSampleError::new_err(why.to_string()),
         Error::Busy(why) => PyRuntimeError::new_err(why.to_string()),
+        Error::Full(rows) => Python::attach(|py| {
+            let full = QueueFull::new_err(error.to_string());
+            full.value(py).setattr("rows", rows).err().unwrap_or(full)
+        }),
         Error::Damaged(message) => DamagedTableError::new_err(message),
         Error::Io { ref source, .. } if source.kind() == std::io::ErrorKind::OutOfMemory => {
             PyMemoryError::new_err(error.to_string())

@@ -4,6 +4,7 @@ mod build;
 mod capture;
 mod choice;
 mod codec;
+mod consume;
 mod dlpack;
 mod errors;
 mod flatten;
@@ -25,6 +26,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("FILE_NAME", rlrs_core::FILE_NAME)?;
     module.add("MAX_BATCH", rlrs_core::row::MAX_BATCH)?;
+    module.add("MAX_USES", rlrs_core::MAX_USES)?;
+    module.add("QueueFull", py.get_type::<errors::QueueFull>())?;
     module.add("DamagedTableError", py.get_type::<errors::DamagedTableError>())?;
     module.add("NothingToSampleError", py.get_type::<errors::NothingToSampleError>())?;
     module.add("NeedsRows", py.get_type::<errors::NeedsRows>())?;
@@ -33,6 +36,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<capture::Tape>()?;
     module.add_class::<choice::Choice>()?;
     module.add_class::<codec::Codec>()?;
+    module.add_class::<consume::Claim>()?;
+    module.add_class::<consume::Cutoff>()?;
     module.add_class::<grid::Grid>()?;
     module.add_class::<port::Port>()?;
     module.add_class::<selector::Selector>()?;

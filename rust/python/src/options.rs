@@ -7,6 +7,7 @@ use pyo3::types::{PyDict, PyTuple};
 use rlrs_core::row::{Key, Path};
 use rlrs_core::{Episodes, Order, Reach, Recipe, Reduction, Steps, WriteOptions};
 
+use crate::consume::Cutoff;
 use crate::selector::Selector;
 
 #[derive(FromPyObject)]
@@ -83,6 +84,38 @@ fn compression_tuple<'py>(py: Python<'py>, own: &rlrs_core::Compression) -> PyRe
 }
 
 #[derive(FromPyObject)]
+struct Consumption {
+    uses: u32,
+    reuses_slots: bool,
+    is_queue: bool,
+    history: usize,
+    group_key: Option<KeyPath>,
+    group_size: usize,
+}
+
+impl From<Consumption> for rlrs_core::Consumption {
+    fn from(given: Consumption) -> Self {
+        let Consumption { uses, reuses_slots, history, group_size: size, .. } = given;
+        let groups = given.group_key.map(|key| rlrs_core::Groups { key: key.into(), size });
+        Self { uses, reuses_slots, queue: given.is_queue.then_some(rlrs_core::Queue { history, groups }) }
+    }
+}
+
+/// The fields of `Consumption`, in order.
+fn consumption_tuple<'py>(py: Python<'py>, own: &rlrs_core::Consumption) -> PyResult<Bound<'py, PyTuple>> {
+    let (history, groups) = (own.queue.as_ref().map_or(0, |queue| queue.history), own.grouping());
+    let key = groups.map(|groups| path_tuple(py, &groups.key)).transpose()?;
+    (own.uses, own.reuses_slots, own.queue.is_some(), history, key, groups.map_or(1, |groups| groups.size))
+        .into_pyobject(py)
+}
+
+#[derive(FromPyObject)]
+struct Queueing {
+    version_key: KeyPath,
+    cutoff: Py<Cutoff>,
+}
+
+#[derive(FromPyObject)]
 struct Ranking(KeyPath, #[pyo3(from_py_with = reduction)] Reduction);
 
 #[derive(FromPyObject)]
@@ -94,6 +127,7 @@ pub struct Settings {
     notes: String,
     ranking: Option<Ranking>,
     positions: bool,
+    consumption: Option<Consumption>,
 }
 
 /// The fields of `Settings`, by name. Those that have fields of their own are tuples of them.
@@ -107,6 +141,7 @@ pub fn settings_dict<'py>(py: Python<'py>, own: &rlrs_core::Settings) -> PyResul
         all.set_item("ranking", (path_tuple(py, key)?, format!("{reduction:?}").to_lowercase()))?;
     }
     all.set_item("compress", own.compress.as_ref().map(|own| compression_tuple(py, own)).transpose()?)?;
+    all.set_item("consumption", own.consumption.as_ref().map(|own| consumption_tuple(py, own)).transpose()?)?;
     all.set_item("positions", own.positions)?;
     Ok(all)
 }
@@ -134,6 +169,7 @@ impl TryFrom<Settings> for rlrs_core::Settings {
             compress,
             ranking,
             positions,
+            consumption: given.consumption.map(Into::into),
             notes: notes(&given.notes)?,
         })
     }
@@ -185,6 +221,7 @@ pub struct Options {
     priorities: Option<Prioritizing>,
     slices: Option<Slicing>,
     selector: Option<Py<Selector>>,
+    queue: Option<Queueing>,
     n_step: Option<(usize, f64)>,
     frame_stack: Vec<(KeyPath, usize)>,
     priority_key: Option<KeyPath>,
@@ -238,6 +275,10 @@ impl From<Options> for WriteOptions {
                     keys: given.links.map(Episodes::from),
                 },
                 hindsight: None,
+                queue: given.queue.map(|own| rlrs_core::Queueing {
+                    version_key: own.version_key.into(),
+                    cutoff: own.cutoff.get().0.clone(),
+                }),
             },
             batch_size: given.batch_size,
         }

@@ -11,6 +11,7 @@ use rlrs_core::{Batch, Collation, LEFT_OUT, Order, Origin, Recipe, Request, Vers
 
 use crate::build::Builder;
 use crate::codec::Codec;
+use crate::consume::{Offer, Turn};
 use crate::errors::{detached, exception};
 use crate::flatten::{Flattener, destination};
 use crate::hindsight::Hindsight;
@@ -310,7 +311,7 @@ impl Port {
         detached(py, || self.writer.table().can_sample(&self.writer.options.recipe, size))
     }
 
-    /// None if `epoch` has ended. With `count`, the rows count as sampled.
+    /// None if the epoch of `turn` has ended. With `count`, the rows count as sampled.
     #[expect(clippy::too_many_arguments)]
     fn sample<'py>(
         &self,
@@ -318,28 +319,31 @@ impl Port {
         size: usize,
         seed: u64,
         beta: f64,
-        epoch: Option<u32>,
+        turn: Option<Turn<'py>>,
         layout: Option<Layout<'py>>,
         out: Option<&Bound<'py, PyAny>>,
         count: bool,
     ) -> PyResult<Option<Drawn<'py>>> {
-        let request = Request {
-            size,
-            seed,
-            beta,
-            epoch,
-            collation: collation(layout)?,
-            generations: self.generations,
-            ..Request::default()
-        };
-        self.gather(py, request, out, |request| {
-            let batch = self.writer.table().sample(&self.writer.options.recipe, request)?;
-            if let Some(batch) = batch.as_ref().filter(|_| count) {
-                let rows = batch.index.shape.iter().product::<usize>();
-                self.writer.table().count_sampled(rows as i64, f64::INFINITY)?;
+        let (table, collation, generations) = (self.writer.table(), collation(layout)?, self.generations);
+        let (epoch, claim) = turn.as_ref().map_or((None, None), Turn::parts);
+        let whole = claim.is_some_and(|claim| claim.whole);
+        loop {
+            let request =
+                Request { size, seed, beta, epoch, collation, generations, whole, ..Request::default() };
+            let mut offer = None;
+            let drawn = self.gather(py, request, out, |request| {
+                let mut batch = table.sample(&self.writer.options.recipe, request)?;
+                offer = batch.as_mut().map_or(Ok(None), |batch| Offer::of(table, batch, count))?;
+                Ok(batch)
+            })?;
+            if let Some(claim) = claim {
+                claim.replace(offer);
+            } else if !offer.map_or(Ok(true), |offer| offer.commit(py))? {
+                py.check_signals()?;
+                continue;
             }
-            Ok(batch)
-        })
+            return Ok(drawn);
+        }
     }
 
     /// The rows at `index`: as stored, or with `transitions` as the recipe's steps and hindsight make them.

@@ -156,7 +156,24 @@ impl Table {
     }
 
     fn len(&self, py: Python) -> PyResult<u64> {
+        if self.engine.consumes() { self.query(py, || self.engine.unread()) } else { self.stored(py) }
+    }
+
+    /// With the rows that have been consumed.
+    fn stored(&self, py: Python) -> PyResult<u64> {
         self.engine.settled_len().map_or_else(|| detached(py, || self.engine.len()), Ok)
+    }
+
+    fn has_room(&self, py: Python, rows: usize) -> PyResult<bool> {
+        detached(py, || self.engine.has_room(rows))
+    }
+
+    fn skipped(&self) -> (u64, u64) {
+        self.engine.skipped()
+    }
+
+    fn hand_over_groups(&self) {
+        self.engine.hand_over_groups();
     }
 
     fn origin(&self) -> u64 {

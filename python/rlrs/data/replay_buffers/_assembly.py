@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from rlrs.data.replay_buffers import _python
 from rlrs.data.replay_buffers._backend import Backend, Feature, Links, Options, Settings, Unsupported, require
 from rlrs.data.replay_buffers._compression import merge_compression
+from rlrs.data.replay_buffers._consumption import Use, agree_on_consumption
 from rlrs.data.replay_buffers._engine import EngineBackend
 from rlrs.data.replay_buffers._episodes import Steps, agree_on_links
 from rlrs.data.replay_buffers._indexing import KeyPath
@@ -60,6 +61,7 @@ class Parts(NamedTuple):
             Feature.NDIM: self.storage.ndim > 1,
             Feature.NUMPY: options.numpy,
             Feature.RANKING: ranking_of(self.writer),
+            Feature.CONSUMPTION: self.chooser._consumption(options.uses),
             Feature.PREFETCHED_EPOCHS: prefetch and options.epochs,
         }
         yield from (feature for feature, is_wanted in wanted.items() if is_wanted)
@@ -84,18 +86,23 @@ class Parts(NamedTuple):
         found, wanted = table.settings(), steps.links(chosen)
         ranking = self._ranking(found, bool(found.links) or wanted is not None)
         links, compress = agree_on_links(table, found, wanted), merge_compression(found, options.compress)
+        settings = dataclasses.replace(found, links=links, ranking=ranking, compress=compress)
+        asked = chooser._consumption(options.uses)
+        use = Use(
+            asked, chooser._options(options), wanted is not None, bool(prefetch), is_native(self.sampler)
+        )
+        consumption = agree_on_consumption(settings, use, table.capacity)
         chooser._reserve(storage, moves)
         # A buffer that has only opened the table must not describe it: its creator may be about to.
         described = found.notes if json.loads(found.notes) or storage._opened else json.dumps(notes)
-        settings = dataclasses.replace(
-            found, links=links, notes=described, ranking=ranking, compress=compress
-        )
+        settings = dataclasses.replace(settings, notes=described, consumption=consumption)
         if not found.sealed and storage.ndim == 2:
             settings = dataclasses.replace(settings, positions=True)
         if not found.sealed and settings != found and not table.configure(settings):
             self._ranking(table.settings(), False)
             merge_compression(table.settings(), options.compress)
             agree_on_links(table, dataclasses.replace(table.settings(), sealed=True), wanted)
+            agree_on_consumption(dataclasses.replace(table.settings(), sealed=True), use, table.capacity)
 
     def _ranking(self, found: Settings, is_linked: bool) -> tuple[KeyPath, str] | None:
         """The table's, after this writer has chosen."""
@@ -118,7 +125,9 @@ class Parts(NamedTuple):
         storage, writer, chooser = self.storage, self.writer, self.chooser
         if writer._storage is not storage:
             writer.register_storage(storage)
-        options = dataclasses.replace(options, ndim=storage.ndim, generations=writer.tracks_generations)
+        rules = backend_of(storage).settings().consumption
+        uses, generations = rules.uses if rules else None, writer.tracks_generations
+        options = dataclasses.replace(options, ndim=storage.ndim, generations=generations, uses=uses)
         options = chooser._options(options)
         if options.hindsight:
             options = dataclasses.replace(options, links=Links(**options.hindsight.links(chooser._links())))

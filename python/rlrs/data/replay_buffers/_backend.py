@@ -52,6 +52,19 @@ class Compression:
 
 
 @dataclass(frozen=True)
+class Consumption:
+    #: How many batches a row is in before it is used up.
+    uses: int
+    #: New rows take the slots of used-up ones, and not the ring's next.
+    reuses_slots: bool
+    is_queue: bool = False
+    #: How many earlier steps a queue keeps for an unread row.
+    history: int = 0
+    group_key: KeyPath | None = None
+    group_size: int = 1
+
+
+@dataclass(frozen=True)
 class Settings:
     """What all handles on the same rows have in common."""
 
@@ -67,6 +80,7 @@ class Settings:
     ranking: tuple[KeyPath, str] | None = None
     #: Rows keep their environment and time.
     positions: bool = False
+    consumption: Consumption | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +127,14 @@ class Prioritizing:
 
 
 @dataclass(frozen=True)
+class Queueing:
+    version_key: KeyPath
+    #: The extension's ``Cutoff``: the least version that is not stale.
+    cutoff: Any
+    group_size: int
+
+
+@dataclass(frozen=True)
 class Options:
     """What stays the same from one of a handle's calls to the next."""
 
@@ -121,6 +143,9 @@ class Options:
     slices: Slicing | None = None
     #: The extension's ``Selector``, which chooses rows by what they hold.
     selector: Any = None
+    queue: Queueing | None = None
+    #: The ``consume_after_n_samples`` that is asked for; in a backend, that of its table.
+    uses: int | None = None
     #: The most steps in a return, and their discount.
     n_step: tuple[int, float] | None = None
     frame_stack: tuple[tuple[KeyPath, int], ...] = ()
@@ -145,6 +170,10 @@ class Options:
 
     def units(self, size: int) -> int:
         """The rows or slices in a batch of ``size`` rows."""
+        if self.queue is not None and size % (group := self.queue.group_size):
+            raise ValueError(
+                f"The batch size, {size}, counts rows, so it must be a multiple of group_size, {group}."
+            )
         if self.slices is None:
             return size
         name = "num_slices" if self.slices.slice_len is None else "slice_len"
@@ -241,6 +270,7 @@ class Feature(enum.Enum):
     NUMPY = "output='numpy'"
     OWN_PARTS = "A storage, writer or sampler with methods of your own"
     RANKING = "TensorDictMaxValueWriter"
+    CONSUMPTION = "consume_after_n_samples, ConsumingSampler or QueueSampler"
     PREFETCHED_EPOCHS = "prefetch with a sampler without replacement"
 
 
@@ -340,7 +370,10 @@ class Backend(Protocol):
     def draw(
         self, size: int, seed: int, beta: float, epoch: Any, layout: Layout | None, out: Any, count: bool
     ) -> Drawn | None:
-        """A batch, in ``out`` if that is given. None if ``epoch`` has ended. With ``count`` it is counted."""
+        """A batch, in ``out`` if that is given. None if ``epoch`` has ended. With ``count`` it is counted.
+
+        Where rows are consumed, ``epoch`` may be a ``Claim``, and the rows stay unread until its commit.
+        """
 
     def new_epoch(self, is_first: bool) -> Epoch:
         """A storage's first sampler goes on with the epoch that its rows were left in."""

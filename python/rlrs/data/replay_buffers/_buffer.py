@@ -20,18 +20,19 @@ from rlrs.data.replay_buffers._backend import Backend, Links, Options
 from rlrs.data.replay_buffers._batches import Delivery
 from rlrs.data.replay_buffers._checkpoints import Handle
 from rlrs.data.replay_buffers._compression import Keys, compressed_keys
+from rlrs.data.replay_buffers._consumption import check_uses
 from rlrs.data.replay_buffers._context import UPDATE, eagerly, holding, pending_generations
-from rlrs.data.replay_buffers._engine import MAX_BATCH
+from rlrs.data.replay_buffers._engine import MAX_BATCH, QueueFull
 from rlrs.data.replay_buffers._episodes import DISCOUNTS, SOURCE, Steps
-from rlrs.data.replay_buffers._indexing import Key, as_numbers, as_path, is_batch, is_key
-from rlrs.data.replay_buffers._limits import Gate, RateLimiter, wait_until
-from rlrs.data.replay_buffers._sampling import MOST_PREFETCHED, Drawer, _Batches
+from rlrs.data.replay_buffers._indexing import Key, as_numbers, as_path, is_batch, is_key, map_tensors
+from rlrs.data.replay_buffers._limits import Gate, RateLimiter, wait_until, write_when_room
+from rlrs.data.replay_buffers._sampling import MOST_PREFETCHED, Drawer, _Batches, until_consumed
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers._slice_priority import slice_priorities
 from rlrs.data.replay_buffers._storage import Storage, adopt, deliver, note_first_rows
 from rlrs.data.replay_buffers._transforms import Transform, Transforms
 from rlrs.data.replay_buffers._write_back import write_back
-from rlrs.data.replay_buffers.samplers import RandomSampler, Sampler
+from rlrs.data.replay_buffers.samplers import ConsumingSampler, RandomSampler, Sampler
 from rlrs.data.replay_buffers.samplers._base import is_native
 from rlrs.data.replay_buffers.storages import ListStorage
 from rlrs.data.replay_buffers.writers import RoundRobinWriter, TensorDictRoundRobinWriter, Writer
@@ -53,6 +54,7 @@ class ReplayBuffer:
         transform_factory: a function that makes ``transform``.
         batch_size: the rows in a batch, unless ``sample`` is told otherwise.
         generator: the source of seeds, instead of torch's global generator.
+        consume_after_n_samples: how many batches a row is in before it is used up, for every handle.
         output: ``"torch"``, or ``"numpy"`` for arrays, with dicts in place of TensorDicts.
         rate_limiter: makes samplers and writers wait for each other.
         n_step: sample n-step transitions, whose rewards are discounted by ``gamma``.
@@ -70,6 +72,7 @@ class ReplayBuffer:
     _told_end = False
     _has_written = False
     _sample_calls = 0
+    _uses: int | None = None
 
     def __init__(
         self,
@@ -109,7 +112,6 @@ class ReplayBuffer:
             sample_unit=(sample_unit, None),
             dim_extend=(None if dim_extend == built.ndim - 1 else dim_extend, None),
             checkpointer=(checkpointer, None),
-            consume_after_n_samples=(consume_after_n_samples, None),
             delayed_init=(delayed_init or None, None),
             service_backend=(service_backend, "direct"),
             service_backend_options=(service_backend_options, None),
@@ -121,6 +123,8 @@ class ReplayBuffer:
         self._collate_fn, self._output = collate_fn, output
         self._steps = Steps.of(n_step, gamma, store_once, frame_stack)
         self._compress = compressed_keys(compress)
+        if consume_after_n_samples is not None:
+            self._uses = check_uses("consume_after_n_samples", consume_after_n_samples)
         self._gate = Gate(rate_limiter, self._cap)
         self._pin_memory = pin_memory and torch.cuda.is_available()
         if pin_memory and not self._pin_memory:
@@ -140,13 +144,17 @@ class ReplayBuffer:
             self.append_transform(transform)
         default_writer = TensorDictRoundRobinWriter if self._adds_keys else RoundRobinWriter
         writer = build_part("writer", writer, Writer, default_writer)
-        self._assemble(Parts(built, writer, build_part("sampler", sampler, Sampler, RandomSampler)))
+        sampler = build_part("sampler", sampler, Sampler, RandomSampler)
+        if self._uses is not None and type(sampler) is RandomSampler:
+            sampler = ConsumingSampler(self._uses)
+        self._assemble(Parts(built, writer, sampler))
 
     def _options(self) -> Options:
         return Options(
             n_step=self._steps.n_step,
             frame_stack=self._steps.frame_stack,
             compress=self._compress,
+            uses=self._uses,
             priority_key=None if self._priority_key is None else as_path(self._priority_key),
             batch_size=self._batch_size,
             links=Links() if self._steps else None,
@@ -291,20 +299,32 @@ class ReplayBuffer:
         self._transforms.insert(index, transform, invert)
         return self
 
-    def _write(self, rows: Any, batch_dims: int, priority: Any, stream: Any) -> Any:
+    def _write(
+        self, rows: Any, batch_dims: int, priority: Any, stream: Any, timeout: float | None = 0
+    ) -> Any:
         if priority is not None or stream is not None:
             priority, stream = as_numbers(priority), as_numbers(stream)
         if not self._has_written:
             self._steps.check_time(rows, batch_dims, self._backend, stream is not None)
             note_first_rows(self._storage, rows)
             self._has_written = True
-        return self._backend.write(rows, batch_dims, priority, stream, SOURCE.get())
+        try:
+            return self._backend.write(rows, batch_dims, priority, stream, SOURCE.get())
+        except QueueFull as full:
+            count = full.rows
+        return write_when_room(
+            self._backend, count, timeout, rows, batch_dims, priority, stream, SOURCE.get()
+        )
 
     def _before_write(self, rows: Any, timeout: float | None) -> Any:
         if not wait_until(functools.partial(self._gate.may_write, self._backend), timeout):
             raise TimeoutError(f"The samplers did not catch up within {timeout} s. Nothing was written.")
         if not self._transforms.on_write:
             return rows
+        if timeout is not None and self._backend.options.uses:
+            rows = map_tensors(
+                lambda each: each.clone(), rows
+            )  # After a timeout the caller gives them again.
         return list(map(self._transforms.inv, rows)) if isinstance(rows, list) else self._transforms.inv(rows)
 
     def add(
@@ -321,7 +341,7 @@ class ReplayBuffer:
             return self.extend(step, priority=priority, stream=stream, timeout=timeout)
         if self._is_limited or self._transforms.on_write:
             data = self._before_write([data], timeout)[0]
-        return self._write(data, 0, priority, stream)
+        return self._write(data, 0, priority, stream, timeout)
 
     def extend(
         self,
@@ -339,7 +359,7 @@ class ReplayBuffer:
             update_priority: False to ignore the priority key that the rows carry.
             priority: one for each row, or one for all.
             stream: which sequence of steps each row continues: one for each row, each environment, or all.
-            timeout: with a rate limiter, raise ``TimeoutError`` after waiting this many seconds.
+            timeout: with a queue or a rate limiter, raise ``TimeoutError`` after waiting this many seconds.
         """
         if is_dynamo_compiling():
             given = {"update_priority": update_priority, "priority": priority, "stream": stream}
@@ -351,7 +371,7 @@ class ReplayBuffer:
         batch_dims = self._storage.ndim
         if batch_dims > 1 and stream is not None and is_batch(data):
             batch_dims = max(1, min(batch_dims, data.ndim))
-        return self._write(data, batch_dims, priority, stream)
+        return self._write(data, batch_dims, priority, stream, timeout)
 
     def end_episode(self, stream: Any = None) -> None:
         """Ends this handle's open episodes as if truncated: all, or those of these streams or ids."""
@@ -505,8 +525,7 @@ class ReplayBuffer:
         plain = layout is None and padding_value == 0 and padding_side == "right"
         shape = None if plain else self._delivery.layout(layout, padding_value, padding_side)
         if wait or self._is_limited:
-            fetch = functools.partial(self._drawer.fetch, size, shape, out)
-            drawn = self._gate.draw(self._backend, size, self.can_sample, fetch, wait, timeout, cancel_event)
+            drawn = self._drawer.when_ready(size, shape, out, self.can_sample, wait, timeout, cancel_event)
         elif timeout is not None or cancel_event is not None:
             raise ValueError("timeout and cancel_event apply to a wait. Pass wait=True.")
         else:
@@ -525,6 +544,9 @@ class ReplayBuffer:
     def __iter__(self) -> Iterator[Any]:
         """Yields batches: for one epoch without replacement, and otherwise until the sampler runs out."""
         size, sampler, is_native = self._size(None), self._sampler, self._delivery.is_native
+        if is_native and self._backend.options.uses and not self._backend.options.epochs:
+            yield from until_consumed(self)
+            return
         if is_native and self._backend.options.epochs:
             yield from self._drawer.one_pass(size, self.can_sample)
             return
@@ -541,7 +563,8 @@ class ReplayBuffer:
         for those, give it a ``collate_fn`` that returns its argument.
         """
         self._size(None)
-        return _Batches(self, None if num_batches is None else positive("num_batches", num_batches))
+        count = None if num_batches is None else positive("num_batches", num_batches)
+        return _Batches(self, count, waits=self._backend.options.queue is not None)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Forgets every row, for every process. The fields stay as the first write fixed them."""

@@ -20,13 +20,17 @@ import torch
 from rlrs._core import (  # noqa: F401
     FILE_NAME,
     MAX_BATCH,
+    MAX_USES,
     Choice,
+    Claim,
+    Cutoff,
     DamagedTableError,
     Grid,
     Lease,
     NeedsRows,
     NothingToSampleError,
     Port,
+    QueueFull,
     Selector,
     Table,
 )
@@ -34,6 +38,7 @@ from rlrs.data.replay_buffers import _objects
 from rlrs.data.replay_buffers._backend import (
     Backend,
     Compression,
+    Consumption,
     Counts,
     Drawn,
     Layout,
@@ -47,7 +52,7 @@ from rlrs.data.replay_buffers._clocks import streams_of
 from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, grid_slots, trim
 
 _CPU = torch.device("cpu")
-_SETTINGS = {"links": Links, "compress": Compression}
+_SETTINGS = {"links": Links, "compress": Compression, "consumption": Consumption}
 _Made = TypeVar("_Made")
 
 
@@ -175,13 +180,20 @@ class EngineBackend(Backend):
     def has_moved_past(self, slots: np.ndarray) -> bool:
         generations = self.table.generations(slots.ravel().tolist())
         tickets = (generations * self.capacity + slots.ravel())[generations > 0]
-        return not self.settings().ranking and int(tickets.max(initial=-1)) >= self.port.last_read()
+        settings = self.settings()
+        is_in_turn = not (settings.ranking or (settings.consumption and settings.consumption.reuses_slots))
+        return is_in_turn and int(tickets.max(initial=-1)) >= self.port.last_read()
 
     def fields(self, scan: bool) -> dict[KeyPath, str]:
         return self.table.fields(scan)
 
     def own_stats(self) -> dict[str, Any]:
-        return {"bytes": self.table.allocated_bytes()}
+        own, rules = {"bytes": self.table.allocated_bytes()}, self.settings().consumption
+        skipped = dict(zip(("stale_count", "dropped_count"), self.table.skipped(), strict=True))
+        return own | skipped if rules and rules.is_queue else own
+
+    def stored(self) -> int:
+        return self.table.stored()
 
     @functools.cached_property
     def _grid(self) -> Grid:

@@ -82,7 +82,14 @@ def has_own_methods(storage: Storage, writer: Writer, sampler: Sampler) -> bool:
 
 def lacks(storage: Storage, writer: Writer) -> dict[Feature, str]:
     """What these parts rule out, beyond what their table lacks."""
-    linked = Feature.SLICES, Feature.STEPS, Feature.HINDSIGHT, Feature.NDIM, Feature.RECENCY
+    linked = (
+        Feature.SLICES,
+        Feature.STEPS,
+        Feature.HINDSIGHT,
+        Feature.NDIM,
+        Feature.RECENCY,
+        Feature.CONSUMPTION,
+    )
     if keeps_own_rows(storage):
         way_out = "needs rows in a table. Subclass one of rlrs's storages, and leave __len__ as it is."
         tabled = Feature.NUMPY, Feature.COMPRESS, Feature.SELECTION, Feature.RANKING

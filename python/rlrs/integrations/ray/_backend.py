@@ -37,6 +37,7 @@ from rlrs.integrations.ray._drawing import Draw, ShardedEpoch
 from rlrs.integrations.ray._shard import Handle, Part
 
 LACKS = {
+    Feature.CONSUMPTION: "is not implemented by RayReplayBuffer. Use a table on one machine.",
     Feature.HINDSIGHT: "cannot be spread over a cluster. Give it a storage of one machine.",
     Feature.OWN_PARTS: "cannot be spread over a cluster. Give RayReplayBuffer rlrs's own classes.",
     Feature.SELECTION: "is not implemented by RayReplayBuffer. Use a table on one machine.",

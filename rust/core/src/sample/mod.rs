@@ -1,6 +1,7 @@
 //! Sampling: a request says how rows are chosen and what is made of them.
 
 mod collate;
+mod consume;
 mod default_priority;
 mod draw;
 mod episode_index;
@@ -10,6 +11,7 @@ mod goals;
 mod hindsight;
 mod lease;
 mod places;
+mod queue;
 mod ragged;
 mod reader;
 mod relabel;
@@ -32,7 +34,7 @@ pub use hindsight::{Hindsight, KnownEpisodes, Relabelled, Strategy as GoalStrate
 pub use lease::Lease;
 use reader::Reader;
 use request::nothing_stored;
-pub use request::{Batch, Collation, Destination, Order, Recipe, Request};
+pub use request::{Batch, Collation, Cutoff, Destination, Order, Queueing, Recipe, Request};
 pub(crate) use request::{checked_slots, no_row};
 pub use selected::Choice;
 pub use selector::{Freshness, Grouping, Selector, Strategy, Weigh};
@@ -49,12 +51,14 @@ impl Table {
         }
         let ring = self.ring()?.ok_or_else(nothing_stored)?;
         let mut random = Random::seed_from_u64(request.seed);
+        queue::require_fit(ring, recipe)?;
         let mut reader = Reader::new(ring, recipe, request)?;
         if let Some(selector) = &recipe.selector {
             return selected::batch(selector, reader, &mut random).map(Some);
         }
         loop {
             match recipe.order {
+                Order::Uniform if recipe.queue.is_some() => queue::fill(&mut reader)?,
                 Order::Uniform => draw::fill(&mut reader, None, &mut random)?,
                 Order::Prioritized => {
                     let Some(tree) = ring.tree() else { refuse!("This table keeps no priorities.") };
@@ -124,13 +128,17 @@ impl Table {
     /// Whether `sample` has something to draw now.
     pub fn can_sample(&self, recipe: &Recipe, size: usize) -> Result<bool> {
         let Some(ring) = self.ring()? else { return Ok(false) };
+        queue::require_fit(ring, recipe)?;
+        if recipe.queue.is_some() {
+            return queue::has_rows(ring, recipe);
+        }
         if let Some(selector) = &recipe.selector {
             return selected::has_batch(selector, ring, recipe, size);
         }
         let (units, len) = recipe.slices.as_ref().map_or(Ok((size, 1)), |slices| slices.shape(size))?;
         let needed = if matches!(recipe.order, Order::Epoch { drop_last: true, .. }) { units } else { 1 };
         let tree = ring.tree().filter(|_| matches!(recipe.order, Order::Prioritized));
-        if (self.len()? as usize) < needed || tree.is_some_and(|tree| tree.root().mass() == 0.0) {
+        if (self.unread()? as usize) < needed || tree.is_some_and(|tree| tree.root().mass() == 0.0) {
             return Ok(false);
         }
         if recipe.slices.is_none() && recipe.steps.is_plain() {

@@ -90,6 +90,11 @@ impl<'a, 'out> Reader<'a, 'out> {
         self.wanted - self.chosen.len()
     }
 
+    /// The slot of each unit so far.
+    pub fn chosen(&self) -> &[u32] {
+        &self.chosen
+    }
+
     /// Those of `slots` that `take` turned down, when `missing` units were missing before it.
     pub fn turned_down(&self, slots: &[u32], missing: usize) -> impl Iterator<Item = u32> {
         let mut kept = self.chosen[self.wanted - missing..].iter().peekable();
@@ -269,6 +274,7 @@ impl<'a, 'out> Reader<'a, 'out> {
             staleness: None,
             lengths: std::mem::take(&mut self.lengths),
             relabelled,
+            claim: ring.claim_units(&self.chosen, &self.rows),
         }))
     }
 }

@@ -1,6 +1,7 @@
 //! What a draw asks for, and what it gives.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::hindsight::{Hindsight, Relabelled};
 use super::selector::Selector;
@@ -10,7 +11,7 @@ use crate::buffer::{Buffer, afford};
 use crate::error::{Error, NoRow, NothingToDraw, Result, refuse};
 use crate::row::skeleton::Skeleton;
 use crate::row::{Array, DType, Flat, Number, Path, Value};
-use crate::table::{Lane, Table};
+use crate::table::{Claim, Lane, Table};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub enum Order {
@@ -25,6 +26,31 @@ pub enum Order {
     Prioritized,
 }
 
+/// The least version that is not stale. Its clones follow it.
+#[derive(Clone, Debug)]
+pub struct Cutoff(Arc<AtomicU64>);
+
+impl Cutoff {
+    pub fn new(least: f64) -> Self {
+        Self(Arc::new(least.to_bits().into()))
+    }
+
+    pub fn get(&self) -> f64 {
+        f64::from_bits(self.0.load(Relaxed))
+    }
+
+    pub fn set(&self, least: f64) {
+        self.0.store(least.to_bits(), Relaxed);
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Queueing {
+    pub version_key: Path,
+    /// At minus infinity the rows need no version.
+    pub cutoff: Cutoff,
+}
+
 /// What stays the same from one batch to the next.
 #[derive(Clone, Debug, Default)]
 pub struct Recipe {
@@ -34,6 +60,8 @@ pub struct Recipe {
     pub hindsight: Option<Hindsight>,
     /// Chooses the rows by what they hold, in place of `order`.
     pub selector: Option<Arc<Selector>>,
+    /// Takes the oldest rows of a queue, in place of a uniform `order`.
+    pub queue: Option<Queueing>,
 }
 
 impl Recipe {
@@ -71,6 +99,8 @@ pub struct Request<'out> {
     pub only: Option<Path>,
     /// Give the rows' generations, even if they are not drawn by priority.
     pub generations: bool,
+    /// From a queue, give no short batch while writers can add to it.
+    pub whole: bool,
 }
 
 /// An earlier batch, whose memory receives the fields of the new one.
@@ -119,6 +149,8 @@ pub struct Batch<'out> {
     pub lengths: Vec<usize>,
     /// With hindsight, the rows whose rewards the caller must compute.
     pub relabelled: Option<Relabelled>,
+    /// From a table that consumes, the batch counts only once `Table::consume` has granted this.
+    pub claim: Claim,
 }
 
 pub(crate) fn no_row(slot: usize) -> Error {

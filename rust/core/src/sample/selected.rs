@@ -20,11 +20,11 @@ const DRAW_BYTES: usize = 192;
 
 impl Taker for Reader<'_, '_> {
     fn accepts(&self, row: Pick) -> bool {
-        self.walk().is_usable(row)
+        self.ring.is_unread(row) && self.walk().is_usable(row)
     }
 
     fn repeats(&self) -> bool {
-        true
+        self.ring.layout.uses == 0
     }
 
     fn take(&mut self, rows: &[Pick]) -> Result<bool> {
@@ -51,11 +51,11 @@ impl<'a> Noting<'a> {
 
 impl Taker for Noting<'_> {
     fn accepts(&self, row: Pick) -> bool {
-        self.walk.is_usable(row)
+        self.walk.ring.is_unread(row) && self.walk.is_usable(row)
     }
 
     fn repeats(&self) -> bool {
-        true
+        self.walk.ring.layout.uses == 0
     }
 
     fn take(&mut self, rows: &[Pick]) -> Result<bool> {

@@ -77,6 +77,9 @@ impl Table {
             (&header.written, &saved.written),
             (&header.sampled, &saved.sampled),
             (&header.largest, &saved.largest),
+            (&header.consumers.cursor, &saved.consumers.cursor),
+            (&header.consumers.stale, &saved.consumers.stale),
+            (&header.consumers.dropped, &saved.consumers.dropped),
             (&header.envs, &saved.envs),
             (&header.steps, &saved.steps),
         ] {
@@ -181,6 +184,11 @@ impl Table {
                 "This buffer keeps its best rows by {}, but the checkpoint's were not ranked so. \
                  Load it into a plain buffer, and extend this one with those rows.",
                 ranking.key
+            );
+        } else if own.consumption.as_ref().is_some_and(|own| !own.can_hold(&saved.consumption)) && span > 0 {
+            refuse!(
+                "This buffer is a queue, and the checkpoint's rows were not kept in its order or its groups. Load it \
+                 into a buffer like the one that saved it, and extend this one with that one's batches."
             );
         } else if once(&own) != once(&saved) {
             refuse!("This buffer's store_once differs from the checkpoint's.");

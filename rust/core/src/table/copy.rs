@@ -11,6 +11,7 @@ use super::links::{Back, Next};
 use super::patience::Patience;
 use super::ring::{Pick, Ring, Ticket};
 use super::stamp::Holder;
+use super::stock::Carried;
 use super::tree::Leaf;
 use crate::error::Result;
 use crate::update::update;
@@ -53,6 +54,7 @@ struct RowCopy<'a> {
     contents: Contents<'a>,
     back: Back,
     position: u64,
+    uses: Carried,
     next: Option<Next>,
     /// The word that `next` was read from. At an episode's end it may lead to the next one.
     next_bits: u64,
@@ -83,6 +85,7 @@ impl Ring<'_> {
             if self.layout.position != 0 {
                 into.position = self.word(row.slot, self.layout.position).load(Relaxed);
             }
+            into.uses = self.carried(row);
             into.priority = self.tree().and_then(|tree| tree.load(row.slot).priority());
             let copied = into.contents.read(row);
             if let (Ok(false), Some(Next::Row { ticket, .. })) = (&copied, into.next)
@@ -106,6 +109,7 @@ impl Ring<'_> {
         if self.layout.position != 0 {
             self.word(held.slot, self.layout.position).store(row.position, Relaxed);
         }
+        self.set_carried(held, row.uses);
         if let Some(next) = row.next.filter(|_| self.layout.next != 0) {
             let next = match next {
                 Next::End => row.next_bits,
@@ -195,6 +199,7 @@ impl Ring<'_> {
             next: None,
             next_bits: 0,
             position: 0,
+            uses: Carried::default(),
             priority: None,
         };
         let (mut packer, mut scratch, mut copied) = (self.packer(holder), Vec::new(), 0);

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::*;
 
 use once_cell::race::OnceBox;
 
+use super::consumption::Consumer;
 use super::header::{Header, Identity};
 use super::local::{ArenaMaps, Local};
 use super::overlay::Overlays;
@@ -25,6 +26,7 @@ pub struct Table {
     pub(super) body: OnceBox<Body>,
     pub(super) local: PerProcess<Local>,
     pub(super) overlays: PerProcess<Overlays>,
+    pub(crate) consumer: PerProcess<Consumer>,
 }
 
 /// The slots, columns and tree, and the arena after them.

@@ -137,7 +137,7 @@ pub(crate) struct Header {
     pub home_first: Rising,
     _arena: [AtomicU64; 3],
 
-    _consumption: [AtomicU64; 16],
+    pub consumers: Consumers,
 
     _compression: [AtomicU64; 8],
 
@@ -156,6 +156,24 @@ pub(crate) struct Header {
 
     pub epochs: [Epoch; LANES],
     pub seats: [Seat; SEATS],
+}
+
+/// The words of a table that consumes its rows; see `stock`.
+#[repr(C)]
+pub(crate) struct Consumers {
+    /// Counts passes over the tree of unread rows.
+    pub passes: AtomicU64,
+    _tree: [AtomicU64; 7],
+    /// The slots that a writer of a queue is waiting for. Each write clears it.
+    pub wanted: AtomicU64,
+    /// Rows written to a grouped queue.
+    pub arrivals: AtomicU64,
+    /// Where slots are reused and none is free: the next to overwrite.
+    pub cursor: AtomicU64,
+    /// Rows that a queue has passed over as stale, and those that it could never have given.
+    pub stale: AtomicU64,
+    pub dropped: AtomicU64,
+    _reserved: [AtomicU64; 3],
 }
 
 /// Which of a table's epochs a sampler without replacement draws from. It is always below [`LANES`].
@@ -196,7 +214,11 @@ pub(crate) struct Seat {
     pub busy: AtomicU64,
     /// One more than the segment that its holder last appended to, for the next holder to go on with.
     pub segment: AtomicU64,
-    _reserved: [AtomicU64; 5],
+    /// Its latest decision; see `uses`.
+    pub decision: AtomicU64,
+    /// Names a holder that may have left a group unfinished; see `cohorts`.
+    pub fragments: AtomicU64,
+    _reserved: [AtomicU64; 3],
 }
 
 // SAFETY: `#[repr(C)]`, and atomics throughout.

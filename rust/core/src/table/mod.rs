@@ -3,6 +3,7 @@
 // The format's words and layout.
 mod block;
 mod compression;
+mod consumption;
 mod guarded;
 pub(crate) mod header;
 pub(crate) mod inference;
@@ -11,6 +12,7 @@ pub(crate) mod locks;
 mod refresh;
 pub(crate) mod schema;
 pub(crate) mod stamp;
+pub(crate) mod uses;
 
 // The mapped file, its description, and who is alive.
 mod document;
@@ -28,18 +30,22 @@ pub(crate) mod packed;
 pub(crate) mod packer;
 mod reconcile;
 pub(crate) mod ring;
+pub(crate) mod stock;
 mod traffic;
 pub(crate) mod tree;
 
 // What must allow for writers that have died.
 mod budget;
+mod cohorts;
 mod count;
+pub(crate) mod decide;
 mod derive;
 pub(crate) mod follow;
 mod grid;
 pub(crate) mod patience;
 mod priority;
 mod repair;
+mod room;
 mod verify;
 
 // Whole tables.
@@ -51,6 +57,8 @@ mod open;
 mod recover;
 
 pub use compression::Compression;
+pub use consumption::{Consumption, Groups, MAX_USES, Queue};
+pub use decide::Claim;
 pub use directory::FILE_NAME;
 pub use epoch::Progress;
 pub use file::Table;

@@ -101,7 +101,16 @@ impl Table {
         }
         let control = Mapping::new(&file, 0, HEADER_LEN, writable)?;
         let (body, local, overlays) = (OnceBox::new(), PerProcess::default(), PerProcess::default());
-        let table = Self { file, identity, writable, control, body, local, overlays };
+        let table = Self {
+            file,
+            identity,
+            writable,
+            control,
+            body,
+            local,
+            overlays,
+            consumer: PerProcess::default(),
+        };
         let header = table.header();
         let head = header.head.load(Acquire);
         let sound = [

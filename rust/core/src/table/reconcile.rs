@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::*;
 
-use super::ring::{Ring, Ticket};
+use super::ring::{Pick, Ring, Ticket};
 use super::stamp::Stamp;
 use super::tree::Leaf;
 
@@ -10,6 +10,7 @@ impl Ring<'_> {
     /// Gives each of these slots a leaf if it holds a live row, and none if not. Safe beside any other
     /// change. The caller's seat must be flagged busy.
     pub fn reconcile(&self, slots: &[u32]) {
+        self.stock().inspect(|stock| stock.reconcile(slots));
         let Some(tree) = self.tree() else { return };
         // With the fence that follows a publication: either this sees the row, or its writer sees the window.
         std::sync::atomic::fence(SeqCst);
@@ -21,6 +22,7 @@ impl Ring<'_> {
             let wanted = match stamp.holder() {
                 Some(holder) if self.table.is_alive(holder) => continue,
                 _ if !stamp.is_ready() || ticket.0 < oldest => Leaf(0),
+                _ if self.is_spent(Pick { slot, ticket, stamp }) => Leaf(0),
                 _ if leaf.belongs_to(self.generation(ticket))
                     && leaf.priority().is_some_and(f32::is_finite) =>
                 {
@@ -43,7 +45,7 @@ impl Ring<'_> {
 
     /// `reconcile` for the first `slots` slots.
     pub fn rebuild_priorities(&self, slots: usize) {
-        if self.tree().is_some() {
+        if self.tree().is_some() || self.layout.uses != 0 {
             for start in (0..slots).step_by(4096) {
                 self.reconcile(&(start as u32..slots.min(start + 4096) as u32).collect::<Vec<_>>());
             }

@@ -44,6 +44,7 @@ impl Table {
         if let Some(ring) = self.ring()? {
             ring.recover_arena(&stale)?;
             ring.recover_rows(&stale);
+            ring.stock().inspect(|stock| stock.recover(&stale));
             ring.note_holes(ring.window().end);
             let _busy = self.busy(self.holder()?, 0);
             ring.rebuild_priorities(ring.capacity as usize);

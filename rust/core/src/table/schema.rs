@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::compression::Compression;
+use super::consumption::Consumption;
 use super::header::Identity;
 use crate::error::{Error, Result, refuse};
 use crate::memory::LINE;
@@ -74,6 +75,8 @@ pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ranking: Option<Ranking>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub consumption: Option<Consumption>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub compress: Option<Compression>,
     /// Rows keep their environment and time.
     #[serde(skip_serializing_if = "is_default")]
@@ -84,7 +87,7 @@ pub struct Settings {
 
 impl Settings {
     pub(crate) fn reuses_slots(&self) -> bool {
-        self.ranking.is_some()
+        self.ranking.is_some() || self.consumption.as_ref().is_some_and(|rules| rules.reuses_slots)
     }
 }
 
@@ -124,11 +127,17 @@ pub struct Layout {
     pub packs: usize,
     #[serde(default, skip_serializing_if = "is_default")]
     pub position: usize,
+    /// In a grouped queue: the key of the row's group, its arrival and its writer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub group: usize,
     /// The end of the slot's bytes.
     pub used: usize,
     pub stride: usize,
     pub fields: Vec<Field>,
     pub tree: usize,
+    /// In a table that consumes: a word for each slot, and then the tree that counts the unread.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub uses: usize,
     pub arena: usize,
 }
 
@@ -196,6 +205,12 @@ pub(crate) fn not_fixed(path: &Path) -> Error {
 
 impl Schema {
     pub fn new(identity: Identity, settings: Settings, form: Form) -> Result<Self> {
+        let (linked, budgeted) = (settings.episodes.is_some(), settings.max_bytes.is_some());
+        if let Some(rules) = &settings.consumption
+            && (settings.ranking.is_some() || !rules.is_sound(linked, budgeted))
+        {
+            refuse!("A table with these settings cannot consume its rows by {rules:?}.");
+        }
         if settings.ranking.is_some()
             && (settings.episodes.is_some() || settings.max_bytes.is_some() || settings.positions)
         {
@@ -297,6 +312,7 @@ fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> O
         + usize::from(settings.heterogeneous && settings.compress.is_some());
     let packed = word(packs > 0, packs * PACKED);
     let position = word(settings.positions, 8);
+    let group = word(settings.consumption.as_ref().is_some_and(|rules| rules.grouping().is_some()), 24);
 
     let mut inline: Vec<_> =
         fields.iter_mut().filter(|field| field.is_plain() && field.width <= WIDEST_INLINE).collect();
@@ -327,9 +343,11 @@ fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> O
         }
     }
     let tree = end.checked_next_multiple_of(LINE)?;
-    let arena = tree
-        .checked_add(tree_blocks(capacity).sum::<usize>() * TREE_BLOCK)?
-        .checked_next_multiple_of(PAGE)?;
+    let end = tree.checked_add(tree_blocks(capacity).sum::<usize>() * TREE_BLOCK)?;
+    let counts = tree_blocks(capacity).map(|nodes| nodes.next_multiple_of(16) * 4).sum::<usize>();
+    let (uses, stock) =
+        settings.consumption.as_ref().map_or((0, 0), |_| (end, capacity.next_multiple_of(16) * 8 + counts));
+    let arena = end.checked_add(stock)?.checked_next_multiple_of(PAGE)?;
     (arena < 1 << 46).then_some(Layout {
         next,
         bytes_before,
@@ -338,6 +356,8 @@ fn lay_out(identity: Identity, settings: &Settings, mut fields: Vec<Field>) -> O
         packed,
         packs,
         position,
+        group,
+        uses,
         used,
         stride,
         fields,

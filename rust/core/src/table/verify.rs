@@ -116,11 +116,17 @@ impl Ring<'_> {
                 None if live => {
                     verdict.rows += 1;
                     leafless += self.tree().map_or(0, |tree| {
-                        u64::from(!tree.load(slot).belongs_to(self.generation(row.ticket)))
+                        u64::from(
+                            tree.load(slot).belongs_to(self.generation(row.ticket)) == self.is_spent(row),
+                        )
                     });
                 }
                 _ => {}
             }
+        }
+        let is_changing = || !self.table.repair().is_ok_and(|busy| busy.is_none());
+        if let Some(fault) = self.stock().and_then(|stock| stock.fault(slots, is_changing)) {
+            verdict.fault(fault);
         }
         missing.extend(window.clone().filter(|&ticket| self.find(Ticket(ticket), 0).is_none()).take(1 << 20));
         let sound = self.tree().is_none_or(|tree| leafless == 0 && tree.is_consistent(self.touched()));

@@ -2,6 +2,7 @@
 
 mod append;
 mod continuity;
+mod enqueue;
 mod entries;
 mod fit;
 mod hold;
@@ -9,6 +10,7 @@ mod likeness;
 mod options;
 mod patch;
 mod ranked;
+mod reuse;
 mod rewrite;
 mod staged;
 mod streams;

@@ -8,7 +8,7 @@ use super::options::WriteOptions;
 use super::ranked::Ranks;
 use super::staged::Staged;
 use super::streams::{Origin, Streams};
-use super::{append, fit, likeness};
+use super::{append, enqueue, fit, likeness};
 use crate::buffer::afford;
 use crate::error::{Result, refuse};
 use crate::fork::{PerProcess, lock};
@@ -67,6 +67,7 @@ impl Writer {
         if ring.body.schema.settings.ranking.is_some() {
             return lock(self.ranks.get()).write(ring, staged, parts, &self.options, self.stuck.get());
         }
+        let queued = enqueue::admit(ring, parts, rows)?;
         let episodes = ring.body.schema.settings.episodes.as_ref();
         let mut streams = episodes.map(|_| lock(self.streams.get()));
         let plan = (episodes.zip(streams.as_deref_mut()))
@@ -81,7 +82,10 @@ impl Writer {
             plan.store_blobs(ring, holder, &mut staged)?;
         }
         fail_point!("write.staged");
-        let written = append::append(ring, holder, &staged, plan.as_ref(), &self.options);
+        let written = match queued {
+            None => append::append(ring, holder, &staged, plan.as_ref(), &self.options),
+            Some(queued) => Ok(queued.write(holder, &staged, plan.as_ref(), &self.options)?),
+        };
         fail_point!("write.appended");
         if let Some((plan, streams)) = plan.zip(streams.as_deref_mut()) {
             streams.commit(
@@ -127,6 +131,7 @@ impl Writer {
         let form = if settings.heterogeneous { Form::default() } else { Form::of(first) };
         let schema = Schema::new(self.table.identity(), settings, form)?;
         self.check(&schema, parts)?;
+        enqueue::check(&schema.settings, self.table.capacity(), parts)?;
         Ok(schema)
     }
 

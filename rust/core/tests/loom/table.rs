@@ -72,8 +72,15 @@ mod header {
         pub segments: AtomicU64,
         pub search_from: AtomicU64,
         pub slots_touched: AtomicU64,
+        pub consumers: Consumers,
         pub epochs: [Epoch; LANES],
         pub seats: [Seat; 4],
+    }
+
+    #[derive(Default)]
+    pub struct Consumers {
+        pub stale: AtomicU64,
+        pub dropped: AtomicU64,
     }
 
     pub struct Epoch;

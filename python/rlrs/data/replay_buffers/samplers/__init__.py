@@ -1,6 +1,7 @@
 """Samplers. They only choose rows: the built-in ones in the engine, and your own in Python."""
 
 from rlrs.data.replay_buffers.samplers._base import Sampler
+from rlrs.data.replay_buffers.samplers._consuming import ConsumingSampler, QueueSampler
 from rlrs.data.replay_buffers.samplers._rows import (
     PrioritizedSampler,
     RandomSampler,
@@ -14,9 +15,11 @@ from rlrs.data.replay_buffers.samplers._slices import (
 )
 
 __all__ = [
+    "ConsumingSampler",
     "PrioritizedSampler",
     "PrioritizedSliceSampler",
     "PromptGroupSampler",
+    "QueueSampler",
     "RandomSampler",
     "Sampler",
     "SamplerWithoutReplacement",

@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 
 from rlrs._arguments import positive
-from rlrs.data.replay_buffers._backend import Backend, Epoch, Feature, Options
+from rlrs.data.replay_buffers._backend import Backend, Consumption, Epoch, Feature, Options
 from rlrs.data.replay_buffers._batches import slice_flags, slice_marks
 from rlrs.data.replay_buffers._context import overrides
 from rlrs.data.replay_buffers._engine import MAX_BATCH
@@ -80,6 +80,11 @@ class EngineSampler(Sampler):
 
     def _terms(self) -> Any:
         """What a user may change between draws, after which a batch that was drawn ahead would be wrong."""
+
+    def _consumption(self, uses: int | None) -> Consumption | None:
+        """How it needs the table to consume, given the buffer's ``consume_after_n_samples``."""
+        # A selector follows new rows by their place in the ring.
+        return None if uses is None else Consumption(uses, reuses_slots=not self._options(Options()).selector)
 
     def _links(self) -> dict[str, Any] | None:
         """The keys by which it needs rows linked, if it does."""

@@ -229,7 +229,7 @@ impl Table {
     }
 
     /// The dtype and shape of each field, by path. With `scan`, also each path at which a heterogeneous row has a leaf.
-    fn fields<'py>(&self, py: Python<'py>, scan: bool) -> PyResult<Bound<'py, PyDict>> {
+    fn forms<'py>(&self, py: Python<'py>, scan: bool) -> PyResult<Bound<'py, PyDict>> {
         let all = PyDict::new(py);
         for field in self.engine.fields().map_err(exception)?.map_or(&[][..], |(fields, _)| fields) {
             all.set_item(path_tuple(py, &field.path)?, format!("{}{:?}", field.dtype.name(), field.shape))?;

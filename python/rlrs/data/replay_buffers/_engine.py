@@ -185,7 +185,7 @@ class EngineBackend(Backend):
         return is_in_turn and int(tickets.max(initial=-1)) >= self.port.last_read()
 
     def fields(self, scan: bool) -> dict[KeyPath, str]:
-        return self.table.fields(scan)
+        return self.table.forms(scan)
 
     def own_stats(self) -> dict[str, Any]:
         own, rules = {"bytes": self.table.allocated_bytes()}, self.settings().consumption

@@ -156,7 +156,7 @@ fn work(kind: Kind, job: Job, directory: &Path, log: impl Fn(&str)) {
             return;
         }
         Job::Rewrite => {
-            writer.rewrite(&slots, &CHANGED.map(|step| kind.row(PARENT + step, 1)).collect::<Vec<_>>())
+            writer.rewrite(&slots, None, &CHANGED.map(|step| kind.row(PARENT + step, 1)).collect::<Vec<_>>())
         }
         Job::Update => table.update_priorities(&slots, Some(&[0; 3]), vec![UPDATED], Reduction::Max),
         Job::Prioritize => table.prioritize(2.0, 1.0),

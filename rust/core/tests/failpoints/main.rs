@@ -4,11 +4,8 @@
 //! each point and each blow, and the parent checks the table's promises.
 
 mod promises;
-<<<<<<< HEAD
-mod resets;
-=======
 mod queues;
->>>>>>> b983c4a (wip)
+mod resets;
 mod rows;
 mod scenario;
 mod victim;
@@ -28,12 +25,9 @@ use victim::{CHANGED, DONE, Job, Strike, Victim};
 /// The features that bring their own tables and checks.
 const SCENARIOS: &[Scenario] = &[
     // One on each line.
-<<<<<<< HEAD
-    resets::SCENARIO,
-=======
     queues::SCENARIO,
     queues::LAPPED,
->>>>>>> b983c4a (wip)
+    resets::SCENARIO,
 ];
 
 /// Each job, and how many batches the table has before it: none, part of a lap, or more than a lap.

@@ -25,6 +25,7 @@ from rlrs.data import (
     ReplayBuffer,
     RoundRobinWriter,
     Storage,
+    TensorDictMaxValueWriter,
     TensorDictReplayBuffer,
     Writer,
 )
@@ -38,7 +39,9 @@ def answers(queries, rewards=None, first=0):
     query = torch.as_tensor(queries)
     rewards = torch.rand(len(query)) if rewards is None else torch.as_tensor(rewards).float()
     number = first + torch.arange(len(query))
-    return TensorDict({"query": query, "n": number, "next": {"reward": rewards[:, None]}}, [len(query)])
+    return TensorDict(
+        {"query": query, "n": number, "other": rewards, "next": {"reward": rewards[:, None]}}, [len(query)]
+    )
 
 
 def grouped(capacity=100, strategy="random", each=2, **kwargs):
@@ -103,18 +106,33 @@ def test_groups_are_equally_likely_whatever_their_size_and_so_are_their_rows():
 
 
 @repeats
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("kind", ["fixed", "budget"])
-def test_the_index_follows_writes_rewrites_evictions_emptying_and_restores(kind, strategy):
+@pytest.mark.parametrize(
+    ("kind", "strategy"),
+    [
+        *(("fixed", each) for each in STRATEGIES),
+        ("budget", "recency"),
+        ("ranked", "reward"),
+        ("compressed", "reward"),
+    ],
+)
+def test_the_index_follows_writes_updates_evictions_emptying_and_restores(kind, strategy):
     torch.manual_seed(1)
     choose, written, saved = random.Random(1), 0, None
-    storage = LazyTensorStorage(300) if kind == "fixed" else LazyStackStorage(300, max_bytes=12_000)
+    storage = LazyStackStorage(300, max_bytes=12_000) if kind == "budget" else LazyTensorStorage(300)
+    options = {
+        "ranked": {"writer": TensorDictMaxValueWriter("n")},
+        "compressed": {"compress": ["query", "next"]},
+    }
     rb = TensorDictReplayBuffer(
-        storage=storage, sampler=PromptGroupSampler(samples_per_group=3, strategy=strategy)
+        storage=storage,
+        sampler=PromptGroupSampler(samples_per_group=3, strategy=strategy),
+        **options.get(kind, {}),
     )
     other = TensorDictReplayBuffer(storage=storage)
     for _ in range(40):
-        for action in choose.choices(["write", "rewrite", "empty", "save", "load"], [12, 5, 1, 1, 1], k=2):
+        for action in choose.choices(
+            ["write", "rewrite", "update", "empty", "save", "load"], [12, 3, 5, 1, 1, 1], k=2
+        ):
             count = choose.choice([1, 5, 40, 400])
             if action == "write":
                 other.extend(answers(torch.randint(8, [count]) + written // 200, first=written))
@@ -124,6 +142,14 @@ def test_the_index_follows_writes_rewrites_evictions_emptying_and_restores(kind,
                 rows["query"] = torch.randint(8, rows.shape) + written // 200
                 rows["next", "reward"] = torch.rand(len(rows), 1)
                 other[rows.pop("index")] = rows
+            elif action == "update" and len(rb):
+                slots = other["index"][torch.randperm(len(rb))[:count]]
+                values = {
+                    "query": torch.randint(8, slots.shape),
+                    ("next", "reward"): torch.rand(len(slots), 1),
+                }
+                values["other"] = torch.rand(len(slots))
+                other.set_at_(*choose.choice(list(values.items())), slots)
             elif action == "empty":
                 other.empty()
             elif action == "save":
@@ -210,6 +236,15 @@ def test_only_rows_with_their_later_steps_and_earlier_frames_are_drawn(cls):
         batch = rb.sample(4)
         assert sorted(batch["obs"][:, -1, 0].tolist()) == [1005, 1006, 2008, 2009]
         assert sorted(batch["next", "reward"].flatten().tolist()) == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize("cls", [PromptGroupSampler, Reversed])
+def test_rows_that_were_written_without_links_are_linked_for_their_later_steps(cls):
+    plain = buffer(20)
+    plain.extend(torch.cat([episode(0, 0, 6, 6), episode(1, 0, 9)]))
+    sampler = cls(num_groups=2, group_key="name", strategy="recency")
+    rb = TensorDictReplayBuffer(storage=plain.storage, sampler=sampler, n_step=3, gamma=1.0)
+    assert sorted(rb.sample(4)["obs"].flatten().tolist()) == [4, 5, 1005, 1006]
 
 
 def test_a_subclass_gets_no_row_that_was_overwritten_after_it_was_chosen():
@@ -333,6 +368,7 @@ def test_bad_arguments_are_refused_by_name():
             "needs rows in a table",
             lambda: ReplayBuffer(storage=Own(4), sampler=grouped().sampler),
         ),
+        (ValueError, "recency", lambda: grouped(strategy="recency", writer=TensorDictMaxValueWriter())),
         (ValueError, "recency", lambda: grouped(strategy="recency", writer=Placing())),
     ]:
         with pytest.raises(error, match=message):

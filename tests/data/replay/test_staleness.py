@@ -13,6 +13,7 @@ import torch
 from tensordict import TensorDict, lazy_stack
 
 import rlrs
+from rlrs.collectors import Collector
 from rlrs.data import (
     LazyMemmapStorage,
     LazyStackStorage,
@@ -23,6 +24,7 @@ from rlrs.data import (
     StalenessAwareSampler,
     TensorDictReplayBuffer,
 )
+from rlrs.envs import GymEnv
 from tests.data.replay.rows import Child, buffer, episode, in_child
 
 
@@ -183,6 +185,30 @@ def test_ragged_rows_have_versions_of_any_type_and_the_oldest_of_several_counts(
     sampler.consumer_version = 4.0
     batch = rb.sample(2, layout=layout)
     assert (sorted(batch["n"].tolist()), batch["staleness"].tolist()) == ([0, 2], [1, 1])
+
+
+def test_a_batch_that_is_written_back_with_a_new_version_is_fresh_again():
+    rb = filled(torch.arange(10), 9, 2)
+    batch = rb.sample(2)
+    batch["policy_version"] += 10
+    rb[batch["index"]] = batch
+    rb.sampler.consumer_version = 19
+    assert set(rb.sample(50)["n"].tolist()) == set(batch["n"].tolist())
+
+
+def test_it_draws_the_versions_that_a_collector_writes():
+    rb = buffer(100, sampler=StalenessAwareSampler(1), batch_size=20)
+    collector = Collector(
+        GymEnv("Pendulum-v1"), frames_per_batch=10, total_frames=40, track_policy_version=True
+    )
+    for steps in collector:
+        rb.extend(steps)
+        rb.sampler.consumer_version = collector.policy_version
+        collector.update_policy_weights_()
+    collector.shutdown()
+    batch = rb.sample()
+    assert sorted(batch["index"].tolist()) == list(range(20, 40))
+    assert (batch["staleness"] == (batch["index"] < 30)).all()
 
 
 def test_the_version_and_the_limit_go_with_checkpoints_copies_and_forks(tmp_path):

@@ -16,6 +16,7 @@ from tensordict import TensorDict, lazy_stack
 
 import rlrs
 from rlrs.data import (
+    ConsumingSampler,
     LazyMemmapStorage,
     LazyStackStorage,
     LazyTensorStorage,
@@ -258,6 +259,44 @@ def test_a_subclass_gets_no_row_that_was_overwritten_after_it_was_chosen():
     rb = buffer(4, sampler=Interrupted(num_groups=2, strategy="recency"))
     rb.extend(answers([0, 0, 1, 1]))
     assert by_group(rb.sample(4), 2) == {1: [4, 6], 2: [5, 7]}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_consumed_groups_come_whole_until_too_few_rows_are_left(strategy):
+    rb = grouped(strategy=strategy, each=3, consume_after_n_samples=1, batch_size=6)
+    rb.extend(answers([0] * 7 + [1] * 3 + [2] * 2))
+    groups = [by_group(batch, 3) for batch in rb]
+    assert [sorted(each) for each in groups] == [[0, 1], [0]]
+    assert len({n for each in groups for rows in each.values() for n in rows}) == 9
+    assert (len(rb), rb.can_sample()) == (3, False)
+    with pytest.raises(NothingToSampleError, match="No group has enough rows"):
+        rb.sample()
+    rb.extend(answers([2], first=12))
+    assert sorted(rb.sample()["n"].tolist()) == [10, 11, 12]
+
+
+def test_readers_in_two_processes_use_each_row_of_a_group_as_often_as_they_may():
+    rb = grouped(1200, each=4, consume_after_n_samples=2, batch_size=8)
+    rb.extend(answers(torch.arange(1200) % 300))
+    read = lambda: [n for batch in rb for rows in by_group(batch, 4).values() for n in rows]  # noqa: E731
+    other = Child(read)
+    assert Counter(read() + other.result()) == dict.fromkeys(range(1200), 2)
+
+
+def test_groups_are_found_in_a_table_that_reuses_its_consumed_slots():
+    consumer = buffer(4, sampler=ConsumingSampler())
+    build = lambda strategy: TensorDictReplayBuffer(
+        storage=consumer.storage, sampler=PromptGroupSampler(num_groups=2, strategy=strategy)
+    )  # noqa: E731
+    rb = build("random")
+    for first in range(0, 20, 4):
+        consumer.extend(answers([first, first + 1] * 2, first=first))
+        assert sorted(map(sorted, by_group(rb.sample(4), 2).values())) == [
+            [first, first + 2],
+            [first + 1, first + 3],
+        ]
+    with pytest.raises(ValueError, match="recency"):
+        build("recency").sample(4)
 
 
 def write_for_ever(rb):

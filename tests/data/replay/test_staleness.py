@@ -187,6 +187,15 @@ def test_ragged_rows_have_versions_of_any_type_and_the_oldest_of_several_counts(
     assert (sorted(batch["n"].tolist()), batch["staleness"].tolist()) == ([0, 2], [1, 1])
 
 
+def test_consumed_rows_come_as_often_as_they_may_and_never_twice_in_a_batch():
+    rb = filled(torch.arange(20), 19, 6, consume_after_n_samples=2, batch_size=5)
+    batches = [batch["n"].tolist() for batch in rb]
+    assert all(len(set(batch)) == len(batch) for batch in batches)
+    assert sorted(itertools.chain(*batches)) == sorted([*range(13, 20)] * 2)
+    rb.sampler.max_staleness = 7
+    assert rb.sample()["n"].tolist() == [12]
+
+
 def test_a_batch_that_is_written_back_with_a_new_version_is_fresh_again():
     rb = filled(torch.arange(10), 9, 2)
     batch = rb.sample(2)

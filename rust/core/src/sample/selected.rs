@@ -20,11 +20,7 @@ const DRAW_BYTES: usize = 192;
 
 impl Taker for Reader<'_, '_> {
     fn accepts(&self, row: Pick) -> bool {
-        self.ring.is_unread(row) && self.walk().is_usable(row)
-    }
-
-    fn repeats(&self) -> bool {
-        self.ring.layout.uses == 0
+        self.walk().is_usable(row)
     }
 
     fn take(&mut self, rows: &[Pick]) -> Result<bool> {
@@ -51,11 +47,7 @@ impl<'a> Noting<'a> {
 
 impl Taker for Noting<'_> {
     fn accepts(&self, row: Pick) -> bool {
-        self.walk.ring.is_unread(row) && self.walk.is_usable(row)
-    }
-
-    fn repeats(&self) -> bool {
-        self.walk.ring.layout.uses == 0
+        self.walk.is_usable(row)
     }
 
     fn take(&mut self, rows: &[Pick]) -> Result<bool> {

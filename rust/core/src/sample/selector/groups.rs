@@ -73,6 +73,11 @@ impl GroupDraw {
         Self { strategy, wanted, each, taken: Vec::new(), has_repeats: false }
     }
 
+    /// The fewest rows with which a group is drawn.
+    pub fn least(&self, repeats: bool) -> usize {
+        if repeats { 1 } else { self.each }
+    }
+
     pub fn is_full(&self) -> bool {
         self.taken.len() == self.wanted
     }
@@ -101,10 +106,7 @@ impl GroupDraw {
     }
 
     fn take(&mut self, pass: &mut Pass, (class, size): (Class, u32), random: &mut Random) -> Result<bool> {
-        let least = if pass.taker.repeats() { 1 } else { self.each };
-        if (size as usize) < least {
-            return Ok(false);
-        }
+        let least = self.least(pass.repeats);
         let start = pass.listing.start(class);
         for _ in 0..TRIES {
             let mut rows: Vec<Pick> =

@@ -135,8 +135,10 @@ impl Keys {
 #[derive(Default)]
 pub(super) struct Listing {
     pub rows: Ranked<Place, Stamp>,
-    /// How many rows each class has.
+    /// How many rows each class has. Those with `too_few` or fewer are kept apart, where no draw meets them.
     pub classes: Ranked<Class, u32>,
+    short: BTreeMap<Class, u32>,
+    too_few: u32,
     by_slot: Vec<Option<Listed>>,
     /// By slot, the rows that lack what decides a place. While there is one, every draw fails.
     faults: BTreeMap<usize, (Ticket, Unplaced)>,
@@ -159,10 +161,7 @@ impl Listing {
         self.by_slot.resize(self.by_slot.len().max(row.slot + 1), None);
         self.by_slot[row.slot] = Some((place, row.stamp));
         self.rows.insert(place, row.stamp);
-        match self.classes.get_mut(&place.class) {
-            Some(size) => *size += 1,
-            None => self.classes.insert(place.class, 1),
-        }
+        self.count(place.class, 1);
         Ok(())
     }
 
@@ -175,10 +174,35 @@ impl Listing {
             self.by_slot.get_mut(slot).and_then(|known| known.take_if(|(place, _)| place.ticket.0 < end));
         let Some((place, _)) = known else { return };
         self.rows.remove(&place);
-        match self.classes.get_mut(&place.class) {
-            Some(size) if *size > 1 => *size -= 1,
-            _ => _ = self.classes.remove(&place.class),
+        self.count(place.class, -1);
+    }
+
+    fn count(&mut self, class: Class, change: i32) {
+        let before = match self.classes.get_mut(&class) {
+            Some(size) if size.saturating_add_signed(change) > self.too_few => {
+                return *size = size.saturating_add_signed(change);
+            }
+            Some(_) => self.classes.remove(&class),
+            None => self.short.remove(&class),
+        };
+        match before.unwrap_or(0).saturating_add_signed(change) {
+            0 => {}
+            size if size > self.too_few => self.classes.insert(class, size),
+            size => _ = self.short.insert(class, size),
         }
+    }
+
+    /// Keeps apart the classes that have fewer than `least` rows.
+    pub fn require(&mut self, least: usize) {
+        if std::mem::replace(&mut self.too_few, least as u32 - 1) != self.too_few {
+            let mut all: Vec<Class> = self.short.keys().copied().collect();
+            self.classes.visit_from(0, |&(class, _)| all.push(class));
+            all.into_iter().for_each(|class| self.count(class, 0));
+        }
+    }
+
+    pub fn forget(&mut self, rows: &[Pick]) {
+        rows.iter().for_each(|row| self.remove(row.slot, row.ticket.0 + 1));
     }
 }
 
@@ -205,8 +229,11 @@ impl Index {
                 // Each row is told again, and only those whose stamps have changed need reading.
                 Event::Reset => {}
                 Event::Row(row) if listing.has(row) => {}
-                Event::InFlight(_) => in_flight = true,
-                Event::Lost(ticket) => listing.remove(ring.slot_of(ticket), ticket.0 + 1),
+                Event::Row(row) if ring.is_spent(row) => listing.remove(row.slot, u64::MAX),
+                Event::InFlight(ticket) | Event::Lost(ticket) => {
+                    in_flight |= matches!(event, Event::InFlight(_));
+                    listing.remove(ring.slot_of(ticket), u64::MAX);
+                }
                 // Only in a damaged table. Listing it would give two rows one place.
                 Event::Row(row) if ring.slot_of(row.ticket) != row.slot => {}
                 Event::Row(row) => {
@@ -240,9 +267,6 @@ pub(crate) trait Taker {
     /// Whether all that a sample of this row needs is stored.
     fn accepts(&self, row: Pick) -> bool;
 
-    /// Whether a batch may have a row more than once.
-    fn repeats(&self) -> bool;
-
     /// Takes all of these rows, just as they were seen, or none.
     fn take(&mut self, rows: &[Pick]) -> Result<bool>;
 }
@@ -257,6 +281,10 @@ pub(super) struct Pass<'a> {
     pub is_outdated: bool,
     /// Whether to repeat rows only once it is certain that there are too few.
     pub is_patient: bool,
+    /// Whether a batch may have a row more than once. It may not in a table that consumes.
+    pub repeats: bool,
+    /// Rows that it has found used up, which the listing can forget.
+    pub spent: Vec<Pick>,
     pub oldest: u64,
     pub cell: Cell,
 }
@@ -266,6 +294,10 @@ impl Pass<'_> {
     #[inline]
     pub fn check(&mut self, &(place, stamp): &Listed) -> Result<Option<Pick>> {
         match self.ring.find(place.ticket, self.oldest) {
+            Some(row) if !self.ring.is_unread(row) => {
+                self.spent.extend(self.ring.is_spent(row).then_some(row));
+                Ok(None)
+            }
             // An update of other entries changes the stamp, and the follower does not hear of it.
             Some(row)
                 if row.stamp == stamp || self.keys.place(self.ring, row, &mut self.cell)? == Ok(place) =>
@@ -281,7 +313,7 @@ impl Pass<'_> {
 
     /// Whether to make up with repeats for what this pass has not found.
     pub fn may_repeat(&self) -> bool {
-        self.taker.repeats() && !(self.is_outdated && self.is_patient)
+        self.repeats && !(self.is_outdated && self.is_patient)
     }
 
     pub fn take(&mut self, rows: &[Pick]) -> Result<bool> {

@@ -55,6 +55,10 @@ impl std::fmt::Debug for Selector {
     }
 }
 
+fn repeats(ring: Ring) -> bool {
+    ring.layout.uses == 0
+}
+
 enum Draw<'a> {
     Groups(GroupDraw),
     Staleness(StalenessDraw<'a>),
@@ -71,8 +75,8 @@ impl Draw<'_> {
 
     /// Why a listing that is up to date has given nothing.
     fn obstacle(&self, listing: &Listing, repeats: bool) -> NothingToDraw {
-        let Some(last) = listing.classes.len().checked_sub(1) else { return NothingToDraw::NothingStored };
-        let newest = listing.classes.at(last).0.version();
+        let Some(last) = listing.rows.len().checked_sub(1) else { return NothingToDraw::NothingStored };
+        let newest = listing.rows.at(last).0.class.version();
         match self {
             Self::Staleness(draw) if newest < draw.freshness.oldest() => NothingToDraw::Stale {
                 newest,
@@ -140,8 +144,8 @@ impl Selector {
         *lock(self.index.get()) = Index::default();
     }
 
-    /// Gives `taker` a batch of `size` rows, and returns their stalenesses if they were chosen by those. A taker
-    /// that takes no row twice may get fewer.
+    /// Gives `taker` a batch of `size` rows, and returns their stalenesses if they were chosen by those. A table
+    /// that consumes gives no row twice, and so may give fewer.
     pub(super) fn fill(
         &self,
         ring: Ring,
@@ -149,8 +153,14 @@ impl Selector {
         taker: &mut dyn Taker,
         random: &mut Random,
     ) -> Result<Option<Vec<f32>>> {
-        if let Rule::Groups(grouping, _) = self.rule {
+        if let Rule::Groups(grouping, strategy) = self.rule {
             grouping.check(size)?;
+            if strategy == Strategy::Recency && ring.reuses_slots() {
+                refuse!(
+                    "strategy='recency' needs rows in the order of their writing, and this table reuses its \
+                     slots out of turn. Build this buffer on a storage of its own."
+                );
+            }
         }
         let mut draw = self.begin(size, usize::MAX);
         self.complete(&mut draw, ring, taker, random, PASSES)?;
@@ -216,7 +226,7 @@ impl Selector {
             let ((obstacle, may_pass), (taken, is_full)) = (obstacle?, draw.progress());
             fruitless = if taken > before { 0 } else { fruitless + 1 };
             let is_final = !may_pass || fruitless == passes;
-            if is_full || (taken > 0 && !taker.repeats() && (is_final || fruitless >= PATIENT_PASSES)) {
+            if is_full || (taken > 0 && !repeats(ring) && (is_final || fruitless >= PATIENT_PASSES)) {
                 return Ok(());
             } else if is_final {
                 return Err(Error::Empty(obstacle));
@@ -237,17 +247,32 @@ impl Selector {
     ) -> Result<(NothingToDraw, bool)> {
         let mut index = lock(self.index.get());
         let in_flight = index.catch_up(ring, &self.keys)?;
-        let (listing, keys, oldest, cell) =
-            (&index.listing, &self.keys, ring.window().start, Cell::default());
-        let mut pass = Pass { ring, keys, listing, taker, is_outdated: false, is_patient, oldest, cell };
+        let (listing, repeats) = (&mut index.listing, repeats(ring));
+        if let Draw::Groups(draw) = draw {
+            listing.require(draw.least(repeats));
+        }
+        let mut pass = Pass {
+            ring,
+            keys: &self.keys,
+            listing,
+            taker,
+            is_outdated: false,
+            is_patient,
+            repeats,
+            spent: Vec::new(),
+            oldest: ring.window().start,
+            cell: Cell::default(),
+        };
         match draw {
             Draw::Groups(draw) => draw.fill(&mut pass, random)?,
             Draw::Staleness(draw) => draw.fill(&mut pass, random)?,
         }
-        Ok(match pass.is_outdated {
+        let Pass { is_outdated, spent, .. } = pass;
+        listing.forget(&spent);
+        Ok(match is_outdated {
             true => (NothingToDraw::Overwritten, true),
             // In a small table, one write can hide every row.
-            false => (draw.obstacle(listing, pass.taker.repeats()), in_flight && listing.rows.len() == 0),
+            false => (draw.obstacle(listing, repeats), in_flight && listing.rows.len() == 0),
         })
     }
 }

@@ -193,7 +193,7 @@ impl<'a> StalenessDraw<'a> {
             (Weights::new(strata.iter().map(Stratum::mass)), Shuffle::for_about(self.wanted));
         let mut pool = Pool { freshness, is_default, strata, masses, shuffle };
         let mut found = pool.draw(pass, self.wanted, random)?;
-        if found.len() < self.wanted && pass.taker.repeats() {
+        if found.len() < self.wanted && pass.repeats {
             return if pass.may_repeat() { self.fill_with_replacement(pass, &found, random) } else { Ok(()) };
         }
         let earlier: HashSet<u64> = self.taken.iter().map(|ticket| ticket.0).collect();

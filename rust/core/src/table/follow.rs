@@ -112,14 +112,13 @@ impl Follower {
             return true;
         }
         let window = ring.window();
-        let first = ring.slot_of(Ticket(window.start)) as u64;
         for number in self.next_change..changes {
             let entry = ring.header.changed[number as usize % CHANGES].load(SeqCst);
             let slot = u64::from(entry as u32);
             if (entry >> 32) as u32 != (number + 1) as u32 || slot >= ring.capacity {
                 return false;
             }
-            let ticket = window.start + (slot + ring.capacity - first) % ring.capacity;
+            let ticket = ring.ticket_in_lap(slot as usize, window.start);
             self.pending.extend((ticket < self.next).then_some(ticket));
         }
         self.pending.sort_unstable();

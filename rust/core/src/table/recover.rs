@@ -86,7 +86,7 @@ impl Ring<'_> {
                 .is_some_and(|row| self.fault(row, ticket >= oldest, &mut scratch).is_none());
             if whole && self.reuses_slots() {
                 self.header.highest.raise(ticket + 1);
-                let first = oldest + (slot as u64 + self.capacity - oldest % self.capacity) % self.capacity;
+                let first = self.ticket_in_lap(slot, oldest);
                 self.header.head.fetch_max(if ticket >= oldest { first + 1 } else { 0 }, SeqCst);
             } else if whole {
                 self.header.head.fetch_max(ticket + 1, SeqCst);

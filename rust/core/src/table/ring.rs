@@ -93,6 +93,19 @@ impl<'a> Ring<'a> {
         (ticket.0 % self.capacity) as usize
     }
 
+    /// The ticket that `slot` has in the lap that begins at `start`.
+    pub fn ticket_in_lap(&self, slot: usize, start: u64) -> u64 {
+        start + (slot as u64 + self.capacity - start % self.capacity) % self.capacity
+    }
+
+    /// Where slots are reused: the ticket of the row that `slot` has had since the window began at `start`, if any.
+    /// `seen` is its stamp.
+    pub fn last_ticket(&self, slot: usize, seen: Stamp, start: u64) -> Option<u64> {
+        let (last, end) = (self.ticket(slot).load(Relaxed), self.window().end.max(self.header.highest.get()));
+        (!seen.is_empty() && (start..end).contains(&last) && self.slot_of(Ticket(last)) == slot)
+            .then_some(last)
+    }
+
     /// How many rows had this row's slot before it.
     #[inline(always)]
     pub fn generation(&self, ticket: Ticket) -> u64 {

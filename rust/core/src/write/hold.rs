@@ -80,7 +80,7 @@ impl Stuck {
         let target = |(position, &slot): (usize, &i64)| match generations.map_or(ANY_ROW, |all| all[position])
         {
             ANY_ROW => current(slot),
-            ..0 => Ok(Target::Nothing),
+            generation if generation < 0 => Ok(Target::Nothing),
             // A batch from before the table was emptied is stale, not wrong.
             generation if (0..ring.capacity as i64).contains(&slot) => {
                 let ticket = (generation as u64)

@@ -151,12 +151,8 @@ impl Ranks {
                 let Some(worst) = self.worst(ring, ranking, rank, stuck)? else { return Ok(None) };
                 worst
             };
-            let first =
-                window.start + (slot as u64 + ring.capacity - window.start % ring.capacity) % ring.capacity;
-            let last = Some(ring.ticket(slot).load(Relaxed)).filter(|_| !stamp.is_empty());
-            let known = first..ring.window().end.max(ring.header.highest.get());
-            let last = last.filter(|last| known.contains(last) && ring.slot_of(Ticket(*last)) == slot);
-            let ticket = last.map_or(first, |last| last + ring.capacity);
+            let last = ring.last_ticket(slot, stamp, window.start);
+            let ticket = last.map_or(ring.ticket_in_lap(slot, window.start), |last| last + ring.capacity);
             if last.is_some() {
                 ring.header.highest.raise(ticket + 1);
             }

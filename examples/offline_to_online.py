@@ -19,8 +19,8 @@ from rlrs.envs import DoubleToFloat, GymWrapper, TransformedEnv
 
 @dataclass
 class Settings(offline.Common):
-    recorded_episodes: int = 5
-    recorded_noise: float = 0.8
+    recorded_episodes: int = 2
+    recorded_noise: float = 0.7
     frames: int = 10_000
     """Online steps, each of which is followed by one update."""
     frames_per_batch: int = 50

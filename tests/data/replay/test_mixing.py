@@ -209,6 +209,34 @@ def test_slices_stay_whole(layout, size):
     assert torch.equal(batch["name"] // 2, batch[IDS])
 
 
+@pytest.mark.parametrize("left_out", [[], [("next", "terminated")]])
+def test_single_rows_beside_slices_get_the_end_flags_that_the_sampler_makes(left_out):
+    rows = episode(0, 0, 4, 4, truncated=True).exclude(*left_out)
+    sampler = lambda: SliceSampler(slice_len=4)  # noqa: E731
+    own = [
+        buffer(sampler=sampler()),
+        ReplayBuffer(storage=LazyTensorStorage(10), sampler=sampler()),
+        buffer(sampler=SamplerWithoutReplacement(shuffle=False)),
+    ]
+    for rb in own:
+        rb.extend(rows)
+    rb = ReplayBufferEnsemble(*own, sample_from_all=True)
+    assert rb.wait_until_sampleable(12, timeout=0)
+    after = rb.sample(12)["next"]
+    assert (after[0] == after[1]).all()
+    assert (after[0].exclude("truncated") == after[2].exclude("truncated")).all()
+    assert after["truncated"][2, :, 0].tolist() == [False] * 3 + [not left_out]
+
+
+def test_objects_come_as_lists_and_lazy_rows_mix_with_fixed_ones():
+    words = [ReplayBuffer(), ReplayBuffer()]
+    words[0].add("a"), words[1].add("b")
+    rb = ReplayBufferEnsemble(*words, sample_from_all=True)
+    assert (rb.sample(2), rb.sample(4)) == ([["a"], ["b"]], [["a", "a"], ["b", "b"]])
+    own = members(lambda: TensorDictReplayBuffer(storage=rlrs.data.LazyStackStorage(10)), buffer)
+    assert_true_to_index(ReplayBufferEnsemble(*own, sample_from_all=True).sample(4))
+
+
 def test_slices_of_plain_buffers_are_flagged_and_rows_beside_padded_ones_are_real():
     short = ReplayBuffer(
         storage=LazyTensorStorage(10), sampler=SliceSampler(slice_len=4, strict_length=False, pad_output=True)
@@ -400,12 +428,16 @@ def test_another_process_shares_an_opened_dataset_and_the_online_rows(tmp_path):
 @pytest.mark.parametrize("routing", [{"routing_dim": -1}, {"routing_key": ("next", "who")}])
 def test_writes_are_routed_as_in_torchrl(routing):
     def written(data):
-        own = [data.TensorDictReplayBuffer(storage=data.LazyTensorStorage(5)) for _ in range(3)]
+        writer = lambda: data.TensorDictRoundRobinWriter(track_generations=True)  # noqa: E731
+        own = [data.TensorDictReplayBuffer(storage=data.LazyTensorStorage(5), writer=writer()) for _ in "abc"]
         rb, rows = data.ReplayBufferEnsemble(*own, **routing), numbered(0, 12).reshape(4, 3)
         rows["next", "who"] = rows["x"][..., None] // 5
         where = [rb.extend(rows[:2]), rb.extend(rows[2:])]
-        places = [each[key].tolist() for each in where for key in ("buffer_ids", "index")]
-        return places, [each[:]["x"].tolist() for each in own], rb.write_count
+        places = [each[key].tolist() for each in where for key in ("buffer_ids", "index", "index_generation")]
+        rb.sample(6)
+        # TorchRL's ensemble counts no rows as returned.
+        stats = {key: value for key, value in rb.stats().items() if key not in ("bytes", "samples_returned")}
+        return places, [each[:]["x"].tolist() for each in own], rb.write_count, stats
 
     assert written(rlrs.data) == written(pytest.importorskip("torchrl.data"))
 
@@ -599,3 +631,14 @@ def test_prefill_copies_each_row_once_and_keeps_episodes():
     assert len(some) == len(some.unique()) == 20
     assert torch.isin(some, rb["obs"]).all()
     assert len(prefill_replay_buffer(buffer(), buffer())) == 0
+
+
+def test_prefill_finds_the_oldest_row_past_evictions_and_emptying():
+    dataset = TensorDictReplayBuffer(storage=ListStorage(40, max_bytes=2000))
+    dataset.add(TensorDict(x=torch.zeros(20).long()))
+    dataset.empty(False)
+    for x in range(43):
+        dataset.add(TensorDict(x=torch.full([20], x)))
+    assert prefill_replay_buffer(buffer(50), dataset)["x"][:, 0].tolist() == list(
+        range(43 - len(dataset), 43)
+    )

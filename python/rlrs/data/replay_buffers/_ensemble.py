@@ -210,14 +210,20 @@ class ReplayBufferEnsemble(Mixture):
             for name, values, kinds in (("priority", priority, "biuf"), ("stream", stream, "iu"))
             if values is not None
         }
-        flat, slots, written = data.reshape(-1), np.zeros(routes.ids.size, np.int64), list[str]()
+        slots, written = np.zeros(routes.ids.size, np.int64), list[str]()
+        data = data.reshape(-1) if self.routing_dim is None else data
         # A member that has fields can refuse the rows; one that has none would take its fields from them.
         for member, rows in sorted(routes, key=lambda route: not route[0].buffer.write_count):
             options: dict[str, Any] = {name: values[rows] for name, values in each_row.items()}
             options |= {} if update_priority is None else {"update_priority": update_priority}
             # A timeout says that nothing was written, so that the caller may try again.
             options |= {} if written or timeout is None else {"timeout": timeout}
-            own = self._shaped(flat[torch.from_numpy(rows)], data.shape, member.buffer.storage.ndim)
+            if self.routing_dim is None:
+                own = data[torch.from_numpy(rows)]
+            else:
+                own = data[(*[slice(None)] * (self.routing_dim % data.ndim), member.number)]
+            if own.ndim != (ndim := member.buffer.storage.ndim):
+                own = own.reshape(*[1] * (ndim - 1), -1)
             try:
                 slots[rows] = np.ravel(member.buffer.extend(own, **options))
             except ValueError as error:
@@ -227,19 +233,20 @@ class ReplayBufferEnsemble(Mixture):
                     )
                 raise
             written.append(member.name)
-        return TensorDict(
+        where = TensorDict(
             buffer_ids=torch.tensor(routes.ids), index=torch.from_numpy(slots), batch_size=[len(slots)]
         )
+        if self._writer.tracks_generations:
+            where["index_generation"] = self._generations(routes.ids, slots)
+        return where
 
-    def _shaped(self, rows: TensorDictBase, shape: torch.Size, ndim: int) -> TensorDictBase:
-        """A member's flat rows, with as many dimensions as its storage expects."""
-        if ndim == 1:
-            return rows
-        if self.routing_dim is not None and len(shape) == ndim + 1:
-            return rows.reshape(
-                [size for dim, size in enumerate(shape) if dim != self.routing_dim % len(shape)]
-            )
-        return rows.reshape(*[1] * (ndim - 1), -1)
+    def _generations(self, ids: np.ndarray, slots: np.ndarray) -> torch.Tensor:
+        """Those of the rows just written, and -1 for one that was left out, or that a later one replaced."""
+        _, from_end = np.unique((slots * len(self) + ids)[::-1], return_index=True)
+        last = len(slots) - 1 - from_end
+        stored, found = last[slots[last] >= 0], torch.full([len(slots)], -1)
+        found[stored] = self._writer.generations_of({"buffer_ids": ids[stored], "index": slots[stored]})
+        return found
 
     def end_streams(
         self,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,9 +16,11 @@ from rlrs.data.replay_buffers._backend import Unsupported
 from rlrs.data.replay_buffers._engine import NothingToSampleError
 from rlrs.data.replay_buffers._member import Member
 from rlrs.data.replay_buffers._mixed import MemberSampler
+from rlrs.data.replay_buffers._routing import Routes, split_index
 from rlrs.data.replay_buffers._storage import Storage
 from rlrs.data.replay_buffers._transforms import Transform
 from rlrs.data.replay_buffers.samplers import Sampler
+from rlrs.data.replay_buffers.samplers._base import EngineSampler
 from rlrs.data.replay_buffers.writers import Writer
 
 
@@ -26,7 +28,8 @@ def choose(index: Any, count: int) -> int | list[int]:
     """The member that an index names, or the members."""
     if index is Ellipsis or isinstance(index, slice):
         return list(range(count)[slice(None) if index is Ellipsis else index])
-    numbers = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
+    plain = index.cpu() if isinstance(index, torch.Tensor) else index
+    numbers = np.asarray(None if isinstance(index, Mapping) else plain)
     if numbers.dtype.kind not in "iu" or numbers.ndim > 1:
         raise TypeError(
             f"An ensemble's first index chooses members: an integer, integers or a slice; got {index!r}."
@@ -89,6 +92,18 @@ class WriterEnsemble(_Listed, Writer):
 
     def __init__(self, *writers: Writer) -> None:
         super().__init__(writers, Writer)
+
+    @property
+    def tracks_generations(self) -> bool:
+        return all(writer.tracks_generations for writer in self)
+
+    def generations_of(self, index: Any) -> torch.Tensor:
+        """Those of the rows that are now at an ensemble's ``index``, or -1 where there is none."""
+        ids, slots = split_index(index)
+        found = np.zeros(ids.size, np.int64)
+        for writer, rows in Routes(self._parts, ids):
+            found[rows] = writer.generations_of(slots.ravel()[rows])
+        return torch.from_numpy(found).reshape(ids.shape)
 
     def add(self, data: Any) -> NoReturn:
         raise NotImplementedError(
@@ -166,6 +181,13 @@ class SamplerEnsemble(_Listed, MemberSampler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.sample_from_all = state_dict["sample_from_all"]
         self.p, self.num_buffer_sampled = state_dict["p"], state_dict["num_buffer_sampled"]
+
+    def _terms(self) -> Any:
+        own = [sampler._terms() for sampler in self if isinstance(sampler, EngineSampler)]
+        return self._p, self._count, self.sample_from_all, own
+
+    def least(self, members: Sequence[Member]) -> int:
+        return self.num_buffer_sampled * super().least(members)
 
     def _share(self, size: int) -> int:
         share, rest = divmod(size, count := self.num_buffer_sampled)

@@ -80,6 +80,8 @@ class Joiner:
         rows = [row for batch in batches for row in _rows_of(batch)]
         if self.excluded:
             rows = [row.exclude(*self.excluded) if isinstance(row, TensorDictBase) else row for row in rows]
+        if len({row.device for row in rows if isinstance(row, TensorDictBase)}) > 1:
+            rows = [row.copy().clear_device_() if isinstance(row, TensorDictBase) else row for row in rows]
         stack = lazy_stack if is_non_tensor(batches[0]) else stack_lazily
         if self.groups is None:
             return stack(rows)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,7 @@ from rlrs._tensordict import entries, make_like
 from rlrs.data.replay_buffers._backend import Backend, Options
 from rlrs.data.replay_buffers._buffer import ReplayBuffer, backend_under, gate_of
 from rlrs.data.replay_buffers._engine import NothingToSampleError
-from rlrs.data.replay_buffers._indexing import as_key
-from rlrs.data.replay_buffers.samplers import PrioritizedSampler, RandomSampler, SliceSampler
+from rlrs.data.replay_buffers._indexing import KeyPath, as_key
 from rlrs.data.replay_buffers.samplers._base import is_native
 
 #: What a buffer says of the rows that it draws.
@@ -28,6 +28,16 @@ class Part(NamedTuple):
     rows: Any
     #: Its ``index`` and whatever else is known of each row.
     marks: dict[Any, Any]
+    #: The rows that were drawn for it, before any transform.
+    drawn: int = 0
+
+
+@dataclass(eq=False)
+class _Kept:
+    #: A forked process must not give them again.
+    pid: int
+    size: int
+    parts: list[Part]
 
 
 class Member:
@@ -43,16 +53,16 @@ class Member:
         self._backend, self.options, self.heterogeneous = backend, backend.options, backend.heterogeneous
         gate, sampler, slices = gate_of(self.buffer), self.buffer.sampler, backend.options.slices
         self.waits = gate.limiter is not None
-        is_random = is_native(sampler) and isinstance(
-            sampler, (RandomSampler, PrioritizedSampler, SliceSampler)
-        )
+        options, is_own = backend.options, not is_native(sampler)
+        self._consumes = bool(getattr(options, "uses", None))
         #: A draw that is thrown away costs it nothing.
-        self.is_repeatable = is_random and not (self.waits or gate.cap or backend.options.epochs)
-        #: It gives as many rows as it is asked for, or else has come to the end of an epoch.
-        self.is_exact = slices is None or slices.strict or slices.pad or slices.batch_time
-        self._is_divisible = self.is_exact and (slices is None or slices.slice_len is not None)
-        #: Draws that were made for a batch which another member could not complete, and the process's id.
-        self._kept: list[tuple[int, int, list[Part]]] = []
+        self.is_repeatable = not (is_own or self.waits or gate.cap or options.epochs or self._consumes)
+        #: Its slices are not short, or else padded.
+        self.is_exact = slices is None or not slices.may_be_short or slices.pad or slices.batch_time
+        #: Two draws give what one of both their sizes would.
+        self._adds_up = self.is_exact and not options.selector and (slices is None or bool(slices.slice_len))
+        #: Shares, whole or not, that were drawn for batches which could not be completed.
+        self._kept: list[_Kept] = []
 
     def takes_priorities(self) -> bool:
         return backend_under(self.buffer).takes_priorities()
@@ -60,51 +70,65 @@ class Member:
     def pools(self) -> bool:
         """Whether one draw can stand for several smaller ones."""
         is_plain = not (self.buffer.transform.on_read or self.options.as_list)
-        return self.is_repeatable and self._is_divisible and is_plain
+        return self.is_repeatable and self._adds_up and is_plain
 
     def can_draw(self, size: int) -> bool:
-        return self._find_kept(size) is not None or self.buffer.can_sample(size)
+        if self._kept and (kept := self._find_kept(size)) and not (size := self._lacking(size, kept.parts)):
+            return True
+        return self.buffer.can_sample(size) and not self._is_short(size)
+
+    def _is_short(self, size: int) -> bool:
+        """Rows that are used up are not taken before there are enough."""
+        return bool(self._consumes) and self.options.slices is None and len(self.buffer) < size
 
     def keep(self, size: int, parts: list[Part]) -> None:
         if not self.is_repeatable and parts:
-            self._kept.append((os.getpid(), size, parts))
+            self._kept.append(_Kept(os.getpid(), size, parts))
 
     def forget(self) -> None:
         self._kept.clear()
 
-    def _find_kept(self, size: int) -> int | None:
-        if not self._kept:
-            return None
-        return next((at for at, kept in enumerate(self._kept) if kept[:2] == (os.getpid(), size)), None)
+    def _find_kept(self, size: int) -> _Kept | None:
+        return next((kept for kept in self._kept if (kept.pid, kept.size) == (os.getpid(), size)), None)
+
+    def _lacking(self, size: int, parts: list[Part]) -> int:
+        """The end of an epoch or of a queue may cut a draw short, and then the next gives the rest."""
+        goes_on = not parts or ((self.options.epochs or self._consumes) and self._adds_up)
+        return max(size - sum(part.drawn for part in parts), 0) if goes_on else 0
 
     def draw(self, size: int) -> list[Part]:
-        """``size`` rows. Where an epoch ends short of that, the next one gives the rest."""
-        if (at := self._find_kept(size)) is not None:
-            return self._kept.pop(at)[2]
         parts: list[Part] = []
-        while size > 0:
-            try:
-                # The whole batch waits, with the caller's timeout.
-                rows, info = (
-                    self.buffer.sample(size, True, timeout=0)
+        try:
+            if self.is_repeatable:
+                return [self._part(*self.buffer.sample(size, True))]
+            if self._kept and (kept := self._find_kept(size)):
+                self._kept.remove(kept)
+                parts = kept.parts
+            while rest := self._lacking(size, parts):
+                if self._is_short(rest):
+                    raise NothingToSampleError("It has too few unread rows. Write more, or pass wait=True.")
+                # It is the whole batch that waits, with the caller's timeout.
+                drawn = (
+                    self.buffer.sample(rest, True, timeout=0)
                     if self.waits
-                    else self.buffer.sample(size, True)
+                    else self.buffer.sample(rest, True)
                 )
-            except (NothingToSampleError, TimeoutError) as error:
+                parts.append(self._part(*drawn))
+            return parts
+        except BaseException as error:
+            self.keep(size, parts)
+            if isinstance(error, NothingToSampleError) or (self.waits and isinstance(error, TimeoutError)):
                 raise NothingToSampleError(f"Cannot draw {size} rows from {self.name}: {error}") from None
-            parts.append(self._part(rows, info))
-            if self.options.epochs is None or not self._is_divisible:
-                break
-            size -= math.prod(info["index"].shape)
-        return parts
+            raise
 
     def _part(self, rows: Any, info: dict[Any, Any]) -> Part:
         """Takes the marks out of the rows. Those have gone through the member's transforms, so they count."""
+        drawn = math.prod(info["index"].shape)
         if type(rows) is dict:
             rows = dict(rows)
-            return Part(self, rows, {key: rows.pop(key, value) for key, value in info.items()})
+            return Part(self, rows, {key: rows.pop(key, value) for key, value in info.items()}, drawn)
         if not isinstance(rows, TensorDictBase):
-            return Part(self, rows, info)
+            return Part(self, rows, info, drawn)
         if type(rows) is TensorDict:
             rest = dict(entries(rows))
             marks = {key: rest.pop(key) for key in MARKS if key in rest}
@@ -114,7 +138,7 @@ class Member:
             rows = rows.exclude(*marks)
         if not self.options.own_keys or marks.keys() != info.keys():
             marks = self._marks_from(info, rows, marks if self.options.own_keys else {})
-        return Part(self, rows, marks)
+        return Part(self, rows, marks, drawn)
 
     def _marks_from(self, info: dict[Any, Any], rows: Any, marks: dict[Any, Any]) -> dict[Any, Any]:
         """Adds what only the info has. Flags go into the rows too, as a TensorDict buffer puts them there."""
@@ -138,14 +162,24 @@ class Member:
         return marks
 
 
+def add_end_flags(rows: Any, truncated: KeyPath, no: torch.Tensor) -> None:
+    """Gives rows all three end flags, as a slice sampler does. Each says what the stored ones imply."""
+    keys = (*truncated[:-1], "done"), (*truncated[:-1], "terminated"), truncated
+    done, terminated, cut = stored = [rows.get(key, None) for key in keys]
+    if all(each is not None for each in stored):
+        return
+    no = next((torch.zeros_like(each) for each in stored if each is not None), no)
+    if done is None:
+        done = (no if terminated is None else terminated) | (no if cut is None else cut)
+    terminated = done & ~(no if cut is None else cut) if terminated is None else terminated
+    rows.update(dict(zip(keys, (done, terminated, done & ~terminated if cut is None else cut), strict=True)))
+
+
 def _flag(rows: Any, key: Any, value: torch.Tensor, options: Options) -> None:
     cut = options.slices and options.slices.truncated_key
     if not cut or as_key(cut) != key:
         rows.set(key, value)
         return
-    done, terminated = ((*cut[:-1], name) for name in ("done", "terminated"))
-    if rows.get(terminated, None) is None:
-        rows.set(terminated, rows.get(done, torch.zeros_like(value)).clone())
-    for each in (cut, done):
-        stored = rows.get(each, None)
-        rows.set(each, value if stored is None else stored | value.reshape(stored.shape))
+    add_end_flags(rows, cut, torch.zeros_like(value))
+    for each in (cut, (*cut[:-1], "done")):
+        rows.set(each, rows.get(each) | value.reshape(rows.get(each).shape))

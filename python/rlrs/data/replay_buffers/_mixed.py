@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -17,10 +19,10 @@ from rlrs._torch import tree_map
 from rlrs.data.replay_buffers._backend import Counts, Drawn, Layout, Options, Unsupported
 from rlrs.data.replay_buffers._buffer import backend_under
 from rlrs.data.replay_buffers._context import LENT_SEEDS, holding
-from rlrs.data.replay_buffers._engine import Collator
+from rlrs.data.replay_buffers._engine import Collator, NothingToSampleError
 from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, is_batch, reshape, trim
 from rlrs.data.replay_buffers._joining import Joiner, Misfit, length_of
-from rlrs.data.replay_buffers._member import MARKS, Member, Part
+from rlrs.data.replay_buffers._member import MARKS, Member, Part, add_end_flags
 from rlrs.data.replay_buffers.samplers import Sampler
 
 #: The generation of a row whose buffer gives none. Like any that is negative, it matches no row.
@@ -45,6 +47,14 @@ class MemberSampler(Sampler):
     stacks: bool
     # What a drawer asks of any sampler.
     _beta = 0.0
+
+    def least(self, members: Sequence[Member]) -> int:
+        """A size that every member can draw."""
+        return math.lcm(*[dataclasses.replace(each.options, batch_size=None).any_size() for each in members])
+
+    def _terms(self) -> Any:
+        """What batches that were drawn ahead depend on."""
+        return self.state_dict()
 
     @abstractmethod
     def shares(self, members: Sequence[Member], size: int, seed: int) -> list[tuple[int, int]]:
@@ -85,9 +95,11 @@ class MixedBackend:
         sampler.check(members, options.batch_size)
         # A batch has the same keys whichever members it comes from.
         self._marks = {"index", *(_NEUTRAL if any(each.priorities for each in own) else ())}
+        self._marks |= {"index_generation" for each in own if each.generations}
         self._has_steps = any(each.n_step for each in own)
         padded = [each.slices for each in own if each.slices and (each.slices.pad or each.slices.batch_time)]
         self._masks = {each.mask_key for each in padded if each.mask_key}
+        self._cuts = {each.slices.truncated_key for each in own if each.slices and each.slices.truncated_key}
         self._optional = _BOOKKEEPING | {each.priority_key for each in own if each.priority_key}
 
     def __getattr__(self, name: str) -> Any:
@@ -103,6 +115,19 @@ class MixedBackend:
             *(backend_under(member.buffer).counts() for member in self.members), strict=True
         )
         return Counts(sum(rows), sum(written), sum(sampled), any(starved))
+
+    def stored(self) -> int:
+        return sum(backend_under(member.buffer).stored() for member in self.members)
+
+    def own_stats(self) -> dict[str, Any]:
+        sums: Counter[str] = Counter(num_buffers=len(self.members))
+        for member in self.members:
+            sums.update(backend_under(member.buffer).own_stats())
+        return dict(sums)
+
+    def fields(self, every: bool) -> dict[KeyPath, str]:
+        own = (backend_under(member.buffer).fields(every) for member in self.members)
+        return {path: form for fields in own for path, form in fields.items()}
 
     def can_draw(self, size: int) -> bool:
         return self._sampler.is_ready(self.members, size)
@@ -124,6 +149,8 @@ class MixedBackend:
         with holding(LENT_SEEDS, lambda: hash((seed, next(turns))) % 2**63):
             blocks = self._draw_blocks(shares)
         batch, info = self._join(blocks, len(shares), layout)
+        if type(batch) is list and self.heterogeneous and info["index"].shape[1:] == (1,):
+            batch = [line[0] for line in batch]  # A list that is as long as its index is cut up on delivery.
         if out is not None:
             copy_into(trim(out, length_of(batch, self.heterogeneous)), batch)
         return batch, info, None
@@ -143,6 +170,9 @@ class MixedBackend:
                 member.options.units(shares[own[0]][1])
             draws = [(member, own)] if is_one else [(member, [place]) for place in own]
             (first if member.is_repeatable else last).extend(draws)
+        for member, own in last[1:]:
+            if not member.can_draw(size := shares[own[0]][1]):
+                raise NothingToSampleError(f"Cannot draw {size} rows from {member.name} now. Pass wait=True.")
         blocks: list[tuple[list[int], list[Part]]] = []
         try:
             for member, own in first + last:
@@ -158,7 +188,7 @@ class MixedBackend:
     ) -> tuple[Any, Any]:
         parts = [part for _, own in blocks for part in own]
         has_steps = self._has_steps or any(_holds(part.rows, _STEPS) for part in parts)
-        if has_steps or self._masks:
+        if has_steps or self._masks or self._cuts:
             for part in parts:
                 self._complete(part, has_steps)
         joiner = self._joiner(parts)
@@ -198,6 +228,9 @@ class MixedBackend:
         if has_steps and not _holds(rows, _STEPS):
             top = entries(rows) if type(rows) is TensorDict else rows
             top[_STEPS] = _full(index, 1, "int64", 1)
+        if not part.member.options.slices and isinstance(rows, TensorDictBase):
+            for key in self._cuts:
+                add_end_flags(rows, key, _full(index, False, "bool", 1))
         for key in self._masks:
             if isinstance(rows, TensorDictBase) and rows.get(key, None) is None:
                 rows.set(key, _full(index, True, "bool"))
@@ -300,7 +333,7 @@ def _require_agreement(members: Sequence[Member]) -> None:
 
 
 def _require_equal(blocks: list[tuple[list[int], list[Part]]]) -> None:
-    sizes = [sum([len(part.marks["index"]) for part in parts]) / len(places) for places, parts in blocks]
+    sizes = [sum([part.marks["index"].shape[0] for part in parts]) / len(places) for places, parts in blocks]
     for size, (_, parts) in zip(sizes, blocks, strict=True):
         if size != sizes[0]:
             raise ValueError(

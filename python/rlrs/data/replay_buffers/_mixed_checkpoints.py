@@ -79,7 +79,7 @@ def restore(
         raise ValueError(f"This is not the state of a mixture of buffers: it lacks {sorted(missing)}.")
     if (found := (state["kind"], len(state["members"]))) != (before["kind"], len(members)):
         raise ValueError(
-            f"The checkpoint is of an {found[0]} of {found[1]} buffers, but this is an {before['kind']} of "
+            f"The checkpoint has {found[1]} buffers in its {found[0]}, but this {before['kind']} has "
             f"{len(members)}. Nothing was changed."
         )
     pending = list(zip(members, state["members"], strict=True))

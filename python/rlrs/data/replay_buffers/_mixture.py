@@ -9,20 +9,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
-import torch
 from torch.compiler import is_dynamo_compiling
 
-from rlrs.data.replay_buffers import _mixed_checkpoints
+from rlrs.data.replay_buffers import _mixed_checkpoints, _mixed_updates
 from rlrs.data.replay_buffers._assembly import Parts
 from rlrs.data.replay_buffers._backend import Unsupported
 from rlrs.data.replay_buffers._batches import Delivery
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
 from rlrs.data.replay_buffers._context import UPDATE, eagerly, holding
 from rlrs.data.replay_buffers._indexing import Key, as_key, as_path
+from rlrs.data.replay_buffers._limits import wait_until
 from rlrs.data.replay_buffers._member import Member
-from rlrs.data.replay_buffers._mixed import UNTRACKED, MixedBackend
-from rlrs.data.replay_buffers._routing import Routes, as_array, lookup, row_dims, split_index
+from rlrs.data.replay_buffers._mixed import MixedBackend
+from rlrs.data.replay_buffers._routing import lookup
+from rlrs.data.replay_buffers._updates import ConditionalUpdateResult
 
 
 def require_member(name: str, buffer: Any) -> ReplayBuffer:
@@ -32,15 +32,10 @@ def require_member(name: str, buffer: Any) -> ReplayBuffer:
         raise TypeError(f"{name} must be an rlrs ReplayBuffer, but got {kind}.{hint}")
     if isinstance(buffer, Mixture):
         raise Unsupported(
-            f"{name} is an {type(buffer).__name__}, but a row's index names one member. Put all the buffers "
+            f"{name} is itself made of buffers, but a row's index names one member. Put all the buffers "
             "in one ReplayBufferEnsemble."
         )
     return buffer
-
-
-def _known(generation: np.ndarray | None, rows: np.ndarray) -> torch.Tensor | None:
-    own = None if generation is None else generation[rows]
-    return None if own is None or own[0] == UNTRACKED else torch.from_numpy(own)
 
 
 class Mixture(ReplayBuffer):
@@ -85,13 +80,23 @@ class Mixture(ReplayBuffer):
         return {name: value for name, value in super().__getstate__().items() if name != "_members"}
 
     def _refuse(self, what: str) -> NoReturn:
-        raise Unsupported(f"An {self._kind} cannot {what}. Do that to one of its buffers.")
+        raise Unsupported(f"This {self._kind} cannot {what}. Do that to one of its buffers.")
 
     def sample(
         self, batch_size: int | None = None, return_info: bool = False, *, wait: bool = False, **options: Any
     ) -> Any:
         """As ``ReplayBuffer.sample``. It always waits if a member has a ``RateLimiter``."""
         return super().sample(batch_size, return_info, wait=wait or self._waits, **options)
+
+    def wait_until_sampleable(
+        self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
+    ) -> bool:
+        """Waits until there is a batch, and the members hold ``min_items`` rows together."""
+        count, backend = self._size(min_items), self._backend
+        if min_items is None or (count > backend.capacity and timeout is None and cancel_event is None):
+            return super().wait_until_sampleable(min_items, timeout, cancel_event)
+        size = self._batch_size or self._sampler.least(self._members)
+        return wait_until(lambda: len(backend) >= count and backend.can_draw(size), timeout, cancel_event)
 
     def __iter__(self) -> Iterator[Any]:
         """Yields batches for ever: a member without replacement goes on to its next epoch."""
@@ -122,8 +127,11 @@ class Mixture(ReplayBuffer):
         if not self._backend.takes_priorities():
             return warnings.warn("update_priority has no effect without a prioritized member.", stacklevel=2)
         pending = UPDATE.get()
-        return self._prioritize(
-            index, priority, pending[1] if generation is None and pending[0] is index else generation
+        return _mixed_updates.update_priority(
+            self._members,
+            index,
+            priority,
+            pending[1] if generation is None and pending[0] is index else generation,
         )
 
     def update_tensordict_priority(self, data: Any) -> None:
@@ -145,45 +153,31 @@ class Mixture(ReplayBuffer):
             lacked = "index" if index is None else as_key(path)
             raise KeyError(f"The batch has no {lacked!r}, so no priority was changed.")
         if type(self).update_priority is Mixture.update_priority:
-            return self._prioritize(index, priority, generation)
+            return _mixed_updates.update_priority(self._members, index, priority, generation)
         with holding(UPDATE, (index, generation)):
             return self.update_priority(index, priority)
 
-    def _prioritize(self, index: Any, priority: Any, generation: Any) -> None:
-        ids, slots = split_index(index)
-        if generation is not None:
-            generation = self._generations(generation, ids.shape)
-        priority = as_array("priority", priority, "biuf")
-        if priority.shape[: ids.ndim] == ids.shape and (dims := row_dims(ids, slots, generation)) < ids.ndim:
-            at: Any = (..., *[0] * (ids.ndim - dims))
-            ids, slots, generation = ids[at], slots[at], None if generation is None else generation[at]
-        routes = Routes(self._members, ids)
-        slots, priority = slots.ravel(), routes.numbers("priorities", priority, "biuf")
-        generation = None if generation is None else generation.ravel()
-        updates = [(each, rows, priority[rows]) for each, rows in routes if each.takes_priorities()]
-        for member, _, values in updates[1:]:
-            if not 0 <= values.min() <= values.max() < np.inf:
-                raise ValueError(
-                    f"A priority must be finite and not negative, but those for {member.name} are from "
-                    f"{values.min()} to {values.max()}. Nothing was changed."
-                )
-        for member, rows, values in updates:
-            own = torch.from_numpy(slots[rows])
-            # A subclass need not take `generation`.
-            with holding(UPDATE, (own, _known(generation, rows))):
-                if type(member.buffer).update_priority is ReplayBuffer.update_priority:
-                    member.buffer.update_priority(own, values, generation=UPDATE.get()[1])
-                else:
-                    member.buffer.update_priority(own, torch.from_numpy(values))
+    def update_slice_priority(self, batch: Any, error: Any, eta: float = 0.9) -> None:
+        """As ``ReplayBuffer``'s, in the members with priorities. Slices lie along the last dimension."""
+        if not self._backend.takes_priorities():
+            raise ValueError("update_slice_priority needs a member with a PrioritizedSliceSampler.")
+        eagerly(_mixed_updates.update_slice_priority, self._members, batch, error, eta)
 
-    @staticmethod
-    def _generations(generation: Any, shape: tuple[int, ...]) -> np.ndarray:
-        generation = as_array("generation", generation)
-        if generation.size != np.prod(shape):
-            raise ValueError(
-                f"Got generations of shape {list(generation.shape)} for rows of shape {list(shape)}."
-            )
-        return generation.reshape(shape)
+    def update_if_present(
+        self,
+        *,
+        index: Any,
+        generation: Any,
+        patch: Any,
+        version_key: Key | None = None,
+        version: Any = None,
+        require_newer: bool = False,
+    ) -> ConditionalUpdateResult:
+        """As ``ReplayBuffer``'s, with the whole of a batch's ``index``."""
+        rule = {"version_key": version_key, "require_newer": require_newer}
+        return eagerly(
+            _mixed_updates.update_if_present, self._members, index, generation, patch, version, rule
+        )
 
     def _state(self) -> dict[str, Any]:
         self._drawer.discard(redraw=True)

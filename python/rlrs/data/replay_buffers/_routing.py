@@ -11,8 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from rlrs._tensordict import entries
-from rlrs.data.replay_buffers._indexing import as_key, as_numbers
-from rlrs.data.replay_buffers._member import Member
+from rlrs.data.replay_buffers._indexing import KeyPath, as_key, as_numbers, is_batch, leaves_of
 
 
 def lookup(batch: Any, path: tuple[str, ...]) -> Any:
@@ -38,7 +37,7 @@ def as_array(name: str, values: Any, kinds: str = "iu") -> np.ndarray:
 class Routes:
     """Whose each row of a batch is. Iterating gives each member that has some, and their flat positions."""
 
-    def __init__(self, members: Sequence[Member], ids: np.ndarray, name: str = "buffer_ids") -> None:
+    def __init__(self, members: Sequence[Any], ids: np.ndarray, name: str = "buffer_ids") -> None:
         self.shape, self.ids = ids.shape, ids.ravel().astype(np.int64, copy=False)
         order = self.ids.argsort(kind="stable")
         ordered = self.ids[order]
@@ -54,7 +53,7 @@ class Routes:
             if start < end
         ]
 
-    def __iter__(self) -> Iterator[tuple[Member, np.ndarray]]:
+    def __iter__(self) -> Iterator[tuple[Any, np.ndarray]]:
         return iter(self._routes)
 
     def flat(self, name: str, values: Any) -> Any:
@@ -73,21 +72,29 @@ class Routes:
         array = as_array(name, values, kinds)
         return np.full(self.ids.size, array.ravel()[0]) if array.size == 1 else self.flat(name, array)
 
-    def patch(self, patch: Any) -> dict[Any, Any]:
-        """The leaves of a TensorDict or of dicts, each ``flat``."""
-        if not isinstance(patch, (TensorDictBase, Mapping)):
-            raise TypeError(
-                f"patch must be a TensorDict or a dict of tensors, but got {type(patch).__name__}."
+    def patch(self, patch: Any) -> dict[KeyPath, Any]:
+        """The entries of a TensorDict or of dicts, each ``flat``, or a list with an item for each row."""
+        if not (isinstance(patch, Mapping) or is_batch(patch)):
+            raise TypeError(f"patch must map keys to their new values, but got {type(patch).__name__}.")
+        return {path: self._for_rows(repr(as_key(path)), value) for path, value in leaves_of(patch)}
+
+    def _for_rows(self, name: str, value: Any) -> Any:
+        if getattr(value, "is_nested", False):
+            value = list(value.unbind())
+        if isinstance(value, (torch.Tensor, np.ndarray)):
+            return self.flat(name, value)
+        items = [value]
+        if self.shape and isinstance(value, list):
+            items = value
+            for dim, size in enumerate(self.shape[1:], 1):  # The lists may be nested as the batch is.
+                are_lines = all(isinstance(line, list) and len(line) == size for line in items)
+                if are_lines and len(items) == math.prod(self.shape[:dim]):
+                    items = [item for line in items for item in line]
+        if len(items) != self.ids.size:
+            raise ValueError(
+                f"Got {len(items)} of {name} for rows of shape {list(self.shape)}. Nothing was changed."
             )
-        return {key: self.flat(repr(key), value) for key, value in _leaves(patch, ())}
-
-
-def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, (TensorDictBase, Mapping)):
-        for key, each in value.items():
-            yield from _leaves(each, (*path, key))
-    else:
-        yield as_key(path), value if hasattr(value, "shape") else torch.as_tensor(value)
+        return items
 
 
 def split_index(index: Any) -> tuple[np.ndarray, np.ndarray]:

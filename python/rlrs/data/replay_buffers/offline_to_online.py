@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from rlrs._arguments import positive
@@ -200,6 +201,14 @@ class OfflineToOnlineReplayBuffer(Mixture):
             options["timeout"] = timeout
         return self.online_buffer.extend(data, **options)
 
+    def stats(self) -> dict[str, Any]:
+        sizes = {"offline_size": len(self.offline_buffer), "online_size": len(self.online_buffer)}
+        return (
+            super().stats()
+            | sizes
+            | {"write_count": self.write_count, "offline_fraction": self.offline_fraction}
+        )
+
     def _written(self) -> list[Member]:
         return [self._members[_ONLINE]]
 
@@ -228,14 +237,15 @@ def prefill_replay_buffer(
     """
     source, chunk_size = _dataset("dataset", dataset), positive("chunk_size", chunk_size)
     target = rb.online_buffer if isinstance(rb, OfflineToOnlineReplayBuffer) else require_member("rb", rb)
-    used = len(source.storage)
-    oldest = source.write_count % used if used == source.storage.max_size else 0
-    count = used if n_samples is None else n_samples and min(positive("n_samples", n_samples), used)
-    is_random = count < used and backend_under(target).settings().links is None
-    order = torch.randperm(used)[:count].sort().values if is_random else torch.arange(count)
+    laps = backend_under(source).generations(np.arange(len(source.storage)))
+    order = torch.from_numpy(laps.argsort(kind="stable")[(laps < 0).sum() :])
+    count = len(order) if n_samples is None else n_samples and positive("n_samples", n_samples)
+    if count < len(order):
+        is_random = backend_under(target).settings().links is None
+        order = order[torch.randperm(len(order))[:count].sort().values] if is_random else order[:count]
     # They continue no episode of the caller's, and none of the caller's continues theirs.
     with writing_as(secrets.randbits(63) + 1):
-        for slots in ((order + oldest) % max(used, 1)).split(chunk_size) if count else ():
+        for slots in order.split(chunk_size) if len(order) else ():
             rows = source[slots]
             target.extend(
                 rows if target.storage.ndim == 1 else rows.reshape(*[1] * (target.storage.ndim - 1), -1)

@@ -223,8 +223,9 @@ def test_single_rows_beside_slices_get_the_end_flags_that_the_sampler_makes(left
     rb = ReplayBufferEnsemble(*own, sample_from_all=True)
     assert rb.wait_until_sampleable(12, timeout=0)
     after = rb.sample(12)["next"]
-    assert (after[0] == after[1]).all()
-    assert (after[0].exclude("truncated") == after[2].exclude("truncated")).all()
+    assert (after[0].exclude("terminated") == after[1].exclude("terminated")).all()
+    # A loss takes "done" for a "terminated" that is missing.
+    assert after["terminated"][1:, :, 0].tolist() == [[False] * 3 + [bool(left_out)]] * 2
     assert after["truncated"][2, :, 0].tolist() == [False] * 3 + [not left_out]
 
 

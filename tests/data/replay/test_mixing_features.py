@@ -1,5 +1,7 @@
 """The other features, through an ensemble or an offline-to-online buffer."""
 
+import contextlib
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -11,9 +13,11 @@ from rlrs.data import (
     LazyMemmapStorage,
     LazyTensorStorage,
     ListStorage,
+    NothingToSampleError,
     OfflineToOnlineReplayBuffer,
     PrioritizedSliceSampler,
     PromptGroupSampler,
+    QueueSampler,
     ReplayBufferEnsemble,
     SliceSampler,
     StalenessAwareSampler,
@@ -21,7 +25,7 @@ from rlrs.data import (
     TensorDictReplayBuffer,
     TensorDictRoundRobinWriter,
 )
-from tests.data.replay.rows import buffer, episode, numbered, prioritized
+from tests.data.replay.rows import Child, buffer, episode, numbered, prioritized
 from tests.data.replay.test_mixing import HANDLED, IDS, _seeded, holding, members, stepping  # noqa: F401
 
 
@@ -102,9 +106,9 @@ def test_text_and_rows_of_other_lengths_are_written_back():
 
     rb = ReplayBufferEnsemble(varied(1), varied(2), sample_from_all=True)
     batch = rb.sample(2)
-    patch = {"text": [["a"], ["b"]], "tokens": [torch.ones(3), torch.ones(4)]}
+    patch = {"text": [["a"], ["b"]], "tokens": [torch.ones(1), torch.ones(2)]}
     rb.update_if_present(index=batch["index"], generation=batch["index_generation"], patch=patch)
-    assert [(rb[at, 0]["text"], len(rb[at, 0]["tokens"])) for at in (0, 1)] == [("a", 3), ("b", 4)]
+    assert [(rb[at, 0]["text"], rb[at, 0]["tokens"].sum()) for at in (0, 1)] == [("a", 1), ("b", 2)]
 
 
 def by_slices(name, **options):
@@ -228,3 +232,54 @@ def test_routed_rows_that_a_ranking_writer_leaves_out_have_no_slot():
     assert (where["index"][0], where["index_generation"][0]) == (-1, -1)
     assert set(rb.sample(400)["x"].flatten().tolist()) <= {2, 4, 5, 9}
     assert rb.keys() == ["x", ("next", "y")]
+
+
+@pytest.mark.parametrize("options", [{"sample_from_all": True}, {"p": "sampleable", "num_buffer_sampled": 3}])
+def test_queues_that_other_processes_write_give_each_row_once_and_in_order(options):
+    def write(number):
+        for start in range(1000 * number, 1000 * number + 180, 3):
+            rb[number].extend(numbered(start, start + 3), timeout=60)
+
+    rb = ReplayBufferEnsemble(*(buffer(9, sampler=QueueSampler()) for _ in "ab"), **options)
+    writers, lines = [Child(write, number) for number in (0, 1)], rb.sampler.num_buffer_sampled
+    seen = torch.cat([rb.sample(4 * lines, wait=True, timeout=60)["x"].flatten() for _ in range(90 // lines)])
+    for number, writer in enumerate(writers):
+        writer.result()
+        assert seen[seen // 1000 == number].tolist() == list(range(1000 * number, 1000 * number + 180))
+
+
+def test_a_queue_of_groups_beside_demonstrations_loses_no_group_to_a_short_batch():
+    def rows(start, stop):
+        return numbered(start, stop, group=torch.arange(start, stop) // 2)
+
+    (shown := buffer()).extend(rows(100, 110))
+    queue = buffer(sampler=QueueSampler(group_key="group", group_size=2))
+    rb = OfflineToOnlineReplayBuffer(shown, online_buffer=queue, batch_size=8)
+    assert (rb.sample()[IDS] == 0).all()
+    rb.extend(rows(0, 8)[[0, 1, 2, 4]])  # Four rows, but one whole group.
+    with pytest.raises(NothingToSampleError, match="online buffer"):
+        rb.sample()
+    assert not rb.can_sample()
+    rb.extend(rows(3, 4))
+    assert rb.sample()["x"][4:].tolist() == [0, 1, 2, 3]
+    with pytest.raises(TimeoutError):
+        rb.sample(wait=True, timeout=0.01)
+
+
+def test_rows_that_are_used_up_come_so_often_and_no_more():
+    used = holding(prioritized(consume_after_n_samples=2), 1)
+    rb = ReplayBufferEnsemble(holding(buffer(), 0), used, sample_from_all=True, batch_size=2)
+    seen = [int(rb.sample()["x"][1]) for _ in range(20)]
+    assert sorted(seen) == sorted([*range(100, 110)] * 2)
+    assert not rb.can_sample()
+
+
+def test_a_slow_queue_keeps_its_share_of_the_lines():
+    queue = buffer(sampler=QueueSampler())
+    rb, ids = ReplayBufferEnsemble(holding(buffer(), 0), queue, num_buffer_sampled=4), []
+    for _ in range(400):
+        queue.extend(numbered(0, 1))
+        with contextlib.suppress(NothingToSampleError):
+            while True:
+                ids.append(rb.sample(4)[IDS])
+    assert torch.cat(ids).float().mean() == pytest.approx(0.5, abs=0.05)

@@ -186,6 +186,9 @@ class SamplerEnsemble(_Listed, MemberSampler):
         own = [sampler._terms() for sampler in self if isinstance(sampler, EngineSampler)]
         return self._p, self._count, self.sample_from_all, own
 
+    def has_fixed_odds(self) -> bool:
+        return self._p != "sampleable"
+
     def least(self, members: Sequence[Member]) -> int:
         return self.num_buffer_sampled * super().least(members)
 

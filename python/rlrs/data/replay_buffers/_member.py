@@ -54,9 +54,8 @@ class Member:
         gate, sampler, slices = gate_of(self.buffer), self.buffer.sampler, backend.options.slices
         self.waits = gate.limiter is not None
         options, is_own = backend.options, not is_native(sampler)
-        self._consumes = bool(getattr(options, "uses", None))
         #: A draw that is thrown away costs it nothing.
-        self.is_repeatable = not (is_own or self.waits or gate.cap or options.epochs or self._consumes)
+        self.is_repeatable = not (is_own or self.waits or gate.cap or options.epochs or options.uses)
         #: Its slices are not short, or else padded.
         self.is_exact = slices is None or not slices.may_be_short or slices.pad or slices.batch_time
         #: Two draws give what one of both their sizes would.
@@ -79,7 +78,7 @@ class Member:
 
     def _is_short(self, size: int) -> bool:
         """Rows that are used up are not taken before there are enough."""
-        return bool(self._consumes) and self.options.slices is None and len(self.buffer) < size
+        return bool(self.options.uses) and self.options.slices is None and len(self.buffer) < size
 
     def keep(self, size: int, parts: list[Part]) -> None:
         if not self.is_repeatable and parts:
@@ -93,7 +92,7 @@ class Member:
 
     def _lacking(self, size: int, parts: list[Part]) -> int:
         """The end of an epoch or of a queue may cut a draw short, and then the next gives the rest."""
-        goes_on = not parts or ((self.options.epochs or self._consumes) and self._adds_up)
+        goes_on = not parts or ((self.options.epochs or self.options.uses) and self._adds_up)
         return max(size - sum(part.drawn for part in parts), 0) if goes_on else 0
 
     def draw(self, size: int) -> list[Part]:

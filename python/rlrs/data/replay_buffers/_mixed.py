@@ -52,6 +52,10 @@ class MemberSampler(Sampler):
         """A size that every member can draw."""
         return math.lcm(*[dataclasses.replace(each.options, batch_size=None).any_size() for each in members])
 
+    def has_fixed_odds(self) -> bool:
+        """Whether it chooses at random, with no regard to what the members hold."""
+        return False
+
     def _terms(self) -> Any:
         """What batches that were drawn ahead depend on."""
         return self.state_dict()
@@ -77,6 +81,8 @@ class MixedBackend:
 
     layout: Layout | None = None
     is_untouched = False
+    #: A choice of members that could not be drawn. Choosing again would favour those that are seldom short.
+    _unmet: tuple[int, dict[str, Any], list[tuple[int, int]]] | None = None
 
     def __init__(
         self,
@@ -145,9 +151,16 @@ class MixedBackend:
         if layout is not None and layout.kind == "jagged" and self._sampler.stacks:
             raise Unsupported("An ensemble's batch has two dimensions, so it cannot be jagged. Use 'padded'.")
         shares = self._sampler.shares(self.members, size, seed)
+        if self._unmet is not None and self._unmet[:2] == (size, self._sampler.state_dict()):
+            shares = self._unmet[2]
         turns = itertools.count()
         with holding(LENT_SEEDS, lambda: hash((seed, next(turns))) % 2**63):
-            blocks = self._draw_blocks(shares)
+            try:
+                blocks, self._unmet = self._draw_blocks(shares), None
+            except NothingToSampleError:
+                if self._sampler.has_fixed_odds() and not all(each.is_repeatable for each in self.members):
+                    self._unmet = size, self._sampler.state_dict(), shares
+                raise
         batch, info = self._join(blocks, len(shares), layout)
         if type(batch) is list and self.heterogeneous and info["index"].shape[1:] == (1,):
             batch = [line[0] for line in batch]  # A list that is as long as its index is cut up on delivery.

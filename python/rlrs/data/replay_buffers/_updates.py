@@ -52,6 +52,8 @@ def _nested(leaves: Iterable[tuple[KeyPath, Any]]) -> dict[str, Any]:
 
 
 def _numbers(values: Any) -> Any:
+    if is_batch(values):
+        raise TypeError("This index is an ensemble's. Give it to the ensemble that drew the batch.")
     return values if isinstance(values, torch.Tensor | np.ndarray) else torch.as_tensor(as_numbers(values))
 
 

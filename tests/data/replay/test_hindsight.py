@@ -364,6 +364,29 @@ def test_rows_that_are_chosen_by_their_entries_are_relabelled(sampler):
     assert [goal for *_, goal in pairs(rb.sample(4))] == [3, 3]
 
 
+def test_a_queue_gives_each_row_once_and_a_failed_reward_uses_none():
+    rb = buffer([5, 3], capacity=8, sampler=data.QueueSampler(), strategy="final", her_ratio=1)
+    rb.reward_fn = lambda steps: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        rb.sample(4)
+    rb.reward_fn = reward
+    assert pairs(rb.sample(4)) == [(0, t, 0, 4) for t in range(4)]
+    rb.extend(episode(2, 4))
+    lasts = [(0, 4, 0, 4), *((1, t, 1, 2) for t in range(3)), *((2, t, 2, 3) for t in range(4))]
+    assert pairs(rb.sample(8)) == lasts
+
+
+@pytest.mark.parametrize("settings", [{"consume_after_n_samples": 1}, {"sampler": data.ConsumingSampler}])
+def test_rows_that_are_consumed_get_goals_of_their_episodes(settings):
+    rb = buffer(capacity=12, strategy="episode", her_ratio=1, **settings)
+    for first in range(0, 20, 2):
+        for name in (first, first + 1):
+            rb.extend(episode(name, 4))
+        found = pairs(rb.sample(4)) + pairs(rb.sample(4))
+        assert sorted(pair[:2] for pair in found) == [(first + k, t) for k in range(2) for t in range(4)]
+        assert all(name == own for name, _, own, _ in found)
+
+
 def test_a_member_of_an_ensemble_relabels_its_own_rows():
     members = buffer([4], her_ratio=1), buffer([4], her_ratio=0)
     batch = data.ReplayBufferEnsemble(*members, sample_from_all=True).sample(20)
@@ -594,6 +617,8 @@ def test_parts_that_cannot_give_true_goals_are_refused():
         buffer(sampler=Slices(slice_len=2))
     with pytest.raises(NotImplementedError, match=r"rules out.*hindsight"):
         buffer(writer=data.TensorDictMaxValueWriter(rank_key="at"))
+    with pytest.raises(NotImplementedError, match="hindsight, where it has a group_key"):
+        buffer(sampler=data.QueueSampler(group_key="episode", group_size=4))
 
 
 def test_the_example_learns_with_hindsight_and_not_without():

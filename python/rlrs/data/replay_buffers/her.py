@@ -67,7 +67,7 @@ def _ratio(her_ratio: Any) -> float:
 def _rewards(reward_fn: Callable[[Any], Any], storage: Storage, steps: Any) -> Any:
     if type(steps := stack_lazily(steps)) is list:
         # Rows that make no one batch come as batches of one.
-        arrays = torch.Tensor, np.ndarray, np.generic
+        arrays: Any = torch.Tensor, np.ndarray, np.generic
         ones = (tree_map(lambda leaf: leaf[None] if isinstance(leaf, arrays) else leaf, row) for row in steps)
         return torch.cat([torch.as_tensor(_rewards(reward_fn, storage, one)).reshape(1, -1) for one in ones])
     with torch.no_grad():
@@ -171,11 +171,12 @@ class HERReplayBuffer(TensorDictReplayBuffer):
         super()._assemble(parts, moves)
 
     def _options(self) -> Options:
-        keys = (as_path(key) for key in (self.goal_key, self.achieved_goal_key, self.reward_key))
+        goal, achieved, reward = map(as_path, (self.goal_key, self.achieved_goal_key, self.reward_key))
         end_key = None if self._end_key == _DONE else as_path(self._end_key)
         # There is no storage yet while the parts are being agreed on, and nothing is drawn then.
-        rewards = functools.partial(_rewards, self.reward_fn, vars(self).get("_storage"))
-        hindsight = Hindsight(self.her_ratio, self.strategy.value, *keys, end_key, rewards)
+        storage: Any = vars(self).get("_storage")
+        rewards = functools.partial(_rewards, self.reward_fn, storage)
+        hindsight = Hindsight(self.her_ratio, self.strategy.value, goal, achieved, reward, end_key, rewards)
         return dataclasses.replace(super()._options(), hindsight=hindsight)
 
     def _arguments(self) -> dict[str, Any]:

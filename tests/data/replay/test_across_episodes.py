@@ -158,6 +158,18 @@ def test_episodes_that_take_turns_under_no_name_are_refused():
     assert len(rb) == 6
 
 
+@pytest.mark.parametrize("method", ["add", "extend"])
+def test_steps_of_environments_that_take_turns_without_ids_are_refused(method):
+    def write(t):
+        steps = torch.cat([episode(name, t, t + 1) for name in (1, 2, 3)])
+        return rb.extend(steps) if method == "extend" else list(map(rb.add, steps))
+
+    rb = across()
+    write(0)
+    with pytest.raises(ValueError, match="goes on after the rows of another"):
+        write(1)
+
+
 @pytest.mark.parametrize("ending", ["done", "id", "is_first", "end_episode"])
 def test_one_step_at_a_time_into_a_plain_buffer(ending):
     sampler = SliceSampler(slice_len=9, across_episodes=True, init_key="is_first")

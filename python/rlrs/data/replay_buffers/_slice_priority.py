@@ -48,8 +48,8 @@ def _bounds(batch: Any, slices: Slicing, shape: tuple[int, ...], may_be_short: b
                 f"These slices may be short, and the batch has no {key or 'truncated_key'} to show where "
                 f"they end. Use pad_output=True. {_UNCHANGED}"
             )
-        ends = ends.reshape(rows, -1).all(1)
-        return np.append(np.flatnonzero(np.append(True, ends[:-1])), rows)
+        is_last = ends.reshape(rows, -1)[:-1, 0]
+        return np.append(np.flatnonzero(np.append(True, is_last)), rows)
     if rows % (given := slices.slice_len or slices.num_slices or 1):
         raise ValueError(f"The batch has {rows} steps, which are not whole slices. {_UNCHANGED}")
     return np.arange(0, rows + 1, slices.slice_len or rows // given)

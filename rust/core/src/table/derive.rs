@@ -41,8 +41,10 @@ impl<'a> Ring<'a> {
             );
         } else if self.layout.next != 0 {
             return Ok(self);
-        } else if settings.ranking.is_some() {
-            refuse!("A table that keeps its best rows has lost their order, so they cannot be linked.");
+        } else if self.reuses_slots() {
+            refuse!(
+                "A table that ranks or consumes its rows has lost their order, so they cannot be linked."
+            );
         }
         let overlay = self.table.overlays.get().by(keys, self.capacity as usize)?;
         let progress = &mut *lock(&overlay.progress);

@@ -91,16 +91,27 @@ impl Trust {
     }
 }
 
-/// The ids, by source, that unnamed streams have left without an end flag. One that comes back shows that what
-/// was taken for one environment is several.
+/// What unnamed streams have left without an end flag, by source: ids, and the hashes of `next` observations. One
+/// that comes back shows that what was taken for one environment is several.
 #[derive(Default)]
-pub(super) struct LeftIds(HashSet<(u64, i64)>);
+pub(super) struct Leftovers(HashSet<(u64, i64)>);
 
-impl LeftIds {
+impl Leftovers {
     const MOST: usize = 1 << 16;
 
     pub fn add(&mut self, source: u64, id: Option<i64>) {
         self.0.extend(id.map(|id| (source, id)));
+    }
+
+    /// Notes that `row` does not start from the row before it, and refuses one that starts from an earlier row.
+    pub fn note_break(&mut self, older: &Self, source: u64, before: &Fingerprint, row: Row) -> Result<()> {
+        for (name, [own, _], _) in row.values() {
+            let hash = Some((name ^ xxh3_64(own)) as i64);
+            older.check(source, hash).and_then(|()| self.check(source, hash))?;
+        }
+        let unlikely = before.0.iter().filter(|pair| pair.2 == Evidence::SurelyFollows);
+        self.0.extend(unlikely.map(|&(name, next, _)| (source, (name ^ next) as i64)));
+        Ok(())
     }
 
     pub fn extend(&mut self, more: Self) {

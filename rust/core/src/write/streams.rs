@@ -7,13 +7,14 @@ use std::ops::RangeInclusive;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::continuity::{Fingerprint, LeftIds, Row, Trust, unsaid};
+use super::continuity::{Fingerprint, Leftovers, Row, Trust, unsaid};
 use super::staged::Staged;
 use crate::error::{Result, refuse};
 use crate::row::skeleton::{Leaf, Skeleton};
 use crate::row::{Flat, Number};
 use crate::table::Episodes;
 use crate::table::arena::Blob;
+use crate::table::inference::Evidence;
 use crate::table::links::{Before, Next};
 use crate::table::ring::{Ring, Ticket};
 use crate::table::schema::Layout;
@@ -87,7 +88,7 @@ pub(super) struct Streams {
     sources: HashSet<u64>,
     /// Some tail has had an id, in a stream that the user did not name.
     has_unnamed_ids: bool,
-    left: LeftIds,
+    left: Leftovers,
 }
 
 #[derive(Clone, Copy)]
@@ -122,7 +123,7 @@ pub(super) struct Plan {
     cut: Vec<Ticket>,
     /// Whether episodes are linked to each other, and what that adds to `Streams::left`.
     across: bool,
-    left: LeftIds,
+    left: Leftovers,
 }
 
 /// The bytes of each value stored once, in one row: its own, or its `next` ones.
@@ -161,7 +162,7 @@ impl Streams {
             fingerprints: HashMap::new(),
             cut: Vec::new(),
             across: keys.across,
-            left: LeftIds::default(),
+            left: Leftovers::default(),
         };
         // A stream that the caller names is taken at its word.
         let watches = origin.streams.is_none();
@@ -229,7 +230,11 @@ impl Streams {
                         let theirs = (step.place.0 != number)
                             .then(|| Skeleton::cached(&other.skeleton))
                             .transpose()?;
-                        let evidence = Row(theirs.as_ref().unwrap_or(&skeleton), other, at).compare(this);
+                        let last = Row(theirs.as_ref().unwrap_or(&skeleton), other, at);
+                        let evidence = last.compare(this);
+                        if is_assumed && evidence == Some(Evidence::Differs) {
+                            plan.left.note_break(&self.left, origin.source, &Fingerprint::of(last), this)?;
+                        }
                         if is_certain {
                             self.trust.add(evidence);
                         } else if !self.trust.allows(evidence) {
@@ -250,6 +255,13 @@ impl Streams {
                         (previous, step.repeated) = (Previous::InBatch(before), repeats);
                     }
                 } else if let Some(tail) = self.tails.get(&stream) {
+                    if is_assumed
+                        && !starts
+                        && !tail.ends
+                        && tail.fingerprint.compare(this) == Some(Evidence::Differs)
+                    {
+                        plan.left.note_break(&self.left, origin.source, &tail.fingerprint, this)?;
+                    }
                     if is_after_gap(tail.clock) {
                         previous = after_gap;
                         plan.cut.extend(tail.ticket);

@@ -175,6 +175,17 @@ def test_a_replaced_row_changes_no_other():
     assert_whole(rb[:])
 
 
+@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
+def test_the_best_rows_keep_the_key_frames_of_rows_that_were_turned_away(storage):
+    rb = buffer(20, storage, compress=["pixels"], writer=data.TensorDictMaxValueWriter(rank_key="score"))
+    scores = torch.randperm(3200, generator=torch.Generator().manual_seed(0)).float()
+    for time, some in enumerate(scores.split(64)):
+        rb.extend(steps(np.arange(64), time).set("score", some))
+    assert sorted(rb["score"].tolist()) == list(range(3180, 3200))
+    assert_whole(rb[:].exclude("score"))
+    assert_whole(copy.deepcopy(rb)[:].exclude("score"))
+
+
 def test_a_value_that_is_stored_once_cannot_be_replaced():
     rb = interleave(buffer(compress=["pixels"], store_once=["pixels"]), range(20))
     rb[4] = rb[4].set("state", torch.ones(2))

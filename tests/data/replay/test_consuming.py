@@ -134,6 +134,7 @@ def test_each_slice_is_given_as_often_as_asked(by_priority):
     rb.extend(episode(0, 0, 10, 10))
     slices = Counter(tuple(each) for batch in rb for each in batch["t"].view(-1, 4).tolist())
     assert slices == {tuple(range(start, start + 4)): 2 for start in range(7)}
+    assert len(rb) == 0
 
 
 def test_group_and_staleness_samplers_consume():
@@ -192,6 +193,7 @@ def test_every_handle_and_every_copy_knows_the_uses(tmp_path):
         ({"consume_after_n_samples": 5000}, ValueError, "4095"),
         ({"sampler": ConsumingSampler(2)}, ValueError, "conflicts"),
         ({"prefetch": 2, "batch_size": 2}, ValueError, "prefetch"),
+        ({"sampler": data.SliceSampler(slice_len=2, span=True)}, ValueError, "left span"),
         ({"sampler": data.SamplerWithoutReplacement()}, ValueError, "without replacement"),
         ({"writer": data.TensorDictMaxValueWriter(rank_key="x")}, ValueError, "MaxValueWriter"),
     ],
@@ -204,8 +206,10 @@ def test_what_has_no_meaning_is_refused(arguments, error, message):
 def test_a_table_keeps_the_rule_of_its_first_write():
     plain, consuming = buffer(), buffer(sampler=ConsumingSampler())
     for rb, message in (plain, "before the first write"), (consuming, "consumed after 1"):
-        rb.extend(numbered(0, 3))
+        rb.extend(episode(0, 0, 3))
         with pytest.raises(ValueError, match=message):
             rb.set_sampler(ConsumingSampler(2))
-    with pytest.raises(ValueError, match="order of their writing"):
+    with pytest.raises(ValueError, match="before the first write"):
+        ConsumingSampler().sample(plain.storage, 1)
+    with pytest.raises(ValueError, match="order"):
         consuming.set_sampler(data.SliceSampler(slice_len=2))

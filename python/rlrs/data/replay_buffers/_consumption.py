@@ -67,6 +67,8 @@ def _clashes(found: Settings, rules: Consumption, use: Use) -> Iterator[str]:
         yield "prefetch: it would use up rows that nobody gets"
     if use.consumption and use.options.epochs:
         yield "a sampler without replacement, which has epochs of its own"
+    if use.consumption and use.options.slices and use.options.slices.span[0]:
+        yield "a left span, with which two slices start at one row. Use span=(False, True)"
     if rules.is_queue and found.max_bytes:
         yield "max_bytes, which would evict unread rows. Limit max_size instead"
     is_out_of_turn = rules.group_key is not None or (rules.reuses_slots and found.sealed)

@@ -22,6 +22,7 @@ const HIDDEN: Duration = Duration::from_millis(100);
 pub(super) fn make_way(walk: Walk, stock: Stock) -> Result<bool> {
     let is_plain = stock.rules.queue.is_some() && !stock.rules.reuses_slots;
     let Some(blocker) = is_plain.then(|| stock.blocker()).flatten() else { return Ok(false) };
+    stock.ring.table.require_writable()?;
     let (ring, steps) = (walk.ring, walk.steps.n_step.map_or(1, |(steps, _)| steps));
     let (mut patience, mut lost, mut is_changed) = (Patience::new(HIDDEN), Vec::new(), false);
     for ticket in (ring.window().start..=blocker).filter(|&ticket| stock.state(ticket) == State::Unread) {
@@ -94,16 +95,20 @@ impl Look<'_> {
     fn oldest_rows(&mut self, size: usize) -> Result<bool> {
         let (stock, window) = (self.stock, self.stock.ring.window());
         let backlog = &mut *lock(&stock.ring.table.consumer.get().backlog);
-        backlog.passed.retain(|&ticket| stock.state(ticket) != State::Spent);
-        backlog.next = backlog.next.max(window.start);
-        let (mut skipped, mut overtaken) = (Vec::new(), 0);
-        for place in 0.. {
-            while place == backlog.passed.len() && backlog.next < window.end && self.rows.len() < size {
-                backlog.passed.extend(Some(backlog.next).filter(|&next| stock.state(next) != State::Spent));
-                backlog.next += 1;
-            }
-            let Some(&ticket) = backlog.passed.get(place).filter(|_| self.rows.len() < size) else { break };
-            let row = (stock.state(ticket) == State::Unread).then(|| self.usable(ticket)).flatten();
+        // If this look fails, the next starts again from the window's first ticket.
+        let (earlier, next) = (std::mem::take(&mut backlog.passed), std::mem::take(&mut backlog.next));
+        let (mut earlier, mut later) = (earlier.into_iter(), next.max(window.start)..window.end);
+        let (mut passed, mut skipped, mut overtaken) =
+            (Vec::with_capacity(self.rows.capacity()), Vec::new(), 0);
+        while self.rows.len() < size
+            && let Some(ticket) = earlier.next().or_else(|| later.next())
+        {
+            let row = match stock.state(ticket) {
+                State::Spent => continue,
+                State::Coming => None,
+                State::Unread => self.usable(ticket),
+            };
+            passed.push(ticket);
             match (row, row.map_or(Ok(None), |row| self.is_stale(row))?) {
                 (_, Some(true)) => self.stale.push(ticket),
                 (Some(row), Some(false)) => {
@@ -113,6 +118,8 @@ impl Look<'_> {
                 _ => skipped.push(ticket),
             }
         }
+        passed.extend(earlier);
+        (backlog.passed, backlog.next) = (passed, later.start);
         let has_come = |&ticket: &u64| stock.state(ticket) == State::Unread && self.usable(ticket).is_some();
         Ok(!skipped[..overtaken].iter().any(has_come))
     }
@@ -204,6 +211,13 @@ fn choose(ring: Ring, recipe: &Recipe, size: usize, whole: bool) -> Result<Vec<P
 /// Refuses a sampler that would leave rows in a queue for ever, or take its groups apart.
 #[inline]
 pub(super) fn require_fit(ring: Ring, recipe: &Recipe) -> Result<()> {
+    if ring.layout.uses == 0 {
+        return Ok(());
+    } else if recipe.slices.is_some() && recipe.steps.reach.span[0] > 0 {
+        refuse!(
+            "This table consumes its rows, so its slices cannot have a left span: two would start at one row."
+        );
+    }
     let queue = ring.body.schema.settings.consumption.as_ref().and_then(|rules| rules.queue.as_ref());
     if queue
         .is_some_and(|queue| recipe.slices.is_some() || (queue.groups.is_some() && recipe.queue.is_none()))

@@ -1,13 +1,12 @@
 //! Making a decision: using up rows, or putting them into a queue, all or none. `uses` has the protocol.
 
-use std::collections::HashMap;
 use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::time::Duration;
 
 use super::file::Table;
 use super::patience::Patience;
-use super::ring::{Pick, Ring, Ticket};
+use super::ring::Ticket;
 use super::stamp::Holder;
 use super::stock::Stock;
 use super::uses::{Change, Decision, Mark, Outcome, Uses};
@@ -108,22 +107,6 @@ impl Stock<'_> {
             count.fetch_add(tickets.len() as u64, Relaxed);
         }
         Ok(is_done)
-    }
-}
-
-impl Ring<'_> {
-    /// The claim of a batch of `rows`. Each unit uses the row in the slot that was `chosen` for it.
-    #[inline]
-    pub fn claim_units(&self, chosen: &[u32], rows: &[Pick]) -> Claim {
-        if self.layout.uses == 0 {
-            return Claim::default();
-        } else if chosen.iter().map(|&slot| slot as usize).eq(rows.iter().map(|row| row.slot)) {
-            return Claim(rows.iter().map(|row| row.ticket.0).collect());
-        }
-        let tickets: HashMap<usize, Ticket> = rows.iter().map(|row| (row.slot, row.ticket)).collect();
-        let ticket =
-            |slot: usize| tickets.get(&slot).map_or_else(|| self.ticket(slot).load(Relaxed), |own| own.0);
-        Claim(chosen.iter().map(|&slot| ticket(slot as usize)).collect())
     }
 }
 

@@ -68,12 +68,8 @@ impl<'a> Reuse<'a> {
         let (window, mut end, mut opened) = (ring.window(), 0, 0);
         held.clear();
         for &Taken { slot, seen, held: stamp } in taken {
-            let first =
-                window.start + (slot as u64 + ring.capacity - window.start % ring.capacity) % ring.capacity;
-            let known = first..window.end.max(header.highest.get());
-            let last = Some(ring.ticket(slot).load(Relaxed)).filter(|last| {
-                !seen.is_empty() && known.contains(last) && ring.slot_of(Ticket(*last)) == slot
-            });
+            let (first, last) =
+                (ring.ticket_in_lap(slot, window.start), ring.last_ticket(slot, seen, window.start));
             (end, opened) = (end.max(first + 1), opened + u64::from(first >= window.end));
             held.push(Pick { slot, ticket: Ticket(last.map_or(first, |last| last + ring.capacity)), stamp });
         }

@@ -8,11 +8,11 @@ import operator
 from typing import Any
 
 from rlrs._arguments import positive
-from rlrs.data.replay_buffers._backend import Consumption, Options, Queueing
+from rlrs.data.replay_buffers._backend import Backend, Consumption, Options, Queueing
 from rlrs.data.replay_buffers._consumption import check_uses
 from rlrs.data.replay_buffers._engine import Cutoff
 from rlrs.data.replay_buffers._indexing import Key, as_key, as_path
-from rlrs.data.replay_buffers._storage import backend_of
+from rlrs.data.replay_buffers._storage import Storage, backend_of
 from rlrs.data.replay_buffers.samplers._base import EngineSampler
 
 
@@ -25,6 +25,14 @@ def _whole(name: str, value: Any) -> int:
 
 
 class _Consuming(EngineSampler):
+    def _backend(self, storage: Storage) -> Backend:
+        if backend_of(storage).settings().consumption is None:
+            raise ValueError(
+                f"A {type(self).__name__} needs a storage that counts its rows' uses. Give both to a buffer "
+                "before the first write."
+            )
+        return super()._backend(storage)
+
     @property
     def ran_out(self) -> bool:
         """Whether every row that has been written is used up."""

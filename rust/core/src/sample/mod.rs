@@ -1,5 +1,6 @@
 //! Sampling: a request says how rows are chosen and what is made of them.
 
+mod claim;
 mod collate;
 mod consume;
 mod default_priority;

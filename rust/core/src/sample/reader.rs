@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::claim;
 use super::collate::Collator;
 use super::gather::Gather;
 use super::ragged::Ragged;
@@ -265,6 +266,7 @@ impl<'a, 'out> Reader<'a, 'out> {
             weight = Some(Array::collect(DType::F32, &shape, weights)?);
         }
         let index = Array::integers(&shape, self.rows.iter().map(|row| row.slot as u64))?;
+        let claim = claim::of(ring, recipe, &self.chosen, &self.rows, &self.lengths);
         Ok(Some(Batch {
             value,
             masks,
@@ -274,7 +276,7 @@ impl<'a, 'out> Reader<'a, 'out> {
             staleness: None,
             lengths: std::mem::take(&mut self.lengths),
             relabelled,
-            claim: ring.claim_units(&self.chosen, &self.rows),
+            claim: claim,
         }))
     }
 }

@@ -221,7 +221,9 @@ def test_each_line_has_whole_groups_and_prefetch_follows_a_members_version():
     rb = ReplayBufferEnsemble(fresh, batch_size=30, prefetch=2)
     assert rb.sample()["x"].min() == 7
     fresh.sampler.consumer_version = 11
-    assert rb.sample()["x"].min() == 9
+    assert rb.sample()["staleness"].unique().tolist() == [2]
+    plain = holding(buffer(), 1, policy_version=torch.arange(10))
+    assert ReplayBufferEnsemble(fresh, plain, sample_from_all=True).sample(2)["x"][0] == 9
 
 
 def test_routed_rows_that_a_ranking_writer_leaves_out_have_no_slot():

@@ -107,6 +107,7 @@ class MixedBackend:
         self._masks = {each.mask_key for each in padded if each.mask_key}
         self._cuts = {each.slices.truncated_key for each in own if each.slices and each.slices.truncated_key}
         self._optional = _BOOKKEEPING | {each.priority_key for each in own if each.priority_key}
+        self._optional |= {("staleness",) for each in own if each.selector}
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -40,7 +40,7 @@ def test_slices_of_rows_that_were_written_without_links(race):
 
 def test_slice_priorities(race):
     sampler = lambda data: data.PrioritizedSliceSampler(COUNT, 0.9, 0.6, slice_len=80)  # noqa: E731
-    ours, theirs = (filled(name, episodes(), sampler=sampler) for name in LIBRARIES)
+    ours, theirs = (filled(name, episodes(), sampler=sampler, batch_size=None) for name in LIBRARIES)
     batch, error = ours.sample(64 * 80), torch.rand(64, 40)
 
     def by_hand():

@@ -3,6 +3,7 @@
 //! Each job is first run unharmed, to list the points that it passes. Then it is run again on a new table for
 //! each point and each blow, and the parent checks the table's promises.
 
+mod changes;
 mod promises;
 mod queues;
 mod resets;
@@ -25,6 +26,8 @@ use victim::{CHANGED, DONE, Job, Strike, Victim};
 /// The features that bring their own tables and checks.
 const SCENARIOS: &[Scenario] = &[
     // One on each line.
+    changes::PATCH,
+    changes::RANKED,
     queues::SCENARIO,
     queues::LAPPED,
     resets::SCENARIO,

@@ -76,7 +76,7 @@ impl Kind {
     }
 
     /// The bytes at each of `PATHS`. A rewrite changes the version, which the id's leaf and the body show.
-    fn leaves(self, id: u64, version: u64) -> [Vec<u8>; 5] {
+    pub fn leaves(self, id: u64, version: u64) -> [Vec<u8>; 5] {
         let body = if self == Self::Heterogeneous { 250 + id % 5 * 250 + 40 * version } else { 70 };
         let frame = |seed| match self {
             Self::Compressed => scene(seed),

@@ -1,5 +1,7 @@
 """Hindsight beside TorchRL and Stable-Baselines3, on rows like those of the Fetch tasks."""
 
+import functools
+
 import gymnasium
 import numpy as np
 import pytest
@@ -66,8 +68,9 @@ def filled_sb3(rows):
 )
 def test_hindsight(race, length, targets):
     rows = episodes(length)
-    contestants, sb3 = {name: filled(data, rows).sample for name, data in LIBRARIES.items()}, filled_sb3(rows)
-    contestants["sb3"] = lambda: sb3.sample(BATCH)
+    contestants = {name: filled(data, rows).sample for name, data in LIBRARIES.items()}
+    if length < ROWS:  # Stable-Baselines3 cannot sample an episode that fills its buffer.
+        contestants["sb3"] = functools.partial(filled_sb3(rows).sample, BATCH)
     race(f"hindsight, {BATCH} of {ROWS:,} rows, episodes of {length:,} steps", contestants, targets)
 
 

@@ -18,7 +18,8 @@ import numpy as np
 import pytest
 
 from rlrs.data import LazyTensorStorage, ListStorage, ReplayBuffer
-from tests.data.replay.campaign import COUNTERS, KINDS, Campaign, write
+from tests.data.replay.campaign import Campaign, write
+from tests.data.replay.combinations import SAMPLERS, combinations
 from tests.data.replay.damage import (
     BOOT,
     fill,
@@ -30,7 +31,11 @@ from tests.data.replay.damage import (
     replace,
     small_table,
 )
+from tests.data.replay.kinds import KINDS
 from tests.data.replay.rows import FORK, Child, buffer, in_child, numbered
+from tests.data.replay.strikes import COUNTERS
+from tests.data.replay.test_campaigns import CAMPAIGNS, CHANGES, POWER_LOSSES
+from tests.data.replay.test_model import check_against_the_model, check_refusals
 
 SCALE = float(os.environ.get("RLRS_STRESS_SCALE", "1"))
 
@@ -46,13 +51,30 @@ def tally(request, capsys):
 @pytest.mark.parametrize("place", ["memory", "directory"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_kills_and_stops(kind, place, tmp_path, tally):
-    """Six tables, so 10,200 strikes in all."""
+    """1,700 strikes on each table."""
     on_disk = {"directory": tmp_path / "table", "saves": tmp_path / "saved"} if place == "directory" else {}
     rows = 10**7 if (kind, place) == ("fixed", "memory") else 0
     kills, stops, rows, aimed = (math.ceil(SCALE * count) for count in (500, 1200, rows, 50))
     tally.update(Campaign(kind, 128, seed=1, **on_disk).run(kills, stops, rows, aimed))
     assert tally["audited"] > 10 * (tally["kills"] + tally["stops"])
     assert tally["kills that met a held slot"] > 0
+
+
+@pytest.mark.parametrize("place", ["memory", "directory"])
+@pytest.mark.parametrize("name", CAMPAIGNS)
+def test_kills_and_stops_of_each_feature(name, place, tmp_path, tally):
+    on_disk = {"directory": tmp_path / "table", "saves": tmp_path / "saved"} if place == "directory" else {}
+    kills, stops, aimed = (math.ceil(SCALE * count) for count in (200, 300, 30))
+    tally.update(CAMPAIGNS[name](128, seed=1, **on_disk).run(kills, stops, aimed=aimed))
+    assert tally["audited"] > 10 * (tally["kills"] + tally["stops"])
+    assert tally["kills that met a held slot"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*(with replacement|staleness is negative)")
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_combinations_against_the_model(sampler):
+    check_refusals(combinations(sampler))
+    check_against_the_model(sampler, examples=math.ceil(SCALE * 1000))
 
 
 def test_64_writers(tally):
@@ -148,6 +170,21 @@ def test_every_byte_in_use_changed_and_the_file_cut(kind, tmp_path, tally):
 def test_power_losses(kind, tmp_path, tally):
     for seed in range(100):
         lose_power(kind, tmp_path / "table", random.Random(seed))
+        shutil.rmtree(tmp_path / "table")
+        tally["power losses"] += 1
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_every_byte_of_each_feature_changed(name, tmp_path, tally):
+    (make, flip), chance = CHANGES[name], random.Random(1)
+    table = make(tmp_path)
+    tally.update(flip(table, offset, chance) for offset in table.offsets)
+
+
+@pytest.mark.parametrize("name", POWER_LOSSES)
+def test_power_losses_of_each_feature(name, tmp_path, tally):
+    for seed in range(100):
+        POWER_LOSSES[name](tmp_path / "table", random.Random(seed))
         shutil.rmtree(tmp_path / "table")
         tally["power losses"] += 1
 

@@ -14,8 +14,10 @@ import numpy as np
 import pytest
 
 from rlrs.data import LazyTensorStorage, ReplayBuffer
-from tests.data.replay.campaign import KINDS, SEATS, Campaign
+from tests.data.replay.campaign import Campaign
+from tests.data.replay.kinds import KINDS
 from tests.data.replay.rows import FORK, Child, buffer, in_child, numbered, prioritized
+from tests.data.replay.strikes import SEATS
 
 
 def write_three(rb):

@@ -11,6 +11,7 @@ from rlrs.data import NothingToSampleError
 from tests.data.replay.kinds import KINDS, STRIDE, Heterogeneous  # noqa: F401
 from tests.data.replay.strikes import (
     ACKNOWLEDGED,
+    COUNTERS,  # noqa: F401
     LOGGED,
     MARKS,
     SAMPLED,

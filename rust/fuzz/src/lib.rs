@@ -25,7 +25,8 @@ const SETTINGS: [&str; 5] = [
 fn recipes() -> [Recipe; 5] {
     let (truncated_key, init_key) = (Some(Path::of(&["next", "truncated"])), Some(Path::of(&["o"])));
     let slices = Some(Slicing { slice_len: Some(2), truncated_key, init_key, ..Slicing::default() });
-    let steps = Steps { n_step: Some((2, 0.5)), frame_stack: vec![(Path::of(&["o"]), 2)].into() };
+    let steps =
+        Steps { n_step: Some((2, 0.5)), frame_stack: vec![(Path::of(&["o"]), 2)].into(), ..Steps::default() };
     [
         Recipe::default(),
         Recipe { order: Order::Prioritized, ..Recipe::default() },

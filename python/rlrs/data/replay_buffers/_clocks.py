@@ -110,6 +110,6 @@ def streams_of(rows: Any, batch_dims: int) -> tuple[torch.Tensor, torch.Tensor] 
     for carrier in (_carrier(rows, key) for key in _CARRIERS):
         if carrier is not None and (note := _note(carrier)) and rows.ndim == batch_dims and carrier.numel():
             table, strides = note.table, carrier.stride()[:batch_dims]
-            found = table.as_strided((2, *rows.shape), (table.stride(0), *strides), carrier.storage_offset())
-            return found[0].flatten(), found[1].flatten()
+            placed = table.as_strided((2, *rows.shape), (table.stride(0), *strides), carrier.storage_offset())
+            return placed[0].flatten(), placed[1].flatten()
     return None

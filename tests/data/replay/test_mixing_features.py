@@ -285,3 +285,12 @@ def test_a_slow_queue_keeps_its_share_of_the_lines():
             while True:
                 ids.append(rb.sample(4)[IDS])
     assert torch.cat(ids).float().mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_routed_write_waits_for_every_member_before_it_writes_to_one():
+    members = [TensorDictReplayBuffer(storage=LazyTensorStorage(2), sampler=QueueSampler()) for _ in range(2)]
+    rb = ReplayBufferEnsemble(*members, routing_key="to")
+    rb.extend(numbered(0, 3, to=torch.tensor([0, 1, 1])))
+    with pytest.raises(TimeoutError, match="Nothing was written"):
+        rb.extend(numbered(3, 5, to=torch.tensor([0, 1])), timeout=0.01)
+    assert [len(member) for member in members] == [1, 2]

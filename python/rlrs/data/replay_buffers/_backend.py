@@ -327,6 +327,10 @@ class Backend(Protocol):
     def write(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
         """Stores new rows, and returns their slots: one number if ``batch_dims`` is zero."""
 
+    def has_room(self, rows: int) -> bool:
+        """False while a queue could not take so many."""
+        return True
+
     def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int, generation: Any = None) -> None:
         """Changes stored rows, which keep their generation, priority and links, unless they have gone."""
 

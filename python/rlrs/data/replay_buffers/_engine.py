@@ -162,6 +162,9 @@ class EngineBackend(Backend):
         self._crosses = is_across if settings.sealed else None
         return is_across
 
+    def has_room(self, rows: int) -> bool:
+        return self.table.has_room(rows)
+
     def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int, generation: Any = None) -> None:
         try:
             return self.port.rewrite(slots, rows, batch_dims, generation)

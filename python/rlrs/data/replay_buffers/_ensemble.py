@@ -16,6 +16,7 @@ from rlrs.data.replay_buffers._buffer import ReplayBuffer
 from rlrs.data.replay_buffers._context import eagerly
 from rlrs.data.replay_buffers._ensemble_parts import SamplerEnsemble, StorageEnsemble, WriterEnsemble, choose
 from rlrs.data.replay_buffers._indexing import Key, as_key
+from rlrs.data.replay_buffers._limits import wait_until
 from rlrs.data.replay_buffers._mixture import Mixture, require_member
 from rlrs.data.replay_buffers._routing import Routes, as_array
 from rlrs.data.replay_buffers._transforms import Transform
@@ -212,12 +213,13 @@ class ReplayBufferEnsemble(Mixture):
         }
         slots, written = np.zeros(routes.ids.size, np.int64), list[str]()
         data = data.reshape(-1) if self.routing_dim is None else data
+        if not wait_until(lambda: all(member.takes(len(rows)) for member, rows in routes), timeout):
+            raise TimeoutError(f"Not every member had room within {timeout} s. Nothing was written.")
         # A member that has fields can refuse the rows; one that has none would take its fields from them.
         for member, rows in sorted(routes, key=lambda route: not route[0].buffer.write_count):
             options: dict[str, Any] = {name: values[rows] for name, values in each_row.items()}
             options |= {} if update_priority is None else {"update_priority": update_priority}
-            # A timeout says that nothing was written, so that the caller may try again.
-            options |= {} if written or timeout is None else {"timeout": timeout}
+            options |= {} if timeout is None else {"timeout": timeout}
             if self.routing_dim is None:
                 own = data[torch.from_numpy(rows)]
             else:
@@ -226,12 +228,14 @@ class ReplayBufferEnsemble(Mixture):
                 own = own.reshape(*[1] * (ndim - 1), -1)
             try:
                 slots[rows] = np.ravel(member.buffer.extend(own, **options))
-            except ValueError as error:
-                if written:
-                    error.args = (
-                        f"In {member.name}: {error} But {', '.join(written)} had taken their rows.",
-                    )
-                raise
+            except (ValueError, TimeoutError) as error:
+                if not written:
+                    raise
+                # Callers try again after a `TimeoutError`, which would write those rows twice.
+                kind = RuntimeError if isinstance(error, TimeoutError) else ValueError
+                raise kind(
+                    f"In {member.name}: {error} But {', '.join(written)} had taken their rows."
+                ) from error
             written.append(member.name)
         where = TensorDict(
             buffer_ids=torch.tensor(routes.ids), index=torch.from_numpy(slots), batch_size=[len(slots)]

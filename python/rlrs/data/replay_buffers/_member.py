@@ -66,6 +66,12 @@ class Member:
     def takes_priorities(self) -> bool:
         return backend_under(self.buffer).takes_priorities()
 
+    def takes(self, rows: int) -> bool:
+        """Whether a write of so many rows would not have to wait now."""
+        backend = backend_under(self.buffer)
+        has_room = not self.options.uses or rows > backend.capacity or backend.has_room(rows)
+        return has_room and gate_of(self.buffer).may_write(backend)
+
     def pools(self) -> bool:
         """Whether one draw can stand for several smaller ones."""
         is_plain = not (self.buffer.transform.on_read or self.options.as_list)

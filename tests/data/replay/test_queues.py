@@ -238,6 +238,22 @@ def test_a_queue_that_was_written_without_links_gives_n_step_rows():
     assert other.sample(5)["next", "reward"][:, 0].tolist() == [2, 2, 2, 2, 1]
 
 
+def test_hindsight_and_a_rate_limiter_work_on_a_queue():
+    rb = data.HERReplayBuffer(
+        lambda batch: torch.zeros(len(batch), 1),
+        her_ratio=1.0,
+        strategy="final",
+        storage=data.LazyTensorStorage(10),
+        sampler=QueueSampler(),
+        rate_limiter=data.RateLimiter(1, slack=100),
+        batch_size=4,
+    )
+    rows = episode(0, 0, 6, 6)
+    rb.extend(rows.update({"achieved_goal": rows["obs"], "desired_goal": -torch.ones(6, 1)}))
+    given = torch.cat(list(rb))
+    assert (given["t"].tolist(), given["desired_goal"][:, 0].tolist()) == (list(range(6)), [5] * 6)
+
+
 def read_until(rb, ended):
     seen = []
     while True:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import operator
 from typing import Any
 
 from rlrs._arguments import positive
@@ -14,14 +13,7 @@ from rlrs.data.replay_buffers._engine import Cutoff
 from rlrs.data.replay_buffers._indexing import Key, as_key, as_path
 from rlrs.data.replay_buffers._storage import Storage, backend_of
 from rlrs.data.replay_buffers.samplers._base import EngineSampler
-
-
-def _whole(name: str, value: Any) -> int:
-    value = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
-    try:
-        return int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, but got {value!r}.") from None
+from rlrs.data.replay_buffers.samplers._selecting import _whole
 
 
 class _Consuming(EngineSampler):

@@ -8,17 +8,8 @@ import numpy as np
 import torch
 
 from rlrs.data import NothingToSampleError
-from tests.data.replay.kinds import KINDS, STRIDE, Heterogeneous  # noqa: F401
-from tests.data.replay.strikes import (
-    ACKNOWLEDGED,
-    COUNTERS,  # noqa: F401
-    LOGGED,
-    MARKS,
-    SAMPLED,
-    File,
-    Strikes,
-    turns,
-)
+from tests.data.replay.kinds import KINDS, STRIDE
+from tests.data.replay.strikes import ACKNOWLEDGED, LOGGED, MARKS, SAMPLED, File, Strikes, turns
 
 
 def write(kind, rb, counters, name):

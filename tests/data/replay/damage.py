@@ -11,7 +11,7 @@ import numpy as np
 import rlrs
 from rlrs._core import Table
 from rlrs.data import DamagedTableError, NothingToSampleError
-from tests.data.replay.campaign import Heterogeneous
+from tests.data.replay.kinds import Heterogeneous
 
 BOOT = 32
 PAGE = 4096

@@ -18,7 +18,7 @@ from rlrs.cli import main
 from rlrs.data import CompressedListStorage, DamagedTableError, LazyTensorStorage, ListStorage, ReplayBuffer
 from tests.compatibility.numpy_reader import Reader
 from tests.data.replay import damage
-from tests.data.replay.campaign import KINDS
+from tests.data.replay.kinds import KINDS
 from tests.data.replay.rows import in_child
 
 SIDE, EPISODE = 32, 61

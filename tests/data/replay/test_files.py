@@ -26,9 +26,11 @@ from rlrs.data import (
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
-from tests.data.replay.campaign import COUNTERS, KINDS, write
+from tests.data.replay.campaign import write
 from tests.data.replay.damage import BOOT, flip_and_look, lose_power, patch, small_table
+from tests.data.replay.kinds import KINDS
 from tests.data.replay.rows import Child, buffer, episode, in_child, numbered, prioritized
+from tests.data.replay.strikes import COUNTERS
 
 
 def on_disk(path, capacity=10, **kwargs):

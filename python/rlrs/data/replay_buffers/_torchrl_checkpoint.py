@@ -5,6 +5,7 @@ The rows go into a table of their own, which is then restored like any checkpoin
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -18,7 +19,7 @@ from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
 from rlrs._arguments import positive
 from rlrs._torch import tree_leaves
-from rlrs.data.replay_buffers._backend import Links, Options
+from rlrs.data.replay_buffers._backend import Links, Options, Settings
 from rlrs.data.replay_buffers._engine import FILE_NAME, DamagedTableError, EngineBackend, Table, blank_table
 from rlrs.data.replay_buffers._indexing import is_batch, map_tensors
 
@@ -141,30 +142,35 @@ def read(backend: EngineBackend, ndim: int, directory: Path) -> tuple[Table, int
     def has_any(keys: Any) -> bool:
         return isinstance(rows, TensorDictBase) and any(rows.get(key, None) is not None for key in keys)
 
+    def table_with(settings: Settings) -> Table:
+        table = blank_table(slots, backend.table.on_disk, settings)
+        if shaping:
+            table.prioritize(shaping["alpha"], shaping["eps"])
+        elif (known := backend.priorities()) is not None:
+            table.prioritize(known.alpha, known.eps)
+        options = Options(priority_key=backend.options.priority_key, own_keys=backend.options.own_keys)
+        scratch = EngineBackend(table, options)
+
+        def write(start: int, stop: int) -> None:
+            if start < stop:
+                part = map_tensors(lambda each: each[start:stop], rows)
+                priority = None if priorities is None else priorities[start:stop]
+                stream = torch.arange(start, stop) % envs if envs > 1 and not has_ids else None
+                scratch.write(part, 1, priority, stream, 0)
+
+        # In a ring that has wrapped, the first write only moves the cursor to the oldest row.
+        write(0, cursor)
+        if used == slots:
+            scratch.end_episodes(None, 0)
+            write(cursor, slots)
+            write(0, cursor)
+        return table
+
     settings, has_ids = backend.settings(), has_any(Links.id_keys)
     links = settings.links
     if links and not (links.store_once or links.across) and (has_ids or envs == 1) and has_any(links.id_keys):
-        # Their ids must decide the links, as for any checkpoint that has none.
-        settings = dataclasses.replace(settings, links=None)
-    table = blank_table(slots, backend.table.on_disk, settings)
-    if shaping:
-        table.prioritize(shaping["alpha"], shaping["eps"])
-    elif (known := backend.priorities()) is not None:
-        table.prioritize(known.alpha, known.eps)
-    options = Options(priority_key=backend.options.priority_key, own_keys=backend.options.own_keys)
-    scratch = EngineBackend(table, options)
-
-    def write(start: int, stop: int) -> None:
-        if start < stop:
-            part = map_tensors(lambda each: each[start:stop], rows)
-            priority = None if priorities is None else priorities[start:stop]
-            stream = torch.arange(start, stop) % envs if envs > 1 and not has_ids else None
-            scratch.write(part, 1, priority, stream, 0)
-
-    # In a ring that has wrapped, the first write only moves the cursor to the oldest row.
-    write(0, cursor)
-    if used == slots:
-        scratch.end_episodes(None, 0)
-        write(cursor, slots)
-        write(0, cursor)
-    return table, batch_size, shaping.get("beta")
+        # Where their ids decide the links, that also shows which episodes have lost their start to the ring.
+        with contextlib.suppress(ValueError):
+            (table := table_with(dataclasses.replace(settings, links=None))).require_links(links)
+            return table, batch_size, shaping.get("beta")
+    return table_with(settings), batch_size, shaping.get("beta")

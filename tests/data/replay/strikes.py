@@ -108,16 +108,19 @@ class Strikes:
                 self.wait_until(partial(self.has_reached, name, limit), f"{self.roles[name].__name__} hangs")
 
     def aim(self, victim):
-        """Leaves a writer stopped while it holds a slot, if it can. A blind kill seldom meets one."""
-        self.advance([name for name in self.live if name != victim])
+        """Leaves a writer stopped while it holds a slot, and says if it could. A blind kill seldom does."""
+        # Readers go on, since a writer to a full queue takes no slot.
+        others = [name for name in self.live if name != victim]
+        self.advance([name for name in others if self.roles[name] in (*self.holding, self.save)])
         child = self.live[victim]
         for _ in range(500):
             child.signal(signal.SIGSTOP)
             os.waitid(os.P_PID, child.process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
             if self.file.holders(dead=False):
-                return
+                return True
             child.signal(signal.SIGCONT)
             time.sleep(self.random.random() * 0.0002)
+        return False
 
     def strike(self, kill, aimed):
         victim = self.random.choice(
@@ -129,8 +132,7 @@ class Strikes:
             self.wait_until(lambda: self.has_reached(victim, progress + 1), "a woken process hangs")
         time.sleep(self.random.random() * (0.004 if self.roles[victim] == self.save else 0.001))
         self.has_reached(victim, 0)
-        if aimed:
-            self.aim(victim)
+        is_holding = aimed and self.aim(victim)
         self.live[victim].signal(signal.SIGKILL if kill else signal.SIGSTOP)
         # The others show that they go on, and rest before they have overwritten the victim's last rows.
         self.advance([name for name in self.live if name != victim])
@@ -138,7 +140,7 @@ class Strikes:
             self.live.pop(victim).kill()
             self.buried(victim)
             holders = self.file.holders(dead=True)
-            self.counts["kills that met a held slot"] += bool(holders - self.dead_holders)
+            self.counts["kills that met a held slot"] += is_holding or bool(holders - self.dead_holders)
             self.dead_holders |= holders
         self.audit(victim)
         if kill:

@@ -22,6 +22,7 @@ from rlrs.data import (
     NothingToSampleError,
     ReplayBuffer,
     StalenessAwareSampler,
+    TensorDictMaxValueWriter,
     TensorDictReplayBuffer,
 )
 from rlrs.envs import GymEnv
@@ -218,6 +219,16 @@ def test_it_draws_the_versions_that_a_collector_writes():
     batch = rb.sample()
     assert sorted(batch["index"].tolist()) == list(range(20, 40))
     assert (batch["staleness"] == (batch["index"] < 30)).all()
+
+
+def test_a_copy_of_a_table_that_keeps_its_best_rows_goes_on_with_the_same_batches():
+    rb = buffer(
+        24, sampler=StalenessAwareSampler(), writer=TensorDictMaxValueWriter("n"), generator=torch.Generator()
+    )
+    for count in (24, 12, 30):
+        rb.extend(versioned([0] * count))
+        rb.sample(4)
+    assert copy.deepcopy(rb).sample(12)["index"].tolist() == rb.sample(12)["index"].tolist()
 
 
 def test_the_version_and_the_limit_go_with_checkpoints_copies_and_forks(tmp_path):

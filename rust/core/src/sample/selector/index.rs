@@ -40,6 +40,11 @@ pub(super) struct Place {
     pub ticket: Ticket,
 }
 
+/// Where slots are reused a checkpoint numbers the rows anew, so there a row goes by its slot's first ticket.
+fn listed_ticket(ring: Ring, row: Pick) -> Ticket {
+    if ring.reuses_slots() { Ticket(ring.table.origin() + row.slot as u64) } else { row.ticket }
+}
+
 /// It is its own inverse.
 fn turned(bits: i64) -> i64 {
     bits ^ (bits >> 63 & i64::MAX)
@@ -82,7 +87,7 @@ impl Keys {
 
     fn place(&self, ring: Ring, row: Pick, cell: &mut Cell) -> Result<std::result::Result<Place, Unplaced>> {
         let (Self::Group(key, _) | Self::Version(key)) = self;
-        let place = |class, score| Place { class, score, ticket: row.ticket };
+        let place = |class, score| Place { class, score, ticket: listed_ticket(ring, row) };
         let (class, reward) = match (ring.read_cell(row, key, cell)?, self) {
             (Found::Changed, _) => return Ok(Err(Unplaced::Changed)),
             (Found::Nothing, _) => return Ok(Err(Unplaced::NoClass)),
@@ -150,8 +155,9 @@ impl Listing {
         self.rows.rank(&Place { class, score: i64::MIN, ticket: Ticket(0) })
     }
 
-    fn has(&self, row: Pick) -> bool {
-        matches!(self.by_slot.get(row.slot), Some(&Some((place, stamp))) if (place.ticket, stamp) == (row.ticket, row.stamp))
+    fn has(&self, ring: Ring, row: Pick) -> bool {
+        let wanted = (listed_ticket(ring, row), row.stamp);
+        matches!(self.by_slot.get(row.slot), Some(&Some((place, stamp))) if (place.ticket, stamp) == wanted)
     }
 
     fn insert(&mut self, row: Pick, place: Place) -> Result<()> {
@@ -228,7 +234,7 @@ impl Index {
             match event {
                 // Each row is told again, and only those whose stamps have changed need reading.
                 Event::Reset => {}
-                Event::Row(row) if listing.has(row) => {}
+                Event::Row(row) if listing.has(ring, row) => {}
                 Event::Row(row) if ring.is_spent(row) => listing.remove(row.slot, u64::MAX),
                 Event::InFlight(ticket) | Event::Lost(ticket) => {
                     in_flight |= matches!(event, Event::InFlight(_));

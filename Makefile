@@ -67,7 +67,7 @@ $(BIN)/cargo-fuzz: | $(BIN)/uv
 # Without a sanitizer, cargo-fuzz runs on stable Rust.
 FUZZ_SECONDS ?= 60
 fuzz: $(BIN)/cargo-fuzz
-	for target in words description row tape; do \
+	for target in words description row packed tape; do \
 		cargo fuzz run --fuzz-dir rust/fuzz --sanitizer none --debug-assertions $$target -- \
 			-max_total_time=$(FUZZ_SECONDS) -timeout=20 -malloc_limit_mb=1024 || exit 1; \
 	done

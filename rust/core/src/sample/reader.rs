@@ -276,7 +276,7 @@ impl<'a, 'out> Reader<'a, 'out> {
             staleness: None,
             lengths: std::mem::take(&mut self.lengths),
             relabelled,
-            claim: claim,
+            claim,
         }))
     }
 }

@@ -1,4 +1,5 @@
 import copy
+import os
 import signal
 import time
 
@@ -185,3 +186,19 @@ def test_what_has_no_meaning_is_refused():
         plain.set_writer(TensorDictMaxValueWriter("score"))
     with pytest.raises(ValueError, match="not ranked"):
         rb.load_state_dict(plain.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("offset", "options"),
+    [
+        (128, {"writer": TensorDictMaxValueWriter("score")}),
+        (456, {"sampler": rlrs.data.QueueSampler(group_key="score", group_size=1)}),
+    ],
+)
+def test_a_count_in_the_header_that_hides_rows_is_a_fault(offset, options, tmp_path):
+    rb = TensorDictReplayBuffer(storage=LazyMemmapStorage(12, scratch_dir=tmp_path), **copy.deepcopy(options))
+    rb.extend(scored(range(12)))
+    if offset == 128:
+        rb.extend(scored(range(12, 24)))
+    os.pwrite(rb.storage._table.fileno(), bytes([4]), offset)
+    assert len(faults(rb)) == 8

@@ -91,6 +91,16 @@ impl Ring<'_> {
         (torn && self.needed_blob(row.slot).is_some()).then_some("fails its checksum in the arena")
     }
 
+    /// Whether a count that covers every live row stops short of this one.
+    fn is_uncounted(&self, row: Pick) -> bool {
+        let window = self.window();
+        let arrival = || self.word(row.slot, self.layout.group + 8).load(Relaxed);
+        row.ticket.0 >= window.start
+            && (row.ticket.0 >= window.end.max(self.header.highest.get())
+                || self.ticket_in_lap(row.slot, window.start) >= window.end
+                || (self.layout.group != 0 && arrival() >= self.header.consumers.arrivals.load(SeqCst)))
+    }
+
     fn verify(&self, verdict: &mut Verdict) -> Result<()> {
         self.check_arena_length()?;
         let (passes, window) = (self.header.passes.load(SeqCst), self.window());
@@ -105,9 +115,10 @@ impl Ring<'_> {
             }
             let Some(row) = self.observe(slot, 0) else { continue };
             let live = row.ticket.0 >= window.start;
-            let early = (row.ticket.0 >= self.window().end.max(self.header.highest.get()))
-                .then_some("is newer than the table's head");
-            let fault = early.or_else(|| self.fault(row, live, &mut scratch));
+            let fault = self
+                .is_uncounted(row)
+                .then_some("is newer than the header's counts")
+                .or_else(|| self.fault(row, live, &mut scratch));
             Stamp::end_reads();
             let unchanged =
                 if live { self.is_intact(&[row]) } else { row.stamp.is_current(self.stamp(slot)) };

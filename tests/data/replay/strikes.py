@@ -113,7 +113,7 @@ class Strikes:
         others = [name for name in self.live if name != victim]
         self.advance([name for name in others if self.roles[name] in (*self.holding, self.save)])
         child = self.live[victim]
-        for _ in range(500):
+        for _ in range(5000):
             child.signal(signal.SIGSTOP)
             os.waitid(os.P_PID, child.process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
             if self.file.holders(dead=False):

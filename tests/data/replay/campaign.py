@@ -122,6 +122,8 @@ class Campaign(Strikes):
 
     def check_remains(self):
         rb, kind = self.rb, self.kind
+        for name in self.live:  # The end has killed these too.
+            self.buried(name)
         assert self.len_is_exact(), "len is not exact"
         self.check_rows(rb)
         whole = json.loads(rb.storage._table.verify())["rows"]

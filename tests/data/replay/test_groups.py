@@ -284,10 +284,11 @@ def test_readers_in_two_processes_use_each_row_of_a_group_as_often_as_they_may()
 
 
 def test_groups_are_found_in_a_table_that_reuses_its_consumed_slots():
+    def build(strategy):
+        sampler = PromptGroupSampler(num_groups=2, strategy=strategy)
+        return TensorDictReplayBuffer(storage=consumer.storage, sampler=sampler)
+
     consumer = buffer(4, sampler=ConsumingSampler())
-    build = lambda strategy: TensorDictReplayBuffer(
-        storage=consumer.storage, sampler=PromptGroupSampler(num_groups=2, strategy=strategy)
-    )  # noqa: E731
     rb = build("random")
     for first in range(0, 20, 4):
         consumer.extend(answers([first, first + 1] * 2, first=first))
@@ -296,7 +297,7 @@ def test_groups_are_found_in_a_table_that_reuses_its_consumed_slots():
             [first + 1, first + 3],
         ]
     with pytest.raises(ValueError, match="recency"):
-        build("recency").sample(4)
+        build("recency")
 
 
 def write_for_ever(rb):

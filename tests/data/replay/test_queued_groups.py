@@ -201,3 +201,20 @@ def test_bad_groups_are_refused():
     with pytest.raises(ValueError, match="groups its rows by"):
         rb.extend([*rows(0, "a"), {"group": 1}])
     assert len(rb) == 0
+
+
+@pytest.mark.parametrize("written", [0, SIZE])
+def test_a_sampler_that_would_take_groups_apart_is_refused_as_it_is_given(written):
+    rb = grouped()
+    rb.extend(rows(0, "a", range(written)))
+    for sampler in (
+        data.PrioritizedSampler(32, 1, 1),
+        data.ConsumingSampler(),
+        data.SamplerWithoutReplacement(),
+        data.PromptGroupSampler(num_groups=2),
+        data.StalenessAwareSampler(),
+    ):
+        with pytest.raises(ValueError, match="whole groups"):
+            rb.set_sampler(sampler)
+    data.ReplayBuffer(storage=rb.storage).extend(rows(1, "b"))
+    assert drained(rb) == ([0, 1] if written else [1])

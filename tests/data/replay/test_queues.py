@@ -365,3 +365,11 @@ def test_a_power_loss_may_give_a_row_again_but_loses_no_flushed_one(tmp_path, se
 def test_what_has_no_meaning_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         data.ReplayBuffer(sampler=QueueSampler(), **arguments)
+
+
+def test_slices_that_another_handles_table_cannot_give_are_refused_at_construction():
+    with pytest.raises(ValueError, match="slice sampler"):
+        data.ReplayBuffer(storage=queue().storage, sampler=data.SliceSampler(slice_len=2))
+    storage = buffer(10, consume_after_n_samples=1).storage
+    with pytest.raises(ValueError, match="left span"):
+        data.ReplayBuffer(storage=storage, sampler=data.SliceSampler(slice_len=2, span=True))

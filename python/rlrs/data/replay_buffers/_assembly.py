@@ -88,9 +88,8 @@ class Parts(NamedTuple):
         links, compress = agree_on_links(table, found, wanted), merge_compression(found, options.compress)
         settings = dataclasses.replace(found, links=links, ranking=ranking, compress=compress)
         asked = chooser._consumption(options.uses)
-        use = Use(
-            asked, chooser._options(options), wanted is not None, bool(prefetch), is_native(self.sampler)
-        )
+        way = is_native(self.sampler), Feature.RECENCY in chooser._needs()
+        use = Use(asked, chooser._options(options), wanted is not None, bool(prefetch), *way)
         consumption = agree_on_consumption(settings, use, table.capacity)
         chooser._reserve(storage, moves)
         # A buffer that has only opened the table must not describe it: its creator may be about to.

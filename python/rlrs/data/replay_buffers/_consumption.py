@@ -56,6 +56,13 @@ class Use(NamedTuple):
     prefetches: bool
     #: The engine chooses its rows.
     is_native: bool
+    #: It tells newer rows from older ones by their place in the ring.
+    needs_order: bool
+
+    def draws_its_own_way(self) -> bool:
+        """False for the default sampler, which is also that of a handle that only writes."""
+        own = self.options
+        return self.is_native and bool(self.consumption or own.priorities or own.epochs or own.selector)
 
 
 def _clashes(found: Settings, rules: Consumption, use: Use) -> Iterator[str]:
@@ -67,7 +74,11 @@ def _clashes(found: Settings, rules: Consumption, use: Use) -> Iterator[str]:
         yield "prefetch: it would use up rows that nobody gets"
     if use.consumption and use.options.epochs:
         yield "a sampler without replacement, which has epochs of its own"
-    if use.consumption and use.options.slices and use.options.slices.span[0]:
+    if rules.is_queue and use.options.slices:
+        yield "a slice sampler, which would leave rows unread for ever. Use consume_after_n_samples"
+    if rules.group_key is not None and use.options.queue is None and use.draws_its_own_way():
+        yield "another sampler where it has a group_key: that would not give whole groups"
+    if use.options.slices and use.options.slices.span[0]:
         yield "a left span, with which two slices start at one row. Use span=(False, True)"
     if rules.is_queue and found.max_bytes:
         yield "max_bytes, which would evict unread rows. Limit max_size instead"
@@ -76,6 +87,11 @@ def _clashes(found: Settings, rules: Consumption, use: Use) -> Iterator[str]:
         yield (
             "slices, n_step, store_once, frame_stack or hindsight, where it has a group_key or was written "
             "without them: its rows are then not in the order of their writing"
+        )
+    if use.needs_order and rules.reuses_slots and not found.links and not found.max_bytes:
+        yield (
+            "strategy='recency' where new rows take the slots of consumed ones, out of turn. Give the buffer "
+            "that has this strategy consume_after_n_samples, and a new storage"
         )
 
 

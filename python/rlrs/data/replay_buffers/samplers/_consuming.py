@@ -13,7 +13,7 @@ from rlrs.data.replay_buffers._engine import Cutoff
 from rlrs.data.replay_buffers._indexing import Key, as_key, as_path
 from rlrs.data.replay_buffers._storage import Storage, backend_of
 from rlrs.data.replay_buffers.samplers._base import EngineSampler
-from rlrs.data.replay_buffers.samplers._selecting import _whole
+from rlrs.data.replay_buffers.samplers._selecting import _limit, _whole
 
 
 class _Consuming(EngineSampler):
@@ -111,8 +111,7 @@ class QueueSampler(_Consuming):
 
     @max_staleness.setter
     def max_staleness(self, value: int | None) -> None:
-        limit = -1 if value is None else _whole("max_staleness", value)
-        if limit < -1:
+        if (limit := _limit(value)) < -1:
             raise ValueError(f"max_staleness must be 0 or more, or -1 for no limit, but got {value!r}.")
         self._max_staleness = limit
         self.consumer_version = self._consumer_version

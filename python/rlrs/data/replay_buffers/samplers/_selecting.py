@@ -151,7 +151,7 @@ class PromptGroupSampler(SelectingSampler):
 
 
 def _whole(name: str, value: Any) -> int:
-    number = value.item() if isinstance(value, (torch.Tensor, np.ndarray, np.generic)) else value
+    number: Any = value.item() if isinstance(value, (torch.Tensor, np.ndarray, np.generic)) else value
     try:
         number = int(number) if isinstance(number, float) and number.is_integer() else operator.index(number)
     except TypeError:
@@ -159,6 +159,10 @@ def _whole(name: str, value: Any) -> int:
     if not -(2**63) <= number < 2**63:
         raise ValueError(f"{name} must fit an int64, but got {value!r}.")
     return number
+
+
+def _limit(max_staleness: Any) -> int:
+    return -1 if max_staleness in (None, np.inf) else _whole("max_staleness", max_staleness)
 
 
 def _weights(sampler: weakref.ref[StalenessAwareSampler], stalenesses: np.ndarray) -> np.ndarray:
@@ -208,7 +212,7 @@ class StalenessAwareSampler(SelectingSampler):
         self._set(0, max_staleness)
 
     def _set(self, consumer_version: Any, max_staleness: Any) -> None:
-        limit = -1 if max_staleness in (None, np.inf) else _whole("max_staleness", max_staleness)
+        limit = _limit(max_staleness)
         self._consumer_version, self._max_staleness = _whole("consumer_version", consumer_version), limit
         self._inform(self._selector)
 

@@ -626,3 +626,27 @@ def test_the_example_learns_with_hindsight_and_runs_without():
     with torch.random.fork_rng():
         (learnt,), (untrained,) = main(["--frames=6400"]), main(["--frames=320", "--no-hindsight"])
     assert learnt > 0.2 > 0.05 > untrained
+
+
+def test_a_goal_key_under_next_replaces_the_goal_at_the_root_too():
+    rb = buffer([9], goal_key=("next", "desired_goal"), her_ratio=1)
+    batch = rb.sample(20)
+    assert is_relabelled(batch).all()
+    assert batch["desired_goal"].equal(batch["next", "desired_goal"])
+
+
+def test_no_single_relabelled_row_is_written_back_but_rows_read_by_index_are():
+    rb = buffer([9], her_ratio=1)
+    row = rb.sample(2)[0]
+    with pytest.raises(ValueError, match="hindsight"):
+        rb[row["index"]] = row
+    some = rb[[1, 2]]
+    some["next", "reward"] += 5
+    rb[[1, 2]] = some
+    assert rb[1:3]["next", "reward"].equal(some["next", "reward"])
+
+
+def test_repr_shows_each_option_once():
+    shown = repr(buffer([9], her_ratio=0, compress=["desired_goal"]))
+    assert shown.endswith("\n)")
+    assert [shown.count(words) for words in ("her_ratio=0.0", "compress=['desired_goal']")] == [1, 1]

@@ -275,6 +275,67 @@ def test_the_flags_of_slices_are_not_written_back(storage, tracks, slicing):
     assert rb[3]["next", "done"]
 
 
+SPELLINGS = {
+    "dict": lambda batch: [(batch["index"], batch.to_dict())],
+    "arrays": lambda batch: [(batch["index"].numpy(), batch.numpy())],
+    "list": lambda batch: [(batch["index"], list(batch.unbind(0)))],
+    "each": lambda batch: [(row["index"], row) for row in batch],
+    "folded": lambda batch: [(batch["index"].reshape(-1, 3), batch.reshape(-1, 3))],
+}
+
+
+@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_batch_in_any_form_stores_no_flag_padding_or_stale_row(storage, spelling):
+    sampler = SliceSampler(slice_len=3, strict_length=False, pad_output=True)
+    writer = TensorDictRoundRobinWriter(track_generations=True)
+    rb = TensorDictReplayBuffer(storage=storage(9), sampler=sampler, writer=writer)
+    rb.extend(torch.cat([episode(1, 0, 7, 7), episode(2, 0, 2, 2)]))
+    torch.manual_seed(0)
+    batch = rb.sample(60)
+    rb.extend(episode(3, 0, 2))
+    steps = rb[:].exclude("index")
+    batch["name"] += torch.where(batch["collector", "mask"], 10, 99)
+    for index, given in SPELLINGS[spelling](batch):
+        rb[index] = given
+    steps["name"][2:] += 10
+    assert set(rb.keys()) == set(steps.keys(True, True))
+    for key, values in steps.items(True, True):
+        assert np.array_equal(np.stack([np.asarray(each) for each in rb[key]]), values), key
+
+
+@pytest.mark.parametrize("storage", [LazyTensorStorage, LazyStackStorage])
+def test_rows_that_were_read_by_index_keep_the_flags_that_the_user_raises(storage):
+    sampler = SliceSampler(slice_len=3, strict_length=False, pad_output=True)
+    rb = TensorDictReplayBuffer(storage=storage(9), sampler=sampler)
+    rb.extend(episode(1, 0, 4).set(("collector", "mask"), torch.zeros(4, dtype=torch.bool)))
+    some = rb[[1, 2]]
+    some["next", "done"] = torch.ones(2, 1, dtype=torch.bool)
+    rb[[1, 2]] = some
+    assert rb["next", "done"].flatten().tolist() == [False, True, True, False]
+
+
+def test_n_step_rewards_are_not_written_back():
+    writer = TensorDictRoundRobinWriter(track_generations=True)
+    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(9), writer=writer, n_step=3, gamma=0.5)
+    rb.extend(episode(1, 0, 9, 9))
+    batch = rb.sample(8)
+    for given in (batch.exclude("steps_to_next_obs"), batch.exclude("index_generation")):
+        with pytest.raises(ValueError, match="n-step"):
+            rb[batch["index"]] = given
+    rb[[1, 2]] = rb[[1, 2]].clone()
+    assert (rb["next", "reward"] == 1).all()
+
+
+def test_nested_lists_and_a_lone_key_are_understood():
+    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(2))
+    rb.extend(TensorDict({"xy": torch.zeros(2, 2), "id": torch.zeros(2)}, [2]))
+    rb.update_if_present(index=[0, 1], generation=[0, 0], patch={"xy": [[0.1, 1], [2, 3]]})
+    rb.update_({"xy": 9, "id": 5}, keys_to_update="id")
+    assert rb["xy"].equal(torch.tensor([[0.1, 1], [2, 3]]))
+    assert rb["id"].tolist() == [5, 5]
+
+
 def keep_updating(rb, number, updates):
     for turn in range(10**9):
         batch = rb.sample(16)

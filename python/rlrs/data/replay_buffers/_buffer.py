@@ -31,7 +31,7 @@ from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers._slice_priority import slice_priorities
 from rlrs.data.replay_buffers._storage import Storage, adopt, deliver, note_first_rows
 from rlrs.data.replay_buffers._transforms import Transform, Transforms
-from rlrs.data.replay_buffers._write_back import write_back
+from rlrs.data.replay_buffers._write_back import note_read, set_rows
 from rlrs.data.replay_buffers.samplers import ConsumingSampler, RandomSampler, Sampler
 from rlrs.data.replay_buffers.samplers._base import is_native
 from rlrs.data.replay_buffers.storages import ListStorage
@@ -252,8 +252,8 @@ class ReplayBuffer:
     def __repr__(self) -> str:
         own = {
             "store_once": self._steps.store_once,
-            "prefetch": self._prefetch,
-            "transform": len(self._transforms),
+            "prefetch": self._prefetch or None,
+            "transform": len(self._transforms) or None,
         }
         options = self._parts()._asdict() | self._arguments() | own
         return _reports.describe(type(self).__name__, self._backend, options)
@@ -412,7 +412,7 @@ class ReplayBuffer:
         if is_dynamo_compiling():
             return eagerly(self.__getitem__, index)
         if not is_key(index):
-            return self._delivery.of_indexed(*self._backend.get(index))
+            return note_read(self._backend.options, self._delivery.of_indexed(*self._backend.get(index)))
         if self._transforms.on_read or (self._adds_keys and index == "index"):
             return self[:][index]
         return deliver(self._storage, self._backend.get(index)[0])
@@ -424,8 +424,8 @@ class ReplayBuffer:
         """
         if is_key(index):
             self.set_(index, rows)
-        elif not write_back(self._backend, index, rows := self._transforms.inv(rows)):
-            self._backend.set(index, rows)
+        else:
+            set_rows(self._backend, index, rows, self._transforms.inv)
 
     def update_if_present(
         self,

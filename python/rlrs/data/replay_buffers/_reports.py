@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rlrs.data.replay_buffers._backend import Backend
+from rlrs.data.replay_buffers._compression import EVERYTHING
 from rlrs.data.replay_buffers._indexing import Key, KeyPath
 
 _MOST_SHOWN = 32
@@ -39,7 +40,12 @@ def describe(name: str, backend: Backend, options: dict[str, Any]) -> str:
     fields = [f"{_key(path)!r}: {form}" for path, form in backend.fields(False).items()]
     if len(fields) > _MOST_SHOWN:
         fields[_MOST_SHOWN:] = [f"and {len(fields) - _MOST_SHOWN} more"]
-    lines = [f"{option}={value!r}" for option, value in options.items() if value not in (None, (), [], {}, 0)]
+    compress = backend.settings().compress
+    options = options | {
+        "consume_after_n_samples": backend.options.uses,
+        "compress": compress and (compress.keys == EVERYTHING or list(map(_key, compress.keys))),
+    }
+    lines = [f"{option}={value!r}" for option, value in options.items() if value not in (None, (), [], {})]
     lines += [f"rows={len(backend)}", *(f"{name}={value}" for name, value in backend.own_stats().items())]
     if fields:
         lines.append("fields={\n" + "".join(f"        {field},\n" for field in fields) + "    }")

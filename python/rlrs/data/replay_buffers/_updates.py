@@ -57,6 +57,16 @@ def _numbers(values: Any) -> Any:
     return values if isinstance(values, torch.Tensor | np.ndarray) else torch.as_tensor(as_numbers(values))
 
 
+def _dense(backend: Backend, path: KeyPath, value: Any) -> Any:
+    """Nested lists as an array, if they are for one fixed field."""
+    is_nested = isinstance(value, list) and all(isinstance(each, list | int | float) for each in value)
+    return (
+        np.array(value)
+        if is_nested and not backend.heterogeneous and path in backend.fields(False)
+        else value
+    )
+
+
 def _for_rows(path: KeyPath, value: Any, shape: tuple[int, ...]) -> Any:
     """``value`` with one leading dimension for rows of this ``shape``. A list has one item for each row."""
     count = int(np.prod(shape))
@@ -103,7 +113,7 @@ def update_if_present(
         raise TypeError(f"patch must map keys to their new values, but got {type(patch).__name__}.")
     index, generation = _numbers(index), _numbers(generation)
     shape, slots = tuple(index.shape), index.reshape(-1)
-    leaves = [(path, _for_rows(path, value, shape)) for path, value in leaves_of(patch)]
+    leaves = [(path, _for_rows(path, _dense(backend, path, own), shape)) for path, own in leaves_of(patch)]
     if key is not None:
         version = _numbers(version if not isinstance(version, float) else [version])
         if len(version.reshape(-1)) == 1:
@@ -144,7 +154,7 @@ def set_entries(backend: Backend, index: Any, values: Any, only: Iterable[Key] |
     """Gives the rows at a user's ``index`` these entries, or ``only`` some of them."""
     leaves = list(leaves_of(values))
     if only is not None:
-        starts = [as_path(key) for key in only]
+        starts = [as_path(key) for key in ([only] if isinstance(only, str) else only)]
         leaves = [(path, value) for path, value in leaves if any(path[: len(s)] == s for s in starts)]
     if backend.options.own_keys and len(leaves) > 1:
         leaves = [(path, value) for path, value in leaves if path[0] not in OWN_KEYS]

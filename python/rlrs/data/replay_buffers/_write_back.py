@@ -3,97 +3,162 @@
 from __future__ import annotations
 
 import warnings
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
 
-from rlrs.data.replay_buffers._backend import ROWS, Backend, Slicing
+from rlrs.data.replay_buffers._backend import ROWS, Backend, Options
+from rlrs.data.replay_buffers._context import ANY_ROW
+from rlrs.data.replay_buffers._indexing import KeyPath, count_rows, is_batch
+from rlrs.data.replay_buffers._objects import split_rows
 
 _PLANTED = (
     "Some of these rows have been overwritten since this buffer last read them, so old rows now stand among "
     "new ones. To drop such rows, use writer=TensorDictRoundRobinWriter(track_generations=True)."
 )
+#: As a generation: that of no row.
+_NO_ROW = -1
+#: The ``index`` of rows that were read by index, by its ``id``. Their keys may be those of a sampled batch.
+_AS_STORED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def _each(values: Any, rows: int) -> np.ndarray | None:
-    """One value for each row. A buffer's keys are expanded along the batch dimensions that a row has."""
-    values = torch.as_tensor(values).cpu()
-    return values.reshape(rows, -1)[:, 0].numpy() if values.numel() and not values.numel() % rows else None
-
-
-def _without_marks(rows: Any, stored: Any, slices: Slicing) -> Any:
-    """``rows`` with the flags that a slice sampler may have raised as they are ``stored``."""
-    rows = rows.copy()
-    marks = [slices.init_key, slices.slice_end_key, slices.mask_key]
-    made = [slices.slice_end_key, slices.mask_key]
-    if slices.truncated_key is not None:
-        done, terminated = ((*slices.truncated_key[:-1], name) for name in ("done", "terminated"))
-        marks += [slices.truncated_key, done]
-        made += [terminated]
-    for path in filter(None, dict.fromkeys(marks + made)):
-        given, own = rows.get(path, None), stored.get(path, None)
-        if given is not None and own is None:
-            rows = rows.exclude(path)
-            if len(path) > 1 and stored.get(path[:-1], None) is None and rows.get(path[:-1]).is_empty():
-                rows = rows.exclude(path[:-1])
-        elif given is not None and path in marks:
-            allowed = own.to(given.device).bool().reshape(given.shape)
-            if slices.truncated_key is not None and path == done and terminated in rows.keys(True):
-                allowed = allowed | rows.get(terminated).bool().reshape(given.shape)
-            rows.set(path, given * allowed)
+def _get(rows: Any, path: KeyPath) -> Any:
+    for name in path:
+        rows = rows.get(name, None) if isinstance(rows, dict) or is_batch(rows) else None
     return rows
 
 
-def _store_slices(backend: Backend, slices: Slicing, slots: np.ndarray, rows: Any, generation: Any) -> None:
-    rows = rows.reshape(-1, *rows.batch_size[slots.ndim :]) if slots.ndim > 1 else rows
-    slots = slots.ravel()
-    keep = np.ones(len(slots), bool) if generation is None else backend.generations(slots) == generation
-    if slices.mask_key is not None and (mask := rows.get(slices.mask_key, None)) is not None:
-        keep = np.logical_and(keep, _each(mask, len(slots)))  # type: ignore[arg-type]
-    if not keep.any():
+def _with(rows: Any, path: KeyPath, value: Any) -> Any:
+    """A shallow copy with another value at ``path``. None removes it, and the groups that this empties."""
+    if len(path) > 1:
+        value = _with(rows[path[0]], path[1:], value)
+        value = value if list(value.keys()) else None
+    rows = rows.copy()
+    if value is None:
+        del rows[path[0]]
+        return rows
+    return rows | {path[0]: value} if isinstance(rows, dict) else rows.set(path[0], value)
+
+
+def _token(rows: Any) -> Any:
+    """What stays the same object while entries of ``rows`` change."""
+    return rows if isinstance(rows, LazyStackedTensorDict) else _get(rows, ("index",))
+
+
+def note_read(options: Options, rows: Any) -> Any:
+    """Remembers that no sampler has touched these rows, and returns them."""
+    if options.own_keys and (options.slices or options.hindsight):
+        token = _token(rows)
+        if isinstance(token, torch.Tensor | np.ndarray | LazyStackedTensorDict):
+            _AS_STORED[id(token)] = token
+    return rows
+
+
+def _each(rows: Any, path: KeyPath, count: int) -> np.ndarray | None:
+    """One value for each row. A buffer's keys are expanded along the batch dimensions that a row has."""
+    if isinstance(rows, list):
+        found = [own for row in rows if (own := _each(row, path, 1)) is not None]
+        return np.concatenate(found) if len(found) == len(rows) == count else None
+    if (values := _get(rows, path)) is None:
+        return None
+    values = values.cpu().numpy() if isinstance(values, torch.Tensor) else np.asarray(values)
+    return values.reshape(count, -1)[:, 0] if values.size and not values.size % count else None
+
+
+def _without_marks(rows: Any, stored: Callable[[KeyPath], Any], options: Options) -> Any:
+    """``rows`` without the entries that a sampler has added, and with no flag that is not ``stored``."""
+    flags: list[KeyPath | None] = []
+    added: list[KeyPath | None] = [("staleness",)] if options.selector else []
+    done = terminated = None
+    if (slices := options.slices) is not None:
+        flags += [slices.init_key, slices.slice_end_key, slices.mask_key, slices.truncated_key]
+        if slices.truncated_key is not None:
+            done, terminated = ((*slices.truncated_key[:-1], name) for name in ("done", "terminated"))
+    for path in filter(None, dict.fromkeys([*flags, done, terminated, *added])):
+        if (given := _get(rows, path)) is None:
+            continue
+        if (own := stored(path)) is None:
+            rows = _with(rows, path, None)
+        elif path in (*flags, done):
+            allowed = torch.as_tensor(own).bool().reshape(np.shape(given))
+            if terminated and path == done and (ended := _get(rows, terminated)) is not None:
+                allowed = allowed | torch.as_tensor(ended).cpu().bool().reshape(allowed.shape)
+            is_tensor = isinstance(given, torch.Tensor)
+            rows = _with(rows, path, given * (allowed.to(given.device) if is_tensor else allowed.numpy()))
+    return rows
+
+
+def _store_unmarked(backend: Backend, slots: np.ndarray, rows: Any, generation: Any) -> None:
+    options, shape, slots = backend.options, slots.shape, slots.ravel()
+    if backend.heterogeneous and not isinstance(rows, list):
+        rows = split_rows(rows, len(shape))[0]
+    is_named = generation is not None
+    if not is_named:  # Otherwise padding has the generation of no row.
+        real = options.slices and options.slices.mask_key and _each(rows, options.slices.mask_key, len(slots))
+        generation = np.where(np.ones(len(slots), bool) if real is None else real, ANY_ROW, _NO_ROW)
+    wanted = np.unique(slots[backend.generations(slots) >= 0] if is_named else slots)
+    if not wanted.size:
         return
-    stored, info, _ = backend.read(
-        slots[keep], generation is not None, ROWS if backend.heterogeneous else None
+    stored, info, _ = backend.read(wanted, is_named, ROWS if backend.heterogeneous else None)
+    if not (found := np.asarray(info["index"])).size:
+        return
+    # A row that was not found is given another's flags, and is not stored.
+    places = np.searchsorted(found, slots).clip(max=len(found) - 1)
+    generation = np.where(found[places] == slots, generation, _NO_ROW)
+
+    def at(place: Any) -> Callable[[KeyPath], Any]:
+        if backend.heterogeneous:
+            return lambda path: _get(stored[place], path)
+        return lambda path: None if (own := _get(stored, path)) is None else own[place]
+
+    if isinstance(rows, list):
+        rows = [_without_marks(row, at(place), options) for row, place in zip(rows, places, strict=True)]
+        return backend.rewrite(slots, rows, 1, generation)
+    rows = _without_marks(rows, at(places), options)
+    return backend.rewrite(slots.reshape(shape), rows, len(shape), generation)
+
+
+def _refuse_made_up(options: Options, rows: Any, has_generation: bool) -> None:
+    has_steps = has_generation or _get(rows, ("steps_to_next_obs",)) is not None
+    if options.hindsight:
+        made = "goals and rewards that were made in hindsight"
+    elif options.n_step and options.n_step[0] > 1 and has_steps:
+        made = "the rewards and next steps of n-step transitions"
+    else:
+        return
+    raise ValueError(
+        f"A sampled batch has {made}, so it cannot be stored. "
+        "Use update_if_present; or, if these rows were read by index, leave out their 'index'."
     )
-    if len(info["index"]) < keep.sum():  # Writers have come meanwhile.
-        kept = np.flatnonzero(keep & np.isin(slots, info["index"]))
-        return _store_slices(backend, slices, slots[kept], rows[torch.from_numpy(kept)], generation[kept])
-    rows = rows[torch.from_numpy(np.flatnonzero(keep))]
-    if isinstance(stored, list):
-        rows = [_without_marks(*pair, slices) for pair in zip(rows.unbind(0), stored, strict=True)]
-    else:
-        rows = _without_marks(rows, stored, slices)
-    backend.rewrite(slots[keep], rows, 1, None if generation is None else generation[keep])
 
 
-def write_back(backend: Backend, index: Any, rows: Any) -> bool:
-    """False, and nothing is done, if ``rows`` can be stored at ``index`` just as they are."""
+def set_rows(backend: Backend, index: Any, given: Any, invert: Callable[[Any], Any]) -> None:
+    """``buffer[index] = given``."""
     options = backend.options
-    if not (options.own_keys and isinstance(rows, TensorDictBase | dict) and "index" in rows.keys()):  # noqa: SIM118
-        return False
-    if isinstance(index, slice) or not (slots := backend.slots(index)[0]).size:
-        return False
-    if options.hindsight and slots.ndim:
-        raise ValueError(
-            "A sampled batch has goals and rewards that were made in hindsight, so it cannot be stored. "
-            "Use update_if_present; or, if these rows were read by index, leave out their 'index'."
-        )
+    is_as_stored, rows = options.own_keys and id(_token(given)) in _AS_STORED, invert(given)
+    first = rows[0] if isinstance(rows, list) and rows else rows
+    has_index = isinstance(first, TensorDictBase | dict) and _get(first, ("index",)) is not None
+    if not (options.own_keys and has_index) or isinstance(index, slice):
+        return backend.set(index, rows)
+    slots = backend.slots(index)[0]
+    if not slots.size or (slots.ndim and count_rows(rows, slots.ndim) != slots.size):
+        return backend.set(index, rows)
+    own, generation = (_each(rows, (name,), slots.size) for name in ("index", "index_generation"))
+    # Only sampled rows have a generation, and their slots do not come as Python's numbers.
+    is_sampled = generation is not None or not (is_as_stored or type(index) is int)
+    if is_sampled:
+        _refuse_made_up(options, first, generation is not None)
     # Rows that are put into other slots than their own are copies, and no update.
-    is_home = np.array_equal(_each(rows["index"], slots.size), slots.ravel())  # type: ignore[arg-type]
-    generation = rows.get("index_generation", None) if is_home else None
-    generation = None if generation is None else _each(generation, slots.size)
-    if is_home and generation is None and backend.has_moved_past(slots):
+    if own is None or not np.array_equal(own, slots.ravel()):
+        generation = None
+    elif generation is None and backend.has_moved_past(slots):
         warnings.warn(_PLANTED, stacklevel=3)
-    if isinstance(rows, TensorDictBase) and options.slices is not None and slots.ndim:
-        _store_slices(backend, options.slices, slots, rows, generation)
-    elif (
-        isinstance(rows, TensorDictBase) and options.selector and ("staleness",) not in backend.fields(False)
-    ):
-        backend.rewrite(slots, rows.exclude("staleness"), slots.ndim, generation)
-    elif generation is not None:
-        backend.rewrite(slots, rows, slots.ndim, generation)
-    else:
-        return False
-    return True
+    if is_sampled and (options.slices or (options.selector and _get(first, ("staleness",)) is not None)):
+        return _store_unmarked(backend, np.atleast_1d(slots), rows if slots.ndim else [rows], generation)
+    if generation is None:
+        return backend.set(index, rows)
+    return backend.rewrite(slots, rows, slots.ndim, generation)

@@ -158,7 +158,7 @@ class HERReplayBuffer(TensorDictReplayBuffer):
         goal, achieved, reward = (
             as_path(given[f"{name}_key"]) for name in ("goal", "achieved_goal", "reward")
         )
-        if achieved in (goal, ("next", *goal)):
+        if achieved in (goal, goal[1:] if goal[0] == "next" else ("next", *goal)):
             raise ValueError(f"goal_key and achieved_goal_key must name two entries, but both are {goal}.")
         if self._steps.n_step and not (reward[0] == "next" and "reward" in reward):
             raise ValueError(f"n_step sums only rewards like ('next', 'reward'), but reward_key is {reward}.")
@@ -182,6 +182,3 @@ class HERReplayBuffer(TensorDictReplayBuffer):
     def _arguments(self) -> dict[str, Any]:
         plain = {name: value for name, value in self._relabelling.items() if name != "reward_fn"}
         return super()._arguments() | plain | {"strategy": self.strategy.value, "end_key": self._end_key}
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, strategy={self.strategy.value!r}, her_ratio={self.her_ratio})"

@@ -121,7 +121,7 @@ impl<'a> Goals<'a> {
         Ok(true)
     }
 
-    /// Gives rows of a batch of this `shape` their goals, also under "next". `rows` has positions and goals.
+    /// Gives rows of a batch of this `shape` their goals, before and after the step. `rows` has positions and goals.
     pub fn write(
         &self,
         batch: &mut Value,
@@ -133,7 +133,8 @@ impl<'a> Goals<'a> {
             let stacks = &steps.frame_stack;
             let own = &part.goal.0[usize::from(part.goal.is_next())..];
             let frames = stacks.covering(own).map_or(1, |position| stacks.listed()[position].1);
-            for (path, is_needed) in [(&part.goal, true), (&part.goal.next(), false)] {
+            let twin = if part.goal.is_next() { Path(own.to_vec()) } else { part.goal.next() };
+            for (path, is_needed) in [(&part.goal, true), (&twin, false)] {
                 let mut places = places(batch, &path.0, shape);
                 for (position, goal) in rows.clone() {
                     match &mut places[position] {

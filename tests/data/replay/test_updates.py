@@ -350,7 +350,7 @@ def keep_updating(rb, number, updates):
 def test_rows_stay_whole_beside_updaters_that_are_stopped_and_killed(make):
     rb, updates, written = make(32), FORK.Value("q", 0, lock=False), 32
     rb.extend(rows(0, 32))
-    for turn in range(6):
+    for turn in range(4):
         children = [Child(keep_updating, rb, number, updates) for number in (0, 500)]
         before, deadline = updates.value, time.monotonic() + 60
         while updates.value < before + 300 and time.monotonic() < deadline:

@@ -98,8 +98,9 @@ def _store_unmarked(backend: Backend, slots: np.ndarray, rows: Any, generation: 
         rows = split_rows(rows, len(shape))[0]
     is_named = generation is not None
     if not is_named:  # Otherwise padding has the generation of no row.
-        real = options.slices and options.slices.mask_key and _each(rows, options.slices.mask_key, len(slots))
-        generation = np.where(np.ones(len(slots), bool) if real is None else real, ANY_ROW, _NO_ROW)
+        mask_key = None if options.slices is None else options.slices.mask_key
+        real = None if mask_key is None else _each(rows, mask_key, len(slots))
+        generation = np.full(len(slots), ANY_ROW) if real is None else np.where(real, ANY_ROW, _NO_ROW)
     wanted = np.unique(slots[backend.generations(slots) >= 0] if is_named else slots)
     if not wanted.size:
         return

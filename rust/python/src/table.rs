@@ -168,6 +168,14 @@ impl Table {
         detached(py, || self.engine.has_room(rows))
     }
 
+    fn holds_up_writer(&self, py: Python) -> PyResult<bool> {
+        detached(py, || self.engine.holds_up_writer())
+    }
+
+    fn unjam(&self, py: Python, rows: usize) -> PyResult<usize> {
+        detached(py, || self.engine.unjam(rows))
+    }
+
     fn skipped(&self) -> (u64, u64) {
         self.engine.skipped()
     }

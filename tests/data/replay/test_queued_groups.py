@@ -12,6 +12,7 @@ import torch
 import rlrs
 from rlrs import data
 from rlrs.data import QueueSampler
+from rlrs.data.replay_buffers import _engine
 from tests.data.replay.rows import FORK, Child
 
 SIZE = 4
@@ -129,6 +130,41 @@ def test_groups_that_nobody_will_finish_make_way_for_a_writer():
     writer = Child(lambda: len(rb.extend(rows(9, 9), timeout=60)))
     assert groups_in(rb.sample(SIZE, wait=True, timeout=60)) == [9]
     assert (writer.result(), len(rb), rb.stats()["dropped_count"]) == (SIZE, 4, 4)
+
+
+def test_a_writer_that_unfinished_groups_hold_up_is_told_or_makes_its_own_way(monkeypatch):
+    monkeypatch.setattr(_engine, "_STALL", 0)
+    rb, halves = grouped(8), [row for key in range(3) for row in rows(key, key, [0, 1])]
+    rb.extend(halves)
+    with pytest.warns(UserWarning, match="6 of the queue's 8 slots"), pytest.raises(TimeoutError):
+        rb.extend(rows(9, 9), timeout=0.2)
+    rb.extend(rows(1, 1, [2, 3]), timeout=0)
+    assert drained(rb) == [1]
+    rb = grouped(8)
+    run(rb.extend, halves)
+    rb.extend(rows(9, 9), timeout=60)
+    assert (drained(rb), rb.stats()["dropped_count"]) == ([9], 2)
+
+
+def test_a_handle_that_only_writes_obeys_a_rate_limiter():
+    rb = grouped()
+    writer = data.ReplayBuffer(storage=rb.storage, rate_limiter=data.RateLimiter(1))
+    writer.extend(rows(0, "a"))
+    with pytest.raises(TimeoutError, match="catch up"):
+        writer.extend(rows(1, "a"), timeout=0)
+    assert drained(rb) == [0]
+    writer.extend(rows(1, "a"), timeout=0)
+
+
+def test_a_few_groups_are_found_among_many_used_slots():
+    sampler = QueueSampler(group_key="prompt", group_size=2)
+    rb = data.ReplayBuffer(storage=data.LazyTensorStorage(5000), sampler=sampler)
+    prompts = torch.arange(5000) // 2
+    prompts[[20, 21, 4998, 4999]] = torch.tensor([-1, -2, -3, -4])
+    rb.extend({"prompt": prompts})
+    assert (len(rb.sample(5000)["prompt"]), rb.can_sample(2)) == (4996, False)
+    rb.extend({"prompt": torch.tensor([-4, -1, -3])})
+    assert (rb.sample(8)["prompt"].tolist(), len(rb)) == ([-4, -4, -1, -1, -3, -3], 1)
 
 
 def test_a_group_with_one_stale_row_is_skipped_whole():

@@ -254,6 +254,15 @@ def test_hindsight_and_a_rate_limiter_work_on_a_queue():
     assert (given["t"].tolist(), given["desired_goal"][:, 0].tolist()) == (list(range(6)), [5] * 6)
 
 
+@pytest.mark.parametrize("limiter", [data.RateLimiter(1, min_size=8), data.RateLimiter(0.1, slack=1)])
+def test_a_rate_limiter_and_a_full_queue_do_not_wait_for_each_other(limiter):
+    rb = queue(rate_limiter=limiter)
+    writer, given = Child(lambda: [rb.extend(numbered(x, x + 6)) for x in range(0, 30, 6)] and None), []
+    while len(given) < 20:
+        given += rb.sample(timeout=20)["x"].tolist()
+    assert (given, writer.result()) == (list(range(len(given))), None)
+
+
 def read_until(rb, ended):
     seen = []
     while True:
@@ -288,6 +297,34 @@ def test_each_row_comes_once_while_processes_are_stopped_and_woken(storage):
     assert all(
         own == sorted(own) for each in seen for w in range(3) if (own := [x for x in each if x // 6000 == w])
     )
+
+
+def test_a_row_that_a_stopped_updater_hides_is_dropped_only_for_a_writer_and_with_a_warning():
+    def update():
+        while True:
+            rb.set_at_("pad", pad, [0])
+
+    rb, pad = queue(2, batch_size=1), torch.ones(1, 500_000)
+    rb.extend(numbered(0, 2, pad=pad.expand(2, -1)))
+    updater = Child(update)
+    try:
+        for _ in range(2000):
+            updater.signal(signal.SIGCONT)
+            time.sleep(0.002)
+            updater.signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, updater.process.pid, os.WSTOPPED)
+            if len(rb["x"]) == 1:
+                break
+        assert (rb.can_sample(), len(rb)) == (True, 2)
+        assert (drained(rb), len(rb)) == ([1], 1)
+        with pytest.raises(TimeoutError):
+            rb.extend(numbered(2, 3, pad=pad), timeout=0)
+        assert not rb.can_sample()
+        rb.extend(numbered(2, 3, pad=pad), timeout=60)
+        with pytest.warns(UserWarning, match="dropped 1 rows"):
+            assert drained(rb) == [2]
+    finally:
+        updater.kill()
 
 
 def test_workers_of_a_loader_share_the_rows():

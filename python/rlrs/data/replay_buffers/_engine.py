@@ -10,6 +10,8 @@ import functools
 import gc
 import tempfile
 import threading
+import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,6 +56,8 @@ from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, grid_slots, t
 _CPU = torch.device("cpu")
 _SETTINGS = {"links": Links, "compress": Compression, "consumption": Consumption}
 _Made = TypeVar("_Made")
+# For how many seconds a full queue takes no row before a writer looks for the cause.
+_STALL = 0.5
 
 
 def _despite_garbage(make: Callable[[], _Made]) -> _Made:
@@ -119,6 +123,8 @@ class EngineBackend(Backend):
         self._marks = options.slices is not None and (options.own_keys or options.slices.across)
         # Whether episodes are linked to each other. None until a write has fixed that.
         self._crosses: bool | None = None
+        # The count of written rows when the queue was last found full, and since when it has been that.
+        self._stall = -1, 0.0
 
     def settings(self) -> Settings:
         return settings_of(self.table)
@@ -163,7 +169,21 @@ class EngineBackend(Backend):
         return is_across
 
     def has_room(self, rows: int) -> bool:
-        return self.table.has_room(rows)
+        if self.table.has_room(rows):
+            return True
+        written, now = self.counts().written, time.monotonic()
+        if written != self._stall[0]:
+            self._stall = written, now
+        elif now - self._stall[1] >= _STALL:
+            self._stall = written, now
+            if unfinished := self.table.unjam(rows):
+                warnings.warn(
+                    f"A write of {rows} rows is waiting, and no reader can make room: {unfinished} of the "
+                    f"queue's {self.capacity} slots hold unfinished groups of live writers. Check group_key "
+                    "and group_size, write whole groups, or use a larger storage.",
+                    stacklevel=2,
+                )
+        return False
 
     def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int, generation: Any = None) -> None:
         try:

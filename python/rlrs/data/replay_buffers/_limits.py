@@ -60,18 +60,30 @@ def wait_until(ready: Callable[[], bool], timeout: float | None, cancel_event: A
 
 def write_when_room(backend: Backend, count: int, timeout: float | None, *write: Any) -> Any:
     """Makes a write of ``count`` rows that has found its queue full."""
-    assert isinstance(backend, EngineBackend)
     slots: list[Any] = []
 
     def attempt() -> bool:
         with contextlib.suppress(QueueFull):  # Another writer was first.
-            if backend.table.has_room(count):
+            if backend.has_room(count):
                 slots.append(backend.write(*write))
         return bool(slots)
 
     if wait_until(attempt, timeout):
         return slots[0]
     raise TimeoutError(f"The queue had no room for {count} rows within {timeout} s. Nothing was written.")
+
+
+def _only_writes(backend: Backend) -> bool:
+    """Whether it is a handle on a queue of groups that has no ``QueueSampler``, and so cannot draw."""
+    rules = backend.settings().consumption if backend.options.uses and not backend.options.queue else None
+    return rules is not None and rules.group_key is not None
+
+
+def _holds_up_writer(backend: Backend) -> bool:
+    """Writers that wait for room in a queue cannot catch up."""
+    return (
+        bool(backend.options.uses) and isinstance(backend, EngineBackend) and backend.table.holds_up_writer()
+    )
 
 
 @dataclass
@@ -108,7 +120,7 @@ class Gate:
         if self._lead(limiter, counts) <= limiter.slack or counts.rows < max(limiter.min_size, 1):
             return True
         # Samplers that have no complete window to draw cannot catch up.
-        return counts.starved or not backend.can_draw(backend.options.any_size())
+        return counts.starved or not (_only_writes(backend) or backend.can_draw(backend.options.any_size()))
 
     def wait_for_rows(self, backend: Backend, count: int, timeout: float | None, cancel_event: Any) -> bool:
         def ready() -> bool:
@@ -120,7 +132,8 @@ class Gate:
     def may_draw(self, backend: Backend, size: int) -> bool:
         if (limiter := self.limiter) is not None:
             counts = backend.counts()
-            if self._lead(limiter, counts) < -limiter.slack or counts.rows < limiter.min_size:
+            is_early = self._lead(limiter, counts) < -limiter.slack or counts.rows < limiter.min_size
+            if is_early and not _holds_up_writer(backend):
                 return False
         elif self.cap is not None and (counts := backend.counts()).sampled + size > self.cap * counts.written:
             return False

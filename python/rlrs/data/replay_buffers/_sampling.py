@@ -49,7 +49,7 @@ class Drawer:
         rules = self._backend.settings().consumption if options.uses else None
         if rules is not None and rules.group_key is not None:
             hand_over_groups_at_the_end(delivery.storage)
-        self._watches = bool(rules and rules.history and options.frame_stack)
+        self._watches = bool(rules and rules.is_queue and rules.group_key is None)
         self._dropped = self._backend.own_stats()["dropped_count"] if self._watches else 0
 
     def _draw(
@@ -78,8 +78,9 @@ class Drawer:
         if (dropped := self._backend.table.skipped()[1] - self._dropped) > 0:  # type: ignore[attr-defined]
             self._watches = False
             warnings.warn(
-                f"The queue dropped {dropped} rows, whose earlier frames were overwritten before they came. "
-                "Give it room for several writes of each writer. rb.stats() counts such rows.",
+                f"The queue dropped {dropped} rows that held up a writer: their earlier frames had been "
+                "overwritten, or a process had stopped while it updated them. Give it room for several "
+                "writes of each writer. rb.stats() counts such rows.",
                 stacklevel=5,
             )
 

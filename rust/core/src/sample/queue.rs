@@ -10,12 +10,13 @@ use crate::fork::lock;
 use crate::row::Path;
 use crate::table::cell::{Cell, Found};
 use crate::table::links::Next;
+use crate::table::marks::State;
 use crate::table::patience::Patience;
 use crate::table::ring::{Pick, Ring, Ticket};
-use crate::table::stock::{State, Stock};
+use crate::table::stock::Stock;
 
 /// How long an unread row that is in a writer's way may be hidden by an update.
-const HIDDEN: Duration = Duration::from_millis(100);
+const HIDDEN: Duration = Duration::from_millis(250);
 
 /// Keeps rows that cannot be given from holding up a plain queue's writers for ever. One that only lacks later
 /// steps has its window cut short, and any other is dropped. Returns whether it changed anything.
@@ -24,26 +25,27 @@ pub(super) fn make_way(walk: Walk, stock: Stock) -> Result<bool> {
     let Some(blocker) = is_plain.then(|| stock.blocker()).flatten() else { return Ok(false) };
     stock.ring.table.require_writable()?;
     let (ring, steps) = (walk.ring, walk.steps.n_step.map_or(1, |(steps, _)| steps));
-    let (mut patience, mut lost, mut is_changed) = (Patience::new(HIDDEN), Vec::new(), false);
-    for ticket in (ring.window().start..=blocker).filter(|&ticket| stock.state(ticket) == State::Unread) {
-        let row = || ring.find(Ticket(ticket), walk.oldest);
-        while !row().is_some_and(|row| walk.is_usable(row)) && stock.state(ticket) == State::Unread {
-            let last =
-                std::iter::successors(row(), |&row| ring.successor(row, 0)).take(steps).enumerate().last();
-            match last {
-                Some((later, last))
-                    if later + 1 < steps && ring.next(last.slot) == Next::Open(last.ticket) =>
-                {
-                    ring.close_link(last.ticket, Next::End);
-                    is_changed = true;
-                }
-                _ if ring.table.repair()?.is_some() && patience.pauses() => {}
-                _ => {
-                    lost.push(ticket);
-                    break;
-                }
-            }
+    let (mut patience, mut is_changed) = (Patience::new(HIDDEN), false);
+    let mut is_stuck = |&ticket: &u64| loop {
+        let row = ring.find(Ticket(ticket), walk.oldest);
+        if stock.state(ticket) != State::Unread || row.is_some_and(|row| walk.is_usable(row)) {
+            break false;
         }
+        match std::iter::successors(row, |&row| ring.successor(row, 0)).take(steps).enumerate().last() {
+            Some((later, last)) if later + 1 < steps && ring.next(last.slot) == Next::Open(last.ticket) => {
+                ring.close_link(last.ticket, Next::End);
+                is_changed = true;
+            }
+            _ => break true,
+        }
+    };
+    // An update hides a row for a moment. So one is lost only if it is stuck at every look, of which the last was
+    // undisturbed or came after a long wait.
+    let mut lost: Vec<u64> = (ring.window().start..=blocker).filter(&mut is_stuck).collect();
+    while !lost.is_empty() && stock.undisturbed(|| lost.retain(&mut is_stuck)).is_none() && patience.pauses()
+    {
+        ring.table.repair()?;
+        lost.retain(&mut is_stuck);
     }
     stock.discard(&lost, &ring.header.consumers.dropped)?;
     Ok(is_changed || !lost.is_empty())

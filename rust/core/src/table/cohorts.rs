@@ -9,9 +9,9 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::*;
 
 use super::file::Table;
+use super::marks::State;
 use super::stamp::{Holder, SEATS};
-use super::stock::{State, Stock};
-use super::uses::Uses;
+use super::stock::Stock;
 use crate::error::Result;
 
 /// One process's stay in one seat, as a word that is not zero.
@@ -47,7 +47,7 @@ impl Stock<'_> {
             // A write marks its rows before it numbers them, so every row before this has its mark by now.
             let arrived = ring.header.consumers.arrivals.load(SeqCst);
             let (mut members, mut coming) = (Vec::new(), Vec::new());
-            for slot in (0..ring.used()).filter(|&slot| Uses(ring.uses(slot).load(SeqCst)).left() > 0) {
+            for slot in self.occupied() {
                 let ticket = ring.ticket(slot).load(SeqCst);
                 match self.state(ticket) {
                     State::Unread if ticket % ring.capacity == slot as u64 => {
@@ -146,6 +146,18 @@ impl Stock<'_> {
 }
 
 impl Table {
+    /// For a writer that has long been waiting to write `rows` rows: drops the abandoned fragments that are in its
+    /// way, as a reader would. Returns how many rows are in fragments, if those alone leave it no room, or else 0.
+    pub fn unjam(&self, rows: usize) -> Result<usize> {
+        let stock = self.ring()?.and_then(|ring| ring.stock());
+        let Some(stock) = stock.filter(|stock| stock.rules.grouping().is_some()) else { return Ok(0) };
+        let room = (self.capacity() as usize).saturating_sub(rows);
+        stock.drop_abandoned(stock.len().saturating_sub(room))?;
+        let Cohorts { groups, fragments } = stock.cohorts();
+        let unfinished = fragments.iter().map(Vec::len).sum();
+        Ok(if groups.is_empty() && unfinished > room { unfinished } else { 0 })
+    }
+
     /// Leaves the groups that this process has begun for others to finish. Without this, its end counts as a kill.
     pub fn hand_over_groups(&self) {
         let Some(own) = self.seating().own.get() else { return };

@@ -1,7 +1,6 @@
 //! Making a decision: using up rows, or putting them into a queue, all or none. `uses` has the protocol.
 
 use std::sync::MutexGuard;
-use std::sync::atomic::{AtomicU64, Ordering::*};
 use std::time::Duration;
 
 use super::file::Table;
@@ -12,6 +11,7 @@ use super::stock::Stock;
 use super::uses::{Change, Decision, Mark, Outcome, Uses};
 use crate::error::Result;
 use crate::fork::lock;
+use crate::sync::{AtomicU64, Ordering::*};
 
 /// How long another's open decision is given to end before it is aborted.
 const COURTESY: Duration = Duration::from_micros(500);
@@ -83,7 +83,7 @@ impl Stock<'_> {
                 if Uses(ring.uses(slot).load(SeqCst)).mark() == Some(deciding.mark) {
                     break true;
                 }
-                let settled = self.settle(slot, false).or_else(|| self.settle(slot, !patience.pauses()));
+                let settled = ring.settle(slot, false).or_else(|| ring.settle(slot, !patience.pauses()));
                 match settled {
                     Some(uses) if uses.left() == 0 || !uses.belongs_to(generation) => break false,
                     Some(uses) if deciding.mark(slot, uses, uses) => break true,

@@ -26,6 +26,7 @@ pub(crate) mod cell;
 pub(crate) mod epoch;
 pub(crate) mod head;
 pub(crate) mod links;
+pub(crate) mod marks;
 pub(crate) mod packed;
 pub(crate) mod packer;
 mod reconcile;

@@ -9,9 +9,10 @@ use std::sync::atomic::Ordering::*;
 use std::time::{Duration, Instant};
 
 use super::file::Table;
+use super::marks::State;
 use super::ring::Ticket;
 use super::stamp::Stamp;
-use super::stock::{State, Stock};
+use super::stock::Stock;
 use super::uses::Uses;
 use crate::error::{Error, Result};
 use crate::fork::lock;
@@ -25,7 +26,7 @@ impl Stock<'_> {
         let ring = self.ring;
         let (slot, generation) = (ring.slot_of(Ticket(ticket)), ring.generation(Ticket(ticket)));
         // The word before the window: a later ticket's word is there only once this one has expired.
-        while let Some(uses) = self.settle(slot, true)
+        while let Some(uses) = ring.settle(slot, true)
             && !uses.belongs_to(generation)
             && ticket >= ring.window().start
         {
@@ -128,6 +129,14 @@ impl Stock<'_> {
 }
 
 impl Table {
+    /// Whether it is a queue whose unread rows are in the way of a writer.
+    pub fn holds_up_writer(&self) -> Result<bool> {
+        let queue = self.ring()?.and_then(|ring| ring.stock()).filter(|stock| stock.rules.queue.is_some());
+        Ok(queue.is_some_and(|own| {
+            if own.rules.reuses_slots { own.shortfall() > 0 } else { own.blocker().is_some() }
+        }))
+    }
+
     /// Whether a write of so many rows could begin now.
     pub fn has_room(&self, rows: usize) -> Result<bool> {
         self.require_writable()?;

@@ -7,22 +7,16 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
 use super::consumption::Consumption;
 use super::guarded::is_guarded;
+use super::marks::State;
 use super::refresh::{Levels, refresh};
 use super::ring::{Pick, Ring, Ticket};
-use super::stamp::{Holder, Stamp};
-use super::uses::{Change, Decision, Outcome, Uses};
+use super::stamp::Stamp;
+use super::uses::Uses;
 
 /// Of the tree of the largest table.
 const MOST_LEVELS: usize = 8;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum State {
-    /// Its write has not ended.
-    Coming,
-    Unread,
-    /// It has been used up, or will never come. This is final.
-    Spent,
-}
+/// Finding a row through the tree costs about as much as looking at so many words.
+const SPARSE: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Stock<'a> {
@@ -71,39 +65,6 @@ impl<'a> Ring<'a> {
 
     fn row_state(&self, row: Pick) -> State {
         self.state_of(row.slot, self.generation(row.ticket)).unwrap_or(State::Spent)
-    }
-
-    #[inline(always)]
-    pub fn uses(&self, slot: usize) -> &'a AtomicU64 {
-        self.map.word(self.layout.uses + 8 * slot)
-    }
-
-    /// The slot's word as its mark's decision leaves it, or while that is open as it is.
-    #[inline(always)]
-    fn decided_uses(&self, slot: usize) -> Uses {
-        loop {
-            let uses = Uses(self.uses(slot).load(SeqCst));
-            let Some(mark) = uses.mark() else { return uses };
-            let outcome = Decision(self.header.seats[mark.seat].decision.load(SeqCst)).outcome(mark);
-            match outcome {
-                Some(Outcome::Open) => return uses,
-                Some(outcome) => return uses.decided(mark.change, outcome == Outcome::Committed),
-                // Only a power loss leaves a mark without its decision. Neither kind then costs the row.
-                None if self.uses(slot).load(SeqCst) == uses.0 => return uses.with_left(uses.left()),
-                None => {}
-            }
-        }
-    }
-
-    /// None if the slot's word is another generation's.
-    #[inline(always)]
-    pub fn state_of(&self, slot: usize, generation: u64) -> Option<State> {
-        let uses = self.decided_uses(slot);
-        uses.belongs_to(generation).then(|| match uses.mark() {
-            Some(mark) if mark.change == Change::Birth => State::Coming,
-            _ if uses.left() == 0 => State::Spent,
-            _ => State::Unread,
-        })
     }
 
     pub(super) fn carried(&self, row: Pick) -> Carried {
@@ -175,6 +136,25 @@ impl Stock<'_> {
         slots.filter(|&slot| Uses(self.ring.uses(slot).load(Relaxed)).counts()).nth(rank)
     }
 
+    /// What `look` finds, unless some process was changing the table meanwhile. Every change ends with a pass.
+    pub fn undisturbed<T>(&self, look: impl FnOnce() -> T) -> Option<T> {
+        let passes = &self.ring.header.consumers.passes;
+        let is_idle = || self.ring.table.seats().iter().all(|seat| seat.busy.load(SeqCst) == 0);
+        let before = passes.load(SeqCst);
+        let found = is_idle().then(look)?;
+        std::sync::atomic::fence(SeqCst);
+        (is_idle() && passes.load(SeqCst) == before).then_some(found)
+    }
+
+    /// The slots whose rows have uses left, or are coming. The tree shows them only between changes.
+    pub fn occupied(&self) -> Vec<usize> {
+        let used = self.ring.used();
+        let by_tree = || self.undisturbed(|| (0..self.len()).map(|rank| self.nth(rank)).collect())?;
+        let by_words =
+            || (0..used).filter(|&slot| Uses(self.ring.uses(slot).load(SeqCst)).left() > 0).collect();
+        (self.len() < used / SPARSE).then(by_tree).flatten().unwrap_or_else(by_words)
+    }
+
     /// How many slots from `slot` on the tree shows to be all unread.
     pub fn full_run(&self, slot: usize) -> usize {
         let spans = (0..self.depth()).map(|level| (level, 16usize << (4 * level)));
@@ -201,33 +181,6 @@ impl Stock<'_> {
         self.ring.uses(held.slot).store(uses.0, SeqCst);
     }
 
-    /// Removes the slot's mark, and returns its word. A live process's open decision is aborted if `overrules`,
-    /// and otherwise gives None.
-    #[inline]
-    pub fn settle(&self, slot: usize, overrules: bool) -> Option<Uses> {
-        let (ring, word) = (self.ring, self.ring.uses(slot));
-        loop {
-            let uses = Uses(word.load(SeqCst));
-            let Some(mark) = uses.mark() else { return Some(uses) };
-            let place = &ring.header.seats[mark.seat].decision;
-            let decision = Decision(place.load(SeqCst));
-            let decided = match decision.outcome(mark) {
-                Some(Outcome::Open) => {
-                    if !overrules && ring.table.is_alive(Holder::new(mark.seat, decision.incarnation())) {
-                        return None;
-                    }
-                    let _ =
-                        place.compare_exchange(decision.0, decision.with(Outcome::Aborted).0, SeqCst, SeqCst);
-                    continue;
-                }
-                Some(outcome) => uses.decided(mark.change, outcome == Outcome::Committed),
-                None => uses.with_left(uses.left()),
-            };
-            fail_point!("uses.settling");
-            let _ = word.compare_exchange(uses.0, decided.0, SeqCst, SeqCst);
-        }
-    }
-
     /// Spends the words of those of `slots` that have no live row, and counts again. Safe beside any other change.
     pub(super) fn reconcile(&self, slots: &[u32]) {
         let ring = self.ring;
@@ -235,7 +188,7 @@ impl Stock<'_> {
         let oldest = ring.window().start;
         for slot in slots.iter().map(|&slot| slot as usize) {
             // The word first: if a writer comes in between, the exchange below fails.
-            let Some(uses) = self.settle(slot, false).filter(|uses| uses.left() > 0) else { continue };
+            let Some(uses) = ring.settle(slot, false).filter(|uses| uses.left() > 0) else { continue };
             let stamp = Stamp::load(ring.stamp(slot));
             let is_gone = match stamp.holder() {
                 Some(holder) => !ring.table.is_alive(holder),

@@ -138,7 +138,7 @@ fn give_up(stock: Stock, held: &[Pick]) {
 fn announce(stock: Stock, deciding: &mut Deciding, row: Pick) -> bool {
     let generation = stock.ring.generation(row.ticket);
     loop {
-        let Some(seen) = stock.settle(row.slot, true) else { return false };
+        let Some(seen) = stock.ring.settle(row.slot, true) else { return false };
         let is_void = seen.belongs_to(generation) && !stock.rules.reuses_slots;
         if is_void || row.ticket.0 < stock.ring.window().start {
             return false;

@@ -39,7 +39,7 @@ impl<'a> Reuse<'a> {
         // The stamp first: a row that arrives after this fails the exchange.
         let seen = Stamp::load(ring.stamp(slot));
         let has_row = || seen.is_ready() && ring.ticket(slot).load(Relaxed) >= ring.window().start;
-        let is_free = || self.stock.settle(slot, false).is_some_and(|uses| uses.left() == 0 || !has_row());
+        let is_free = || ring.settle(slot, false).is_some_and(|uses| uses.left() == 0 || !has_row());
         if seen.holder().is_some_and(|other| ring.table.is_alive(other)) || !(overwrites || is_free()) {
             return None;
         }

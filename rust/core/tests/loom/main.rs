@@ -21,6 +21,7 @@ mod table;
 #[path = "../../src/update.rs"]
 mod update;
 
+mod decisions;
 mod ring;
 mod stamps;
 mod sweep;

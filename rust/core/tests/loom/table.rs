@@ -1,9 +1,11 @@
-//! The engine's ring, seats and arena, in a stand-in for the table around them. A `Table` is one process.
+//! The engine's ring, seats, arena and decisions, in a stand-in for the table around them. A `Table` is one process.
 
 #[path = "../../src/table/arena.rs"]
 pub mod arena;
 #[path = "../../src/table/count.rs"]
 mod count;
+#[path = "../../src/table/decide.rs"]
+pub mod decide;
 #[path = "../../src/table/guarded.rs"]
 mod guarded;
 #[path = "../../src/table/links.rs"]
@@ -12,6 +14,8 @@ mod links;
 pub mod local;
 #[path = "../../src/table/locks.rs"]
 mod locks;
+#[path = "../../src/table/marks.rs"]
+pub mod marks;
 #[path = "../../src/table/refresh.rs"]
 pub mod refresh;
 #[path = "../../src/table/repair.rs"]
@@ -22,6 +26,8 @@ pub mod ring;
 mod seat;
 #[path = "../../src/table/stamp.rs"]
 pub mod stamp;
+#[path = "../../src/table/uses.rs"]
+pub mod uses;
 
 use std::sync::Arc;
 
@@ -35,6 +41,8 @@ use schema::{Layout, Schema, Settings};
 
 /// A slot is its stamp, its ticket, and two words: a row's halves, or where its blob is.
 pub const ROW: usize = 16;
+/// Where the words of uses are, in a table that consumes.
+const USES: usize = 2048;
 const ARENA: usize = 4096;
 const SEGMENTS: usize = 6;
 /// Where a segment's bytes start.
@@ -94,6 +102,7 @@ mod header {
         pub incarnation: AtomicU64,
         pub busy: AtomicU64,
         pub segment: AtomicU64,
+        pub decision: AtomicU64,
     }
 }
 
@@ -104,6 +113,48 @@ mod overlay {
         pub fn get(&self, _slot: usize, _generation: u64) -> Option<(u64, u32)> {
             None
         }
+    }
+}
+
+/// The models have no clock, so nobody waits for another's decision.
+mod patience {
+    pub struct Patience;
+
+    impl Patience {
+        pub fn new(_allowance: std::time::Duration) -> Self {
+            Self
+        }
+
+        pub fn pauses(&mut self) -> bool {
+            false
+        }
+    }
+}
+
+/// It has the words alone, and no tree that counts them.
+pub mod stock {
+    #[derive(Clone, Copy)]
+    pub struct Stock<'a> {
+        pub(crate) ring: super::Ring<'a>,
+    }
+
+    impl Stock<'_> {
+        pub fn len(&self) -> usize {
+            unreachable!("the models read the words")
+        }
+
+        pub fn recount(&self, _slots: impl Iterator<Item = usize>) {}
+    }
+}
+
+#[derive(Default)]
+struct Consumer {
+    deciding: std::sync::Mutex<()>,
+}
+
+impl Consumer {
+    fn get(&self) -> &Self {
+        self
     }
 }
 
@@ -131,6 +182,7 @@ mod schema {
         pub packed: usize,
         pub packs: usize,
         pub used: usize,
+        pub uses: usize,
         pub stride: usize,
         pub fields: [Field; 0],
         pub arena: usize,
@@ -184,6 +236,7 @@ pub struct Table {
     writable: bool,
     body: Body,
     local: Local,
+    consumer: Consumer,
 }
 
 impl Table {
@@ -197,7 +250,8 @@ impl Table {
         let offsets = (0..capacity as usize * stride(packs)).step_by(8).chain(segments.flat_map(|start| {
             [0, 8, 16, DATA].into_iter().chain((packs > 0).then_some(24)).map(move |offset| start + offset)
         }));
-        let words = offsets.map(|offset| (offset, AtomicU64::default())).collect();
+        let uses = (0..capacity as usize).map(|slot| USES + 8 * slot);
+        let words = offsets.chain(uses).map(|offset| (offset, AtomicU64::default())).collect();
         Self::map(
             Arc::new(File { words, locks: Default::default() }),
             Arc::default(),
@@ -215,13 +269,28 @@ impl Table {
         packs: usize,
     ) -> Arc<Self> {
         let blob = if heterogeneous && packs == 0 { ROW } else { 0 };
-        let layout =
-            Layout { blob, packed: ROW, packs, stride: stride(packs), arena: ARENA, ..Layout::default() };
+        let layout = Layout {
+            blob,
+            packed: ROW,
+            packs,
+            stride: stride(packs),
+            uses: USES,
+            arena: ARENA,
+            ..Layout::default()
+        };
         let schema = Schema { settings: Settings { heterogeneous }, layout };
         let map = Mapping::new(&file, 0, ARENA, true).unwrap();
         let body = Body { schema, start: 0, map, arena: ArenaMaps::default() };
         let identity = Identity { capacity, checksums: false, version: 2 };
-        Arc::new(Self { file, header, identity, writable: true, body, local: Local::default() })
+        Arc::new(Self {
+            file,
+            header,
+            identity,
+            writable: true,
+            body,
+            local: Local::default(),
+            consumer: Consumer::default(),
+        })
     }
 
     /// The same table in another process, which has no seat yet.
@@ -286,7 +355,17 @@ impl Table {
     }
 }
 
-impl Ring<'_> {
+impl<'a> Ring<'a> {
+    pub fn stock(&self) -> Option<stock::Stock<'a>> {
+        Some(stock::Stock { ring: *self })
+    }
+
+    fn tree(&self) -> Option<()> {
+        None
+    }
+
+    fn reconcile(&self, _slots: &[u32]) {}
+
     /// The models keep no priorities.
     fn rebuild_priorities(&self, _slots: usize) {}
 }

@@ -1,11 +1,13 @@
 """``QueueSampler`` with groups: none twice, none lost, none mixed with another."""
 
 import copy
+import itertools
 import os
 import random
 import signal
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -192,6 +194,30 @@ def test_checkpoints_and_other_handles_keep_the_groups(tmp_path):
     for own in loaded, rlrs.open(tmp_path / "table", collate_fn=list):
         own.extend(rows(2, "a", [2, 3]))
         assert drained(own) == [1, 3, 2]
+
+
+@pytest.mark.parametrize(
+    "groups", [{}, {"group_key": "prompt", "group_size": SIZE}], ids=["plain", "grouped"]
+)
+def test_a_copy_made_beside_a_reader_and_a_writer_has_whole_groups_in_order(groups):
+    def work():
+        for first in itertools.count(0, 2):
+            rb.extend({"n": np.arange(first, first + 2), "prompt": np.zeros(2), "wide": np.zeros((2, 2000))})
+            if len(rb) > 100:
+                rb.sample(SIZE)
+
+    rb = data.ReplayBuffer(
+        storage=data.LazyTensorStorage(128), sampler=QueueSampler(**groups), output="numpy"
+    )
+    worker = Child(work)
+    try:
+        assert rb.wait_until_sampleable(64, timeout=60)
+        copies = (copy.deepcopy(rb) for _ in range(25))
+        for numbers in (own.sample(128)["n"] for own in copies if own.can_sample(SIZE)):
+            assert (np.diff(numbers) > 0).all()
+            assert not groups or not np.diff(numbers.reshape(-1, SIZE) // SIZE).any()
+    finally:
+        worker.kill()
 
 
 def test_a_killed_reader_costs_at_most_its_batch():

@@ -5,13 +5,15 @@
 //! A writer gives a key of its own to a group that it writes whole. While it may have rows in a fragment its seat
 //! says so, and if it is then found dead the fragment is dropped before a later row can join it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::*;
 
 use super::file::Table;
 use super::marks::State;
+use super::ring::{Pick, Ring};
 use super::stamp::{Holder, SEATS};
 use super::stock::Stock;
+use super::uses::Uses;
 use crate::error::Result;
 
 /// One process's stay in one seat, as a word that is not zero.
@@ -37,6 +39,42 @@ struct Member {
 pub(crate) struct Cohorts {
     pub groups: Vec<Vec<u64>>,
     fragments: Vec<Vec<Member>>,
+}
+
+/// Keeps a copy that is made beside readers and writers from having part of a group, which later rows would join.
+pub(super) struct Cut<'a> {
+    source: Stock<'a>,
+    calm: Option<u64>,
+    cohorts: Cohorts,
+    /// Each row that the copy has as unread, by its ticket in the source.
+    copied: HashMap<u64, Pick>,
+}
+
+impl<'a> Cut<'a> {
+    /// None unless both are grouped queues.
+    pub fn new(source: Ring<'a>, copy: Ring) -> Option<Self> {
+        let source = source.stock().filter(|_| source.layout.group != 0 && copy.layout.group != 0)?;
+        Some(Self { source, calm: source.calm(), cohorts: source.cohorts(), copied: HashMap::new() })
+    }
+
+    pub fn note(&mut self, ticket: u64, copy: Ring, placed: Pick) {
+        self.copied.extend(copy.is_unread(placed).then_some((ticket, placed)));
+    }
+
+    /// Leaves unread only the groups and fragments that were there at the start, and were copied whole. The caller
+    /// counts the rows again.
+    pub fn trim(self, copy: Ring) {
+        if self.calm.is_some() && self.calm == self.source.calm() {
+            return;
+        }
+        let Cohorts { groups, fragments } = self.cohorts;
+        let fragments = fragments.iter().map(|rows| rows.iter().map(|row| row.ticket).collect());
+        let is_whole = |tickets: &Vec<u64>| tickets.iter().all(|ticket| self.copied.contains_key(ticket));
+        let kept: HashSet<u64> = groups.into_iter().chain(fragments).filter(is_whole).flatten().collect();
+        for (_, row) in self.copied.iter().filter(|(ticket, _)| !kept.contains(ticket)) {
+            copy.uses(row.slot).store(Uses::new(copy.generation(row.ticket), 0).0, SeqCst);
+        }
+    }
 }
 
 impl Stock<'_> {

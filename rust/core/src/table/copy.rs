@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::*;
 use std::time::Duration;
 
 use super::arena::Blob;
+use super::cohorts::Cut;
 use super::contents::Contents;
 use super::links::{Back, Next};
 use super::patience::Patience;
@@ -210,10 +211,18 @@ impl Ring<'_> {
         let mut lateness = vec![(0, 0)];
         // The rows whose `next` values are in a row that is yet to come, if it ever does, and those values.
         let mut waiting = BTreeMap::new();
+        // A plain queue gives its rows by ticket. One that has come since the copy began would be given before
+        // older ones, so the copy has it as read, like the row that it replaced.
+        let is_ordered =
+            source.stock().is_some_and(|own| own.rules.queue.is_some() && !own.rules.reuses_slots);
+        let mut cut = Cut::new(source, *self);
         for ticket in window {
             let moved = Ticket(ticket.wrapping_add(shift));
             let found = source.copy_out(Ticket(ticket), &mut row, &mut patience)?;
             let late = found.map_or(0, |found| found.0 - ticket);
+            if late != 0 && is_ordered {
+                row.uses.spend();
+            }
             if lateness.last().is_some_and(|&(_, last)| last != late) {
                 lateness.push((ticket, late));
             }
@@ -242,6 +251,7 @@ impl Ring<'_> {
                 Some(held) => {
                     self.place(&row, held, blob, shift.wrapping_sub(late), &mut scratch);
                     copied += 1;
+                    cut.iter_mut().for_each(|cut| cut.note(ticket + late, *self, held));
                     let before = Ticket(moved.0.wrapping_sub(row.back.distance()));
                     if waiting.contains_key(&before)
                         && self.find(before, 0).is_some_and(|row| self.successor(row, 0).is_some())
@@ -258,6 +268,7 @@ impl Ring<'_> {
         for (ticket, values) in waiting {
             self.reopen(ticket, packer.log.append([&values[..]].into_iter())?, holder, &mut scratch);
         }
+        cut.into_iter().for_each(|cut| cut.trim(*self));
         self.evict();
         self.rebuild_priorities(self.touched());
         Ok(copied)

@@ -35,6 +35,12 @@ pub(super) struct Carried {
     group: [u64; 2],
 }
 
+impl Carried {
+    pub fn spend(&mut self) {
+        self.left = Some(0);
+    }
+}
+
 impl<'a> Ring<'a> {
     #[inline]
     pub fn stock(&self) -> Option<Stock<'a>> {
@@ -136,14 +142,17 @@ impl Stock<'_> {
         slots.filter(|&slot| Uses(self.ring.uses(slot).load(Relaxed)).counts()).nth(rank)
     }
 
-    /// What `look` finds, unless some process was changing the table meanwhile. Every change ends with a pass.
-    pub fn undisturbed<T>(&self, look: impl FnOnce() -> T) -> Option<T> {
-        let passes = &self.ring.header.consumers.passes;
-        let is_idle = || self.ring.table.seats().iter().all(|seat| seat.busy.load(SeqCst) == 0);
-        let before = passes.load(SeqCst);
-        let found = is_idle().then(look)?;
+    /// None while a process is changing the table. Otherwise a count that the end of every change raises.
+    pub fn calm(&self) -> Option<u64> {
         std::sync::atomic::fence(SeqCst);
-        (is_idle() && passes.load(SeqCst) == before).then_some(found)
+        let is_idle = self.ring.table.seats().iter().all(|seat| seat.busy.load(SeqCst) == 0);
+        is_idle.then(|| self.ring.header.consumers.passes.load(SeqCst))
+    }
+
+    /// What `look` finds, unless a process was changing the table meanwhile.
+    pub fn undisturbed<T>(&self, look: impl FnOnce() -> T) -> Option<T> {
+        let (before, found) = (self.calm()?, look());
+        (self.calm() == Some(before)).then_some(found)
     }
 
     /// The slots whose rows have uses left, or are coming. The tree shows them only between changes.

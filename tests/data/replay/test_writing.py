@@ -322,8 +322,8 @@ def test_pickling_outside_a_process_start_copies(clone):
 
 
 def test_an_argument_that_is_not_implemented_names_itself():
-    with pytest.raises(NotImplementedError, match="consume_after_n_samples"):
-        ReplayBuffer(consume_after_n_samples=2)
+    with pytest.raises(NotImplementedError, match="sample_unit"):
+        ReplayBuffer(sample_unit="slice")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

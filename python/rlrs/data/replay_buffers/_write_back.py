@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +21,12 @@ _PLANTED = (
 )
 #: As a generation: that of no row.
 _NO_ROW = -1
-#: The ``index`` of rows that were read by index, by its ``id``. Their keys may be those of a sampled batch.
-_AS_STORED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class _ReadIndex(np.ndarray):
+    """An array, unlike a tensor, takes an attribute only from its class."""
+
+    rlrs_as_stored = True
 
 
 def _get(rows: Any, path: KeyPath) -> Any:
@@ -50,11 +53,13 @@ def _token(rows: Any) -> Any:
 
 
 def note_read(options: Options, rows: Any) -> Any:
-    """Remembers that no sampler has touched these rows, and returns them."""
+    """Marks rows that no sampler has touched, as their keys may be a sampled batch's, and returns them."""
     if options.own_keys and (options.slices or options.hindsight):
         token = _token(rows)
-        if isinstance(token, torch.Tensor | np.ndarray | LazyStackedTensorDict):
-            _AS_STORED[id(token)] = token
+        if isinstance(token, np.ndarray):
+            rows["index"] = token.view(_ReadIndex)
+        elif isinstance(token, torch.Tensor | LazyStackedTensorDict):
+            vars(token)["rlrs_as_stored"] = True
     return rows
 
 
@@ -140,7 +145,7 @@ def _refuse_made_up(options: Options, rows: Any, has_generation: bool) -> None:
 def set_rows(backend: Backend, index: Any, given: Any, invert: Callable[[Any], Any]) -> None:
     """``buffer[index] = given``."""
     options = backend.options
-    is_as_stored, rows = options.own_keys and id(_token(given)) in _AS_STORED, invert(given)
+    is_as_stored, rows = options.own_keys and hasattr(_token(given), "rlrs_as_stored"), invert(given)
     first = rows[0] if isinstance(rows, list) and rows else rows
     has_index = isinstance(first, TensorDictBase | dict) and _get(first, ("index",)) is not None
     if not (options.own_keys and has_index) or isinstance(index, slice):

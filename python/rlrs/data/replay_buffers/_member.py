@@ -87,8 +87,9 @@ class Member:
         return bool(self.options.uses) and self.options.slices is None and len(self.buffer) < size
 
     def keep(self, size: int, parts: list[Part]) -> None:
+        """They come before those that it has kept already: put the newest back first."""
         if not self.is_repeatable and parts:
-            self._kept.append(_Kept(os.getpid(), size, parts))
+            self._kept.insert(0, _Kept(os.getpid(), size, parts))
 
     def forget(self) -> None:
         self._kept.clear()

@@ -192,7 +192,7 @@ class MixedBackend:
             for member, own in first + last:
                 blocks.append((own, member.draw(len(own) * shares[own[0]][1])))
         except BaseException:
-            for own, parts in blocks:
+            for own, parts in reversed(blocks):
                 parts[0].member.keep(len(own) * shares[own[0]][1], parts)
             raise
         return sorted(blocks, key=lambda block: block[0][0])

@@ -235,7 +235,7 @@ def test_torchrls_checkpoint_of_a_ring_that_has_wrapped(tmp_path):
     assert_true(rb)
     source.extend(torch.cat(in_turn(3, id=0)))
     source.dumps(tmp_path / "mixed")
-    with pytest.raises(ValueError, match="two writers"):
+    with pytest.warns(UserWarning, match="perhaps falsely.*two writers"):
         rb.loads(tmp_path / "mixed")
 
 

@@ -5,10 +5,10 @@ The rows go into a table of their own, which is then restored like any checkpoin
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -170,7 +170,11 @@ def read(backend: EngineBackend, ndim: int, directory: Path) -> tuple[Table, int
     links = settings.links
     if links and not (links.store_once or links.across) and (has_ids or envs == 1) and has_any(links.id_keys):
         # Where their ids decide the links, that also shows which episodes have lost their start to the ring.
-        with contextlib.suppress(ValueError):
-            (table := table_with(dataclasses.replace(settings, links=None))).require_links(links)
+        table = table_with(dataclasses.replace(settings, links=None))
+        try:
+            table.require_links(links)
             return table, batch_size, shaping.get("beta")
+        except ValueError as error:
+            warnings.warn(f"TorchRL's rows are linked by their ids, perhaps falsely. {error}", stacklevel=4)
+        del table
     return table_with(settings), batch_size, shaping.get("beta")

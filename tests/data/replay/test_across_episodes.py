@@ -18,8 +18,10 @@ from rlrs.data import (
     LazyTensorStorage,
     ListStorage,
     ReplayBuffer,
+    ReplayBufferEnsemble,
     SliceSampler,
     TensorDictReplayBuffer,
+    prefill_replay_buffer,
 )
 from rlrs.envs import GymWrapper, SerialEnv
 from tests.data.replay.damage import BOOT, patch
@@ -142,6 +144,41 @@ def test_a_batch_that_is_left_out_leaves_a_gap():
     assert_every_window(rb)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_batch_that_is_shuffled_in_place_is_judged_as_a_copy(mode):
+    rb = across()
+    with mode():
+        first, second, third = Collector(envs(2, lengths=[50]), frames_per_batch=8, total_frames=24)
+        second["next", "done"][:, -1] = False  # One of the two entries may change.
+        third[:] = third[[1, 0]]
+        rb.extend(first.reshape(-1))
+        rb.extend(second.reshape(-1))
+        with pytest.raises(ValueError, match="stream="):
+            rb.extend(third.reshape(-1))
+    assert_every_window(rb)
+
+
+def test_a_restart_that_no_id_or_flag_shows_is_not_taken_for_a_step():
+    rb = across(length=3)
+    for batch in Collector(
+        envs(2, lengths=[50]), frames_per_batch=8, total_frames=32, reset_at_each_iter=True
+    ):
+        rb.extend(batch.exclude("collector").reshape(-1))
+    batch = rb.sample(300)
+    assert torch.equal(batch["is_init"][:, 1:, 0], batch["observation"][:, 1:, 2] == 0)
+
+
+@pytest.mark.parametrize("ways", ["vcccc", "cvvvv", "-vvvv", "vcvcv", "cvcvc"])
+def test_views_copies_and_batches_left_out_make_no_false_start(ways):
+    rb = across(ndim=2, length=2, frame_stack={"observation": 2})
+    for way, batch in zip(ways, Collector(envs(2, lengths=[7, 5, 3]), frames_per_batch=8), strict=False):
+        if way != "-":
+            rb.extend(batch if way == "v" else batch.clone())
+    before, now = rb.sample(1000)["observation"].unbind(2)
+    assert (now[..., 1].diff(dim=1) == 1).all()
+    assert torch.equal(before[..., 2], (now[..., 2] - 1).clamp_min(0))
+
+
 def test_a_flat_copy_of_several_environments_is_refused():
     rb, batch = across(), Collector(envs(2), frames_per_batch=4).next()
     with pytest.raises(ValueError, match="stream="):
@@ -256,3 +293,47 @@ def test_after_a_power_loss_no_link_leads_to_a_lost_rows_successor(tmp_path):
         rb = rlrs.open(tmp_path)
     assert rb.extend(Collector(envs(1, 1), frames_per_batch=9).next())[0] == 8
     assert_every_window(rb, 3)
+
+
+def assert_true_links(rb):
+    before, now = rb.sample(600)["observation"].reshape(-1, 2, 2, 3).unbind(2)
+    assert (now[..., :2].diff(dim=1) == torch.tensor([0, 1])).all()
+    assert torch.equal(before[..., 2], (now[..., 2] - 1).clamp_min(0))
+
+
+def stacked(capacity=500, ndim=1, **options):
+    sampler, storage = SliceSampler(slice_len=2, **options), LazyTensorStorage(capacity, ndim=ndim)
+    return TensorDictReplayBuffer(storage=storage, sampler=sampler, frame_stack={"observation": 2})
+
+
+@pytest.mark.parametrize("kind", ["unlinked", "linked", "across"])
+def test_a_prefilled_buffer_has_the_datasets_links(kind):
+    dataset = buffer(37) if kind == "unlinked" else stacked(37, across_episodes=kind == "across")
+    # Both number their episodes from zero.
+    both = [Collector(envs(1, name, (7, 5)), frames_per_batch=4, replay_buffer=dataset) for name in (0, 1)]
+    for collector in both[: 1 if kind == "unlinked" else 2] * 11:
+        collector.next()
+    rb = prefill_replay_buffer(stacked(across_episodes=kind == "across"), dataset, chunk_size=10)
+    assert len(rb) == 37
+    assert_true_links(rb)
+    if kind == "across":
+        assert_every_window(prefill_replay_buffer(across(), dataset))
+
+
+@pytest.mark.parametrize("crosses", [False, True])
+def test_an_ensemble_keeps_the_environments_that_it_routes_apart(crosses):
+    members = [stacked(ndim=1 if crosses else 2, across_episodes=crosses) for _ in range(2)]
+    rb = ReplayBufferEnsemble(*members, routing_key="task")
+    for batch in Collector(envs(4), frames_per_batch=4, total_frames=48, track_traj_ids=False):
+        rb.extend(batch.set("task", batch["observation"][..., 0].long() % 2))
+    for member in members:
+        assert_true_links(member)
+
+
+def test_an_episode_that_leaves_a_member_and_comes_back_is_refused():
+    rb = ReplayBufferEnsemble(stacked(), buffer(), routing_key="task")
+    batch = Collector(envs(1), frames_per_batch=4).next()
+    with pytest.raises(ValueError, match="leaves member 0"):
+        rb.extend(batch.set("task", torch.tensor([0, 1, 0, 0])))
+    rb.extend(batch.set("task", torch.tensor([1, 0, 0, 1])))
+    assert [len(rb[0]), len(rb[1])] == [2, 2]

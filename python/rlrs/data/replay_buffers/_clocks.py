@@ -1,8 +1,9 @@
 """Which environment took each step of a collector's batch, and when.
 
 A batch has TorchRL's keys, and those do not say which environment goes on after a reset. So the collector
-leaves a note on the memory of two entries, where every view of the batch finds it again: reshaped, indexed or
-with other keys. A copy has none, and is judged by its rows alone.
+leaves a note on the memory of two entries, where every view of the batch finds it again: reshaped, sliced or
+with other keys. A copy has none, and is judged by its rows alone. So is a batch in which both entries have
+been written since, as by a shuffle in place.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import functools
 import math
 import secrets
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +20,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from rlrs._tensordict import top_level
+from rlrs._torch import version
 
 _IDS = ("collector", "traj_ids")
 _CARRIERS = (_IDS, ("next", "done"))
 _NOTE = "rlrs_clocks"
+#: The streams that a copy of rows is being written with, and each row's number among the steps of its stream.
+COPYING: ContextVar[tuple[Any, Any]] = ContextVar("copying", default=(None, None))
 
 
 class Tick(NamedTuple):
@@ -69,20 +74,26 @@ def _carrier(batch: Any, key: tuple[str, str]) -> torch.Tensor | None:
 
 
 def _note(carrier: torch.Tensor | None) -> _Note | None:
-    return None if carrier is None else getattr(carrier.untyped_storage(), _NOTE, None)
+    if carrier is None:
+        return None
+    note, left_at = getattr(carrier.untyped_storage(), _NOTE, (None, None))
+    return note if left_at == version(carrier) else None
 
 
-def _leave(note: _Note, carrier: torch.Tensor) -> None:
+def _leave(note: _Note, batch: TensorDictBase, key: tuple[str, str], carrier: torch.Tensor) -> None:
+    if carrier.is_inference():  # It would not show that it has been written.
+        with torch.inference_mode(False), batch.unlock_():
+            batch.set(key, carrier := carrier.clone(memory_format=torch.contiguous_format))
     memory = carrier.untyped_storage()
     if carrier.is_contiguous() and memory.nbytes() == carrier.nbytes:
-        setattr(memory, _NOTE, note)
+        setattr(memory, _NOTE, (note, version(carrier)))
 
 
 def mark(batch: TensorDictBase, parts: Sequence[tuple[Tick, Sequence[int]]], dim: int | None = None) -> None:
     """Notes that ``batch`` is these batches, with these shapes: stacked, or concatenated along ``dim``."""
     for key in _CARRIERS:
         if (carrier := _carrier(batch, key)) is not None:
-            _leave(_Note(parts, dim, carrier.numel()), carrier)
+            _leave(_Note(parts, dim, carrier.numel()), batch, key, carrier)
 
 
 def pass_on(batch: Any, change: Callable[[Any], Any], is_move: bool = False) -> Any:
@@ -96,8 +107,13 @@ def pass_on(batch: Any, change: Callable[[Any], Any], is_move: bool = False) -> 
             continue
         is_comparable = (after.device, after.dtype) == (before.device, before.dtype)
         if is_move or (is_comparable and torch.equal(before.flatten(), after.flatten())):
-            _leave(note, after)
+            _leave(note, changed, key, after)
     return changed
+
+
+def clocks_of(stream: Any) -> torch.Tensor | None:
+    streams, clocks = COPYING.get()
+    return clocks if streams is stream else None
 
 
 def streams_of(rows: Any, batch_dims: int) -> tuple[torch.Tensor, torch.Tensor] | None:

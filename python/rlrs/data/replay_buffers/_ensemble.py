@@ -12,13 +12,15 @@ from tensordict import TensorDict, TensorDictBase
 from torch.compiler import is_dynamo_compiling
 
 from rlrs._arguments import require_defaults
+from rlrs.data.replay_buffers._backend import Links
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
-from rlrs.data.replay_buffers._context import eagerly
+from rlrs.data.replay_buffers._clocks import COPYING, streams_of
+from rlrs.data.replay_buffers._context import eagerly, holding
 from rlrs.data.replay_buffers._ensemble_parts import SamplerEnsemble, StorageEnsemble, WriterEnsemble, choose
 from rlrs.data.replay_buffers._indexing import Key, as_key
 from rlrs.data.replay_buffers._limits import wait_until
 from rlrs.data.replay_buffers._mixture import Mixture, require_member
-from rlrs.data.replay_buffers._routing import Routes, as_array
+from rlrs.data.replay_buffers._routing import Routes, as_array, lookup
 from rlrs.data.replay_buffers._transforms import Transform
 
 _OF_THE_WHOLE = {"pin_memory", "prefetch", "transform_factory", "compilable", "delayed_init", "checkpointer"}
@@ -37,6 +39,29 @@ def _build_members(storages: Any, samplers: Any, writers: Any, collate_fns: Any)
             storages, samplers, writers, storages.transforms, collate_fns, strict=True
         )
     ]
+
+
+def _require_unbroken(data: TensorDictBase, links: Links, rows: np.ndarray, stream: Any, name: str) -> None:
+    """Refuses these rows of the batch if they lack steps between two with one id, which would be linked."""
+    ids = next((found for key in links.id_keys if (found := lookup(data, key)) is not None), None)
+    if not isinstance(ids, torch.Tensor) or ids.numel() != data.batch_size.numel():
+        return
+    names = np.stack([ids.numpy(force=True).ravel(), *([] if stream is None else [stream.ravel()])])
+    order = np.lexsort(names)
+    places = np.flatnonzero(np.isin(order, rows))
+    own = names[:, order[places]]
+    if ((np.diff(places) > 1) & (own[:, 1:] == own[:, :-1]).all(0)).any():
+        raise ValueError(
+            f"An episode leaves {name} and comes back, but that links the steps of an episode. Route all of "
+            "an episode's steps to one member. Nothing was written."
+        )
+
+
+def _own_rows(data: TensorDictBase, rows: np.ndarray, ndim: int) -> TensorDictBase:
+    """Whole lines of an ``[envs, time]`` batch stay lines, since those tell environments apart."""
+    own, time = data.reshape(-1)[torch.from_numpy(rows)], data.shape[-1] if data.ndim > 1 else 0
+    are_lines = ndim == 2 and time and len(np.unique(rows // time)) * time == len(rows)
+    return own.reshape(-1, time) if are_lines else own
 
 
 class ReplayBufferEnsemble(Mixture):
@@ -212,7 +237,10 @@ class ReplayBufferEnsemble(Mixture):
             if values is not None
         }
         slots, written = np.zeros(routes.ids.size, np.int64), list[str]()
-        data = data.reshape(-1) if self.routing_dim is None else data
+        noted = None if stream is not None else streams_of(data, data.ndim)
+        for member, rows in routes if self.routing_dim is None else ():
+            if (links := member.options.links) and not (links.across and noted):
+                _require_unbroken(data, links, rows, each_row.get("stream"), member.name)
         if not wait_until(lambda: all(member.takes(len(rows)) for member, rows in routes), timeout):
             raise TimeoutError(f"Not every member had room within {timeout} s. Nothing was written.")
         # A member that has fields can refuse the rows; one that has none would take its fields from them.
@@ -221,13 +249,17 @@ class ReplayBufferEnsemble(Mixture):
             options |= {} if update_priority is None else {"update_priority": update_priority}
             options |= {} if timeout is None else {"timeout": timeout}
             if self.routing_dim is None:
-                own = data[torch.from_numpy(rows)]
+                own = _own_rows(data, rows, member.buffer.storage.ndim)
             else:
                 own = data[(*[slice(None)] * (self.routing_dim % data.ndim), member.number)]
             if own.ndim != (ndim := member.buffer.storage.ndim):
                 own = own.reshape(*[1] * (ndim - 1), -1)
+            steps = None
+            if noted and (links := member.options.links) and links.across:
+                options["stream"], steps = (each[torch.from_numpy(rows)] for each in noted)
             try:
-                slots[rows] = np.ravel(member.buffer.extend(own, **options))
+                with holding(COPYING, (options.get("stream"), steps)):
+                    slots[rows] = np.ravel(member.buffer.extend(own, **options))
             except (ValueError, TimeoutError) as error:
                 if not written:
                     raise

@@ -12,8 +12,11 @@ import numpy as np
 import torch
 
 from rlrs._arguments import positive
-from rlrs.data.replay_buffers._backend import Unsupported
+from rlrs.data.replay_buffers._backend import Links, Unsupported
 from rlrs.data.replay_buffers._buffer import ReplayBuffer, backend_under
+from rlrs.data.replay_buffers._clocks import COPYING
+from rlrs.data.replay_buffers._context import holding
+from rlrs.data.replay_buffers._engine import EngineBackend
 from rlrs.data.replay_buffers._ensemble_parts import StorageEnsemble
 from rlrs.data.replay_buffers._episodes import writing_as
 from rlrs.data.replay_buffers._indexing import Key
@@ -226,6 +229,16 @@ class OfflineToOnlineReplayBuffer(Mixture):
         return f"{type(self).__name__}({sizes}, {settings})"
 
 
+def _places(source: ReplayBuffer, links: Links | None) -> torch.Tensor | None:
+    """Each slot's stream and step there, by the links that the rows have or decide, if that can be known."""
+    table = backend_under(source)
+    if links is None or not isinstance(table, EngineBackend):
+        return None
+    if links.across and not (table.settings().links or Links()).across:
+        return None
+    return torch.from_numpy(table.table.places_in_episodes(links)).view(-1, 2)
+
+
 def prefill_replay_buffer(
     rb: ReplayBuffer, dataset: ReplayBuffer, n_samples: int | None = None, chunk_size: int = 1000
 ) -> ReplayBuffer:
@@ -240,15 +253,25 @@ def prefill_replay_buffer(
     laps = backend_under(source).generations(np.arange(len(source.storage)))
     order = torch.from_numpy(laps.argsort(kind="stable")[(laps < 0).sum() :])
     count = len(order) if n_samples is None else n_samples and positive("n_samples", n_samples)
+    links = backend_under(target).settings().links
     if count < len(order):
-        is_random = backend_under(target).settings().links is None
-        order = order[torch.randperm(len(order))[:count].sort().values] if is_random else order[:count]
+        order = order[:count] if links else order[torch.randperm(len(order))[:count].sort().values]
+    places = _places(source, links)
     # They continue no episode of the caller's, and none of the caller's continues theirs.
     with writing_as(secrets.randbits(63) + 1):
         for slots in order.split(chunk_size) if len(order) else ():
-            rows = source[slots]
-            target.extend(
-                rows if target.storage.ndim == 1 else rows.reshape(*[1] * (target.storage.ndim - 1), -1)
-            )
+            rows, ndim = source[slots], target.storage.ndim
+            rows = rows if ndim == 1 else rows.reshape(*[1] * (ndim - 1), -1)
+            if places is None:
+                target.extend(rows)
+                continue
+            if (backend_under(source).generations(slots.numpy()) != laps[slots.numpy()]).any():
+                raise RuntimeError(
+                    "The dataset's rows were overwritten while they were copied, and only the earlier ones "
+                    "are in rb. Stop the dataset's writers first."
+                )
+            streams, steps = places[slots].T.contiguous()
+            with holding(COPYING, (streams, steps)):
+                target.extend(rows, stream=streams)
         target.end_episode()
     return rb

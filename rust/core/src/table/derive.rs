@@ -28,6 +28,26 @@ impl Table {
     pub fn require_links(&self, keys: &Episodes) -> Result<()> {
         self.ring()?.map_or(Ok(()), |ring| ring.linked_by(keys).map(drop))
     }
+
+    /// For each slot, a name for its row's episode (with `keys.across`, its stream) and the row's number there.
+    /// Where earlier steps may be lost, the numbers start at one.
+    pub fn places_in_episodes(&self, keys: &Episodes) -> Result<Vec<[i64; 2]>> {
+        let Some(ring) = self.ring()? else { return Ok(Vec::new()) };
+        let ring = ring.linked_by(keys)?;
+        let (window, mut places) = (ring.window(), vec![[-1, 1]; self.used()?]);
+        for row in window.clone().filter_map(|ticket| ring.find(Ticket(ticket), 0)) {
+            let across = || keys.across.then(|| ring.before_reset(row, window.start))?;
+            let before = ring.predecessor(row, window.start).or_else(across);
+            let place = match before.and_then(|before| places.get(before.slot)) {
+                Some(&[name, step]) if name >= 0 => [name, step + 1],
+                _ => [row.ticket.0 as i64, (!ring.starts_episode(row)).into()],
+            };
+            if let Some(own) = places.get_mut(row.slot) {
+                *own = place;
+            }
+        }
+        Ok(places)
+    }
 }
 
 impl<'a> Ring<'a> {

@@ -86,6 +86,8 @@ pub(super) struct Streams {
     trust: Trust,
     /// Those of the tails, and perhaps more.
     sources: HashSet<u64>,
+    /// The sources that have given clocks.
+    clocked: HashSet<u64>,
     /// Some tail has had an id, in a stream that the user did not name.
     has_unnamed_ids: bool,
     left: Leftovers,
@@ -165,7 +167,7 @@ impl Streams {
             left: Leftovers::default(),
         };
         // A stream that the caller names is taken at its word.
-        let watches = origin.streams.is_none();
+        let watches = origin.streams.is_none() || origin.clocks.is_some();
         let once = layout.fields.iter().any(|field| field.follows.is_some());
         // The stream of the row before. Rows come in runs, so the map is touched only between them.
         let mut running: Option<Stream> = None;
@@ -178,8 +180,9 @@ impl Streams {
             }
             let id = keys.id_keys.iter().find_map(|key| skeleton.find(key));
             let ends: Vec<_> = keys.end_keys.iter().filter_map(|key| skeleton.find(key)).collect();
-            let (init, watches) =
-                (skeleton.find(&keys.init_key), watches && !skeleton.next_pairs().is_empty());
+            let init = skeleton.find(&keys.init_key);
+            // A clock runs on through a restart that no flag shows. An id would show it.
+            let watches = watches && !skeleton.next_pairs().is_empty() && origin.clocks.and(id).is_none();
             for own in 0..part.rows() {
                 let row = plan.steps.len();
                 let is_set = |leaf: &Leaf| leaf.dtype.any(part.cell(leaf.index, own));
@@ -209,6 +212,8 @@ impl Streams {
                 let after_gap = Previous::Outside(if starts { Before::Nothing } else { Before::Unknown });
                 // Without a name, rows are taken for one environment's for as long as they look so.
                 let is_assumed = keys.across && naming == Naming::Position;
+                // Then the steps before it may have come with clocks, under another name.
+                let may_be_copy = || is_assumed && self.clocked.contains(&origin.source);
                 let last_id =
                     || before.map_or_else(|| self.tails.get(&stream)?.id, |last| plan.steps[last].id);
                 if is_assumed && !starts && last_id() != id {
@@ -262,7 +267,7 @@ impl Streams {
                     {
                         plan.left.note_break(&self.left, origin.source, &tail.fingerprint, this)?;
                     }
-                    if is_after_gap(tail.clock) {
+                    if is_after_gap(tail.clock) || (may_be_copy() && (tail.ends || tail.id != id)) {
                         previous = after_gap;
                         plan.cut.extend(tail.ticket);
                     } else if tail.ends || starts || tail.id != id {
@@ -290,10 +295,11 @@ impl Streams {
                         previous = Previous::Outside(if is_new { Before::Nothing } else { Before::Unknown });
                         plan.cut.extend(tail.ticket);
                     }
-                } else if !starts
-                    && self.forgotten.get(&(origin.source, naming)).is_some_and(|names| names.contains(&name))
+                } else if may_be_copy()
+                    || clock.is_some_and(|clock| clock > 0)
+                    || self.forgotten.get(&(origin.source, naming)).is_some_and(|names| names.contains(&name))
                 {
-                    previous = Previous::Outside(Before::Unknown);
+                    previous = after_gap;
                 }
                 plan.steps.push(Step {
                     previous,
@@ -335,6 +341,7 @@ impl Streams {
                 let ticket = tickets.map(|tickets| tickets[row]);
                 let fingerprint = plan.fingerprints.remove(&row).unwrap_or_default();
                 self.sources.insert(stream.0);
+                self.clocked.extend(clock.map(|_| stream.0));
                 self.has_unnamed_ids |= id.is_some() && (stream.1 != Naming::Given || clock.is_some());
                 self.tails.insert(stream, Tail { ticket, id, clock, ends, fingerprint, next });
             }

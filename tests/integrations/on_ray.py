@@ -18,19 +18,25 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 
 import rlrs
+from rlrs.collectors import Collector
 from rlrs.data import (
     LazyTensorStorage,
     ListStorage,
     NothingToSampleError,
+    PrioritizedSliceSampler,
+    QueueSampler,
     RateLimiter,
     SamplerWithoutReplacement,
     SliceSamplerWithoutReplacement,
+    StalenessAwareSampler,
+    TensorDictMaxValueWriter,
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
 from rlrs.envs import GymEnv
 from rlrs.integrations.ray import LostNodeWarning, RayCollector, RayReplayBuffer
 from tests.data.replay.rows import episode
+from tests.data.replay.test_across_episodes import envs
 from tests.integrations import isolated_ray
 
 CAPACITY = 50
@@ -157,6 +163,22 @@ def test_rows_are_read_and_changed_by_index_across_shards(rb):
         rb.writing_to(1).extend(rows([1]).set("extra", torch.ones(1)))
 
 
+def test_entries_are_changed_across_shards_and_stale_rows_are_passed_over(rb):
+    batch = rb.sample(1000)
+    batch = batch[[batch["x"].tolist().index(x) for x in (35, 2, 20, 6)]]
+    rb.writing_to(2).extend(rows(range(100, 100 + CAPACITY)))
+    index, generation = batch["index"], batch["index_generation"]
+    result = rb.update_if_present(index=index, generation=generation, patch={"x": -batch["x"].numpy()})
+    assert result.updated.tolist() == [False, True, True, True]
+    assert rb[index]["x"].tolist() == [145, -2, -20, -6]
+    rb[index] = batch
+    assert rb[index]["x"].tolist() == [145, 2, 20, 6]
+    rb.set_at_("x", [7, 8], index[:2])
+    assert rb[index]["x"].tolist() == [7, 8, 20, 6]
+    assert rb.keys() == ["x", ("next", "half")]
+    assert (rb.stats()["size"], rb.stats()["capacity"]) == (30 + CAPACITY, 3 * CAPACITY)
+
+
 def test_an_empty_buffer_says_so_or_waits(rb):
     rb.empty()
     assert not rb.can_sample(4)
@@ -180,6 +202,9 @@ def test_a_checkpoint_restores_every_shard(rb, tmp_path):
     [
         ({"sampler": SamplerWithoutReplacement(), "prefetch": 2, "batch_size": 2}, "prefetch"),
         ({"nodes": ["nowhere"]}, "live nodes"),
+        ({"sampler": QueueSampler()}, "QueueSampler"),
+        ({"sampler": StalenessAwareSampler()}, "StalenessAwareSampler"),
+        ({"writer": TensorDictMaxValueWriter(rank_key="x")}, "TensorDictMaxValueWriter"),
     ],
 )
 def test_what_cannot_be_sharded_is_refused(arguments, message):
@@ -205,6 +230,32 @@ def test_a_task_shares_an_epoch_of_slices_and_a_rate_limit_and_a_state_restores_
     assert not rb.can_sample(3)
     rb.load_state_dict(state)
     assert torch.cat([first, rb.sample(12)])["name"].unique().tolist() == list(range(6))
+    rb.close()
+
+
+def test_compressed_slices_across_episodes_are_written_back_and_given_priorities():
+    torch.manual_seed(0)
+    options = {"slice_len": 6, "span": (0, 2), "across_episodes": True, "output_layout": "batch_time"}
+    rb = RayReplayBuffer(
+        replay_buffer_cls=TensorDictReplayBuffer,
+        storage=LazyTensorStorage(CAPACITY),
+        sampler=PrioritizedSliceSampler(CAPACITY, 1.0, 1.0, **options),
+        compress=["observation"],
+        nodes=all_nodes()[:2],
+    )
+    for shard in range(2):
+        writer = rb.writing_to(shard)
+        for batch in Collector(envs(2, 2 * shard), frames_per_batch=8, total_frames=24):
+            writer.extend(batch.reshape(-1).set("is_init", batch["observation"].view(8, 3)[:, 2:] == 0))
+    before, batch = rb[:], rb.sample(3000)
+    steps, real = batch["observation"], batch["collector", "mask"]
+    assert (steps[..., :2].diff(dim=1)[real[:, 1:]] == torch.tensor([0, 1])).all()
+    assert len(steps[:, 0, :2].unique(dim=0)) == 4 * (12 - 3)
+    rb[batch["index"]] = batch
+    assert (rb[:] == before).all()
+    rb.update_slice_priority(batch, steps[..., 1], eta=1.0)
+    last = (steps[:, 0, 1] + 5).clamp_max(11)
+    torch.testing.assert_close(rb.sampler.priorities[batch["index"][:, 0]], last)
     rb.close()
 
 
@@ -235,7 +286,12 @@ def constant_policy():
 def test_synchronous_workers_return_one_batch_and_take_new_weights():
     policy = constant_policy()
     collector = RayCollector(
-        [lambda: GymEnv("Pendulum-v1")] * 2, policy, frames_per_batch=20, total_frames=40, sync=True
+        [lambda: GymEnv("Pendulum-v1")] * 2,
+        policy,
+        frames_per_batch=20,
+        total_frames=60,
+        sync=True,
+        track_policy_version=True,
     )
     collector.set_seed(0)
     with pytest.raises(ValueError, match="shape"):
@@ -243,10 +299,11 @@ def test_synchronous_workers_return_one_batch_and_take_new_weights():
     batches = []
     for batch in collector:
         batches.append(batch)
-        torch.nn.init.constant_(policy.module.bias, -1)
-        collector.update_policy_weights_()
+        torch.nn.init.constant_(policy.module.bias, -len(batches))
+        collector.update_policy_weights_() if len(batches) == 1 else collector.increment_version()
     collector.shutdown()
-    assert [batch["action"].flatten().tolist() for batch in batches] == [[0.25] * 20, [-1] * 20]
+    assert [batch["action"].flatten().tolist() for batch in batches] == [[0.25] * 20, [-1] * 20, [-1] * 20]
+    assert [batch["next", "policy_version"].unique().tolist() for batch in batches] == [[0], [1], [2]]
     assert batches[1]["collector", "traj_ids"].tolist() == [0] * 10 + [1] * 10
     assert not torch.equal(batches[0]["observation"][0], batches[0]["observation"][10])
     assert torch.equal(batches[1]["observation"][10], batches[0]["next", "observation"][19])

@@ -72,6 +72,35 @@ def steps(start, stop):
     return TensorDict(x=x, next=after, batch_size=len(x))
 
 
+@pytest.mark.parametrize("ended", [0, 150])
+def test_slices_that_hang_over_a_start_are_equally_likely_on_all_shards(sharded, ended):
+    torch.manual_seed(0)
+    rb = sharded(
+        TensorDictReplayBuffer, size=200, sampler=SliceSampler(slice_len=4, span=(3, 0), pad_output=True)
+    )
+    for shard, length in enumerate([4, 9]):
+        # With many episodes of one step, blind draws find too few slices, and the shards count theirs.
+        rows = steps(1000 * shard, 1000 * shard + ended + length)
+        rows["next", "done"][:ended] = True
+        rb.writing_to(shard).extend(rows)
+    counts = Counter(map(tuple, rb.sample(8000)["x"].view(-1, 4).tolist()))
+    assert len(counts) == 4 + 9
+    assert chisquare(list(counts.values())).pvalue > 1e-3
+
+
+def test_rows_that_one_shard_cannot_link_are_loaded_by_none(sharded):
+    plain, rb = (
+        sharded(TensorDictReplayBuffer),
+        sharded(TensorDictReplayBuffer, sampler=SliceSampler(slice_len=2)),
+    )
+    plain.writing_to(0).extend(steps(0, 5))
+    plain.writing_to(1).extend(steps(0, 5)[[0, 1, 4, 3, 2]])
+    rb.writing_to(0).extend(steps(50, 52))
+    with pytest.raises(ValueError, match="do not decide"):
+        rb.load_state_dict(plain.state_dict())
+    assert rb["x"].tolist() == [50, 51]
+
+
 def test_an_episode_that_comes_back_to_a_shard_is_not_linked_over_the_gap(sharded):
     torch.manual_seed(0)
     rb = sharded(TensorDictReplayBuffer, n_step=2, gamma=0.5)

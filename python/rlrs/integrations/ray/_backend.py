@@ -28,6 +28,7 @@ from rlrs.data.replay_buffers._backend import (
     Saved,
     Settings,
 )
+from rlrs.data.replay_buffers._clocks import clocks_of, streams_of
 from rlrs.data.replay_buffers._context import ANY_ROW
 from rlrs.data.replay_buffers._engine import Collator, EngineBackend, blank_table
 from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, is_batch, reshape, slots_of, trim
@@ -53,7 +54,10 @@ def _array(values: Any) -> np.ndarray:
 def _take(rows: Any, positions: np.ndarray) -> Any:
     if isinstance(rows, list):
         return [rows[at] for at in positions]
-    return tree_map(lambda leaf: leaf[torch.from_numpy(positions)], rows, is_leaf=is_batch)
+    at = torch.from_numpy(positions)  # NumPy would take a tensor of one position for a number.
+    return tree_map(
+        lambda leaf: leaf[positions if isinstance(leaf, np.ndarray) else at], rows, is_leaf=is_batch
+    )
 
 
 class ShardedBackend(Backend):
@@ -125,8 +129,10 @@ class ShardedBackend(Backend):
         return self._turn
 
     def write(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
-        shard = self._destination()
-        request = self._writer, "write", rows, batch_dims, priority, stream, source
+        shard, links, clocks = self._destination(), self._cluster.settings.links, clocks_of(stream)
+        if stream is None and links is not None and links.across:  # Another node gets a copy.
+            stream, clocks = streams_of(rows, batch_dims) or (None, None)
+        request = self._writer, "write", rows, batch_dims, priority, stream, source, clocks
         return self._cluster.write(shard, "call", *request) + shard * self._shard_size
 
     def end_episodes(self, streams: list[int] | None, source: int) -> None:
@@ -214,6 +220,11 @@ class ShardedBackend(Backend):
                 index = shard * self._shard_size + last
                 raise IndexError(f"Index {index} names no row of shard {shard}. Nothing was changed.")
 
+    def slots(self, index: Any) -> tuple[np.ndarray, bool]:
+        if isinstance(index, tuple) and len(index) > 1 and self.options.ndim == 2:
+            raise IndexError("rb[env, time] needs one table, and these rows are on shards. Use flat indices.")
+        return super().slots(index)
+
     def read(self, slots: Any, skip: bool, layout: Layout | None, only: KeyPath | None = None) -> Drawn:
         index = slots
         routes, slots = self._route(index.reshape(-1))
@@ -228,9 +239,8 @@ class ShardedBackend(Backend):
         if not found:
             return [], self._info({"index": np.zeros(0, np.int64)}), None
         indices = np.concatenate([at + shard * self._shard_size for shard, (_, at) in found.items()])
-        # Only a slice skips, and it ascends or descends.
-        direction = -1 if index.flat[0] > index.flat[-1] else 1
-        order = np.argsort(direction * indices if skip else np.concatenate([routes[at] for at in found]))
+        ascending = np.argsort(indices)
+        order = ascending[indices[ascending].searchsorted(index[np.isin(index, indices)])]
         rows = self._collate([part for part, _ in found.values()], order, layout, None, keep=False)
         return rows, self._info({"index": indices[order]}), None
 

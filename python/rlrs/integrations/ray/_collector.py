@@ -44,7 +44,7 @@ class _Actor:
     def __init__(self, index: int, workers: int, arguments: dict[str, Any], ids: dict[str, Any]) -> None:
         torch.set_num_threads(1)
         register_ids(ids)
-        self._collector, self._version = Collector(**arguments), 0
+        self._collector, self._taken = Collector(**arguments), 0
         self._collector._ids = TrajectoryIds(index, workers)
 
     def frames_per_batch(self) -> int:
@@ -54,12 +54,12 @@ class _Actor:
         seed_everything(seed)
         return self._collector.set_seed(seed, static_seed)
 
-    def collect(self, weights: tuple[int, Any], label: int, frames: int, issued: int) -> tuple[bytes, int]:
-        collector, (version, reference) = self._collector, weights
-        if version != self._version:
+    def collect(self, weights: tuple[int, Any, int], frames: int, issued: int) -> tuple[bytes, int]:
+        collector, (sent, reference, version) = self._collector, weights
+        if sent != self._taken:
             collector.update_policy_weights_(unpack(ray.get(reference)))
-            self._version = version
-        collector._frames, collector._version = frames, label
+            self._taken = sent
+        collector._frames, collector._version = frames, version
         collector._relabel()
         collector._ids.issued[...] = max(issued, int(collector._ids.issued))
         return pack(collector._next_batch()), int(collector._ids.issued)
@@ -140,7 +140,8 @@ class RayCollector(BaseCollector):
         self.policy, self.sync = one_policy(policy, policy_factory), sync
         self.update_after_each_batch = update_after_each_batch
         self._latest = SharedWeights(self.policy) if isinstance(self.policy, nn.Module) else None
-        self._weights: tuple[int, Any] = (0, None)
+        # How many have been sent, the last, and their version: one value, since another thread may read it.
+        self._weights: tuple[int, Any, int] = (0, None, 0)
         self._workers: list[_Worker] = []
 
         common = {
@@ -188,11 +189,14 @@ class RayCollector(BaseCollector):
                 raise TypeError(
                     "This collector's policy is not an nn.Module, so it has no weights to replace."
                 )
-            return
+            return self._relabel()
         source = self.policy if weights is None else weights
         self._latest.publish(source)  # It refuses weights that do not fit, before any worker meets them.
         tensors = {name: value.detach() for name, value in weights_of(source).items()}
-        self._weights = (self._weights[0] + 1, ray.put(pack(tensors)))
+        self._weights = (self._weights[0] + 1, ray.put(pack(tensors)), self._version)
+
+    def _relabel(self) -> None:
+        self._weights = (*self._weights[:2], self._version)
 
     def _launch(self) -> None:
         """Sets idle workers to collect, while more frames are wanted than are under way."""
@@ -200,9 +204,7 @@ class RayCollector(BaseCollector):
         for worker in self._workers:
             if worker.pending is None and (self.sync or self._wants_more(frames)):
                 before = self._frames if self.sync else frames
-                worker.pending = worker.actor.collect.remote(
-                    self._weights, self._version, before, worker.issued
-                )
+                worker.pending = worker.actor.collect.remote(self._weights, before, worker.issued)
                 frames += worker.frames
 
     def _receive(self, everyone: bool) -> list[tuple[_Worker, Any]]:

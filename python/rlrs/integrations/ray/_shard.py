@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -142,13 +141,13 @@ class Shard:
         return self._plain.save(directory, notes)
 
     def check(self, source: Any) -> tuple[Settings, bool]:
-        """The settings of a checkpoint that is whole, and whether it holds pickles."""
-        saved = self._plain.open_saved(table := self._plain.saved_table(source))
-        if faults := json.loads(table.verify())["faults"]:
-            name = source if isinstance(source, Path) else "A shard's state"
-            raise DamagedTableError(f"{name} is damaged: {faults[0]}. Nothing was changed.")
-        if (rows := table.len()) > (room := self._table.capacity):
-            raise ValueError(f"The checkpoint has {rows} rows for a shard of {room}. Nothing was changed.")
+        """The settings of a checkpoint that it can load, and whether it holds pickles."""
+        saved = self._plain.open_saved(source)
+        try:
+            saved.check()
+        except DamagedTableError as error:
+            name = source if isinstance(source, Path) else "a shard's state"
+            raise DamagedTableError(f"In {name}: {error}") from None
         return saved.settings, saved.holds_pickles
 
     def restore(self, source: Any) -> None:

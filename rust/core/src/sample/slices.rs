@@ -218,6 +218,13 @@ impl Walk<'_> {
         }
     }
 
+    /// Whether one slice starts at the row in `slot`, and another, which hangs over, ends there.
+    pub fn stands_for_two(&self, slot: usize, len: usize, strict: bool) -> bool {
+        let rows = &mut Vec::new();
+        let does = |row| self.overhanging(row, len, strict, rows) && self.slice(row, len, strict, rows);
+        self.steps.reach.span[0] > 0 && self.ring.observe(slot, self.oldest).is_some_and(does)
+    }
+
     /// Appends a random one of the slices that start in the episode that starts at `row`. False if there is none.
     pub fn slice_of_episode(
         &self,

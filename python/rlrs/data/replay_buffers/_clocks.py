@@ -82,7 +82,9 @@ def _note(carrier: torch.Tensor | None) -> _Note | None:
 
 def _leave(note: _Note, batch: TensorDictBase, key: tuple[str, str], carrier: torch.Tensor) -> None:
     if carrier.is_inference():  # It would not show that it has been written.
-        with torch.inference_mode(False), batch.unlock_():
+        if batch.is_locked:
+            return
+        with torch.inference_mode(False):
             batch.set(key, carrier := carrier.clone(memory_format=torch.contiguous_format))
     memory = carrier.untyped_storage()
     if carrier.is_contiguous() and memory.nbytes() == carrier.nbytes:

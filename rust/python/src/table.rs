@@ -228,6 +228,16 @@ impl Table {
         detached(py, || self.engine.require_links(&links.into()))
     }
 
+    /// Two numbers for each slot.
+    fn places_in_episodes<'py>(
+        &self,
+        py: Python<'py>,
+        links: options::Links,
+    ) -> PyResult<Bound<'py, numpy::PyArray1<i64>>> {
+        let places = detached(py, || self.engine.places_in_episodes(&links.into()))?;
+        Ok(numpy::PyArray1::from_vec(py, places.into_flattened()))
+    }
+
     fn configure(&self, settings: Settings) -> PyResult<bool> {
         self.engine.configure(settings.try_into()?).map_err(exception)
     }

@@ -50,7 +50,7 @@ from rlrs.data.replay_buffers._backend import (
     Saved,
     Settings,
 )
-from rlrs.data.replay_buffers._clocks import streams_of
+from rlrs.data.replay_buffers._clocks import clocks_of, streams_of
 from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, grid_slots, trim
 
 _CPU = torch.device("cpu")
@@ -150,10 +150,13 @@ class EngineBackend(Backend):
     def count_sampled(self, rows: int, most: float = np.inf) -> bool:
         return self.table.count_sampled(rows, most)
 
-    def write(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
-        clocks = None
+    def write(
+        self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int, clocks: Any = None
+    ) -> Any:
         if stream is None and self._crosses is not False and self._is_across():
             stream, clocks = streams_of(rows, batch_dims) or (None, None)
+        elif stream is not None and clocks is None:
+            clocks = clocks_of(stream)
         try:
             return self.port.write(rows, batch_dims, priority, stream, None, source, clocks)
         except NeedsRows:

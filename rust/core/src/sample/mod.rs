@@ -103,14 +103,19 @@ impl Table {
     }
 
     /// How much of the table can start a slice of `len` rows: the hits among so many blind `probes`, or
-    /// without a number the mass of all such rows. Tables that are drawn from as one compare these.
+    /// without a number the mass of all slices. Tables that are drawn from as one compare these.
     pub fn survey(&self, recipe: &Recipe, len: usize, probes: Option<usize>, seed: u64) -> Result<f64> {
         let Some(ring) = self.ring()?.filter(|ring| !ring.window().is_empty()) else { return Ok(0.0) };
         let tree = ring.tree().filter(|_| matches!(recipe.order, Order::Prioritized));
         let ring = recipe.steps.linked(ring)?;
         let walk = Walk { ring, steps: &recipe.steps, oldest: ring.window().start };
+        let strict = recipe.strict() != Some(false);
         let Some(probes) = probes else {
-            return Ok(draw::weighed_starts(walk, len, recipe, tree)?.0.iter().map(|s| f64::from(s.1)).sum());
+            let weigh = |&(slot, mass): &(u32, f32)| match walk.stands_for_two(slot as usize, len, strict) {
+                true => 2.0 * f64::from(mass),
+                false => f64::from(mass),
+            };
+            return Ok(draw::weighed_starts(walk, len, recipe, tree)?.0.iter().map(weigh).sum());
         };
         afford(probes, 8)?;
         let (mut slots, mut rows, random) = (Vec::new(), Vec::new(), &mut Random::seed_from_u64(seed));
@@ -121,7 +126,7 @@ impl Table {
         let hits =
             slots.into_iter().filter_map(|slot| ring.observe(slot as usize, walk.oldest)).filter(|&row| {
                 rows.clear();
-                walk.slice(row, len, recipe.strict() != Some(false), &mut rows)
+                walk.slice_for(row, len, strict, random, &mut rows)
             });
         Ok(hits.count() as f64)
     }

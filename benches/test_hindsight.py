@@ -75,10 +75,8 @@ def test_hindsight(race, length, targets):
 
 
 def test_hindsight_between_writes(race):
+    """TorchRL 0.15 raises when it samples again after such a write."""
     rows = episodes(50)
-
-    def contestant(rb):
-        return lambda episode=rows[:50]: (rb.extend(episode), rb.sample())
-
-    contestants = {name: contestant(filled(data, rows)) for name, data in LIBRARIES.items()}
+    rb, episode = filled(LIBRARIES["rlrs"], rows), rows[:50]
+    contestants = {"rlrs": lambda: (rb.extend(episode), rb.sample()), "no write": rb.sample}
     race(f"write an episode of 50, then hindsight, {BATCH} of {ROWS:,} rows", contestants)

@@ -86,17 +86,19 @@ class Parts(NamedTuple):
         found, wanted = table.settings(), steps.links(chosen)
         ranking = self._ranking(found, bool(found.links) or wanted is not None)
         links, compress = agree_on_links(table, found, wanted), merge_compression(found, options.compress)
-        settings = dataclasses.replace(found, links=links, ranking=ranking, compress=compress)
+        # A buffer that has only opened the table must not describe it: its creator may be about to.
+        described = found.notes if json.loads(found.notes) or storage._opened else json.dumps(notes)
+        positions = found.positions or (storage.ndim == 2 and not found.sealed)
+        settings = dataclasses.replace(
+            found, links=links, ranking=ranking, compress=compress, notes=described, positions=positions
+        )
         asked = chooser._consumption(options.uses)
         way = is_native(self.sampler), Feature.RECENCY in chooser._needs()
         use = Use(asked, chooser._options(options), wanted is not None, bool(prefetch), *way)
         consumption = agree_on_consumption(settings, use, table.capacity)
         chooser._reserve(storage, moves)
-        # A buffer that has only opened the table must not describe it: its creator may be about to.
-        described = found.notes if json.loads(found.notes) or storage._opened else json.dumps(notes)
-        settings = dataclasses.replace(settings, notes=described, consumption=consumption)
-        if not found.sealed and storage.ndim == 2:
-            settings = dataclasses.replace(settings, positions=True)
+        if consumption != found.consumption:
+            settings = dataclasses.replace(settings, consumption=consumption)
         if not found.sealed and settings != found and not table.configure(settings):
             self._ranking(table.settings(), False)
             merge_compression(table.settings(), options.compress)
@@ -126,7 +128,8 @@ class Parts(NamedTuple):
             writer.register_storage(storage)
         rules = backend_of(storage).settings().consumption
         uses, generations = rules.uses if rules else None, writer.tracks_generations
-        options = dataclasses.replace(options, ndim=storage.ndim, generations=generations, uses=uses)
+        if (storage.ndim, generations, uses) != (options.ndim, options.generations, options.uses):
+            options = dataclasses.replace(options, ndim=storage.ndim, generations=generations, uses=uses)
         options = chooser._options(options)
         if options.hindsight:
             options = dataclasses.replace(options, links=Links(**options.hindsight.links(chooser._links())))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ def _entry(batch: Any, path: KeyPath | None) -> np.ndarray | None:
 
 def _bounds(batch: Any, slices: Slicing, shape: tuple[int, ...], may_be_short: bool) -> np.ndarray:
     """Where each slice starts among the batch's rows, and where the last one ends."""
-    rows = int(np.prod(shape))
+    rows = math.prod(shape)
     if len(shape) == 2:
         if slices.slice_len not in (None, shape[1]):
             raise ValueError(
@@ -100,17 +101,19 @@ def slice_priorities(options: Options, batch: Any, error: Any, eta: float) -> tu
     errors, places = _by_slice(_array(error), bounds, index.ndim == 1)
     index, generation, starts = index.ravel(), generation.ravel(), bounds[:-1]
     # Padding has a negative generation.
-    is_real = (places >= starts[:, None]) & (generation[places.clip(0)] >= 0)
+    is_real = (places >= starts[:, None]) & (generation.take(places, mode="clip") >= 0)
     if errors.dtype.kind not in "fiub":
         raise TypeError(f"error must be real numbers, but got {errors.dtype}. {_UNCHANGED}")
-    errors = np.where(is_real[..., None], errors, 0.0).reshape(len(starts), -1)
-    if not (is_allowed := np.isfinite(errors) & (errors >= 0)).all():
+    errors = (errors if is_real.all() else np.where(is_real[..., None], errors, 0)).reshape(len(starts), -1)
+    greatest = errors.max(1)
+    if not (errors.min() >= 0 and greatest.max() < math.inf):
+        is_allowed = np.isfinite(errors) & (errors >= 0)
         raise ValueError(
             f"error must be finite and not negative, like error.abs(), but has {errors[~is_allowed][0]}. "
             f"{_UNCHANGED}"
         )
     counts = is_real.sum(1) * (errors.shape[1] // is_real.shape[1])
-    priority, kept = eta * errors.max(1) + (1 - eta) * errors.sum(1) / counts.clip(1), counts > 0
+    priority, kept = eta * greatest + (1 - eta) * errors.sum(1) / np.maximum(counts, 1), counts > 0
     first = starts[kept]
     return (
         torch.from_numpy(index[first]),

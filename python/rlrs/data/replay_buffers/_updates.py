@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -69,7 +70,7 @@ def _dense(backend: Backend, path: KeyPath, value: Any) -> Any:
 
 def _for_rows(path: KeyPath, value: Any, shape: tuple[int, ...]) -> Any:
     """``value`` with one leading dimension for rows of this ``shape``. A list has one item for each row."""
-    count = int(np.prod(shape))
+    count = math.prod(shape)
     if getattr(value, "is_nested", False):
         value = list(value.unbind())
     elif not shape:
@@ -121,8 +122,8 @@ def update_if_present(
         leaves.append((as_path(key), _for_rows(as_path(key), version, shape)))
     rule = None if key is None else (as_path(key), bool(newer))
     outcomes = _apply(backend, slots, generation.reshape(-1), leaves, rule).reshape(shape)
-    updated = torch.as_tensor(outcomes == Outcome.UPDATED)
-    rejected = None if key is None else torch.as_tensor(outcomes == Outcome.OUTDATED)
+    updated = torch.as_tensor(outcomes == Outcome.UPDATED.value)
+    rejected = None if key is None else torch.as_tensor(outcomes == Outcome.OUTDATED.value)
     return ConditionalUpdateResult(updated=updated, version_rejected=rejected, batch_size=shape)
 
 

@@ -158,8 +158,20 @@ impl Table {
     pub fn settings(&self) -> Result<Settings> {
         match self.body()? {
             Some(body) => Ok(body.schema.settings.clone()),
-            None => Ok(self.document(self.place())?.settings),
+            None => self.unsealed_settings(),
         }
+    }
+
+    /// Building a buffer asks for them several times. The lock is only tried, so one that a fork leaves held stops nobody.
+    fn unsealed_settings(&self) -> Result<Settings> {
+        let (place, mut last) = (self.place(), self.last_settings.try_lock().ok());
+        if let Some((_, settings)) = last.as_deref().and_then(Option::as_ref).filter(|(at, _)| *at == place.0)
+        {
+            return Ok(settings.clone());
+        }
+        let settings = self.document(place)?.settings;
+        last.iter_mut().for_each(|last| **last = Some((place.0, settings.clone())));
+        Ok(settings)
     }
 
     /// Replaces the settings. False if the first write has already fixed them.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::*;
 
 use once_cell::race::OnceBox;
@@ -10,7 +11,7 @@ use super::consumption::Consumer;
 use super::header::{Header, Identity};
 use super::local::{ArenaMaps, Local};
 use super::overlay::Overlays;
-use super::schema::{Level, Schema};
+use super::schema::{Level, Schema, Settings};
 use crate::error::{During, Error, Result, refuse};
 use crate::fork::PerProcess;
 use crate::memory::Mapping;
@@ -25,6 +26,8 @@ pub struct Table {
     /// that a fork can never catch a lock held.
     pub(super) body: OnceBox<Body>,
     pub(super) local: PerProcess<Local>,
+    /// Until the first write: the settings last read, and the header's word that led to them.
+    pub(super) last_settings: Mutex<Option<(u64, Settings)>>,
     pub(super) overlays: PerProcess<Overlays>,
     pub(crate) consumer: PerProcess<Consumer>,
 }

@@ -109,6 +109,7 @@ impl Table {
             body,
             local,
             overlays,
+            last_settings: Mutex::default(),
             consumer: PerProcess::default(),
         };
         let header = table.header();

@@ -44,7 +44,7 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
 
     frames_per_batch: int
     #: How often the weights have been replaced, and whether batches say so.
-    _version, _tracks_version = 0, False
+    _policy_version, _tracks_version = 0, False
 
     def __init__(
         self,
@@ -223,32 +223,32 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
         if len(given) > 1:
             raise TypeError("Pass only one of policy_or_weights, weights and policy.")
         self._raise_failure()
-        self._version += 1
+        self._policy_version += 1
         try:
             self._publish(given[0] if given else None)
         except Exception:
-            self._version -= 1
+            self._policy_version -= 1
             raise
 
     @property
     def policy_version(self) -> int | None:
         """That of the newest weights, from 0. None without ``track_policy_version``."""
-        return self._version if self._tracks_version else None
+        return self._policy_version if self._tracks_version else None
 
     def get_policy_version(self) -> int | None:
         return self.policy_version
 
     def increment_version(self) -> None:
         """Count a change that the policy has had without ``update_policy_weights_``. It sends no weights."""
-        self._version += 1
+        self._policy_version += 1
         self._relabel()
 
     def _version_state(self) -> dict[str, int]:
-        return {"policy_version": self._version} if self._tracks_version else {}
+        return {"policy_version": self._policy_version} if self._tracks_version else {}
 
     def _load_version(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("policy_version") is not None:
-            self._version = int(state_dict["policy_version"])
+            self._policy_version = int(state_dict["policy_version"])
 
     def stats(self, workers: str = "aggregate") -> dict[str, int | bool]:
         """The ``frames`` and ``batches`` so far; given ``total_frames``, that and ``completed`` too."""

@@ -213,14 +213,14 @@ class _MultiCollector(BaseCollector):
         if self._weights is not None and self.update_at_each_batch:
             self.update_policy_weights_()
         elif self._weights is not None and self._follows_policy:
-            self._weights.publish(self.policy, self._version)
+            self._weights.publish(self.policy, self._policy_version)
             # A version must name one set of weights.
             self._follows_policy = not self._tracks_version
 
     def _relabel(self) -> None:
-        self._board.version[...] = self._version
+        self._board.version[...] = self._policy_version
         if self._weights is not None:
-            self._weights.relabel(self._version)
+            self._weights.relabel(self._policy_version)
 
     def worker_policy_versions(self) -> dict[int, int | None]:
         """The version that each worker will act with next, as it reports it."""
@@ -232,7 +232,7 @@ class _MultiCollector(BaseCollector):
         if self.closed:
             return
         if self._weights is not None:
-            self._weights.publish(self.policy if weights is None else weights, self._version)
+            self._weights.publish(self.policy if weights is None else weights, self._policy_version)
         elif weights is not None:
             raise TypeError("This collector's policy is not an nn.Module, so it has no weights to replace.")
         elif inspect.isfunction(self.policy) or inspect.ismethod(self.policy):
@@ -288,7 +288,7 @@ class _MultiCollector(BaseCollector):
         self._load_version(state_dict)
         if "policy_state_dict" in states[0]:
             self.policy.load_state_dict(states[0]["policy_state_dict"])
-            self._weights.publish(self.policy, self._version)  # type: ignore[union-attr]
+            self._weights.publish(self.policy, self._policy_version)  # type: ignore[union-attr]
         self._relabel()
         with self._settled():
             for actor, state in zip(self._actors, states, strict=True):

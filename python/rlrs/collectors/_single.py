@@ -202,18 +202,18 @@ class Collector(BaseCollector):
         if not isinstance(self.policy, nn.Module):
             raise TypeError("This collector's policy is not an nn.Module, so it has no weights to replace.")
         shared = self._weights or SharedWeights(self.policy)
-        shared.publish(weights, self._version)
+        shared.publish(weights, self._policy_version)
         self._weights = shared
         if not self.is_running():
             shared.take(self._actor)
 
     def _relabel(self) -> None:
         if self._weights is not None:
-            self._weights.relabel(self._version)
+            self._weights.relabel(self._policy_version)
 
     def _take_weights(self) -> int:
         """Give the actor the newest weights, and return their version."""
-        return self._version if self._weights is None else self._weights.take_version(self._actor)
+        return self._policy_version if self._weights is None else self._weights.take_version(self._actor)
 
     def _policy_for(self, frames: int) -> Policy:
         if not self.init_random_frames or isinstance(self._act, RandomActions):

@@ -66,8 +66,8 @@ class RemoteCollector(Collector):
         """The parent counts the versions."""
 
     def _take_weights(self) -> int:
-        self._version = int(self._board_version) if self._weights is None else super()._take_weights()
-        return self._version
+        self._policy_version = int(self._board_version) if self._weights is None else super()._take_weights()
+        return self._policy_version
 
     def next_version(self) -> int | None:
         self._take_weights()

@@ -59,7 +59,7 @@ class _Actor:
         if sent != self._taken:
             collector.update_policy_weights_(unpack(ray.get(reference)))
             self._taken = sent
-        collector._frames, collector._version = frames, version
+        collector._frames, collector._policy_version = frames, version
         collector._relabel()
         collector._ids.issued[...] = max(issued, int(collector._ids.issued))
         return pack(collector._next_batch()), int(collector._ids.issued)
@@ -193,10 +193,10 @@ class RayCollector(BaseCollector):
         source = self.policy if weights is None else weights
         self._latest.publish(source)  # It refuses weights that do not fit, before any worker meets them.
         tensors = {name: value.detach() for name, value in weights_of(source).items()}
-        self._weights = (self._weights[0] + 1, ray.put(pack(tensors)), self._version)
+        self._weights = (self._weights[0] + 1, ray.put(pack(tensors)), self._policy_version)
 
     def _relabel(self) -> None:
-        self._weights = (*self._weights[:2], self._version)
+        self._weights = (*self._weights[:2], self._policy_version)
 
     def _launch(self) -> None:
         """Sets idle workers to collect, while more frames are wanted than are under way."""

@@ -130,13 +130,17 @@ class PythonBackend(EngineBackend):
         self._follow()
         return super().counts()
 
-    def write(self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int) -> Any:
+    def write(
+        self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int, clocks: Any = None
+    ) -> Any:
         is_needed = priority is None and (self._has_default or self._hears)
         carried = carried_priorities(self, rows, batch_dims) if is_needed else None
         if priority is None and carried is None and self._has_default:
             priority = self.default_priority()
-        write = self._write_through if self._calls_writer else super().write
-        index = write(rows, batch_dims, priority, stream, source)
+        if self._calls_writer:
+            index = self._write_through(rows, batch_dims, priority, stream, source)
+        else:
+            index = super().write(rows, batch_dims, priority, stream, source, clocks)
         if not batch_dims and index is not None:
             self._sampler.add(index)
         elif batch_dims and len(kept := index[index >= 0]):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import multiprocessing
 import shutil
 
 import gymnasium
@@ -77,7 +78,10 @@ def test_a_captured_run_is_the_eager_one_and_leaves_nothing_to_torch(algorithm, 
 
 @pytest.mark.parametrize(("algorithm", "env"), [RUNS[0], RUNS[2], RUNS[-1]])
 def test_a_run_without_actors_repeats_exactly(algorithm, env, tmp_path):
-    runs = [train(algorithm, env, tmp_path / str(i), seed=seed) for i, seed in enumerate((1, 1, 2))]
+    # A process of their own: other work in this one can make a call eager, which rounds differently.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        seeds = enumerate((1, 1, 2))
+        runs = [pool.apply(train, (algorithm, env, tmp_path / str(i)), {"seed": seed}) for i, seed in seeds]
     first, again, other = (weights(run.folder) for run in runs)
     assert torch.equal(first, again)
     assert not torch.equal(first, other)

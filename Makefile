@@ -32,10 +32,8 @@ build: $(EXTENSION)
 demo: build
 	$(BIN)/rlrs train dqn CartPole-v1 --actors 2
 
-# Link-time optimization would be repeated for every test program.
 test: build $(VENV)/all.stamp
-	cargo test --release --config profile.release.lto=false \
-		--package rlrs-core --package rlrs-tape --features rlrs-core/failpoints
+	cargo test --release --package rlrs-core --package rlrs-tape --features rlrs-core/failpoints
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/all.stamp

@@ -208,7 +208,14 @@ class ConsumptionCampaign(Strikes):
             older = [number for number in drain(kind, rb) if number < ids[0]]
             rb.end_episode()
             drain(kind, rb)
-        rb.extend(kind.rows(ids), timeout=5)
+        # An open end that this write cuts becomes a row, which is in its way until it is read.
+        for _ in range(20 if isinstance(kind, LinkedQueue) else 0):
+            with contextlib.suppress(TimeoutError):
+                rb.extend(kind.rows(ids), timeout=0.05)
+                break
+            older += [number for number in drain(kind, rb) if number < ids[0]]
+        else:
+            rb.extend(kind.rows(ids), timeout=5)
         rb.end_episode()
         assert sorted(drain(kind, rb)) == sorted([*ids] * kind.uses), "a slot is leaked"
         assert len(rb) == 0

@@ -35,6 +35,7 @@ demo: build
 test: build $(VENV)/all.stamp
 	cargo test --release --package rlrs-core --package rlrs-tape --features rlrs-core/failpoints
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest tests/devices --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/all.stamp
 	$(BIN)/ruff check .

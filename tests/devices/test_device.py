@@ -16,6 +16,12 @@ from tests.devices.device import DEVICE, assert_on, copies, syncs
         lambda x: x[x > 0],
         lambda x: torch.ones(3).to(x.device),
         lambda x: torch.tensor([1.0, 2.0], device=x.device),
+        lambda x: torch.normal(x, x),
+        lambda x: x[torch.tensor([0, 1])],
+        lambda x: x.index_put((x > 0,), x),
+        lambda x: x.repeat_interleave(x.long()),
+        lambda x: x.masked_fill(x > 0, x[0]),
+        lambda x: torch.nn.functional.one_hot(x.long()),
     ],
 )
 def test_a_wait_is_seen(wait):
@@ -29,6 +35,8 @@ def test_work_that_is_only_queued_is_no_wait():
     x = torch.ones(3, device=DEVICE)
     with syncs() as found:
         (x * 2 + torch.ones(3).to(DEVICE, non_blocking=True)).sum()
+        torch.nn.functional.one_hot(x.multinomial(1), 3).repeat_interleave(2, 0)
+        x[x > 1] = 0
     assert not found
 
 
@@ -46,3 +54,9 @@ def test_a_stray_tensor_is_seen():
         assert_on([here, TensorDict(b={"c": torch.ones(3)})])
     with pytest.raises(RuntimeError, match="same device"):
         here + torch.ones(3)
+
+
+@pytest.mark.parametrize("mix", [torch.clamp, lambda x, number: torch.addcmul(number, x, x)])
+def test_some_kernels_take_no_number_from_the_host(mix):
+    with pytest.raises(RuntimeError, match=r"(?i)device|CPU scalar"):
+        mix(torch.ones(3, device=DEVICE), torch.tensor(0.5))

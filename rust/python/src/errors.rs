@@ -17,6 +17,7 @@ pyo3::create_exception!(
     "The buffer holds nothing that this sampler can draw."
 );
 pyo3::create_exception!(rlrs._core, NeedsRows, PyValueError, "This batch must be split into rows in Python.");
+pyo3::create_exception!(rlrs._core, OnDevice, PyValueError, "These rows have a tensor on a device.");
 pyo3::create_exception!(
     rlrs._core,
     QueueFull,

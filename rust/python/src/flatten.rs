@@ -11,7 +11,7 @@ use rlrs_core::row::{BadItem, Container, DType, Flat, Key, Kind, Path};
 use rlrs_core::{Destination, afford};
 
 use crate::codec::Codec;
-use crate::errors::{NeedsRows, exception};
+use crate::errors::{NeedsRows, OnDevice, exception};
 use crate::owners::{Memory, Owners};
 use crate::views::is_in_a_table;
 
@@ -76,6 +76,8 @@ pub struct Flattener<'a, 'py> {
     batched: bool,
     /// A list in a batch has one item for each row, if it can. Python decides.
     pub lists_are_rows: bool,
+    /// A tensor on a device raises `OnDevice`, so that Python can copy all of them at once.
+    pub host_only: bool,
     /// In a destination, leaves must be the objects' own writable memory, which is collected here.
     targets: Option<Vec<Memory<'py>>>,
 }
@@ -101,7 +103,8 @@ pub fn destination<'a, 'py>(
 
 impl<'a, 'py> Flattener<'a, 'py> {
     pub fn new(codec: &'a Codec, owners: &'a Owners<'py>) -> Self {
-        Self { codec, owners, flat: Flat::default(), batched: false, lists_are_rows: false, targets: None }
+        let flat = Flat::default();
+        Self { codec, owners, flat, batched: false, lists_are_rows: false, host_only: false, targets: None }
     }
 
     /// `object` as rows along its first `batch_dims` dimensions, or as one row.
@@ -322,8 +325,14 @@ impl<'a, 'py> Flattener<'a, 'py> {
 
     /// Asks Python what an uncommon object is made of.
     fn described(&mut self, object: &Bound<'py, PyAny>, drop_own_keys: bool) -> Outcome {
-        let described =
-            self.codec.describe.bind(object.py()).call1((object, self.batched, self.targets.is_some()))?;
+        let py = object.py();
+        if self.host_only
+            && object.is_instance(self.codec.tensor_type.bind(py))?
+            && !object.getattr(intern!(py, "is_cpu"))?.is_truthy()?
+        {
+            return Err(OnDevice::new_err("").into());
+        }
+        let described = self.codec.describe.bind(py).call1((object, self.batched, self.targets.is_some()))?;
         let (form, detail, content): (String, Bound<PyAny>, Bound<PyAny>) = described.extract()?;
         match &form[..] {
             "tensor" | "array" | "scalar" => {

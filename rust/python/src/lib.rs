@@ -31,6 +31,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DamagedTableError", py.get_type::<errors::DamagedTableError>())?;
     module.add("NothingToSampleError", py.get_type::<errors::NothingToSampleError>())?;
     module.add("NeedsRows", py.get_type::<errors::NeedsRows>())?;
+    module.add("OnDevice", py.get_type::<errors::OnDevice>())?;
     module.add_class::<capture::Guards>()?;
     module.add_class::<capture::Program>()?;
     module.add_class::<capture::Tape>()?;

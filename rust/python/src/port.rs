@@ -183,7 +183,7 @@ impl Port {
     }
 
     /// Returns the slots: one number if `batch_dims` is zero.
-    #[pyo3(signature = (rows, batch_dims, priority=None, stream=None, steps=None, source=0, clocks=None))]
+    #[pyo3(signature = (rows, batch_dims, priority=None, stream=None, steps=None, source=0, clocks=None, host_only=false))]
     #[expect(clippy::too_many_arguments)]
     fn write<'py>(
         &self,
@@ -194,9 +194,11 @@ impl Port {
         steps: Option<usize>,
         source: u64,
         clocks: Option<&Bound<'py, PyAny>>,
+        host_only: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, owners) = (rows.py(), Owners::new());
         let mut flattener = Flattener::new(self.codec.get(), &owners);
+        flattener.host_only = host_only;
         let parts = self.parts(&mut flattener, rows, batch_dims)?;
         let count = parts.iter().map(Flat::rows).sum();
         let priorities = priority.map(|priority| flattener.priorities(priority, count)).transpose()?;

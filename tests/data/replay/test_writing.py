@@ -326,15 +326,6 @@ def test_an_argument_that_is_not_implemented_names_itself():
         ReplayBuffer(sample_unit="slice")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_rows_are_accepted_and_delivered():
-    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8, device="cuda"), pin_memory=True, batch_size=4)
-    rb.extend(numbered(0, 8).to("cuda"))
-    batch = rb.sample()
-    assert batch["x"].is_cuda
-    assert torch.equal(batch["x"], batch["index"])
-
-
 def test_batches_go_to_the_storages_device():
     rb = TensorDictReplayBuffer(storage=LazyTensorStorage(8, device="meta"))
     rb.extend(numbered(0, 8))

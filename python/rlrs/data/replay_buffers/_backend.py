@@ -294,6 +294,8 @@ class Backend(Protocol):
     layout: Layout | None
     #: No method of the user's sees the rows or their info, so the two are known to fit.
     is_untouched: bool = True
+    #: It gathers rows in host memory.
+    is_on_host: bool = True
 
     def lacks(self) -> dict[Feature, str]:
         """Each feature that it lacks, with the rest of a sentence that gives the way out."""

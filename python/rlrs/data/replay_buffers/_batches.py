@@ -10,18 +10,11 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from rlrs._tensordict import batch_size_of, entries
-from rlrs._torch import tree_leaves
 from rlrs.data.replay_buffers._backend import Backend, Drawn, Layout, Slicing
 from rlrs.data.replay_buffers._context import holding
-from rlrs.data.replay_buffers._indexing import as_key, map_tensors, stack_lazily, trim
-from rlrs.data.replay_buffers._storage import Storage, deliver
+from rlrs.data.replay_buffers._indexing import as_key, leaves_in, map_tensors, stack_lazily, trim
+from rlrs.data.replay_buffers._storage import Storage, deliver, is_away
 from rlrs.data.replay_buffers._transforms import DRAWN, Order, Transforms
-
-
-def about_to_change(out: Any) -> None:
-    """Makes a pending ``backward`` that needs the old batch raise, as after any change in place."""
-    leaves = out.values(True, True) if isinstance(out, TensorDictBase) else tree_leaves(out)
-    torch.autograd.graph.increment_version([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
 
 
 def slice_flags(slices: Slicing | None, lengths: list[int] | None, index: Any) -> dict[Any, Any]:
@@ -100,15 +93,17 @@ class Delivery:
             batch = stack_lazily(batch, info["index"].shape)
         if self.backend.options.slices is not None:
             self._describe_slices(batch, info, lengths)
+        if is_away(self.storage):
+            delivered, info = deliver(self.storage, (batch, info))
+            batch = batch if out is not None and not leaves_in(out)[0].is_cpu else delivered
         if self.backend.options.own_keys:
             flat = type(batch) is TensorDict and len(batch_size_of(batch)) == 1
             if flat and collate is None and out is None and self.backend.is_untouched:
                 entries(batch).update(info)
             else:
                 _add_keys(batch, info)
-        if self.pin_memory and out is None:
+        if self.pin_memory and out is None and not is_away(self.storage):
             batch = map_tensors(lambda each: each.pin_memory(), batch)
-        batch = deliver(self.storage, batch, self.pin_memory and out is None)
         if self.transforms.on_read:
             with holding(DRAWN, self._order(lengths, info["index"])):
                 batch = self.transforms(batch)

@@ -5,6 +5,7 @@ The other files of the replay buffers, but for ``_objects``, reach the extension
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import gc
@@ -31,11 +32,13 @@ from rlrs._core import (  # noqa: F401
     Lease,
     NeedsRows,
     NothingToSampleError,
+    OnDevice,
     Port,
     QueueFull,
     Selector,
     Table,
 )
+from rlrs._transfer import to_host
 from rlrs.data.replay_buffers import _objects
 from rlrs.data.replay_buffers._backend import (
     Backend,
@@ -154,14 +157,25 @@ class EngineBackend(Backend):
         self, rows: Any, batch_dims: int, priority: Any, stream: Any, source: int, clocks: Any = None
     ) -> Any:
         if stream is None and self._crosses is not False and self._is_across():
+            rows = to_host(rows)
             stream, clocks = streams_of(rows, batch_dims) or (None, None)
         elif stream is not None and clocks is None:
             clocks = clocks_of(stream)
         try:
-            return self.port.write(rows, batch_dims, priority, stream, None, source, clocks)
+            return self.port.write(rows, batch_dims, priority, stream, None, source, clocks, True)
+        except OnDevice:
+            rows, priority, stream = to_host((rows, priority, stream))
+            with contextlib.suppress(NeedsRows):
+                return self.port.write(rows, batch_dims, priority, stream, None, source, clocks)
         except NeedsRows:
-            rows, steps = _objects.split_rows(rows, batch_dims)
-        return self.port.write(rows, 1, priority, stream, steps if batch_dims > 1 else None, source, clocks)
+            pass
+        rows, count = _objects.split_rows(rows, batch_dims)
+        steps = count if batch_dims > 1 else None
+        try:
+            return self.port.write(rows, 1, priority, stream, steps, source, clocks, True)
+        except OnDevice:
+            rows, priority, stream = to_host((rows, priority, stream))
+        return self.port.write(rows, 1, priority, stream, steps, source, clocks)
 
     def _is_across(self) -> bool:
         if self._crosses is not None:
@@ -189,6 +203,7 @@ class EngineBackend(Backend):
         return False
 
     def rewrite(self, slots: np.ndarray, rows: Any, batch_dims: int, generation: Any = None) -> None:
+        rows, generation = to_host((rows, generation))
         try:
             return self.port.rewrite(slots, rows, batch_dims, generation)
         except NeedsRows:
@@ -198,6 +213,7 @@ class EngineBackend(Backend):
     def patch(
         self, slots: Any, generation: Any, rows: Any, version: tuple[KeyPath, bool] | None
     ) -> np.ndarray:
+        slots, generation, rows = to_host((slots, generation, rows))
         return self.port.patch(slots, generation, rows, version)
 
     def generations(self, slots: np.ndarray) -> np.ndarray:
@@ -271,6 +287,8 @@ class EngineBackend(Backend):
         return self.port.default_priority()
 
     def update_priority(self, index: Any, priority: Any, generation: Any) -> None:
+        if isinstance(priority, torch.Tensor) and not priority.is_cpu:
+            index, priority, generation = to_host((index, priority, generation))
         self.port.update_priority(index, priority, generation)
 
     def clear(self, counts: bool) -> None:

@@ -57,6 +57,17 @@ def map_tensors(function: Any, value: Any) -> Any:
     return tree_map(convert, value, is_leaf=is_batch)
 
 
+def leaves_in(value: Any, but: tuple[str, ...] = ()) -> list[torch.Tensor]:
+    """The tensors of a batch of any structure, ``but`` those under these top-level keys."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, dict) or is_batch(value):
+        parts: Any = (each for key, each in value.items() if key not in but)
+    else:
+        parts = value if isinstance(value, (list, tuple)) else ()
+    return [leaf for each in parts for leaf in leaves_in(each)]
+
+
 def stack_lazily(rows: Any, shape: tuple[int, ...] = ()) -> Any:
     """A lazy stack of a list of rows that allow one, and anything else as it is."""
     if type(rows) is list and len(shape) == 2 and len(rows) == shape[0] * shape[1]:

@@ -81,6 +81,7 @@ class MixedBackend:
 
     layout: Layout | None = None
     is_untouched = False
+    is_on_host = True
     #: A choice of members that could not be drawn. Choosing again would favour those that are seldom short.
     _unmet: tuple[int, dict[str, Any], list[tuple[int, int]]] | None = None
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import torch
+
 from rlrs.data.replay_buffers._seeds import Seeds
 
 #: Called just before a draw, it returns what undoes that draw and all later ones.
@@ -29,10 +31,16 @@ class Prefetcher:
     def _submit(self, draw: Callable[[int], Any], seed: int) -> Future[Any]:
         undo: list[Callable[[], Any]] = []
 
+        # A thread has a current GPU and stream of its own.
+        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
         def work() -> Any:
             if self._bookmark is not None:
                 undo.append(self._bookmark())
-            return draw(seed)
+            if stream is None:
+                return draw(seed), None
+            torch.cuda.set_stream(stream)
+            return draw(seed), stream
 
         self._pending.append((seed, future := self._pool.submit(work), undo))
         return future
@@ -47,7 +55,12 @@ class Prefetcher:
             self._submit(draw, seeds.next())
         _, oldest, _ = self._pending.popleft()
         if oldest is mine or oldest.exception() is None:
-            return oldest.result()
+            batch, stream = oldest.result()
+            if torch.cuda.is_initialized():
+                stream, current = stream or torch.cuda.default_stream(), torch.cuda.current_stream()
+                if stream != current:
+                    current.wait_stream(stream)
+            return batch
         # That failure is old news: the buffer may have been filled since.
         self.discard()
         return draw(seeds.next())

@@ -12,8 +12,9 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from rlrs.data.replay_buffers._backend import Layout
-from rlrs.data.replay_buffers._batches import Delivery, about_to_change
+from rlrs.data.replay_buffers._batches import Delivery
 from rlrs.data.replay_buffers._consumption import hand_over_groups_at_the_end
+from rlrs.data.replay_buffers._destinations import about_to_change, fill, host_twin
 from rlrs.data.replay_buffers._engine import Claim, NothingToSampleError
 from rlrs.data.replay_buffers._limits import Gate
 from rlrs.data.replay_buffers._prefetch import Prefetcher
@@ -57,9 +58,14 @@ class Drawer:
     ) -> Any:
         """A finished batch and its info, or None if ``epoch`` has ended."""
         backend, counts = self._backend, self._gate.cap is None
+        into = out
         if out is not None:
-            about_to_change(out)
-        drawn = backend.draw(size, seed, self._sampler._beta, epoch, layout or backend.layout, out, counts)
+            tensors = about_to_change(out)
+            if backend.is_on_host and not all(each.is_cpu for each in tensors):
+                into = host_twin(out, tensors)
+        drawn = backend.draw(size, seed, self._sampler._beta, epoch, layout or backend.layout, into, counts)
+        if drawn and into is not out:
+            drawn = drawn[0], fill(out, into, drawn[1], backend.options.own_keys), drawn[2]
         return drawn and self._delivery.of_drawn(drawn, out)
 
     def _consume(self, size: int, layout: Layout | None, out: Any, whole: bool) -> Any:

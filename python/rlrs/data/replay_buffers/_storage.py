@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from rlrs._arguments import positive, require_defaults
+from rlrs._transfer import to_device
 from rlrs.data.replay_buffers._backend import Backend, Options
 from rlrs.data.replay_buffers._calls import Call, Home, Writing, call_on, follow
 from rlrs.data.replay_buffers._engine import EngineBackend, Table, blank_table
-from rlrs.data.replay_buffers._indexing import Key, is_batch, map_tensors
+from rlrs.data.replay_buffers._indexing import Key, is_batch
 from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 from rlrs.data.replay_buffers._sharing import copy_table
 
@@ -121,10 +122,13 @@ class Storage:
         return f"{type(self).__name__}(max_size={self.max_size})"
 
 
-def deliver(storage: Storage, rows: Any, non_blocking: bool = False) -> Any:
-    if storage.device is None or storage.device == _CPU:
-        return rows
-    return map_tensors(lambda each: each.to(storage.device, non_blocking=non_blocking), rows)
+def is_away(storage: Storage) -> bool:
+    """Whether its batches arrive on a device."""
+    return storage.device is not None and storage.device != _CPU
+
+
+def deliver(storage: Storage, rows: Any) -> Any:
+    return rows if storage.device is None or storage.device == _CPU else to_device(rows, storage.device)
 
 
 class TableStorage(Storage):

@@ -8,7 +8,7 @@ RUST := Cargo.toml $(shell find rust/core/src rust/python/src rust/tape/src -nam
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: build demo test lint bench bench-compare bench-runs learn stress fuzz
+.PHONY: build demo test lint bench bench-compare bench-runs learn stress fuzz gpu-bundle gpu-check
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -57,6 +57,23 @@ bench-runs: build $(VENV)/all.stamp
 
 learn: build
 	$(BIN)/python benches/learn.py $(ARGS)
+
+# All that gpu-check installs, for a machine with this Python and these packages, and no network.
+GPU_PYTHON ?= 3.12
+GPU_HAS := torch numpy pytest
+GPU_NEEDS := torchrl==0.15.0 hypothesis pytest-benchmark pytest-timeout
+gpu-bundle: $(VENV)/base.stamp
+	rm -rf dist/gpu && mkdir -p dist/gpu
+	maturin build --release --out dist/gpu
+	printf '%s\n' $(GPU_HAS) > dist/gpu/has.txt
+	printf '%s\n' $(GPU_NEEDS) | $(BIN)/uv pip compile --quiet - pyproject.toml --excludes dist/gpu/has.txt \
+		--python-version $(GPU_PYTHON) --no-header --output-file dist/gpu/needs.txt
+	$(BIN)/python -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) \
+		--requirement dist/gpu/needs.txt --dest dist/gpu
+	du -sh dist/gpu
+
+gpu-check:
+	$(PYTHON) benches/gpu_check.py $(ARGS)
 
 # RLRS_STRESS_SCALE=0.05 makes a twentieth of the kills and stops.
 stress: build $(VENV)/all.stamp

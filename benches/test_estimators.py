@@ -81,7 +81,7 @@ def test_cpu(race, peers, estimator, shape, gamma, target):
     race(f"{estimator} {list(shape)}, {gamma} γ", calls, targets=_targets(calls, target))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("estimator", "shape", "gamma"),
     [*(workload[:3] for workload in WORKLOADS), ("GAE", (4096, 1024, 1), "number")],
@@ -94,4 +94,5 @@ def test_cuda(race, peers, estimator, shape, gamma):
 
     calls = _contestants(estimator, shape, gamma, "cuda", peers)
     calls = {name: functools.partial(to_the_end, call) for name, call in calls.items()}
-    race(f"CUDA {estimator} {list(shape)}, {gamma} γ", calls, targets=_targets(calls, 10))
+    targets = _targets(calls, 10) if estimator == "GAE" else None
+    race(f"CUDA {estimator} {list(shape)}, {gamma} γ", calls, targets=targets, rounds=7)

@@ -205,6 +205,7 @@ is_transformed = _member("_C._functorch.is_functorch_wrapped_tensor")
 ASSERT, ALL_TRUE, ITEM = (
     _member(f"ops.aten.{name}.default") for name in ("_assert_async", "_is_all_true", "_local_scalar_dense")
 )
+foreach_add_, fused_adam_, fused_adamw_ = map(_member, ("_foreach_add_", "_fused_adam_", "_fused_adamw_"))
 #: The same for all handles of one generator; an operator's schema.
 generator_key, schema_of = attrgetter("_cdata"), attrgetter("_schema")
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")

@@ -49,7 +49,7 @@ VALUES = [
     lambda x, y, z, n: ((x < y) | (z == n)).float(),
     lambda x, y, z, n: (x.long() * 3 % 5).float(),
     lambda x, y, z, n: torch.full_like(x, n),
-    lambda x, y, z, n: torch.zeros(x.shape),
+    lambda x, y, z, n: torch.zeros(x.shape, device=x.device),
     lambda x, y, z, n: torch.empty(x.shape).copy_(y),
     lambda x, y, z, n: torch.randint_like(x, 4),
     lambda x, y, z, n: x.sum(n % 2, keepdim=True) % 7,
@@ -104,14 +104,14 @@ def memory(x):
 class World:
     """One side's tensors: two that a closure keeps, and arguments that may overlap them or each other."""
 
-    def __init__(self, seed, shape):
-        self.shape, self.seed = shape, seed
+    def __init__(self, seed, shape, device="cpu"):
+        self.shape, self.seed, self.device = shape, seed, device
         self.generator = torch.Generator().manual_seed(seed)
         self.block = self.matrix(shape[0] + 2, shape[1])
         self.kept = [self.block[: shape[0]], self.matrix(*shape)]
 
     def matrix(self, *shape):
-        return torch.randint(-3, 4, shape, generator=self.generator).float()
+        return torch.randint(-3, 4, shape, generator=self.generator).float().to(self.device)
 
     def arguments(self):
         rows, columns = self.shape
@@ -180,9 +180,10 @@ def sharing(tensors):
     ]
 
 
-def compare(seed, shape, length):
+def compare(seed, shape, length, device="cpu"):
+    """Returns the number of replays."""
     steps, returned = write_program(seed, shape, length)
-    worlds = World(seed, shape), World(seed, shape)
+    worlds = World(seed, shape, device), World(seed, shape, device)
     eager, captured = (function_of(steps, returned, world.kept) for world in worlds)
     captured, history = rlrs.capture(captured, strict=True), ([], [])
     for call in range(6):
@@ -195,7 +196,7 @@ def compare(seed, shape, length):
             for theirs, ours in zip(*history, strict=True):
                 assert all(map(torch.equal, ours, theirs)), f"seed {seed}, call {call}"
             assert sharing(history[1][-1]) == sharing(history[0][-1]), f"seed {seed}"
-    assert captured.report().replays == 3, f"seed {seed}"
+    return captured.report().replays
 
 
 @pytest.fixture
@@ -209,13 +210,13 @@ def threads():
 def test_a_random_program_leaves_what_it_does_eagerly(group):
     shapes = [(4, 4), (3, 5), (1, 6), (2, 2), (33, 33), (16, 32), (7, 1)]
     for seed in range(group, PROGRAMS, GROUPS):
-        compare(seed, shapes[seed % len(shapes)], 4 + seed % 29)
+        assert compare(seed, shapes[seed % len(shapes)], 4 + seed % 29) == 3, f"seed {seed}"
 
 
 def test_a_random_program_is_right_on_two_threads(threads):
     threads(2)
     for seed in range(PROGRAMS // 50):
-        compare(seed, (190, 190), 20)
+        assert compare(seed, (190, 190), 20) == 3, f"seed {seed}"
 
 
 def test_results_do_not_depend_on_the_number_of_threads(threads):

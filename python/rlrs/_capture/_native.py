@@ -235,6 +235,9 @@ class NativeRunner:
         error, message = self._lowering.instructions[outcome].failure  # type: ignore[misc]
         raise error(f"{message}, at {self._lowering.sources[outcome].where}.")
 
+    def make(self, place: int) -> Tensor:
+        return self.program.make(place)
+
     def summary(self) -> str:
         kernels, size = len(self.program.times()), self.program.arena_bytes()
         return f"{kernels} kernels, {len(self.draws)} random draws, {size / 1024:,.0f} KiB of temporaries"

@@ -156,11 +156,11 @@ class Recording:
         inputs = {buffer: self.observation.addresses[buffer] for buffer, _ in behaviour.inputs}
         if self._is_on_gpu:
             held = {place for place, (_, (kind, _)) in enumerate(behaviour.inputs) if kind == "held"}
-            self.runner = GraphRunner(trace, inputs, results, held)
+            self.runner = GraphRunner(trace, inputs, results, held, set(offered))
         else:
             self.runner = NativeRunner(trace, inputs, results, self._count, set(offered))
         brought = [(offered[place], place) for place in sorted(self.runner.brought)]
-        self._gradients = _Gradients(brought, self.runner.program.make) if brought else None
+        self._gradients = _Gradients(brought, self.runner.make) if brought else None
         self._other_grads = [pair for pair in behaviour.grads if pair not in brought]
         returned = behaviour.returned
         is_flat = type(returned) is _arguments.Built and all(type(x) is int for x in returned.parts.values())

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import subprocess
@@ -8,12 +9,13 @@ import pytest
 import torch
 from hypothesis import given
 
+from rlrs.objectives.value import _operator
+from rlrs.objectives.value._checks import checked
 from rlrs.objectives.value._operator import estimate
 
 from .reference import KINDS, assert_agrees, cases, random_operands, seeded
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def run_check(name, **environment):
@@ -32,14 +34,33 @@ def test_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
     run_check("compile", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
 
 
-@needs_gpu
+def test_a_triton_that_fails_gives_one_warning_and_the_scan_in_torch(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(_operator, "_launcher", lambda: fail)
+    monkeypatch.setattr(_operator, "_without_triton", set())
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    operands = random_operands("gae", (3, 20, 1))
+    with pytest.warns(UserWarning, match="Failed to find C compiler") as caught:
+        found = [_operator._on_cuda("gae", -2, checked("gae", -2, operands)) for _ in range(2)]
+    assert len(caught) == 1
+    assert_agrees(found[1], "gae", -2, operands)
+
+
+@pytest.mark.cuda
+def test_gpu_without_a_c_compiler(tmp_path):
+    run_check("without a compiler", CC=str(tmp_path / "cc"), TRITON_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.cuda
 @seeded(60)
 @given(cases(longest=300, device="cuda"))
 def test_gpu_agrees_with_a_plain_loop(case):
     assert_agrees(estimate(*case), *case)
 
 
-@needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("shape", "ends"), [((1, 300_000, 1), 0), ((300, 1500, 1), 0.1), ((1, 500, 300), 0.1)]
@@ -49,7 +70,7 @@ def test_gpu_agrees_on_large_input(kind, shape, ends):
     assert_agrees(estimate(kind, -2, operands), kind, -2, operands)
 
 
-@needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("kind", KINDS)
 def test_gpu_gradients_match_finite_differences(kind):
     operands = random_operands(kind, (2, 6, 1), torch.float64, factors="per step", device="cuda")
@@ -62,7 +83,7 @@ def test_gpu_gradients_match_finite_differences(kind):
     )
 
 
-@needs_gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("factors", ["number", "tensor", "per step"])
 def test_gpu_call_is_one_launch_and_no_sync(kind, factors):

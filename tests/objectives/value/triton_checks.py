@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 
 import torch
 import triton
@@ -12,6 +13,7 @@ from triton.runtime.jit import mangle_type
 
 from rlrs.objectives.value import _triton
 from rlrs.objectives.value._checks import checked
+from rlrs.objectives.value._operator import estimate
 
 from .reference import KINDS, assert_agrees, cases, random_operands, seeded
 
@@ -67,5 +69,16 @@ def compile_for_gpus():
             assert f"sm_{capability}" in compiled.asm["ptx"]
 
 
+def without_a_compiler():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for kind in KINDS:
+            operands = random_operands(kind, (3, 40, 1), device="cuda")
+            assert_agrees(estimate(kind, -2, operands), kind, -2, operands)
+    assert sum("Triton cannot run" in str(each.message) for each in caught) == 1
+
+
 if __name__ == "__main__":
-    {"interpret": interpret, "compile": compile_for_gpus}[sys.argv[1]]()
+    {"interpret": interpret, "compile": compile_for_gpus, "without a compiler": without_a_compiler}[
+        sys.argv[1]
+    ]()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -101,19 +101,33 @@ def _on_cpu(kind: str, time_dim: int, operands: Operands) -> list[Tensor]:
     return [x if dtype == wide else x.to(dtype) for x in outputs]
 
 
+#: The devices on which Triton has failed.
+_without_triton: set[torch.device] = set()
+
+
 @functools.cache
-def _has_triton(device: torch.device) -> bool:
-    return importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability(device)[0] >= 7
+def _launcher() -> Any:
+    from ._triton import launch
+
+    return launch
 
 
 def _on_cuda(kind: str, time_dim: int, operands: Operands) -> list[Tensor]:
     device = operands.reward.device
-    if not _has_triton(device):
-        return evaluate(kind, time_dim, operands)
-    from ._triton import launch
-
-    with torch.cuda.device(device):
-        return launch(kind, time_dim, operands)
+    if device not in _without_triton:
+        try:
+            with torch.cuda.device(device):
+                return _launcher()(kind, time_dim, operands)
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise
+        except Exception as error:  # Each tool that Triton lacks has an error of its own.
+            _without_triton.add(device)
+            warnings.warn(
+                f"Triton cannot run on {device} ({type(error).__name__}: {error}). It needs a C compiler and "
+                "Python.h. The value estimators use a slower scan in torch instead.",
+                stacklevel=2,
+            )
+    return evaluate(kind, time_dim, operands)
 
 
 class _Scan(torch.autograd.Function):

@@ -221,6 +221,27 @@ impl Port {
         }
     }
 
+    fn seal(&self, rows: &Bound<PyAny>, batch_dims: usize) -> PyResult<()> {
+        let owners = Owners::new();
+        let parts = self.parts(&mut Flattener::new(self.codec.get(), &owners), rows, batch_dims)?;
+        detached(rows.py(), || self.writer.seal(&parts))
+    }
+
+    fn uniform_slots(&self, seed: u64, mut into: numpy::PyReadwriteArray1<i64>) -> PyResult<bool> {
+        self.last_read.store(self.writer.table().head(), Relaxed);
+        self.writer.table().uniform_slots(seed, into.as_slice_mut()?).map_err(exception)
+    }
+
+    fn surroundings<'py>(
+        &self,
+        index: &Bound<'py, PyAny>,
+    ) -> PyResult<[Bound<'py, numpy::PyArray1<i64>>; 2]> {
+        let slots = Flattener::new(self.codec.get(), &Owners::new()).integers(index, "index")?;
+        let (table, steps) = (self.writer.table(), &self.writer.options.recipe.steps);
+        let found = detached(index.py(), || table.surroundings(&slots, steps))?;
+        Ok(found.map(|each| numpy::PyArray1::from_vec(index.py(), each)))
+    }
+
     fn rewrite<'py>(
         &self,
         index: &Bound<'py, PyAny>,

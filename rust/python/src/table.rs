@@ -125,6 +125,10 @@ impl Table {
         detached(py, || self.engine.imitate(&source.engine))
     }
 
+    fn outline(&self, py: Python, source: &Self) -> PyResult<()> {
+        detached(py, || self.engine.outline(&source.engine))
+    }
+
     fn check_restore(&self, py: Python, checkpoint: &Self) -> PyResult<()> {
         detached(py, || self.engine.check_restore(&checkpoint.engine))
     }

@@ -2,6 +2,7 @@
 
 from rlrs.data.replay_buffers import her, samplers, storages, writers
 from rlrs.data.replay_buffers._buffer import ReplayBuffer
+from rlrs.data.replay_buffers._device.storage import DeviceStorage
 from rlrs.data.replay_buffers._engine import DamagedTableError, NothingToSampleError
 from rlrs.data.replay_buffers._ensemble import ReplayBufferEnsemble
 from rlrs.data.replay_buffers._ensemble_parts import SamplerEnsemble, StorageEnsemble, WriterEnsemble
@@ -25,7 +26,7 @@ __all__ += ["TensorDictPrioritizedReplayBuffer", "TensorDictReplayBuffer"]
 __all__ += ["ReplayBufferEnsemble", "SamplerEnsemble", "StorageEnsemble", "WriterEnsemble"]
 __all__ += ["OfflineToOnlineReplayBuffer", "prefill_replay_buffer"]
 __all__ += her.__all__
-__all__ += ["ConditionalUpdateResult"]
+__all__ += ["ConditionalUpdateResult", "DeviceStorage"]
 __all__ += samplers.__all__
 __all__ += storages.__all__
 __all__ += writers.__all__

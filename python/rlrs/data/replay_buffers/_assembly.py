@@ -56,6 +56,7 @@ class Parts(NamedTuple):
             Feature.OWN_PARTS: _python.has_own_methods(*self),
             Feature.SLICES: options.slices,
             Feature.STEPS: steps,
+            Feature.STORE_ONCE: steps.store_once,
             Feature.COMPRESS: options.compress,
             Feature.HINDSIGHT: options.hindsight,
             Feature.NDIM: self.storage.ndim > 1,

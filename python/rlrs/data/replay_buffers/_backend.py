@@ -1,7 +1,7 @@
 """The seam under a buffer: what it needs of whatever keeps its rows, and the options that it asks with.
 
-There are three backends: the Rust table (``_engine``), a user's storage, writer and sampler (``_python``),
-and a Ray cluster's shards (``rlrs.integrations.ray``).
+There are four backends: the Rust table (``_engine``), a user's storage, writer and sampler (``_python``),
+a device's memory (``_device``), and a Ray cluster's shards (``rlrs.integrations.ray``).
 """
 
 from __future__ import annotations
@@ -262,6 +262,7 @@ class Feature(enum.Enum):
 
     SLICES = "A slice sampler"
     STEPS = "n_step, store_once or frame_stack"
+    STORE_ONCE = "store_once"
     COMPRESS = "compress"
     HINDSIGHT = "HERReplayBuffer"
     SELECTION = "A PromptGroupSampler or StalenessAwareSampler"

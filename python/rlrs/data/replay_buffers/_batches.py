@@ -93,7 +93,8 @@ class Delivery:
             batch = stack_lazily(batch, info["index"].shape)
         if self.backend.options.slices is not None:
             self._describe_slices(batch, info, lengths)
-        if is_away(self.storage):
+        # Where the rows are on the device already, only the flags of slices have been made on the host.
+        if is_away(self.storage) and (self.backend.is_on_host or lengths):
             delivered, info = deliver(self.storage, (batch, info))
             batch = batch if out is not None and not leaves_in(out)[0].is_cpu else delivered
         if self.backend.options.own_keys:

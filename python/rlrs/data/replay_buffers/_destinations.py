@@ -22,8 +22,8 @@ def about_to_change(out: Any) -> list[Tensor]:
     return tensors
 
 
-def host_twin(out: Any, tensors: list[Tensor]) -> Any:
-    """Empty tensors on the host that are laid out as ``out``, which is on a device."""
+def require_apart(tensors: list[Tensor]) -> None:
+    """Refuses an ``out`` whose entries are not each a block of memory of its own, on one device."""
     if len({each.device for each in tensors}) > 1:
         raise ValueError("Cannot sample into out: its entries are on different devices.")
     if not all(each.is_contiguous() for each in tensors):
@@ -33,6 +33,11 @@ def host_twin(out: Any, tensors: list[Tensor]) -> Any:
         raise ValueError(
             "Cannot sample into out: two of its entries share memory. Pass an earlier batch, or a clone."
         )
+
+
+def host_twin(out: Any, tensors: list[Tensor]) -> Any:
+    """Empty tensors on the host that are laid out as ``out``, which is on a device."""
+    require_apart(tensors)
     return mapped(lambda each: torch.empty(each.shape, dtype=each.dtype, device=CPU), out, CPU)
 
 

@@ -89,7 +89,7 @@ def _without_marks(rows: Any, stored: Callable[[KeyPath], Any], options: Options
         if (own := stored(path)) is None:
             rows = _with(rows, path, None)
         elif path in (*flags, done):
-            allowed = torch.as_tensor(own).bool().reshape(np.shape(given))
+            allowed = torch.as_tensor(own).cpu().bool().reshape(np.shape(given))
             if terminated and path == done and (ended := _get(rows, terminated)) is not None:
                 allowed = allowed | torch.as_tensor(ended).cpu().bool().reshape(allowed.shape)
             is_tensor = isinstance(given, torch.Tensor)

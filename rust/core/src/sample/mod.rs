@@ -20,6 +20,7 @@ mod request;
 mod selected;
 mod selector;
 mod slices;
+mod slots;
 mod steps;
 
 use std::time::Duration;

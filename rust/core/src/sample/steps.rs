@@ -46,7 +46,7 @@ pub struct FrameStacks {
     /// Each key once.
     listed: Vec<(Path, usize)>,
     positions: HashMap<Vec<Key>, usize>,
-    most_frames: usize,
+    pub(super) most_frames: usize,
 }
 
 impl From<Vec<(Path, usize)>> for FrameStacks {

@@ -12,7 +12,7 @@ use super::directory::{FILE_NAME, make_directory, require_closed, sync_directory
 use super::file::{Table, file_id};
 use super::header::{Identity, LANES, Lane};
 use super::ring::Ring;
-use super::schema::{Schema, Settings};
+use super::schema::{Layout, Schema, Settings};
 use crate::error::{Contention, During, Error, Result, refuse};
 use crate::os;
 
@@ -47,7 +47,6 @@ impl Table {
     /// Replaces this table's rows, counts and epochs by those of `source`. Returns how many rows it copied.
     /// The two `lanes` change places.
     fn copy_from(&self, source: &Table, extent: &Extent, lanes: [Lane; 2]) -> Result<u64> {
-        let (header, saved) = (self.header(), source.header());
         let Some(from) = source.ring()? else { return self.clear(true).map(|()| 0) };
         let form = &from.body.schema.form;
         let ring = self.sealed_ring(|settings| Schema::new(self.identity, settings, form.clone()))?;
@@ -62,11 +61,16 @@ impl Table {
                 field.follows.and_then(|own| positions.get(&from.layout.fields[own].path.0).copied());
         }
         layout.fields.sort_by_cached_key(|field| positions.get(&field.path.0));
-        let holder = self.holder()?;
-        ring.make_room_for(from.with_layout(&layout), extent)?;
+        self.copy_ring(ring, from.with_layout(&layout), extent, lanes)
+    }
+
+    /// The rest of `copy_from`, between rings that list the same fields in the same order.
+    fn copy_ring(&self, ring: Ring, from: Ring, extent: &Extent, lanes: [Lane; 2]) -> Result<u64> {
+        let (header, saved, holder) = (self.header(), from.header, self.holder()?);
+        ring.make_room_for(from, extent)?;
         fail_point!("copy.room_made");
         header.pickled.fetch_or(saved.pickled.load(Acquire), SeqCst);
-        let copied = ring.copy_from(from.with_layout(&layout), extent, holder)?;
+        let copied = ring.copy_from(from, extent, holder)?;
         if extent.keeps_slots(self.capacity()) || header.home_capacity.get() != 0 {
             let mut order: [usize; LANES] = std::array::from_fn(|lane| lane);
             order.swap(lanes[0].index(), lanes[1].index());
@@ -153,6 +157,30 @@ impl Table {
     /// Makes this new table a copy of `source`, with its settings.
     pub fn imitate(&self, source: &Table) -> Result<()> {
         source.fill(self, &source.extent()?, None)
+    }
+
+    /// Takes all that `source` knows of its rows but their values: slots, generations, links, priorities, epochs and
+    /// counts. This table keeps its own fields, which may be others, and the caller must rewrite those that it reads.
+    pub fn outline(&self, source: &Table) -> Result<()> {
+        let Some(from) = source.ring()? else { return self.clear(true) };
+        let is_alike = |ring: &Ring| {
+            let is_plain = !(self.identity.checksums || ring.layout.has_arena() || from.layout.has_arena());
+            is_plain && ring.capacity == from.capacity && ring.has_links() == from.has_links()
+        };
+        let Some(ring) = self.ring()?.filter(is_alike) else {
+            refuse!(
+                "An outline needs two tables of plain fields in memory, with one capacity and the same links."
+            )
+        };
+        let bare = |ring: Ring| Layout { fields: Vec::new(), ..ring.layout.clone() };
+        let (own, theirs) = (bare(ring), bare(from));
+        self.copy_ring(
+            ring.with_layout(&own),
+            from.with_layout(&theirs),
+            &source.extent()?,
+            [Lane::default(); 2],
+        )?;
+        source.priorities()?.map_or(Ok(()), |known| self.prioritize(known.alpha, known.eps))
     }
 
     /// Makes all the checks of `restore`, and changes nothing.

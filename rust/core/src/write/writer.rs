@@ -98,6 +98,12 @@ impl Writer {
         Ok(written?.0)
     }
 
+    /// Fixes the table's fields as a first write of `parts` would, and stores nothing.
+    pub fn seal(&self, parts: &[Flat]) -> Result<()> {
+        let Some(first) = parts.first() else { return Ok(()) };
+        self.table.sealed_ring(|settings| self.propose(settings, first, parts)).map(drop)
+    }
+
     /// Ends the open episodes of these streams, or of all, as if they were truncated. Source zero means
     /// every source.
     pub fn end_episodes(&self, ids: Option<&[i64]>, source: u64) -> Result<()> {

@@ -20,6 +20,7 @@ from torch import Tensor
 from rlrs.data.tensor_specs import Composite, TensorSpec
 from rlrs.modules._base import HasSpec, SpecSequential, required
 from rlrs.modules._bounds import fitted, repeated_dims
+from rlrs.modules._devices import beside
 from rlrs.modules._probabilistic import ProbabilisticSequential
 
 
@@ -206,7 +207,8 @@ class TanhModule(HasSpec, TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         inputs = [required(tensordict, key, self) for key in self.in_keys]
         for x, key, name in zip(inputs, self.out_keys, self._names, strict=True):
-            low, high, y = getattr(self, f"{name}_low"), getattr(self, f"{name}_high"), x.tanh()
+            low, high = beside(getattr(self, f"{name}_low"), x), beside(getattr(self, f"{name}_high"), x)
+            y = x.tanh()
             if repeats := self._repeats.get(name):
                 low, high = fitted(low, repeats, x), fitted(high, repeats, x)
             if self.clamp:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlrs.data.tensor_specs import Composite, TensorSpec
 from rlrs.modules._base import HasSpec, ScheduledModule, required
+from rlrs.modules._devices import beside
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type
 
 Device = torch.device | str | int | None
@@ -37,6 +38,7 @@ class _AnnealedExploration(HasSpec, ScheduledModule):
         self._amount, self.annealing_num_steps = amount, annealing_num_steps
         self.action_key = unravel_key(action_key)
         self.in_keys = self.out_keys = [self.action_key]
+        device = getattr(spec, "device", None) if device is None else device
         for name, value in ((f"{amount}_init", start), (f"{amount}_end", end), (amount, start)):
             self.register_buffer(name, torch.tensor(float(value), device=device))
         self._set_spec(None if spec is None else spec.to(device))
@@ -72,7 +74,7 @@ class EGreedyModule(_AnnealedExploration):
         annealing_num_steps: The number of steps from one to the other.
         action_key: Where the action is.
         action_mask_key: Where a bool mask is, whose false entries forbid actions.
-        device: The device of the actions.
+        device: Where its state is kept; by default with the spec. It acts on actions wherever they are.
 
     >>> from rlrs.data import Categorical
     >>> greedy = EGreedyModule(Categorical(4), eps_init=1.0, eps_end=0.0, annealing_num_steps=100)
@@ -105,14 +107,16 @@ class EGreedyModule(_AnnealedExploration):
                 f"The action has shape {list(shape)}, which does not end with its spec's, {list(spec.shape)}."
             )
         rows = (tensordict if isinstance(key, str) else tensordict.get(key[:-1])).batch_size
-        explores = torch.rand(rows + (1,) * (len(shape) - len(rows)), device=action.device) < self.eps
+        draws = torch.rand(rows + (1,) * (len(shape) - len(rows)), device=action.device)
+        explores = draws < beside(self.eps, action)
         if self.action_mask_key is None:
             random = spec.rand(shape[:batch_dims])
         else:
-            masked = spec.expand(shape)
-            masked.update_mask(required(tensordict, self.action_mask_key, self))
+            mask = required(tensordict, self.action_mask_key, self)
+            masked = spec.expand(shape).to(mask.device)
+            masked.update_mask(mask)
             random = masked.rand()
-        return torch.where(explores, random.to(action.device), action)
+        return torch.where(explores, beside(random, action), action)
 
 
 class AdditiveGaussianModule(_AnnealedExploration):
@@ -129,7 +133,7 @@ class AdditiveGaussianModule(_AnnealedExploration):
         std: Its standard deviation, likewise.
         action_key: Where the action is.
         safe: Whether to project the action in the other modes too.
-        device: The device of the actions.
+        device: Where its state is kept; by default with the spec. It acts on actions wherever they are.
     """
 
     def __init__(
@@ -147,12 +151,14 @@ class AdditiveGaussianModule(_AnnealedExploration):
     ) -> None:
         super().__init__("sigma", sigma_init, sigma_end, annealing_num_steps, spec, action_key, device)
         for name, value in (("mean", mean), ("std", std)):
-            self.register_buffer(name, torch.as_tensor(value, dtype=self.sigma.dtype, device=device))
+            self.register_buffer(
+                name, torch.as_tensor(value, dtype=self.sigma.dtype, device=self.sigma.device)
+            )
         self._set_spec(self.spec, safe)
 
     def _perturb(self, action: Tensor, spec: Any, tensordict: TensorDictBase) -> Tensor:
-        noise = torch.addcmul(self.mean, torch.randn_like(action), self.std)
-        return spec.project(torch.addcmul(action, noise, self.sigma))
+        noise = torch.addcmul(beside(self.mean, action), torch.randn_like(action), beside(self.std, action))
+        return spec.project(torch.addcmul(action, noise, beside(self.sigma, action)))
 
 
 class RandomPolicy:

@@ -6,7 +6,7 @@ distribution, written into a plain TensorDict. Anything else goes to tensordict'
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tensordict import NestedKey, TensorDict, TensorDictBase
@@ -17,13 +17,15 @@ from tensordict.nn import (
     TensorDictModuleBase,
     skip_existing,
 )
+from torch import Tensor
 from torch.distributions import Distribution
 
-from rlrs import _tensordict
+from rlrs import _tensordict, _torch
 from rlrs.data.tensor_specs import TensorSpec
 from rlrs.modules._base import HasSpec, SpecSequential, _project_outputs
 from rlrs.modules._bounds import without_repeats
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
+from rlrs.modules.distributions import TanhNormal, check_bounds_on_device
 
 Keys: TypeAlias = NestedKey | Sequence[NestedKey]
 
@@ -42,6 +44,17 @@ def _may_score_its_draw(kind: Any, options: Mapping[str, Any]) -> bool:
         return any(_may_score_its_draw(head, {}) for head in options["distribution_map"].values())
     methods = ("rsample_and_log_prob", "sample_and_log_prob")
     return not isinstance(kind, type) or any(hasattr(kind, method) for method in methods)
+
+
+def _moved(options: Any, fn: Callable[[Tensor], Tensor]) -> Any:
+    """A distribution's arguments, with their constant tensors on the device that ``fn`` moves tensors to."""
+    if type(options) is dict:
+        return {name: _moved(value, fn) for name, value in options.items()}
+    if type(options) is not Tensor or options.requires_grad or options.is_meta:
+        return options
+    device = fn(options.new_empty(0)).device
+    # As with specs, what was sent to "meta" could not be brought back.
+    return options if device.type == "meta" else options.to(device)
 
 
 class ProbabilisticHead(HasSpec, ProbabilisticTensorDictModule):
@@ -76,6 +89,24 @@ class ProbabilisticHead(HasSpec, ProbabilisticTensorDictModule):
         )
         self._has_deterministic_sample = hasattr(kind, "deterministic_sample")
         self._action_key = self.dist_sample_keys[0]
+        self._check_bounds(self.distribution_kwargs)
+
+    def _check_bounds(self, options: Any) -> None:
+        kind = self.distribution_class
+        takes_both = type(options) is dict and not {"low", "high"} & set(self.dist_keys)
+        if takes_both and isinstance(kind, type) and issubclass(kind, TanhNormal):
+            check_bounds_on_device(options.get("low", -1.0), options.get("high", 1.0))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        options: Any = self.distribution_kwargs
+        moved = _moved(options, fn)
+        # Whoever shares the dict with this module keeps it, unless a tensor in it has moved.
+        if type(options) is dict and any(
+            a is not b for a, b in zip(*map(_torch.tree_leaves, (options, moved)), strict=True)
+        ):
+            self._check_bounds(moved)
+            self.distribution_kwargs = moved
+        return super()._apply(fn, recurse)
 
     def forward(self, tensordict: Any = None, *args: Any, **kwargs: Any) -> Any:
         mode = exploration_type() or self.default_interaction_type

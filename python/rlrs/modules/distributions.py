@@ -15,6 +15,7 @@ from torch.nn.functional import softplus
 from rlrs import _torch
 from rlrs._arguments import require_defaults
 from rlrs._capture import is_recording
+from rlrs.modules._devices import beside
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type
 
 __all__ = ["NormalParamExtractor", "OneHotCategorical", "TanhNormal"]
@@ -40,8 +41,29 @@ def _number_or_tensor(value: Any, like: Tensor) -> Any:
     if isinstance(value, (int, float)):
         return value
     if isinstance(value, Tensor):
-        return value if value.device == like.device else value.to(like.device)
-    return torch.as_tensor(value, dtype=like.dtype, device=like.device)
+        return value
+    return torch.as_tensor(value, dtype=like.dtype, device="cpu")
+
+
+def _check_radius(radius: Any, low: Any, high: Any) -> None:
+    if isinstance(radius, Tensor):
+        # Reading the value would break a compiled graph, or make the host wait for a GPU.
+        if torch.compiler.is_compiling() or not radius.is_cpu:
+            return
+        if is_recording() and _torch.is_all_true((radius > 0) & (radius < math.inf)):
+            return  # As in torch's distributions, this is a check that each replay makes.
+        least, most = map(Tensor.item, radius.aminmax())
+    else:
+        least = most = radius
+    if not 0 < least <= most < math.inf:
+        raise ValueError(f"TanhNormal needs finite bounds with low < high, but got {low} and {high}.")
+
+
+def check_bounds_on_device(low: Any, high: Any) -> None:
+    """For whoever keeps ``TanhNormal``'s bounds on a GPU to call once, since no distribution reads them."""
+    tensors = [bound for bound in (low, high) if isinstance(bound, Tensor)]
+    if not (all(bound.is_cpu for bound in tensors) or any(bound.is_meta for bound in tensors)):
+        _check_radius(torch.as_tensor(high, device="cpu") - torch.as_tensor(low, device="cpu"), low, high)
 
 
 class TanhNormal(distributions.Distribution):
@@ -89,14 +111,18 @@ class TanhNormal(distributions.Distribution):
             loc = torch.as_tensor(loc, dtype=torch.get_default_dtype())
         if not isinstance(scale, Tensor):
             scale = scale(loc) if callable(scale) else torch.full_like(loc, scale)
-        self.low, self.high = _number_or_tensor(low, loc), _number_or_tensor(high, loc)
+        low, high = _number_or_tensor(low, loc), _number_or_tensor(high, loc)
+        self.low, self.high = beside(low, loc), beside(high, loc)
         self.upscale, self.tanh_loc, self.safe_tanh = upscale, tanh_loc, safe_tanh
         self._radius = (self.high - self.low) * 0.5
+        was_on_host = not loc.is_cpu and getattr(low, "is_cpu", True) and getattr(high, "is_cpu", True)
+        _check_radius(high - low if was_on_host else self._radius, low, high)
         self._centre = self.low + self._radius
         self._rescales = isinstance(self._radius, Tensor) or self._radius != 1 or self._centre != 0
         if tanh_loc:
+            upscale = beside(upscale, loc)
             loc = (loc / upscale).tanh() * upscale
-        scale = _number_or_tensor(scale, loc)
+        scale = beside(_number_or_tensor(scale, loc), loc)
         if isinstance(self._radius, Tensor) and self._radius.shape != loc.shape[-1:]:
             loc = torch.broadcast_tensors(loc, self._radius)[0]
         self.loc, self.scale = (
@@ -108,23 +134,6 @@ class TanhNormal(distributions.Distribution):
             raise ValueError(f"TanhNormal got event_dims={event_dims} for parameters of shape {list(shape)}.")
         self._batch_shape, self._event_shape = shape[:cut], shape[cut:]
         self._event_dims = tuple(range(cut - len(shape), 0))
-        self._check_bounds()
-
-    def _check_bounds(self) -> None:
-        radius = self._radius
-        if isinstance(radius, Tensor):
-            # Reading the value would break a compiled graph, or make the host wait for a GPU.
-            if torch.compiler.is_compiling() or not radius.is_cpu:
-                return
-            if is_recording() and _torch.is_all_true((radius > 0) & (radius < math.inf)):
-                return  # As in torch's distributions, this is a check that each replay makes.
-            least, most = map(Tensor.item, radius.aminmax())
-        else:
-            least = most = radius
-        if not 0 < least <= most < math.inf:
-            raise ValueError(
-                f"TanhNormal needs finite bounds with low < high, but got {self.low} and {self.high}."
-            )
 
     @property
     def root_dist(self) -> distributions.Normal:
@@ -208,13 +217,16 @@ class OneHotCategorical(distributions.Categorical):
         logits: Unnormalized log-probabilities, ``[*batch, n]``.
         probs: Or probabilities.
         grad_method: Not implemented: ``rsample`` always passes the gradient straight to the probabilities.
-        validate_args: Whether to check the parameters and values, as in ``torch.distributions``.
+        validate_args: Whether to check the parameters and values, as in ``torch.distributions``. On a GPU
+            that is a wait, so by default only ``sample`` and ``mode`` check there, and parameters that are
+            not valid make the other results NaN.
 
     >>> OneHotCategorical(logits=torch.tensor([0.0, 2.0, 1.0])).mode
     tensor([0, 1, 0])
     """
 
     num_params = 1
+    _checks_actions = False
 
     def __init__(
         self,
@@ -225,13 +237,27 @@ class OneHotCategorical(distributions.Categorical):
     ) -> None:
         if grad_method is not None:
             require_defaults("OneHotCategorical", grad_method=(grad_method, None))
+        given = logits if probs is None else probs
+        if validate_args is None and not getattr(given, "is_cpu", True):
+            self._checks_actions, validate_args = self._validate_args and not given.is_meta, False  # type: ignore[union-attr]
+            probs = None if probs is None else torch.where(probs >= 0, probs, math.nan)
         super().__init__(probs=probs, logits=logits, validate_args=validate_args)
+
+    def _check_before_acting(self) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if not _torch.is_all_true(self._param == self._param):
+            raise ValueError(
+                "OneHotCategorical needs logits that are not NaN, or probabilities of 0 or more."
+            )
 
     def _one_hot(self, index: Tensor) -> Tensor:
         return torch.nn.functional.one_hot(index, self._num_events)
 
     @property
     def mode(self) -> Tensor:
+        if self._checks_actions:
+            self._check_before_acting()
         return self._one_hot(self._param.argmax(-1))
 
     @property
@@ -239,11 +265,17 @@ class OneHotCategorical(distributions.Categorical):
         return self.mode
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        if self._checks_actions:
+            self._check_before_acting()
         return self._one_hot(super().sample(torch.Size(sample_shape)))
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """A sample, as floats, with the gradient of the probabilities."""
-        return self.sample(sample_shape) + (self.probs - self.probs.detach())
+        if not self._checks_actions:
+            return self.sample(sample_shape) + (self.probs - self.probs.detach())
+        # A draw from NaN would be an assertion on the device. Such a row is NaN all the same.
+        drawable = distributions.Categorical(self.probs.detach().nan_to_num(1.0), validate_args=False)
+        return self._one_hot(drawable.sample(torch.Size(sample_shape))) + (self.probs - self.probs.detach())
 
     def log_prob(self, value: Tensor) -> Tensor:
         if value.shape[-1:] != (self._num_events,):

@@ -223,7 +223,8 @@ class LossModule(NetworkOwner):
         is_number = isinstance(value, Real) and not isinstance(value, bool)
         if not (is_number or (isinstance(value, Tensor) and value.numel() == 1)):
             raise ValueError(f"{name} must be a number or a tensor of one element, got {value!r}.")
-        self.register_buffer(name, torch.tensor(float(value), device=device or self.parameter_device()))
+        number = torch.tensor(float(value), device="cpu")
+        self.register_buffer(name, number.to(device or self.parameter_device(), non_blocking=True))
 
     def _warn_of_missing_updater(self) -> None:
         self._awaits_updater = False

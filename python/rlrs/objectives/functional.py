@@ -10,6 +10,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from rlrs.modules._devices import beside
+
 __all__ = [
     "advantage_weighted_loss",
     "chosen_value",
@@ -150,7 +152,7 @@ def clipped_surrogate_loss(
     (tensor([-1.0000, -1.5000]), tensor([False,  True]))
     """
     require_same_shape(ratio, "The ratio", advantage, "its advantage")
-    clipped = ratio.clamp(lower, upper)  # type: ignore[arg-type]
+    clipped = ratio.clamp(beside(lower, ratio), beside(upper, ratio))
     return -torch.minimum(ratio * advantage, clipped * advantage), clipped != ratio
 
 
@@ -171,8 +173,8 @@ def state_value_loss(
     if old_value is None:
         raise TypeError("clip bounds the change from old_value, which is None. Pass both, or neither.")
     require_same_shape(old_value, "The old value", value, "the predicted value")
-    change = value - old_value
-    allowed = change.clamp(-clip, clip)  # type: ignore[arg-type]
+    change, limit = value - old_value, beside(clip, value)
+    allowed = change.clamp(-limit, limit)
     loss = torch.maximum(loss, distance_loss(old_value + allowed, target, loss_function))
     return loss, (allowed != change).to(value.dtype).mean()
 

@@ -75,14 +75,14 @@ class TD3Loss(LossModule):
     ) -> None:
         self.refuse_moved_arguments(gamma, priority_key=priority_key)
         super().__init__(loss_function, reduction, use_prioritized_weights)
-        self.num_qvalue_nets, self.policy_noise, self.noise_clip = num_qvalue_nets, policy_noise, noise_clip
-        self.delay_actor, self.delay_qvalue = delay_actor, delay_qvalue
+        self.num_qvalue_nets, self.delay_actor, self.delay_qvalue = num_qvalue_nets, delay_actor, delay_qvalue
 
         self.register_network("actor_network", actor_network, target=delay_actor)
         self.register_network(
             "qvalue_network", qvalue_network, num_qvalue_nets, target=delay_qvalue, borrow=separate_losses
         )
         register_bounds(self, action_spec, bounds)
+        self.policy_noise, self.noise_clip = policy_noise, noise_clip
         self.out_keys = [
             "loss_actor",
             "loss_qvalue",
@@ -92,6 +92,16 @@ class TD3Loss(LossModule):
             "target_value",
         ]
         self.keys_changed()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_noise = name in ("policy_noise", "noise_clip")
+        if is_noise and hasattr(self, name) and not hasattr(type(self), name):
+            delattr(self, name)
+        if is_noise and type(value) is Tensor and not hasattr(self, name):
+            # It moves with the loss, and like a number is no part of the state_dict.
+            self.register_buffer(name, value.to(self.parameter_device()), persistent=False)
+        else:
+            super().__setattr__(name, value)
 
     def keys_changed(self) -> None:
         declare_transitions(self)

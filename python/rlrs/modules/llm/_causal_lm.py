@@ -21,6 +21,7 @@ from rlrs.modules.llm._stopping import ChosenTokens, record_stops
 
 # Sequences are scored a few rows at a time, so that about this many logits exist at once.
 _LOGITS_AT_ONCE = 2**25
+_HOST = torch.device("cpu")
 # Arguments of ``generate`` that are not fields of a generation config.
 _GENERATE_ONLY = {
     "assistant_model",
@@ -167,7 +168,7 @@ class CausalLM(TensorDictModuleBase):
 
     def _decode(self, tokens: Padded, *, special_tokens: bool) -> list[str]:
         options = {"skip_special_tokens": not special_tokens, "clean_up_tokenization_spaces": False}
-        return [self.tokenizer.decode(row.tolist(), **options) for row in tokens.rows()]
+        return [self.tokenizer.decode(row.tolist(), **options) for row in tokens.to(_HOST).rows()]
 
     def _checked(self, tokens: Padded, side: Any) -> Padded:
         if tokens.values.is_floating_point() or tokens.values.dtype == torch.bool:

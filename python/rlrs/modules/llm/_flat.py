@@ -16,6 +16,7 @@ from rlrs.modules.llm._rows import (
     dense,
     forget_table_mask,
     has,
+    home_of,
     is_dense,
     objects,
     read,
@@ -47,7 +48,7 @@ class FlatCausalLM(CausalLM):
 
     def _read_prompt(self, tensordict: TensorDictBase) -> Padded:
         if self.from_text:
-            return self._prompt(self._encode(read_rows(tensordict, self.text_key))[0])
+            return self._prompt(self._encode(read_rows(tensordict, self.text_key))[0]).to(home_of(tensordict))
         if not has(tensordict, self.token_key) and has(tensordict, self.text_key):
             raise KeyError(
                 f"The batch has {self.text_key!r} and no {self.token_key!r}. For text, pass from_text=True "
@@ -63,9 +64,9 @@ class FlatCausalLM(CausalLM):
             response = self._checked(given, "right")
             # Decoding and encoding again may not give back the tokens that were drawn.
             if texts is None or texts == self._decode(response, special_tokens=False):
-                return Exchange(prompt, response, given.mask)
+                return Exchange(prompt.to(response.mask.device), response, given.mask)
         encoded = Padded.of(self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"])
-        return Exchange(prompt, self._checked(encoded, "right"))
+        return Exchange(prompt, self._checked(encoded, "right").to(prompt.mask.device))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         layout = None

@@ -16,6 +16,7 @@ from rlrs.modules.llm._rows import (
     dense,
     forget_table_mask,
     has,
+    home_of,
     objects,
     path,
     read,
@@ -157,6 +158,7 @@ class TransformersWrapper(CausalLM):
         samples, strings = self.num_samples or 1, None
         if self.input_mode == "text":
             given, strings = self._encode(read_rows(tensordict, self.input_key))
+            given = given.to(home_of(tensordict))
         else:
             mask_key = self.attention_mask_key
             if not (has(tensordict, mask_key) or has(tensordict, (*self._tokens, "full"))):
@@ -218,6 +220,7 @@ class TransformersWrapper(CausalLM):
                 full = stored
             else:
                 full, encoded = self._prompt(self._encode(texts, to_answer=False)[0]), True
+                full = full.to(home_of(tensordict))
         log_probs = self._score_whole(full).moved(full.mask)
         out[full_key], out[(*self._log_probs, "full")] = full, log_probs
         out[(*self._masks, "all_attention_mask")] = Padded(full.mask, full.mask)

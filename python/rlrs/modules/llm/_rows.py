@@ -64,6 +64,23 @@ class Padded(NamedTuple):
         return self.values[self.mask].split(self.lengths.tolist())
 
 
+def home_of(tensordict: TensorDictBase) -> torch.device:
+    """Where the tokens of a batch's texts belong: on its device, or else with its tensors."""
+    return _device_within(tensordict) or torch.device("cpu")
+
+
+def _device_within(value: Any) -> torch.device | None:
+    if isinstance(value, Tensor):
+        return value.device
+    if not isinstance(value, TensorDictBase) or is_non_tensor(value):
+        return None
+    if value.device is not None:
+        return value.device
+    parts = value.tensordicts[:1] if isinstance(value, LazyStackedTensorDict) else value.values()
+    devices = [device for part in parts if (device := _device_within(part)) is not None]
+    return next((device for device in devices if device.type != "cpu"), None)
+
+
 def _tokens(row: Any) -> Tensor:
     if isinstance(row, str) or is_chat(row):
         raise TypeError(f"Expected tokens, but got the text {row!r}. Choose the module's text mode.")
@@ -139,7 +156,7 @@ def _read_unmasked(tensordict: TensorDictBase, key: NestedKey) -> Padded:
     else:
         rows = read_rows(tensordict, key)
         if all(getattr(row, "ndim", 1) == 1 for row in rows):
-            return Padded.of(rows)
+            return Padded.of(rows) if isinstance(rows[0], Tensor) else Padded.of(rows).to(home_of(tensordict))
     raise ValueError(
         f"{key!r} must have one dimension more than the batch, whose size is {list(tensordict.batch_size)}. "
         "Give the TensorDict its batch size."

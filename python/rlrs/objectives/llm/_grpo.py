@@ -36,7 +36,9 @@ def group_relative_advantage(reward: Tensor, group: Tensor | None = None) -> Ten
     elif group.shape != reward.shape:
         raise ValueError(f"group has shape {list(group.shape)}, but reward has {list(reward.shape)}.")
     else:
-        index = group.flatten().unique(return_inverse=True)[1]
+        # A group's first place in sorted order. Unlike ``unique``, this does not wait for a GPU.
+        labels = (group if group.is_floating_point() else group.long()).flatten().contiguous()
+        index = torch.searchsorted(labels.sort().values, labels)
 
     def over_group(values: Tensor, reduce: str) -> Tensor:
         return values.scatter_reduce(0, index, values, reduce, include_self=False)[index]
@@ -191,35 +193,37 @@ class GRPOLoss(LossModule):
         actor = self.actor_network
         exchange = actor.exchange(tensordict)
         mask, lengths = exchange.response.mask, exchange.response.lengths
+        padding, tokens = ~mask, lengths.sum()
 
         def token_mean(values: Tensor) -> Tensor:
-            return values[mask].mean()
+            return values.masked_fill(padding, 0).sum() / tokens
 
         def aggregate(values: Tensor) -> Tensor:
             if self.aggregation == "token_mean":
                 return token_mean(values)
-            values = values.masked_fill(~mask, 0)
+            values = values.masked_fill(padding, 0)
             if self.aggregation == "none":
                 return values.reshape(*tensordict.batch_size, values.shape[-1])
-            return (values.sum(-1) / lengths.clamp(min=1))[lengths > 0].mean()
+            return (values.sum(-1) / lengths.clamp(min=1)).sum() / (lengths > 0).sum()
 
         advantage = self._advantage(tensordict, exchange).unsqueeze(-1)
         old_key = self.tensor_keys.sample_log_prob or actor.response_log_prob_key
         old_log_probs = exchange.per_token(tensordict, old_key).detach()
+        # All that checks the batch, and so waits for a GPU, comes before the pass that has gradients.
+        penalties = []
+        if self.kl_to_ref_coeff:
+            penalties.append(("ref", self.kl_to_ref_coeff, self._reference_log_probs(tensordict, exchange)))
         log_probs, _, entropy = actor.score(exchange.prompt, exchange.response, entropy=self.entropy_bonus)
 
         log_ratio = log_probs - old_log_probs
         ratio = log_ratio.exp()
-        low, high = self.clip_epsilon_low.to(ratio.device), self.clip_epsilon_high.to(ratio.device)
+        low, high = self.clip_epsilon_low, self.clip_epsilon_high
         loss, clipped = F.clipped_surrogate_loss(ratio, advantage.expand_as(ratio), 1 - low, 1 + high)
         out = {"loss_objective": aggregate(loss)}
 
         if self.entropy_bonus:
             out["loss_entropy"] = -self.entropy_coeff * aggregate(entropy)
             out["entropy"] = token_mean(entropy.detach())
-        penalties = []
-        if self.kl_to_ref_coeff:
-            penalties.append(("ref", self.kl_to_ref_coeff, self._reference_log_probs(tensordict, exchange)))
         if self.kl_to_inference_coeff is not None:
             penalties.append(("inference", self.kl_to_inference_coeff, old_log_probs))
         for name, coefficient, other in penalties:

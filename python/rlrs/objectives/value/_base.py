@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rlrs._arguments import require_defaults
 from rlrs.modules._base import ScheduledModule
+from rlrs.modules._devices import beside
 from rlrs.objectives.batches import lookup
 
 from ._checks import check_discount
@@ -224,7 +225,7 @@ class ValueEstimatorBase(ScheduledModule):
     def _constant(self, name: str, reward: Tensor) -> Tensor:
         constant = getattr(self, name)
         # One number on the CPU is passed to any device's kernel by value, which costs no transfer.
-        return constant if constant.is_cpu and constant.ndim == 0 else constant.to(reward.device)
+        return constant if constant.is_cpu and constant.ndim == 0 else beside(constant, reward)
 
     def _discount(self, tensordict: TensorDictBase, reward: Tensor) -> Tensor:
         gamma = self._constant("gamma", reward)

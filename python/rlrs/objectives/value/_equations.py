@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rlrs.modules._devices import beside
+
 
 class Operands(NamedTuple):
     """The arguments of one estimate. All tensors have one shape, except that a factor may be 0-dimensional.
@@ -92,7 +94,7 @@ def _equations(kind: str, dim: int, operands: Operands, scan: Scan) -> list[Tens
     ends = trace_ends(done, dim)
     if kind == "vtrace":
         ratio = (log_pi - log_mu).exp()
-        rho, c = ratio.clamp(max=rho_max), ratio.clamp(max=trace)
+        rho, c = ratio.clamp(max=beside(rho_max, ratio)), ratio.clamp(max=beside(trace, ratio))
         target = value + scan(rho * (returns - value), gamma * c, ends, dim)
         later = torch.where(ends | terminated, next_value, target.roll(-1, dim))
         return [rho * (reward + gamma * later - value), target]

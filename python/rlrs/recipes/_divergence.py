@@ -66,7 +66,10 @@ def _learned(part: Any) -> Iterator[Tensor]:
 
 def has_diverged(parts: Iterable[Any]) -> bool:
     """Whether a module's weights or an optimizer's moments are not finite. Other parts are passed over."""
-    return not all(each.isfinite().all() for part in parts for each in _learned(part))
+    verdicts: dict[torch.device, list[Tensor]] = {}
+    for each in (each for part in parts for each in _learned(part)):
+        verdicts.setdefault(each.device, []).append(each.isfinite().all())
+    return not all(torch.stack(found).all() for found in verdicts.values())
 
 
 def _finite_rows(entries: Iterable[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import nn
 
@@ -25,7 +26,8 @@ from rlrs.data import (
     TensorDictReplayBuffer,
 )
 from rlrs.recipes import _folder
-from rlrs.recipes._divergence import bad_rows, without_bad_rows
+from rlrs.recipes._acting import HOST, acts_as_copy, learns_on_host
+from rlrs.recipes._divergence import DivergedError, bad_rows, has_diverged, without_bad_rows
 from rlrs.recipes._environments import make_env
 from rlrs.recipes._run import Run
 from rlrs.recipes._settings import ReplaySettings, SettingsError
@@ -34,6 +36,8 @@ from rlrs.recipes._settings import ReplaySettings, SettingsError
 _WAIT_SECONDS = 0.2
 # An update pushes the sampler's code and data out of the cache, so several draws in a row cost less.
 _DRAWS_AT_ONCE, _ROWS_AT_ONCE = 32, 2**16
+# Reading priorities waits for a GPU, so there those of several updates are read together.
+_PRIORITIES_AT_ONCE = 8
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WITHOUT_IT = "Delete it to go on with a new one."
 
@@ -98,6 +102,8 @@ def _collector(run: Run, kind: Any, copies: int, policy: nn.Module, **options: A
     make = functools.partial(make_env, settings.env, copies, finite=True)
     options |= {"frames_per_batch": settings.frames_per_batch, "total_frames": settings.frames - run.frames}
     options["capture_policy"] = settings.capture
+    if acts_as_copy(settings, policy, max(copies, 1), in_actor=settings.actors > 0):
+        options["policy_device"] = HOST
     if settings.actors:
         collector = kind([make] * settings.actors, policy, restart_workers=True, **options)
     else:
@@ -123,6 +129,7 @@ def replay(
     *,
     anneal: Callable[[int], Any] | None = None,
     postproc: Callable[[TensorDictBase], TensorDictBase] | None = None,
+    prioritize: bool = False,
 ) -> Iterator[TensorDictBase]:
     """Samples of ``table``, while actors fill it, until the run's frames are spent or its target is reached.
 
@@ -132,11 +139,15 @@ def replay(
         table: From ``open_table``.
         anneal: Called with the number of frames since its last call, or at first since the run began.
         postproc: What the actors apply to their rows before they write them.
+        prioritize: Give the rows the ``"td_error"`` that the loop leaves in each batch as their priority:
+            before the next draw on the CPU, and after every eighth on another device.
     """
     batches = _batches(run, explorer, table, anneal, postproc)
     if bad := bad_rows(table):
         logger.warning("%d of the table's rows hold NaN or infinity, and are not learned from.", bad)
         batches = without_bad_rows(batches)
+    if prioritize:
+        batches = _prioritizing(batches, table, 1 if learns_on_host(run.settings) else _PRIORITIES_AT_ONCE)
     try:
         yield from batches
         run.workers.close()
@@ -150,6 +161,27 @@ def replay(
             f"No room for the table in {str(run.folder / 'replay')!r}: {os.strerror(cause.errno)}. "
             "Lower --capacity, or free some space.",
         ) from error
+
+
+def _prioritizing(batches: Iterator[TensorDictBase], table: Any, at_once: int) -> Iterator[TensorDictBase]:
+    used: list[Any] = []
+
+    def write() -> None:
+        keys = "index", "index_generation", "td_error"
+        rows = used[0] if len(used) == 1 else torch.cat([each.select(*keys, strict=False) for each in used])
+        used.clear()
+        try:
+            table.update_tensordict_priority(rows)
+        except ValueError as error:
+            raise DivergedError("The TD errors are not finite. Lower the rewards or --lr.") from error
+
+    for batch in batches:
+        yield batch
+        used.append(batch)
+        if len(used) == at_once:
+            write()
+    if used:
+        write()
 
 
 def _not_raised_too(record: logging.LogRecord) -> bool:
@@ -205,4 +237,7 @@ def rollouts(run: Run, policy: nn.Module, copies: int) -> Iterator[TensorDictBas
         run.advance(run.frames + batch.numel())
         if run.solved:
             return
+        # A draw from NaN is an assertion on a GPU, after which the process cannot even say what went wrong.
+        if not learns_on_host(run.settings) and has_diverged([policy]):
+            raise DivergedError("The policy's weights are not finite.")
         collector.update_policy_weights_()

@@ -21,6 +21,7 @@ from tqdm import tqdm
 
 import rlrs
 from rlrs.recipes import _folder, _operations
+from rlrs.recipes._acting import HOST, acts_as_copy, learns_on_host, on_host
 from rlrs.recipes._divergence import DivergedError, has_diverged
 from rlrs.recipes._environments import interface, make_env
 from rlrs.recipes._evaluation import Player, mean_and_std
@@ -53,6 +54,17 @@ def _refuse_diverged(path: Path, parts: Iterable[Any]) -> None:
         )
 
 
+def _on_host(state: Any) -> Any:
+    """A ``state_dict`` that a machine without the run's device can load."""
+    if isinstance(state, dict):
+        moved = copy.copy(state)  # A module's has attributes.
+        moved.update({name: _on_host(value) for name, value in state.items()})
+        return moved
+    if type(state) in (list, tuple):
+        return type(state)(map(_on_host, state))
+    return state.cpu() if isinstance(state, Tensor) else state
+
+
 class Run:
     """The context in which a recipe trains. It raises ``DivergedError`` rather than save what is not finite.
 
@@ -71,7 +83,10 @@ class Run:
         self.solved = False
         #: What is entered here is left before the final evaluation, or when the run fails.
         self.workers = contextlib.ExitStack()
-        self._player = Player(policy, settings.capture, finite=True)
+        plays_copy = acts_as_copy(settings, policy, settings.eval_episodes)
+        self._player = Player(on_host(policy) if plays_copy else policy, settings.capture, finite=True)
+        # network.pt is to be played anywhere, so it lists the CPU's operators, unless the policy must stay.
+        self._records_copy = not learns_on_host(settings) and settings.act_on != "device"
         self._best = -math.inf
         self._rows: list[dict[str, float]] = []
         self._losses: dict[str, Tensor] = {}
@@ -194,6 +209,8 @@ class Run:
 
     def _play(self, purpose: str, episodes: int) -> tuple[float, float]:
         settings = self.settings
+        if self._player.policy is not self._policy:
+            self._player.policy.load_state_dict(self._policy.state_dict())
         returns = self._player.play(settings.env, episodes, self.seed_for(purpose), settings.eval_steps)
         return mean_and_std(returns)
 
@@ -212,7 +229,7 @@ class Run:
         if self.solved or score >= self._best or not (self.folder / "policy.pt").exists():
             self._best = score
             self._save_network()
-            _folder.save(self.folder / "policy.pt", self._policy.state_dict())
+            _folder.save(self.folder / "policy.pt", _on_host(self._policy.state_dict()))
         if self._rows and self._rows[-1]["frames"] == self.frames:
             self._rows.pop()
         row = {"frames": self.frames, "updates": self.updates, "seconds": self._seconds()}
@@ -229,19 +246,24 @@ class Run:
         with _operations.aside(), contextlib.closing(make_env(self.settings.env)) as env:
             env.set_seed(0)
             steps = env.rollout(16, break_when_any_done=False).exclude("next", *env.action_keys)
-            return interface(env), steps.rename(None).to(self.settings.device)
+            return interface(env), steps.rename(None).to(HOST if self._records_copy else self.settings.device)
+
+    def _recorded_policy(self) -> nn.Module:
+        return on_host(self._policy) if self._records_copy else self._policy
 
     def _save_network(self) -> None:
         made_for, observations = self._example
         about = {"settings": list(kinds_of(self.settings)), "interface": made_for}
-        _folder.save(self.folder / "network.pt", _operations.record(self._policy, observations) | about)
+        recorded = _operations.record(self._recorded_policy(), observations)
+        _folder.save(self.folder / "network.pt", recorded | about)
 
     def _check_network(self) -> None:
         """The best weights must not pass to another network, as they would if the recipe was edited."""
         if not (path := self.folder / "network.pt").exists():
             return self._save_network()
         with _folder.loaded(path) as saved:
-            if "obstacle" not in saved and not _operations.agrees(saved, self._policy, self._example[1]):
+            policy, observations = self._recorded_policy(), self._example[1]
+            if "obstacle" not in saved and not _operations.agrees(saved, policy, observations):
                 raise SettingsError(
                     f"This recipe's policy is not the network in {str(path)!r}. Resume with the recipe that "
                     "trained it, or delete that file to go on with this one."
@@ -251,7 +273,7 @@ class Run:
         return round(time.monotonic() - self._started, 2)
 
     def _save(self) -> None:
-        parts = {name: part.state_dict() for name, part in self._parts.items()}
+        parts = {name: _on_host(part.state_dict()) for name, part in self._parts.items()}
         state: dict[str, Any] = {"rows": self._rows, "best": self._best, "solved": self.solved}
         state |= {"parts": parts, "target": self.settings.target, "kept": _folder.kept(self.settings)}
         _folder.save(self.folder / "checkpoint.pt", state)

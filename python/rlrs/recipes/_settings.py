@@ -72,7 +72,9 @@ class RunSettings:
     actors: int = 0
     """The number of actor processes. With 0 the learner acts too, and a run repeats exactly."""
     device: str = "cpu"
-    """Where the networks are."""
+    """Where the networks learn."""
+    act_on: Literal["auto", "cpu", "device"] = "auto"
+    """Where the policy acts. With auto, on the CPU in actor processes, and wherever it is small."""
     threads: int = 1
     """The learner's number of torch threads."""
     capture: bool = True
@@ -149,6 +151,8 @@ class RunSettings:
             raise SettingsError(f"target must be a finite number or None, but got {self.target}.")
         if self.logger not in (None, "tensorboard", "wandb"):
             raise SettingsError(f"logger must be 'tensorboard', 'wandb' or None, but got {self.logger!r}.")
+        if self.act_on not in ("auto", "cpu", "device"):
+            raise SettingsError(f"act_on must be 'auto', 'cpu' or 'device', but got {self.act_on!r}.")
         try:
             torch.zeros(1, device=self.device).item()
         except (AssertionError, ImportError, RuntimeError) as error:

@@ -109,14 +109,9 @@ def train(settings: Settings) -> recipes.Result:
         sampler = PrioritizedSampler(settings.capacity, settings.alpha, settings.beta, eps=1e-3)
         table, step = recipes.open_table(run, sampler=sampler, **frames), run.captured(update)
         explorer, postproc = TensorDictSequential(policy, greedy), _newest_frames if pixels else None
-        for batch in recipes.replay(run, explorer, table, anneal=greedy.step, postproc=postproc):
+        batches = recipes.replay(run, explorer, table, anneal=greedy.step, postproc=postproc, prioritize=True)
+        for batch in batches:
             run.updated(loss=step(batch))
-            try:
-                table.update_tensordict_priority(batch)
-            except ValueError as error:
-                raise recipes.DivergedError(
-                    "The TD errors are not finite. Lower the rewards or --lr."
-                ) from error
         return run.finish()
 
 

@@ -63,6 +63,8 @@ def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
         TensorDictModule(network, ["observation"], ["logits"]),
         in_keys=["logits"],
         distribution_class=torch.distributions.Categorical,
+        # On a GPU its checks would wait in every update. The run finds a NaN in the loss and in the weights.
+        distribution_kwargs={} if settings.device.startswith("cpu") else {"validate_args": False},
         return_log_prob=True,
     )
 

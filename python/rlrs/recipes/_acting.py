@@ -1,0 +1,35 @@
+"""Where a policy acts, when it learns on another device than its simulator's."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch import nn
+
+from rlrs.recipes._settings import RunSettings
+
+HOST = torch.device("cpu")
+# About the multiplications that one core makes during a step's trip to a GPU and back. Reading a weight
+# from memory takes as long as using it for several rows.
+_ROUND_TRIP, _ROWS_PER_READ = 2**23, 7
+
+
+def learns_on_host(settings: RunSettings) -> bool:
+    return torch.device(settings.device).type == "cpu"
+
+
+def acts_as_copy(settings: RunSettings, policy: nn.Module, rows: int, in_actor: bool = False) -> bool:
+    """Whether a copy of ``policy`` on the CPU is to act, on ``rows`` observations at once.
+
+    An actor process on a GPU would need a context of its own there, and take turns with the learner.
+    """
+    if learns_on_host(settings) or settings.act_on != "auto":
+        return settings.act_on == "cpu" and not learns_on_host(settings)
+    weights = sum(weight.numel() for weight in policy.parameters())
+    return in_actor or weights * (rows + _ROWS_PER_READ) <= _ROUND_TRIP
+
+
+def on_host(policy: nn.Module) -> nn.Module:
+    """A copy of ``policy`` on the CPU."""
+    return copy.deepcopy(policy).to(HOST)

@@ -76,6 +76,10 @@ def assume_constant_result(function: Any) -> Any:
     return function
 
 
+#: Calls a function once this process uses CUDA, which may be never.
+when_cuda_starts = _member("cuda._lazy_call", lambda function: function())
+
+
 # Modules.
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

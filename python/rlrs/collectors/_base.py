@@ -16,6 +16,7 @@ from torch.utils.data import IterableDataset
 from rlrs._arguments import require_defaults
 from rlrs.collectors.utils import split_trajectories
 from rlrs.data.replay_buffers._clocks import pass_on
+from rlrs.envs._processes import current_gpu, use_gpu
 
 # TorchRL's other arguments, and the values at which they are accepted.
 _NOT_IMPLEMENTED = {
@@ -165,13 +166,16 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
             return
         self._check_idle()
         self._prepare_background()
-        self._thread = threading.Thread(target=self._run, name="rlrs collector", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=[current_gpu()], name="rlrs collector", daemon=True
+        )
         # At exit, this comes before the workers are stopped: the thread must not replace them.
         self._at_exit = util.Finalize(None, self._halt, (5.0,), exitpriority=20)
         self._thread.start()
 
-    def _run(self) -> None:
+    def _run(self, gpu: int) -> None:
         try:
+            use_gpu(gpu)
             for _ in self.iterator():
                 if self._stopping.is_set():
                     break

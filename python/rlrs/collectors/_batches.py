@@ -82,29 +82,62 @@ class TrajectoryIds:
 
     def __init__(self, first: int = 0, stride: int = 1, issued: np.ndarray | None = None) -> None:
         self._first, self._stride = first, stride
-        self.issued: Any = np.zeros((), np.int64) if issued is None else issued
-        self._running: np.ndarray | None = None
+        self._issued: Any = np.zeros((), np.int64) if issued is None else issued
+        self._is_shared = issued is not None
+        # The ids that a device has given out since the host last asked.
+        self._uncounted: torch.Tensor | None = None
+        self._running: Any = None
+
+    def _count(self) -> None:
+        if self._uncounted is not None:
+            self._issued += int(self._uncounted)
+            self._uncounted = None
+
+    @property
+    def issued(self) -> np.ndarray:
+        self._count()
+        return self._issued
 
     def restart(self) -> None:
         """New episodes begin in all environments."""
         self._running = None
 
-    def label(self, done: np.ndarray) -> torch.Tensor:
-        """The id of each step, from its ``done`` flag. Both are ``[*environments, time]``."""
+    def _label_on_device(self, done: torch.Tensor) -> torch.Tensor:
+        ends = done.reshape(-1, done.shape[-1]).T
+        steps, count = ends.shape
+        known = int(self._issued)
+        uncounted = done.new_zeros((), dtype=torch.int64) if self._uncounted is None else self._uncounted
+        if self._running is None:
+            self._running = torch.arange(known, known + count, device=done.device) + uncounted
+            uncounted = uncounted + count
+        order = ends.flatten().cumsum(0)
+        started = (order.view(steps, count) + (uncounted + (known - 1))) * ends
+        numbers = torch.cat([self._running[None], started])
+        numbers = numbers.cummax(0).values
+        self._running, self._uncounted = numbers[-1], uncounted + order[-1]
+        if self._is_shared:
+            self._count()
+        return (numbers[:-1] * self._stride + self._first).T.contiguous().view(done.shape)
+
+    def label(self, done: np.ndarray | torch.Tensor) -> torch.Tensor:
+        """The id of each step, from its ``done`` flag. Both are ``[*environments, time]``, on one device."""
+        if not isinstance(done, np.ndarray):
+            return self._label_on_device(done)
+        self._count()
         ends = done.reshape(-1, done.shape[-1]).T
         steps, count = ends.shape
         if self._running is None:
-            self._running = self.issued + np.arange(count)
-            self.issued += count
+            self._running = self._issued + np.arange(count)
+            self._issued += count
         if 1 not in done.tobytes():
             running = [number * self._stride + self._first for number in self._running.tolist()]
             return torch.from_numpy(np.array(running, np.int64).repeat(steps).reshape(done.shape))
         numbers = np.empty((steps + 1, count), np.int64)
         numbers[0] = self._running
         order = ends.cumsum()
-        numbers[1:] = (order.reshape(steps, count) + (self.issued - 1)) * ends
+        numbers[1:] = (order.reshape(steps, count) + (self._issued - 1)) * ends
         numbers = np.maximum.accumulate(numbers)
-        self.issued += order[-1]
+        self._issued += order[-1]
         self._running = numbers[-1].copy()
         ids = np.ascontiguousarray(numbers[:-1].T).reshape(done.shape)
         return torch.from_numpy(ids * self._stride + self._first)

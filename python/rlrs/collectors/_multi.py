@@ -15,11 +15,12 @@ from torch import nn
 
 from rlrs._arguments import positive
 from rlrs.collectors._base import BaseCollector, refuse_others
+from rlrs.collectors._placement import bound_for, first_device, first_given, stored_on
 from rlrs.collectors._single import Collector, one_policy
 from rlrs.collectors._weights import SharedWeights
 from rlrs.collectors._workers import Actor, Answer, Board, Place, SharedBatches
 from rlrs.data import ReplayBuffer
-from rlrs.data.replay_buffers._clocks import mark, pass_on
+from rlrs.data.replay_buffers._clocks import mark
 from rlrs.envs._frames import stack
 from rlrs.envs._processes import WithSharedTensors, Worker, receive_all, stop, stop_with, with_news
 from rlrs.envs.env_creator import one_each
@@ -27,6 +28,15 @@ from rlrs.envs.env_creator import one_each
 _FOR_EACH_WORKER = ("device", "storing_device", "policy_device", "env_device", "create_env_kwargs")
 # Of workers, and of the threads of one process.
 _MOST = 4096
+
+
+def _check_on_host(buffer: Any) -> None:
+    device = getattr(getattr(buffer, "storage", None), "device", None)
+    if device not in (None, "auto") and torch.device(device).type != "cpu":
+        raise ValueError(
+            f"This replay buffer keeps its rows on {device}, so each worker would fill a copy of its own. "
+            "Leave out replay_buffer, and extend it with the batches that the collector yields."
+        )
 
 
 class _MultiCollector(BaseCollector):
@@ -84,14 +94,14 @@ class _MultiCollector(BaseCollector):
         if replay_buffer is not None:
             # Other libraries' buffers keep their rows in tensors, and count on being shared as those are.
             if not isinstance(replay_buffer, ReplayBuffer):
+                _check_on_host(replay_buffer)
                 replay_buffer = WithSharedTensors(replay_buffer)
             kwargs |= {"replay_buffer": replay_buffer, "postproc": postproc}
-        # Batches cross in host memory, and are moved here.
-        self._devices = [
-            device if storing is None else storing
-            for storing, device in zip(each.pop("storing_device"), each["device"], strict=True)
-        ]
-        kwargs["storing_device"] = None if all(device is None for device in self._devices) else "cpu"
+        # Batches cross in host memory, and are moved here. Before a buffer, only a postproc would notice.
+        storing = list(map(first_given, each["storing_device"], each["device"]))
+        self._devices = [first_device(device) if replay_buffer is None else None for device in storing]
+        if (replay_buffer is None or postproc is None) and first_given(*storing) is not None:
+            each["storing_device"] = ["cpu"] * num_workers
 
         has_weights = isinstance(self.policy, nn.Module)
         self._weights = SharedWeights(self.policy, num_workers) if has_weights else None
@@ -104,16 +114,21 @@ class _MultiCollector(BaseCollector):
         self._actors: list[Actor] = []
         stop_with(self, self._processes)
         # A pickle of its own makes the policy a copy, even if its tensors are in shared memory.
-        copied = cloudpickle.dumps({"policy": policy, "policy_factory": policy_factory})
+        places = list(map(first_given, each["policy_device"], each["device"]))
+        copies = {
+            place: cloudpickle.dumps({"policy": bound_for(policy, place), "policy_factory": policy_factory})
+            for place in set(places)
+        }
         with self._ending_on_failure():
             for index in range(num_workers):
                 options = kwargs | {name: values[index] for name, values in each.items()}
-                arguments = (copied, options, self._weights, self._board)
+                arguments = (copies[places[index]], options, self._weights, self._board)
                 actor = Actor(index, arguments, num_sub_threads, self._processes, restart_workers)
                 self._actors.append(actor)
             receive_all(self._processes)
             for actor in self._actors:
-                actor.frames_per_batch = actor.ask("batch_frames")
+                actor.frames_per_batch, made_on = actor.ask("describe")
+                self._devices[actor.index] = self._devices[actor.index] or made_on
         sizes = [actor.frames_per_batch for actor in self._actors]
         self._set_frames_per_batch(sum(sizes) if self._in_step else max(sizes), "The environments")
 
@@ -167,9 +182,7 @@ class _MultiCollector(BaseCollector):
     def _finish(self, batch: TensorDictBase, device: Any, has_time: bool = True) -> TensorDictBase:
         if has_time:
             batch.names = [*[None] * (batch.ndim - 1), "time"]
-        if device is not None:
-            batch = pass_on(batch, lambda batch: batch.to(device), is_move=True)
-        return self._postprocess(batch)
+        return self._postprocess(stored_on(batch, device))
 
     def _next_batch(self) -> TensorDictBase | None:
         if self._thread is None:

@@ -17,12 +17,14 @@ from rlrs._arguments import require_defaults
 from rlrs._utils import compile_with_warmup
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds, frames_written
+from rlrs.collectors._placement import as_current, first_device, stored_on
 from rlrs.collectors._weights import SharedWeights
-from rlrs.data.replay_buffers._clocks import Clock, mark, pass_on
+from rlrs.data.replay_buffers._clocks import Clock, mark
 from rlrs.data.replay_buffers._episodes import writing_as
 from rlrs.envs._columns import Allocator
 from rlrs.envs._frames import Key, leaves, name_time, path, to_array
 from rlrs.envs._policies import Policy, RandomActions, as_tensordict_policy, device_of, prepare, stand_in
+from rlrs.envs._specs import home_of
 from rlrs.envs._steppable import episode_ends
 from rlrs.envs._steppers import make_stepper, truncate_last_step
 from rlrs.envs.env_creator import make_env
@@ -33,10 +35,23 @@ from rlrs.envs.utils import ExplorationType, set_exploration_type
 _WRITE_SECONDS = 0.1
 
 
-def _first(*devices: Any) -> torch.device | None:
-    """The first device that is given, as a tensor on it reports it."""
-    device = next((device for device in devices if device is not None), None)
-    return None if device is None else torch.empty(0, device=device).device
+def _is_elsewhere(policy: Any, device: torch.device | None) -> bool:
+    """Whether the policy's parameters or, if it has none, its buffers are not on ``device``."""
+    if device is None or not isinstance(policy, nn.Module):
+        return False
+    return (device_of(policy) or next((each.device for each in policy.buffers()), device)) != device
+
+
+def _graphed(policy: Any, device: torch.device, settings: dict[str, Any]) -> Policy:
+    """A ``CudaGraphModule`` takes its streams from the current GPU, both when it is made and when it runs."""
+    with as_current(device):
+        graph = CudaGraphModule(policy, **{"in_keys": [], "out_keys": [], **settings})
+
+    def call(tensordict: TensorDictBase) -> TensorDictBase:
+        with as_current(device):
+            return graph(tensordict)
+
+    return call
 
 
 def _settings(option: bool | dict[str, Any]) -> dict[str, Any]:
@@ -134,8 +149,9 @@ class Collector(BaseCollector):
         super().__init__(frames_per_batch, total_frames, replay_buffer, postproc, split_trajs)
         self._track_version(track_policy_version)
         self.policy = one_policy(policy, policy_factory)
-        self.storing_device, self.env_device = _first(storing_device, device), _first(env_device, device)
-        self.policy_device = _first(policy_device, device, device_of(self.policy))
+        self.storing_device = first_device(storing_device, device)
+        self.env_device = first_device(env_device, device)
+        self.policy_device = first_device(policy_device, device, device_of(self.policy))
         self.max_frames_per_traj = max(int(max_frames_per_traj or 0), 0)
         self.init_random_frames = max(int(init_random_frames or 0), 0)
         self.reset_at_each_iter, self.set_truncated = reset_at_each_iter, set_truncated
@@ -159,7 +175,7 @@ class Collector(BaseCollector):
         self._set_frames_per_batch(self._steps * env.numel(), f"{env.numel()} environments")
 
         self._weights: SharedWeights | None = None
-        self._adopt_policy(own_copy=device_of(self.policy) not in (None, self.policy_device))
+        self._adopt_policy(own_copy=_is_elsewhere(self.policy, self.policy_device))
         self._ids, self._recycler, self._clock = TrajectoryIds(), Recycler(), Clock()
         self._stepper: Any = None
         self._observed: set[Key] = set()
@@ -184,7 +200,7 @@ class Collector(BaseCollector):
             act, trusted = as_tensordict_policy(act, self.env, trusted), True
             act = compile_with_warmup(act, **_settings(compile_policy)) if compile_policy else act
             if cudagraph_policy:
-                act = CudaGraphModule(act, **{"in_keys": [], "out_keys": [], **_settings(cudagraph_policy)})
+                act = _graphed(act, self.policy_device or home_of(self.env), _settings(cudagraph_policy))
         options = {"device": self.policy_device, "copy_outputs": compiled, "capture": capture}
         self._act = prepare(act, self.env, trusted=trusted, **options)  # type: ignore[arg-type]
         self._stand_in: RandomActions | None = None
@@ -193,6 +209,21 @@ class Collector(BaseCollector):
         # The learner will change the policy's weights at any moment, so the thread needs its own.
         if self._actor is self.policy and isinstance(self.policy, nn.Module):
             self._adopt_policy(own_copy=True)
+        cudagraph_policy = self._policy_options[2]
+        if cudagraph_policy and (self.policy_device or home_of(self.env)).type == "cuda":
+            # While a graph is being captured, no other thread may use the GPU freely. So that is done here.
+            with torch.no_grad(), set_exploration_type(self.exploration_type, thread_local=True):
+                if self._stepper is None:
+                    self._start_episodes()
+                for _ in range(_settings(cudagraph_policy).get("warmup", 2)):
+                    self._act(self._stepper.current.clone())
+
+    def _start_episodes(self) -> None:
+        self._ids.restart()
+        self._has_restarted = True
+        start = self.env.reset()
+        self._observed = set(leaves(start))
+        self._stepper = make_stepper(self.env, start)
 
     def _publish(self, weights: Any) -> None:
         if weights is None or weights is self.policy:
@@ -234,11 +265,7 @@ class Collector(BaseCollector):
         version, tick = self._take_weights(), self._clock.tick()
         with set_exploration_type(self.exploration_type, thread_local=True):
             if self._stepper is None or self.reset_at_each_iter or self._stepper.is_stale():
-                self._ids.restart()
-                self._has_restarted = True
-                start = self.env.reset()
-                self._observed = set(leaves(start))
-                self._stepper = make_stepper(self.env, start)
+                self._start_episodes()
             stepper, policy, self._stepper = self._stepper, self._policy_for(frames), None
             batch = stepper.run(policy, self._steps, allocate=allocate)
             self._stepper = stepper  # After a failure, the environment is reset before it is used again.
@@ -248,7 +275,7 @@ class Collector(BaseCollector):
             truncate_last_step(batch, self.env.done_keys)
         if self._tracks_version:
             for key in ("policy_version", ("next", "policy_version")):
-                batch.set(key, torch.full(batch.shape, version, device=batch.device))
+                batch.set(key, torch.full(batch.shape, version, device=home_of(self.env)))
         name_time(batch)
         mark(batch, [(tick, batch.shape)])
         return batch
@@ -258,7 +285,8 @@ class Collector(BaseCollector):
         if self.env._has_arrays():
             done = to_array(batch.get(("next", "done"))).reshape(*batch.shape, -1)
             return done[..., 0] if done.shape[-1] == 1 else done.any(-1)
-        return to_array(episode_ends(self.env, batch.get("next")))
+        ends = episode_ends(self.env, batch.get("next"))
+        return to_array(ends) if ends.is_cpu else ends
 
     def rollout(self) -> TensorDictBase:
         """The next steps, neither counted, post-processed nor written to the replay buffer."""
@@ -267,9 +295,7 @@ class Collector(BaseCollector):
 
     def _deliver(self, batch: TensorDictBase) -> TensorDictBase | None:
         frames = batch.numel()
-        if self.storing_device is not None and batch.device != self.storing_device:
-            batch = pass_on(batch, lambda batch: batch.to(self.storing_device), is_move=True)
-        batch = self._postprocess(batch)
+        batch = self._postprocess(stored_on(batch, self.storing_device))
         if self.post_collect_hook is not None:
             self.post_collect_hook(batch)
         if self.replay_buffer is None:

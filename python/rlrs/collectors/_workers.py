@@ -13,13 +13,15 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
+from rlrs._transfer import CPU
 from rlrs.collectors._batches import KEPT_BLOCKS, TrajectoryIds, as_arrays
 from rlrs.collectors._single import Collector
 from rlrs.collectors._weights import SharedWeights
 from rlrs.data.replay_buffers._clocks import Clock, Tick
-from rlrs.envs._frames import Frame, Key, to_tensordict
+from rlrs.envs._frames import Frame, Key, is_host, to_tensordict
 from rlrs.envs._processes import Worker, WorkerDied, seed_everything, stop
 from rlrs.envs._shared_memory import Block, Layout
+from rlrs.envs._specs import home_of
 
 # A worker that dies this often in a row, with no batch between, would die for ever.
 _RESTARTS_IN_A_ROW = 3
@@ -61,6 +63,8 @@ class RemoteCollector(Collector):
         self._gives_up = board.stopping.item
         self._columns: dict[int, Frame] = {}
         self._board_version = board.version
+        if self.replay_buffer is None and not is_host(home_of(self.env)):
+            self.storing_device = CPU
 
     def _relabel(self) -> None:
         """The parent counts the versions."""
@@ -73,8 +77,10 @@ class RemoteCollector(Collector):
         self._take_weights()
         return self.policy_version
 
-    def batch_frames(self) -> int:
-        return self.frames_per_batch
+    def describe(self) -> tuple[int, torch.device | None]:
+        """The frames of a batch, and the accelerator that it is made on, if any."""
+        home = home_of(self.env)
+        return self.frames_per_batch, None if is_host(home) else home
 
     def collect_into(self, block: Block, layout: Layout, row: int, frames: int, number: int) -> Any:
         """``collect``, into a block that this worker has not seen."""

@@ -23,6 +23,7 @@ from tensordict import (
 from tensordict.utils import is_non_tensor
 
 from rlrs._tensordict import batch_size_of, entries, make, make_like, names_of, set_names, top_level
+from rlrs._transfer import to_device
 from rlrs.envs._casts import flag
 
 Key = Any
@@ -115,6 +116,18 @@ def nest(values: Mapping[Key, Any], batch_size: torch.Size, device: Any = None) 
     return root
 
 
+def is_host(device: torch.device | None) -> bool:
+    return device is None or device.type == "cpu"
+
+
+def moved(tensordict: Any, device: torch.device) -> Any:
+    """``tensordict.to(device)`` in one transfer, whose result, and whose source on the host, are free to use.
+
+    ``TensorDict.to`` copies each entry without blocking, and then waits at most for the current GPU.
+    """
+    return tensordict if tensordict.device == device else to_device(tensordict, device)
+
+
 def to_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
@@ -133,7 +146,7 @@ def to_tensordict(frame: Frame, batch_size: torch.Size, device: Any = None) -> T
     }
     if device is None or device.type == "cpu":
         return nest(tensors, batch_size, device)
-    return nest(tensors, batch_size).to(device)
+    return moved(nest(tensors, batch_size), device)
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
@@ -195,6 +208,17 @@ def choose(mask: torch.Tensor, new: TensorDictBase, old: TensorDictBase) -> Tens
     if mask.ndim == 0:
         return old.copy().update(new) if mask else old
     return stack([choose(*parts) for parts in zip(mask, new.unbind(0), old.unbind(0), strict=True)], 0)
+
+
+def choose_some(mask: torch.Tensor, new: TensorDictBase, old: TensorDictBase) -> TensorDictBase:
+    """``choose``, or just ``new`` if ``mask`` is all true. On a device it is read only if that matters."""
+    fresh = None if mask.is_cpu or type(old) is not TensorDict else dense_leaves(new)
+    is_alike = fresh is not None and all(
+        (was := old.get(key, None)) is None
+        or (is_dense(was) and (was.shape, was.dtype) == (value.shape, value.dtype))
+        for key, value in fresh.items()
+    )
+    return new if not is_alike and mask.all() else choose(mask, new, old)
 
 
 def stack(tensordicts: list[TensorDictBase], dim: int) -> TensorDictBase:

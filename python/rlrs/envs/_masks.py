@@ -42,7 +42,7 @@ def stack_masks(each: list[dict[Path, Any]]) -> dict[Path, Any]:
 def _counts(spec: Any, ndim: int) -> list[int]:
     """The number of options of each of one environment's choices."""
     if isinstance(spec, MultiCategorical):
-        return spec.nvec[(0,) * ndim].flatten().tolist()
+        return [box.n for box in np.array(spec.space)[(0,) * ndim + (...,)].flat]
     if isinstance(spec, Categorical):
         return [spec.space.n] * spec.shape[ndim:].numel()
     return (spec.nvec if isinstance(spec, MultiOneHot) else [spec.n]) * spec.shape[ndim:-1].numel()
@@ -62,7 +62,7 @@ def _draw(spec: Any, mask: Tensor, ndim: int) -> Tensor | None:
             return (torch.randint(2, mask.shape, device=mask.device) * mask).reshape(shape)
         return torch.where(mask == 2, torch.randint(2, mask.shape, device=mask.device), mask).reshape(shape)
     allowed = mask == 1
-    if not (allowed | (mask == 0)).all():
+    if mask.dtype is not torch.bool and not (allowed | (mask == 0)).all():
         return None
     if width == sum(counts) or set(counts) == {width}:
         allowed = allowed.tile(sum(counts) // width)

@@ -12,9 +12,9 @@ from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._casts import cast, wrong_shape
-from rlrs.envs._frames import Frame, any_flag_set, leaves, to_frame, to_tensordict
+from rlrs.envs._frames import Frame, any_flag_set, is_host, leaves, moved, to_frame, to_tensordict
 from rlrs.envs._shared_memory import Block, Layout
-from rlrs.envs._specs import leaf_specs
+from rlrs.envs._specs import home_of, leaf_specs
 from rlrs.envs._steppable import fits_numpy
 from rlrs.envs.env_creator import make_env
 
@@ -111,17 +111,23 @@ class Member:
             given = self._tensordict().set("_reset", torch.from_numpy(mask)[..., None])
             self._write_tensordict(env.reset(given, select_reset_only=True, **kwargs), [])
 
+    def _at_home(self, tensordict: TensorDictBase) -> TensorDictBase:
+        home = home_of(self.env)
+        return tensordict if is_host(home) and is_host(tensordict.device) else moved(tensordict, home)
+
     def step_tensordict(self, tensordict: TensorDictBase) -> TensorDictBase | None:
         running = tensordict.get("_step", None)
         if running is None or running.any():
-            self._last = self.env.step(tensordict).get("next")
+            self._last = self.env.step(self._at_home(tensordict)).get("next")
         return self._last
 
     def reset_tensordict(self, tensordict: TensorDictBase | None, kwargs: dict[str, Any]) -> TensorDictBase:
         env = self.env
         mask = None if tensordict is None else any_flag_set(tensordict, env.reset_keys)
         if mask is None or mask.any() or self._last is None:
-            self._last = env._reset_as_part(tensordict, **kwargs)
+            self._last = env._reset_as_part(
+                None if tensordict is None else self._at_home(tensordict), **kwargs
+            )
         return self._last.exclude(*env.reward_keys)
 
     def apply(self, function: Callable[[Any], Any]) -> Any:

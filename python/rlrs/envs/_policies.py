@@ -13,12 +13,15 @@ from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import nn
 
+from rlrs._transfer import to_device
 from rlrs.data.tensor_specs import Composite
+from rlrs.data.tensor_specs._base import as_device
 from rlrs.envs._captured_policy import CapturedPolicy, Policy, has_only_known_modules
-from rlrs.envs._frames import Key, as_keys, is_dense, leaves, to_array
-from rlrs.envs._groups import blank, flatten, write
+from rlrs.envs._frames import Key, as_keys, is_dense, leaves, moved, to_array
+from rlrs.envs._groups import blank, describes_group, flatten, write
 from rlrs.envs._masks import ActionMasks
 from rlrs.envs._overrides import overrides
+from rlrs.envs._specs import home_of
 from rlrs.envs._steppable import Steppable
 from rlrs.modules import RandomPolicy, _direct
 
@@ -157,16 +160,16 @@ def written_by(policy: Policy, tensordict: TensorDictBase) -> dict[Key, Any]:
     return {key: value for key, value in after.items() if value is not before.get(key)}
 
 
-def _isolated(policy: Policy, device: Any, home: Any) -> Policy:
+def _isolated(policy: Policy, device: torch.device | None, home: torch.device) -> Policy:
     """Runs ``policy`` on ``device``, and brings copies of its outputs ``home``."""
 
     def call(tensordict: TensorDictBase) -> TensorDictBase:
-        inputs = tensordict if device is None else tensordict.to(device)
+        inputs = tensordict if device is None else moved(tensordict, device)
         outputs = written_by(policy, inputs)
-        copies = {
-            key: value.to(home or "cpu", copy=True) for key, value in outputs.items() if is_dense(value)
-        }
-        return write(tensordict, outputs | copies)
+        values = {key: value for key, value in outputs.items() if not describes_group(key)}
+        for key, value in to_device(values, home).items():
+            outputs[key] = value.clone() if value is values[key] and is_dense(value) else value
+        return write(tensordict, outputs)
 
     return call
 
@@ -220,9 +223,8 @@ def prepare(
     module = as_tensordict_policy(policy, env, trusted)
     captures = capture or (capture is None and has_only_known_modules(module))
     call = _captured(policy, module, env, bool(capture)) if captures else _updating(module)
-    if copy_outputs or (device is not None and torch.device(device) != (env.device or torch.device("cpu"))):
-        return _isolated(call, device, env.device)
-    return call
+    device, home = None if device is None else as_device(device), home_of(env)
+    return _isolated(call, device, home) if copy_outputs or device not in (None, home) else call
 
 
 def device_of(policy: Any) -> torch.device | None:

@@ -30,7 +30,7 @@ import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 
-from rlrs._torch import untyped
+from rlrs._torch import untyped, when_cuda_starts
 from rlrs.envs._shared_memory import Block
 
 TICK, _CALL, _BLOCK, _CLOSE = b"t", b"c", b"b", b"x"
@@ -142,6 +142,17 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def current_gpu() -> int:
+    """The index that "cuda" stands for in this thread. Asking does not start CUDA."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
+def use_gpu(index: int) -> None:
+    """Let "cuda" stand for that index in a new thread or process, where it would be 0."""
+    if index:
+        when_cuda_starts(functools.partial(torch.cuda.set_device, index))
+
+
 def _exit_with_parent() -> None:
     multiprocessing.parent_process().join()  # type: ignore[union-attr]
     os._exit(1)
@@ -162,11 +173,14 @@ def _reply(connection: Connection, function: Callable[..., Any], *args: Any) -> 
         connection.send_bytes(payload)
 
 
-def _serve(connection: Connection, recipe: _Recipe, seed: int, threads: int, environ: dict[str, str]) -> None:
+def _serve(
+    connection: Connection, recipe: _Recipe, seed: int, threads: int, environ: dict[str, str], gpu: int
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends its workers.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ.update(environ)
     torch.set_num_threads(threads)
+    use_gpu(gpu)
     seed_everything(seed)
     made: list[Any] = []
 
@@ -197,7 +211,8 @@ class Worker:
     ) -> None:
         context = _context(method)
         self._connection, theirs = context.Pipe()
-        arguments = (theirs, _Recipe(make), int(torch.randint(2**62, ())), threads, dict(os.environ))
+        seed = int(torch.randint(2**62, ()))
+        arguments = (theirs, _Recipe(make), seed, threads, dict(os.environ), current_gpu())
         self.name, self.started = name, False
         self.process = context.Process(target=_serve, args=arguments, name=name, daemon=daemon)
         with theirs:

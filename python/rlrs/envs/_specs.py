@@ -10,7 +10,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from rlrs._transfer import CPU
 from rlrs.data.tensor_specs import Categorical, Composite, Unbounded
+from rlrs.data.tensor_specs._base import as_device
 from rlrs.envs._frames import Key, path, sibling
 
 _GROUPS = {
@@ -30,6 +32,16 @@ def leaf_specs(env: EnvSpecs, *kinds: str) -> dict[Key, Any]:
     """The specs of single entries by key: of these kinds, such as "action", or of all."""
     specs = (getattr(env, f"full_{kind}_spec") for kind in kinds or _GROUPS)
     return {key: leaf for spec in specs for key, leaf in spec.items(True, True)}
+
+
+def _device_of(spec: Composite | None) -> torch.device | None:
+    leaves = [] if spec is None else spec.values(True, True)
+    return next((leaf.device for leaf in leaves if leaf is not None), None)
+
+
+def home_of(env: EnvSpecs) -> torch.device:
+    """Where the environment wants its inputs: on its device or, without one, on that of its action spec."""
+    return env.device or env._derived_value("home", lambda: _device_of(env.full_action_spec) or CPU)
 
 
 def _with_both_flags(spec: Composite) -> Composite:
@@ -165,7 +177,7 @@ class EnvSpecs(nn.Module):
 
     @device.setter
     def device(self, device: Any) -> None:
-        self.__dict__["_device"] = None if device is None else torch.device(device)
+        self.__dict__["_device"] = None if device is None else as_device(device)
         for kind, spec in self._declared_specs.items():
             self._declared_specs[kind] = spec.to(self._device)
         self.empty_cache()
@@ -202,10 +214,11 @@ class EnvSpecs(nn.Module):
 
     def _default_spec(self, kind: str) -> Composite:
         spec = Composite(shape=self.batch_size, device=self.device)
+        device = self.device or _device_of(self._declared_specs.get("action"))
         if kind == "reward":
-            spec["reward"] = Unbounded((*self.batch_size, 1), device=self.device)
+            spec["reward"] = Unbounded((*self.batch_size, 1), device=device)
         elif kind == "done":
-            spec["done"] = flag_spec((*self.batch_size, 1), self.device)
+            spec["done"] = flag_spec((*self.batch_size, 1), device)
             _with_both_flags(spec)
         else:
             self._declared_specs[kind] = spec

@@ -11,15 +11,17 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
 from rlrs._arguments import require_defaults
+from rlrs._transfer import CPU
 from rlrs.data.tensor_specs import TensorSpec
 from rlrs.envs._casts import wrong_shape
 from rlrs.envs._frames import (
     Frame,
     Key,
     any_flag_set,
-    choose,
+    choose_some,
     is_dense,
     leaves,
+    moved,
     path,
     sibling,
     to_array,
@@ -34,6 +36,7 @@ from rlrs.envs._specs import EnvSpecs, leaf_specs
 from rlrs.envs.utils import step_mdp
 
 _NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype for code in (*"?bBhHiIefd", "i8", "u8")}
+ENDED_AT_RESET = "The episode has ended at its reset. If that is meant, pass allow_done_after_reset=True."
 
 
 def fits_numpy(spec: Any) -> bool:
@@ -53,7 +56,9 @@ def _next_seed(seed: int) -> int:
 def episode_ends(env: EnvSpecs, tensordict: TensorDictBase) -> torch.Tensor:
     """For each environment, whether the root of ``tensordict`` says that its episode has ended."""
     ended = any_flag_set(tensordict, [sibling(key, "done") for key in env.reset_keys])
-    return torch.zeros(tensordict.batch_size, dtype=torch.bool) if ended is None else ended
+    if ended is None:
+        return torch.zeros(tensordict.batch_size, dtype=torch.bool, device=tensordict.device)
+    return ended
 
 
 class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
@@ -63,6 +68,7 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
     _allow_done_after_reset = False
     _supports_set_state = False
     run_type_checks = False
+    resets_by_mask = False
     is_closed = False
 
     def __init__(
@@ -131,6 +137,9 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
             raise RuntimeError(
                 f"{type(self).__name__}.{method} must return a new TensorDict, but returned {got}."
             )
+        device = self._device
+        if device is not None and out.device != device and (device.type != "cpu" or out.device is not None):
+            out = moved(out, device)
         return self._complete_done(out.copy() if out is given else out)
 
     def _fit_to_spec(self, out: TensorDictBase, key: Key, spec: Any) -> torch.Tensor | None:
@@ -198,6 +207,12 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
         A boolean ``"_reset"`` entry limits the reset to some of a batch's environments. ``kwargs`` go to the
         simulator, as in ``reset(seed=0)``.
         """
+        return self._start_episodes(tensordict, set_state, kwargs, not self._allow_done_after_reset)
+
+    def _start_episodes(
+        self, tensordict: TensorDictBase | None, set_state: bool, kwargs: dict[str, Any], checks: bool
+    ) -> TensorDictBase:
+        """``reset``. Unless it ``checks`` that no new episode has ended, it need not wait for a device."""
         if tensordict is not None:
             self._check_given(tensordict)
         if self._supports_set_state:
@@ -209,12 +224,10 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
             given = tensordict.select(*self.reset_keys, strict=False)
         mask = None if tensordict is None else any_flag_set(tensordict, self.reset_keys)
         fresh = self._check_returned("_reset", given, self._reset(given, **kwargs))
-        if not self._allow_done_after_reset:
+        if checks:
             ended = episode_ends(self, fresh)
             if (ended if mask is None else ended & mask).any():
-                raise RuntimeError(
-                    "The episode has ended at its reset. If that is meant, pass allow_done_after_reset=True."
-                )
+                raise RuntimeError(ENDED_AT_RESET)
         if tensordict is None:
             return fresh
         # Without a flag at the root, each group resets alone, and so does each of its agents.
@@ -223,11 +236,11 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
         tensordict.exclude(*self.reset_keys, inplace=True)
         fresh = fresh.exclude(*self.reset_keys)
         for group, flags in groups.items():
-            if group in fresh and not flags.all():
+            if group in fresh:
                 old = tensordict[group]
-                fresh[group] = choose(flags.reshape(*old.batch_size, -1).any(-1), fresh[group], old)
-        if mask is not None and not mask.all():
-            fresh = choose(mask, fresh, tensordict)
+                fresh[group] = choose_some(flags.reshape(*old.batch_size, -1).any(-1), fresh[group], old)
+        if mask is not None:
+            fresh = choose_some(mask, fresh, tensordict)
         if type(fresh) is not type(tensordict) or fresh.batch_size != tensordict.batch_size:
             return fresh if mask is not None or tensordict.is_empty() else tensordict.copy().update(fresh)
         return tensordict.update(fresh)
@@ -254,12 +267,15 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
         """Reset the environments whose episodes have ended at the root of ``tensordict``."""
         if not self.any_done(tensordict):
             return tensordict
+        return self.reset(self._with_reset_flags(tensordict), select_reset_only=True)
+
+    def _with_reset_flags(self, tensordict: TensorDictBase) -> TensorDictBase:
         tensordict = tensordict.copy()
         for key in self.reset_keys:
             done = tensordict.get(sibling(key, "done"), None)
             if done is not None:
                 tensordict.set(key, done.clone())
-        return self.reset(tensordict, select_reset_only=True)
+        return tensordict
 
     def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:
         """``step_mdp`` with this environment's keys."""
@@ -328,15 +344,19 @@ class ArrayEnv(MayTakeArrays, Steppable):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         inputs = self._derived_value("input_keys", lambda: [*self.action_keys, *self.state_keys, "_step"])
-        now = to_frame(tensordict, inputs)
+        if self._device is not None and self._device.type != "cpu":
+            now = to_frame(moved(tensordict.select(*inputs, strict=False), CPU), inputs)
+        else:
+            now = to_frame(tensordict, inputs)
         for key in self.action_keys:
             if key not in now:
                 raise KeyError(f"A step needs {key!r}, but the keys are {list(tensordict.keys(True, True))}.")
         return to_tensordict(self._step_arrays(now), self.batch_size, self.device)
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        mask = None if tensordict is None else any_flag_set(tensordict, self.reset_keys)
+        flags = None if tensordict is None else any_flag_set(tensordict, self.reset_keys)
+        mask = None if flags is None else to_array(flags)
         if mask is not None and not mask.any():
             return self.full_observation_spec.zero()
-        frame = self._reset_arrays(None if mask is None or mask.all() else to_array(mask), **kwargs)
+        frame = self._reset_arrays(None if mask is None or mask.all() else mask, **kwargs)
         return to_tensordict(frame, self.batch_size, self.device)

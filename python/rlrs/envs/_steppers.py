@@ -1,8 +1,8 @@
 """The loop that runs a policy in an environment, for rollouts and collectors alike.
 
 ``Stepper`` has the loop, and takes each step through the environment's public methods. ``ArrayStepper`` takes
-the same steps on frames. An ended episode is reset just before the step that follows it, so a run that stops
-at an episode's end leaves the environment there.
+the same steps on frames, and ``DeviceStepper`` with the fewest waits for a device. An ended episode is reset
+just before the step that follows it, so a run that stops at an episode's end leaves the environment there.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from rlrs.envs._frames import (
     Key,
     choose,
     is_dense,
+    is_host,
     leaves,
     path,
     sibling,
@@ -32,8 +33,8 @@ from rlrs.envs._frames import (
 from rlrs.envs._groups import flatten, unflatten, write
 from rlrs.envs._overrides import overrides
 from rlrs.envs._policies import Policy, RandomActions
-from rlrs.envs._specs import leaf_specs
-from rlrs.envs._steppable import Steppable, episode_ends
+from rlrs.envs._specs import home_of, leaf_specs
+from rlrs.envs._steppable import ENDED_AT_RESET, Steppable, episode_ends
 
 
 def _initial_state(step: dict[Key, Any]) -> dict[Key, Any]:
@@ -88,7 +89,10 @@ class Stepper:
         """What gathers the steps, and whether an episode has ended before the first."""
         self._must_fit = 0 if stop_at_done else steps
         self._env_resets = not stop_at_done and overrides(self._env, Steppable, "step_and_maybe_reset")
-        return [], self._env.any_done(self._now)
+        return [], self._has_ended()
+
+    def _has_ended(self) -> bool:
+        return self._env.any_done(self._now)
 
     def _restart(self) -> None:
         """Reset the environments whose episodes have ended."""
@@ -114,7 +118,7 @@ class Stepper:
         if not t and self._must_fit:
             sizes = (each.nbytes for each in leaves(batch[0]).values() if is_dense(each) and each.is_cpu)
             check_batch_fits(self._must_fit, sum(sizes))
-        return self._env.any_done(self._now)
+        return self._has_ended()
 
     def _finish(self, policy: Policy, batch: Any, taken: int) -> TensorDictBase:
         return stack(batch, batch[0].ndim)
@@ -124,7 +128,7 @@ class AllDoneStepper(Stepper):
     """Ends when every environment has. One that ends early repeats its last step."""
 
     def _begin(self, policy: Policy, steps: int, stop_at_done: bool, allocate: Allocator) -> tuple[Any, bool]:
-        self._running = torch.ones(self._now.batch_size, dtype=torch.bool, device=self._now.device)
+        self._running = torch.ones(self._now.batch_size, dtype=torch.bool, device=home_of(self._env))
         return super()._begin(policy, steps, stop_at_done, allocate)[0], False
 
     def _step(self, policy: Policy, batch: Any, t: int) -> bool:
@@ -134,6 +138,52 @@ class AllDoneStepper(Stepper):
         if not running.all():
             self._now.set("_step", running)
         return not running.any()
+
+
+class DeviceStepper(Stepper):
+    """Reads one number from the device at each step; or none, if the environment ``resets_by_mask``."""
+
+    #: What it does without calling them.
+    REPLACED = ("any_done", "maybe_reset", "reset", "step_and_maybe_reset")
+
+    def _start_from(self, start: TensorDictBase) -> None:
+        super()._start_from(start)
+        # Whether a reset is due, if that is known; and whether one has returned an episode that had ended.
+        self._is_due: bool | None = None if self._env._allow_done_after_reset else False
+        self._spoiled: torch.Tensor | None = None
+
+    def _begin(self, policy: Policy, steps: int, stop_at_done: bool, allocate: Allocator) -> tuple[Any, bool]:
+        self._always_resets = not stop_at_done and self._env.resets_by_mask
+        return super()._begin(policy, steps, stop_at_done, allocate)
+
+    def _has_ended(self) -> bool:
+        if self._is_due is None:
+            self._is_due = self._always_resets or self._read(episode_ends(self._env, self._now).any())
+        return self._is_due
+
+    def _read(self, flag: torch.Tensor) -> bool:
+        spoiled, self._spoiled = self._spoiled, None
+        code = int(flag if spoiled is None else flag + 2 * spoiled)
+        if code > 1:
+            raise RuntimeError(ENDED_AT_RESET)
+        return bool(code)
+
+    def _restart(self) -> None:
+        env = self._env
+        marked = env._with_reset_flags(self._now)
+        self._now = env._start_episodes(marked, False, {"select_reset_only": True}, checks=False).clone()
+        if not env._allow_done_after_reset:
+            ended = episode_ends(env, self._now).any()
+            self._spoiled = ended if self._spoiled is None else self._spoiled | ended
+
+    def _take(self, policy: Policy) -> TensorDictBase:
+        self._is_due = None
+        return super()._take(policy)
+
+    def _finish(self, policy: Policy, batch: Any, taken: int) -> TensorDictBase:
+        if self._spoiled is not None:
+            self._read(self._spoiled)
+        return super()._finish(policy, batch, taken)
 
 
 def _as_tensors(entries: dict[Key, Any]) -> dict[Key, Any]:
@@ -246,7 +296,12 @@ class ArrayStepper(Stepper):
 
 def make_stepper(env: Steppable, start: TensorDictBase) -> Stepper:
     """The quickest stepper that ``env`` allows."""
-    return (ArrayStepper if env._has_arrays() and type(start) is TensorDict else Stepper)(env, start)
+    if env._has_arrays() and type(start) is TensorDict:
+        return ArrayStepper(env, start)
+    is_plain = is_host(home_of(env)) or any(
+        overrides(env, Steppable, name) for name in DeviceStepper.REPLACED
+    )
+    return (Stepper if is_plain else DeviceStepper)(env, start)
 
 
 def truncate_last_step(steps: TensorDictBase, done_keys: list[Key]) -> None:
@@ -260,5 +315,5 @@ def truncate_last_step(steps: TensorDictBase, done_keys: list[Key]) -> None:
         for name in ("truncated", "done"):
             full = ("next", *path(sibling(key, name)))
             flags = steps.get(full).clone()
-            flags[last] = True
+            flags[last].fill_(True)
             steps.set(full, flags)

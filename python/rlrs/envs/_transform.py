@@ -14,7 +14,7 @@ from torch import nn
 
 from rlrs._torch import MEMBERS
 from rlrs.data.tensor_specs import Composite
-from rlrs.envs._frames import Key, as_keys
+from rlrs.envs._frames import Key, as_keys, is_host
 from rlrs.envs._overrides import MayTakeArrays, overrides
 
 
@@ -186,6 +186,8 @@ class Transform(MayTakeArrays, nn.Module):
         if self._container is not container:
             self._check_unattached()
         self.__dict__["_container"] = container
+        if not is_host(device := getattr(self.container, "device", None)):
+            self.to(device)
         self.empty_cache()
 
     def _check_unattached(self) -> None:
@@ -239,6 +241,13 @@ class Transform(MayTakeArrays, nn.Module):
 
     def _has_inverse(self) -> bool:
         return bool(self.in_keys_inv) or overrides(self, Transform, "_inv_call")
+
+    def _resets_by_mask(self) -> bool:
+        """Whether a reset that marks no environment is known to change nothing in it."""
+        return self._has_array_hooks() or not (
+            self.enable_inv_on_reset
+            or any(overrides(self, Transform, name) for name in ("_reset", "_reset_env_preprocess"))
+        )
 
     def _leaf_transforms(self) -> list[Transform]:
         return [self]

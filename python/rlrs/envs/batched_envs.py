@@ -15,9 +15,10 @@ import torch
 from tensordict import TensorDictBase
 
 from rlrs._arguments import positive, require_defaults
+from rlrs._transfer import CPU
 from rlrs.data.tensor_specs import Bounded, Composite, MultiOneHot, OneHot
 from rlrs.envs._casts import cast, shaped
-from rlrs.envs._frames import Frame, Key, stack
+from rlrs.envs._frames import Frame, Key, is_host, moved, stack
 from rlrs.envs._masks import Path, stack_masks
 from rlrs.envs._members import Description, Member
 from rlrs.envs._processes import TICK, Worker, receive_all, stop, stop_with
@@ -164,8 +165,16 @@ class _BatchedEnv(ArrayEnv, EnvBase, arrays=True):
     def _adopt(self, described: list[Description], device: Any, use_buffers: bool | None) -> None:
         first = described[0]
         self.batch_size = (self.num_workers, *first.output_spec.shape)
-        self.input_spec = _stack_specs([each.input_spec for each in described])
-        self.output_spec = _stack_specs([each.output_spec for each in described])
+        devices = {each.device for each in described}
+        # The one device that the members are on, if they are.
+        self._common_device = first.device if len(devices) == 1 else None
+        if len(devices) > 1 and device is None and not all(map(is_host, devices)):
+            raise ValueError(
+                f"The environments are on {sorted(map(str, devices))}. Pass device=, for where the batch is."
+            )
+        common = device if len(devices) > 1 else None
+        self.input_spec = _stack_specs([each.input_spec.to(common) for each in described])
+        self.output_spec = _stack_specs([each.output_spec.to(common) for each in described])
         self._allow_done_after_reset = any(each.allows_done_after_reset for each in described)
         has_layout = all(each.has_layout for each in described)
         if use_buffers and not has_layout:
@@ -222,17 +231,29 @@ class _BatchedEnv(ArrayEnv, EnvBase, arrays=True):
 
     def _stacked(self, method: str, calls: _Calls) -> TensorDictBase:
         parts = self._on(method, calls)
-        return stack(parts if self.device is None else [part.to(self.device) for part in parts], 0)
+        if self.device is None:
+            return stack(parts, 0)
+        if len({part.device for part in parts}) > 1:
+            parts = [moved(part, self.device) for part in parts]
+        return moved(stack(parts, 0), self.device)
+
+    def _parts(self, tensordict: TensorDictBase) -> list[TensorDictBase]:
+        """Each member's input. For members on the host or in workers, all of them leave a device together."""
+        if not is_host(self.device) and (isinstance(self, ParallelEnv) or is_host(self._common_device)):
+            tensordict = moved(tensordict, CPU)
+        return [part.clone() for part in tensordict]
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self._columns:
             return super()._step(tensordict)
-        return self._stacked("step_tensordict", {i: (part.clone(),) for i, part in enumerate(tensordict)})
+        return self._stacked(
+            "step_tensordict", {i: (part,) for i, part in enumerate(self._parts(tensordict))}
+        )
 
     def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         if self._columns:
             return super()._reset(tensordict, **kwargs)
-        parts = [None] * self.num_workers if tensordict is None else [part.clone() for part in tensordict]
+        parts = [None] * self.num_workers if tensordict is None else self._parts(tensordict)
         return self._stacked("reset_tensordict", {i: (part, kwargs) for i, part in enumerate(parts)})
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:

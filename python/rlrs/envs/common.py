@@ -10,7 +10,8 @@ import torch
 from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Composite
-from rlrs.envs._frames import Frame, path, sibling
+from rlrs.data.tensor_specs._base import as_device
+from rlrs.envs._frames import Frame, moved, path, sibling
 from rlrs.envs._overrides import overrides
 from rlrs.envs._policies import device_of, is_trained, prepare, replaying
 from rlrs.envs._specs import leaf_specs
@@ -31,6 +32,9 @@ class EnvBase(Steppable):
     A subclass sets ``observation_spec`` and ``action_spec`` (``reward_spec`` and ``done_spec`` have
     defaults), and writes ``_reset(tensordict)``, ``_step(tensordict)`` and ``_set_seed(seed)``. The first two
     return a new TensorDict. With ``batch_locked = False`` it accepts inputs of any batch size.
+
+    On a device, ``resets_by_mask = True`` promises that ``_reset`` changes only the environments that
+    ``"_reset"`` marks, even if that is none. It is then called after every step, and the host reads no flag.
 
     Args:
         device: Where outputs are put.
@@ -114,7 +118,7 @@ class EnvBase(Steppable):
         if set_truncated:
             truncate_last_step(steps, self.done_keys)
         if storing_device is not None:
-            steps = steps.to(storing_device)
+            steps = moved(steps, as_device(storing_device))
         if out is not None:
             steps = out.update(steps, inplace=True)
         return steps.refine_names(..., "time")
@@ -272,6 +276,11 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
     @property
     def is_closed(self) -> bool:  # type: ignore[override]
         return self.base_env.is_closed
+
+    @property
+    def resets_by_mask(self) -> bool:  # type: ignore[override]
+        parts = self.transform._leaf_transforms()
+        return self.base_env.resets_by_mask and all(part._resets_by_mask() for part in parts)
 
     @property
     def _supports_set_state(self) -> bool:  # type: ignore[override]

@@ -11,7 +11,7 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from rlrs._tensordict import entries, make_like, top_level
 from rlrs.envs._casts import wrong_shape
 from rlrs.envs._frames import Key, as_keys, is_dense, is_group, path
-from rlrs.envs._specs import leaf_specs
+from rlrs.envs._specs import home_of, leaf_specs
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
 
 __all__ = ["ExplorationType", "check_env_specs", "exploration_type", "set_exploration_type", "step_mdp"]
@@ -143,13 +143,16 @@ def check_env_specs(
         env: The environment. It is reset.
         return_contiguous: As in ``rollout``.
         check_dtype: Compare dtypes as well as keys, shapes and bounds.
-        seed: Seeds the environment and the actions. torch's generator is restored afterwards.
+        seed: Seeds the environment and the actions. torch's generators are restored afterwards.
         tensordict: The input of the reset.
         break_when_any_done: As in ``rollout``; "both" checks both ways.
     """
-    with torch.random.fork_rng(devices=[], enabled=seed is not None):
+    home = home_of(env)
+    gpus = [home.index] if home.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus, enabled=seed is not None):
         if seed is not None:
-            torch.default_generator.manual_seed(seed)
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[at] for at in gpus)):
+                generator.manual_seed(seed)
             env.set_seed(seed)
         for stop in (True, False) if break_when_any_done == "both" else (break_when_any_done is not False,):
             steps = env.rollout(

@@ -269,7 +269,7 @@ class Composite(TensorSpec):
 
     def encode(self, val: Any, *, ignore_device: bool = False) -> TensorDict:
         values = {key: self.get(key).encode(item, ignore_device=ignore_device) for key, item in val.items()}
-        return TensorDict(values, self.shape, device=None if ignore_device else self.device)
+        return TensorDict(values, self.shape, None if ignore_device else self.device, non_blocking=False)
 
     def to_numpy(self, val: Any, safe: bool | None = None) -> dict[str, Any]:
         return {key: self.get(key).to_numpy(item, safe) for key, item in val.items()}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlrs._arguments import require_defaults
-from rlrs.data.tensor_specs._base import Device, Shape, ShapeOp, TensorSpec, as_size, as_tensor
+from rlrs.data.tensor_specs._base import Device, Shape, ShapeOp, TensorSpec, as_size, as_tensor, beside
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def _draw_allowed(mask: Tensor, size: torch.Size) -> Tensor:
 
 
 def _unmasked(index: Tensor, mask: Tensor) -> Tensor:
-    return (_one_hot(index, mask.shape[-1], torch.bool) & mask).any(-1)
+    return (_one_hot(index, mask.shape[-1], torch.bool) & beside(index, mask)).any(-1)
 
 
 def _require_last(owner: TensorSpec, shape: torch.Size, size: int) -> None:
@@ -84,7 +84,7 @@ class _Choice(TensorSpec):
                     f"A mask must be bool or integers, and end with {self.n}, but got {mask.dtype} "
                     f"{list(mask.shape)}."
                 )
-            mask = mask.expand(self._mask_shape())
+            mask = (mask.to(self.device) if mask.is_cpu else mask).expand(self._mask_shape())
         self.mask = mask
 
     def _map_tensors(self, op: ShapeOp) -> None:
@@ -124,12 +124,13 @@ class Categorical(_Choice):
         size = as_size(shape) + self.shape
         if self.mask is None:
             return torch.randint(0, self.space.n, size, dtype=self.dtype, device=self.device)
-        return _draw_allowed(self.mask, size).to(self.dtype)
+        return _draw_allowed(self.mask, size).to(self.device, self.dtype)
 
     def project(self, val: Tensor) -> Tensor:
         index = _rounded(val).clamp(0, self.n - 1).long()
         if self.mask is not None:
-            index = torch.where(_unmasked(index, self.mask), index, _draw_allowed(self.mask, index.shape))
+            mask = beside(val, self.mask)
+            index = torch.where(_unmasked(index, mask), index, _draw_allowed(mask, index.shape))
         return self._unbroadcast(val, index.to(self.dtype))
 
     def _allows(self, val: Tensor) -> Tensor:
@@ -210,10 +211,10 @@ class OneHot(_Choice):
         size, n = as_size(shape) + self.shape[:-1], self.space.n
         if self.mask is None:
             return _one_hot(torch.randint(n, size, device=self.device), n, self.dtype)
-        return _one_hot(_draw_allowed(self.mask, size), n, self.dtype)
+        return _one_hot(_draw_allowed(self.mask, size).to(self.device), n, self.dtype)
 
     def project(self, val: Tensor) -> Tensor:
-        scores = val if self.mask is None else val.float().masked_fill(~self.mask, -math.inf)
+        scores = val if self.mask is None else val.float().masked_fill(~beside(val, self.mask), -math.inf)
         return self._unbroadcast(val, _one_hot(_argmax(scores), self.n, self.dtype))
 
     def _allows(self, val: Tensor) -> bool:
@@ -277,7 +278,7 @@ class MultiCategorical(TensorSpec):
         return (draw % self.nvec).to(self.dtype)
 
     def project(self, val: Tensor) -> Tensor:
-        index = torch.minimum(_rounded(val).clamp(min=0), self.nvec.to(val.device) - 1)
+        index = torch.minimum(_rounded(val).clamp(min=0), beside(val, self.nvec) - 1)
         return self._unbroadcast(val, index.to(self.dtype))
 
     def _allows(self, val: Tensor) -> bool:

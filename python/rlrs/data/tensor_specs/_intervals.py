@@ -20,6 +20,7 @@ from rlrs.data.tensor_specs._base import (
     as_dtype,
     as_size,
     as_tensor,
+    beside,
 )
 
 
@@ -155,13 +156,13 @@ class Bounded(_Interval):
         return self.project(torch.where(has_low, above, torch.where(has_high, high - normal.abs(), normal)))
 
     def project(self, val: Tensor) -> Tensor:
-        low, high = self.space.low.to(val.device), self.space.high.to(val.device)
+        low, high = beside(val, self.space.low), beside(val, self.space.high)
         return self._unbroadcast(val, torch.clamp(val, low, high))
 
     def _allows(self, val: Tensor) -> Tensor | bool:
         if val.shape[val.ndim - self.ndim :] != self.shape:
             return False
-        return ((val >= self.low.to(val.device)) & (val <= self.high.to(val.device))).all()
+        return ((val >= beside(val, self.low)) & (val <= beside(val, self.high))).all()
 
     def _map_tensors(self, op: ShapeOp) -> None:
         low, high = (_as_bound(op(bound.expand(self.shape)), self.dtype) for bound in self.space)

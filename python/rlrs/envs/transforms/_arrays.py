@@ -120,9 +120,9 @@ def without(data: Any, keys: list[Key]) -> Any:
 
 
 def reset_mask(tensordict: Any, parent: Any) -> Tensor | None:
-    """Which environments a reset concerns, or None for all."""
+    """Which environments a reset concerns, or None for all. A mask on a device is not looked at."""
     if isinstance(tensordict, dict):
         mask = tensordict.get("_reset")
         return None if mask is None else torch.from_numpy(mask)
     mask = None if parent is None or tensordict is None else any_flag_set(tensordict, parent.reset_keys)
-    return None if mask is None or mask.all() else mask
+    return None if mask is None or (mask.is_cpu and mask.all()) else mask

@@ -266,6 +266,9 @@ class NoopResetEnv(_EpisodeTransform, arrays=True):
         super().__init__()
         self.noops, self.random = noops, random
 
+    def _resets_by_mask(self) -> bool:
+        return False
+
     def _wander(self, now: Any, steps: int) -> Any:
         """Where ``steps`` random actions lead, or None if the episode ends first."""
         env = self.parent

@@ -243,13 +243,18 @@ class CatFrames(ValueTransform, arrays=True):
                     self._due[key] = mask | self._due.get(key, False)
                 continue
             frame = self._tensor(key, value).clone()
+            if past and past[0].device != frame.device:  # The environment has been moved.
+                past = [each.to(frame.device) for each in past]
             if past is None or (restart and mask is None):
                 frames = self._started(frame)
             else:
                 frames = past if restart else [*past[1:], frame]
                 mask = mask if restart else self._due.pop(key, None)
                 if mask is not None:
-                    where, pairs = widen(mask, frame.ndim), zip(self._started(frame), frames, strict=True)
+                    where, pairs = (
+                        widen(mask, frame.ndim).to(frame.device),
+                        zip(self._started(frame), frames, strict=True),
+                    )
                     frames = [torch.where(where, new, old) for new, old in pairs]
             self._history[key] = frames
             joined = torch.cat(frames, self.dim)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from rlrs._arguments import require_defaults
-from rlrs._torch import buffers_of
-from rlrs.envs._frames import Key, to_array
+from rlrs._torch import buffers_of, version
+from rlrs.data.tensor_specs._base import beside
+from rlrs.envs._frames import Key, to_array, widen
 from rlrs.envs._shared_memory import Block, Layout
 from rlrs.envs._specs import leaf_specs
 from rlrs.envs._transform import Compose, Transform
@@ -152,7 +154,20 @@ class ObservationNorm(ValueTransform, arrays=True):
         buffers = buffers_of(self)
         if isinstance(buffers["loc"], nn.UninitializedBuffer):
             raise RuntimeError("This ObservationNorm has no loc and scale. Pass them, or call init_stats.")
-        return affine(value, buffers["loc"], buffers["scale"], bool(buffers["standard_normal"]) != inverse)
+        flag = buffers["standard_normal"]
+        standardizes = bool(flag) if flag.is_cpu else self._read_once(flag)
+        return affine(value, buffers["loc"], buffers["scale"], standardizes != inverse)
+
+    @functools.cached_property
+    def _last_read(self) -> list[Any]:
+        return [None, None, False]
+
+    def _read_once(self, flag: Tensor) -> bool:
+        """A flag on a device, which is waited for only if it has been replaced or written."""
+        last = self._last_read
+        if last[0] is not flag or last[1] != version(flag):
+            last[:] = flag, version(flag), bool(flag)
+        return last[2]
 
     def _apply_transform(self, obs: Any) -> Any:
         return self._affine(obs, False)
@@ -162,6 +177,10 @@ class ObservationNorm(ValueTransform, arrays=True):
 
     def _transform_spec(self, spec: Any) -> Any:
         return super()._transform_spec(spec) if self.initialized else unbounded_like(as_floats(spec.zero()))
+
+
+def _on_host(sums: Any) -> np.ndarray:
+    return sums if type(sums) is np.ndarray else to_array(sums)
 
 
 class VecNorm(ValueTransform, arrays=True):
@@ -197,8 +216,9 @@ class VecNorm(ValueTransform, arrays=True):
             raise ValueError(f"decay must be from 0 to 1, but got {decay}.")
         super().__init__(["observation", "reward"] if in_keys is None else in_keys, out_keys)
         self.decay, self.eps, self.shapes, self.frozen = decay, eps, shapes, False
-        # For each key, the decayed sums of 1, x and x ** 2, stacked, in float64.
-        self._sums: dict[Key, np.ndarray] = {}
+        # For each key, the decayed sums of 1, x and x ** 2, stacked, in float64: an array, or a tensor on the
+        # device whose values last changed them.
+        self._sums: dict[Key, Any] = {}
         self._block: Block | None = None
 
     def freeze(self) -> VecNorm:
@@ -222,11 +242,18 @@ class VecNorm(ValueTransform, arrays=True):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_block": None}
 
-    def _sums_of(self, key: Key, shape: tuple[int, ...]) -> np.ndarray:
+    def _sums_anywhere(self, key: Key, shape: tuple[int, ...]) -> Any:
         if key not in self._sums:
             shape = shape if self.shapes is None else tuple(self.shapes[self.in_keys.index(key)])
             self._sums[key] = np.zeros((3, *shape))
         return self._sums[key]
+
+    def _sums_of(self, key: Key, shape: tuple[int, ...]) -> np.ndarray:
+        """The sums on the host, where they then stay."""
+        sums = self._sums_anywhere(key, shape)
+        if type(sums) is not np.ndarray:
+            sums = self._sums[key] = to_array(sums)
+        return sums
 
     def _share(self) -> tuple[Block, Layout]:
         """Move the statistics to shared memory, for other copies to ``_attach`` to."""
@@ -234,7 +261,8 @@ class VecNorm(ValueTransform, arrays=True):
         for key, spec in leaf_specs(env, "observation", "reward").items():
             if key in self.in_keys:
                 self._sums_of(key, tuple(spec.shape[env.ndim :]))
-        before, layout = dict(self._sums), Layout.of(self._sums)
+        before = {key: _on_host(sums) for key, sums in self._sums.items()}
+        layout = Layout.of(before)
         block = Block.shared(layout.size)
         self._attach(block, layout)
         for key, sums in before.items():
@@ -259,14 +287,50 @@ class VecNorm(ValueTransform, arrays=True):
             least = np.where(variance <= _ROUNDING**2 * (1 + square), max(self.eps, 1), self.eps)
         return np.asarray(mean), np.asarray(np.sqrt(np.maximum(variance, least)))
 
+    def _device_moments(self, sums: Tensor) -> tuple[Tensor, Tensor]:
+        """``_moments``, with no branch that the host would have to wait for."""
+        is_empty = sums[0] == 0
+        mean, square = sums[1:] / sums[0].masked_fill(is_empty, 1)
+        variance = square - mean * mean
+        bounded = variance.clamp_min(self.eps)
+        if self.frozen:
+            is_constant = variance <= _ROUNDING**2 * (1 + square)
+            bounded = torch.where(is_constant, bounded.clamp_min(1), bounded)
+        return mean, bounded.sqrt().masked_fill(is_empty, 1)
+
+    def _normalize_on_device(self, key: Key, value: Tensor, ndim: int, mask: Tensor | None) -> Tensor:
+        """Only statistics that other processes share are brought to the host."""
+        sums = self._sums_anywhere(key, tuple(value.shape[ndim:]))
+        if not self.frozen:
+            terms = value.detach().double()
+            terms = torch.stack([torch.ones_like(terms), terms, terms * terms])
+            terms = terms if mask is None else terms.masked_fill(~widen(mask, value.ndim), 0)
+            added = terms.reshape(3, -1, *sums.shape[1:]).sum(1)
+            if self._block is None:
+                sums = beside(value, torch.as_tensor(sums))
+                sums = self._sums[key] = torch.where(added[0] > 0, sums * self.decay + added, sums)
+            elif (brought := to_array(added)).flat[0]:
+                with self._locked():
+                    sums[...] = sums * self.decay + brought
+        with self._locked():
+            sums = beside(value, torch.as_tensor(sums))
+        mean, deviation = self._device_moments(sums)
+        value = as_floats(value)
+        return (value - mean.to(value.dtype)) / deviation.to(value.dtype)
+
     def _normalize(self, data: Any, mask: Tensor | None = None) -> Any:
         ndim = self.parent.ndim if isinstance(data, dict) else data.ndim
         for key, target in zip(self.in_keys, self.out_keys, strict=True):
             value = data.get(key, None)
             if value is None:
                 continue
-            array = value if type(value) is np.ndarray else to_array(self._tensor(key, value))
-            sums = self._sums_of(key, array.shape[ndim:])
+            # MPS has no float64.
+            if type(value) is not np.ndarray and self._tensor(key, value).device.type not in ("cpu", "mps"):
+                data[target] = self._normalize_on_device(key, value, ndim, mask)
+                continue
+            array = value if type(value) is np.ndarray else to_array(value)
+            shape = array.shape[ndim:]
+            sums = _on_host(self._sums_anywhere(key, shape)) if self.frozen else self._sums_of(key, shape)
             counted = array if mask is None else array[to_array(mask)]
             rows = counted.reshape(-1, *sums.shape[1:]).astype(float)
             with self._locked():
@@ -300,7 +364,7 @@ class VecNorm(ValueTransform, arrays=True):
 
     def _statistic(self, index: int) -> TensorDict:
         with self._locked():
-            found = {key: self._moments(sums)[index] for key, sums in self._sums.items()}
+            found = {key: self._moments(_on_host(sums))[index] for key, sums in self._sums.items()}
         return TensorDict({key: as_floats(value) for key, value in found.items()})
 
     @property
@@ -325,7 +389,7 @@ class VecNorm(ValueTransform, arrays=True):
 
     def get_extra_state(self) -> dict[Key, Tensor]:
         with self._locked():
-            return {key: torch.tensor(sums) for key, sums in self._sums.items()}
+            return {key: torch.tensor(_on_host(sums)) for key, sums in self._sums.items()}
 
     def set_extra_state(self, state: dict[Key, Tensor]) -> None:
         with self._locked():

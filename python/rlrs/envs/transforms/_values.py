@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Bounded, Composite
+from rlrs.data.tensor_specs._base import beside
 from rlrs.envs._frames import Key, leaves, to_tensor
 from rlrs.envs._specs import leaf_specs
 from rlrs.envs.transforms._arrays import ValueTransform, spec_between
@@ -27,6 +28,9 @@ def affine(value: Any, loc: Tensor, scale: Tensor, standardize: bool) -> Any:
         if shift.dtype != value.dtype:
             shift, factor = shift.astype(value.dtype), factor.astype(value.dtype)
         return (value - shift) / factor if standardize else value * factor + shift
+    # Numbers on the host mix with tensors anywhere.
+    if isinstance(value, Tensor) and (loc.ndim or scale.ndim or not (loc.is_cpu and scale.is_cpu)):
+        loc, scale = beside(value, loc), beside(value, scale)
     return (value - loc) / scale if standardize else value * scale + loc
 
 

@@ -19,6 +19,7 @@ from rlrs._arguments import positive, require_defaults
 from rlrs.collectors import Collector
 from rlrs.collectors._base import BaseCollector
 from rlrs.collectors._batches import TrajectoryIds
+from rlrs.collectors._placement import bound_for, first_device, first_given, stored_on
 from rlrs.collectors._single import one_policy
 from rlrs.collectors._weights import SharedWeights, weights_of
 from rlrs.envs._processes import register_ids, registered_ids, seed_everything
@@ -103,6 +104,7 @@ class RayCollector(BaseCollector):
         remote_configs: Ray's options for the actors, or a list of them; by default one CPU each.
         collector_kwargs: More arguments of ``Collector``, or a list of them.
         **kwargs: The other arguments of ``Collector``. A list gives one value to each worker.
+            ``storing_device`` is a device of this process, and the other devices are the workers'.
     """
 
     def __init__(
@@ -158,6 +160,7 @@ class RayCollector(BaseCollector):
         extras = one_each("collector_kwargs", collector_kwargs or {}, count)
         arguments = [common | {name: own[name][at] for name in own} | dict(extras[at]) for at in range(count)]
         self._track_version(any(each.get("track_policy_version") for each in arguments))
+        self._devices = [self._place(each) for each in arguments]
         options = one_each("remote_configs", remote_configs or {}, count)
         connect(ray_init_config)
         try:
@@ -167,6 +170,17 @@ class RayCollector(BaseCollector):
             raise
         if policy_factory is not None:
             self._publish(None)
+
+    def _place(self, arguments: dict[str, Any]) -> torch.device | None:
+        """Fit a worker's arguments to the wire, which carries host memory. Return where its batches go."""
+        device = arguments.get("device")
+        arguments["policy"] = bound_for(
+            arguments["policy"], first_given(arguments.get("policy_device"), device)
+        )
+        storing = first_given(arguments.get("storing_device"), device)
+        if storing is not None and arguments["postproc"] is None:
+            arguments["storing_device"] = "cpu"
+        return first_device(storing) if self.replay_buffer is None else None
 
     def _start(self, arguments: list[dict[str, Any]], options: list[Mapping[str, Any]]) -> None:
         buffer, count, actor = self.replay_buffer, self.num_collectors, ray.remote(_Actor)
@@ -255,7 +269,8 @@ class RayCollector(BaseCollector):
         if self.replay_buffer is not None:
             return None
         batches = [batch for _, batch in received]
-        return self._postprocess(torch.cat(batches) if len(batches) > 1 else batches[0])
+        batch = torch.cat(batches) if len(batches) > 1 else batches[0]
+        return self._postprocess(stored_on(batch, self._devices[received[0][0].index]))
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         self._check_idle()

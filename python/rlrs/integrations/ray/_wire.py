@@ -11,13 +11,17 @@ from typing import Any
 
 import torch
 from ray import cloudpickle
-from tensordict import TensorDict
+from tensordict import TensorDict, is_tensor_collection
 
 from rlrs import _tensordict
 
 
 def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.frombuffer(data, dtype=dtype).view(shape)
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 class _Pickler(cloudpickle.CloudPickler):
@@ -30,11 +34,16 @@ class _Pickler(cloudpickle.CloudPickler):
             plain = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
             data = plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy()
             return _tensor, (pickle.PickleBuffer(data.data), value.dtype, tuple(value.shape))
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            return _same, (value.detach().cpu(),)
+        # Its label would outlive the move of its tensors.
+        if is_tensor_collection(type(value)) and value.device is not None and value.device.type != "cpu":
+            return _same, (value.to("cpu", non_blocking=False),)
         return super().reducer_override(value)
 
 
 def pack(value: Any) -> bytes:
-    """``value``, whose dense tensors will arrive in host memory and without gradients."""
+    """``value``, whose tensors will arrive in host memory, and the dense ones without gradients."""
     file = io.BytesIO()
     _Pickler(file, protocol=5).dump(value)
     return file.getvalue()

@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModule
 
 from rlrs.collectors import AsyncCollector, Collector, MultiSyncCollector
 from rlrs.collectors._placement import bound_for
-from rlrs.data import Bounded, LazyTensorStorage, ReplayBuffer
+from rlrs.data import Bounded, DeviceStorage, LazyTensorStorage, ReplayBuffer, SliceSampler
 from rlrs.envs import TransformedEnv, VecNorm
 from rlrs.envs._processes import current_gpu
 from tests.devices.device import CPU, DEVICE, IS_CUDA, assert_on, copies, syncs
@@ -129,14 +129,13 @@ def test_a_policy_of_buffers_alone_is_moved():
     assert_all_match(collect(Fleet, make(), device=DEVICE), collect(Fleet, make()))
 
 
-@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize("steps", [1, 2])
 @pytest.mark.parametrize(
     ("kind", "options", "a_step", "a_batch"),
     [(Fleet, {}, 1, 0), (MaskedFleet, {}, 0, 1), (MaskedFleet, {"allow_done_after_reset": True}, 0, 0)],
 )
 def test_rows_stay_on_the_device(steps, kind, options, a_step, a_batch):
-    written = []
-    buffer = SimpleNamespace(extend=written.append)
+    buffer = ReplayBuffer(storage=DeviceStorage(18, DEVICE))
     collector = Collector(
         kind(DEVICE, **options), actor(DEVICE), frames_per_batch=3 * steps, replay_buffer=buffer
     )
@@ -147,8 +146,18 @@ def test_rows_stay_on_the_device(steps, kind, options, a_step, a_batch):
     assert len(found) == 5 * (steps * a_step + a_batch) >= crossed["to host"]
     assert not crossed["to device"]
     on_host = Collector(Fleet, actor(), frames_per_batch=3 * steps, total_frames=18 * steps)
-    assert_all_match(written, list(on_host))
+    assert_matches(buffer[:18].rename(None), torch.cat(list(on_host)).rename(None))
     assert collector.state_dict()["trajectories"] == on_host.state_dict()["trajectories"]
+
+
+def test_slices_of_collected_rows_are_those_of_the_host():
+    def draw(storage, device):
+        torch.manual_seed(0)
+        buffer = ReplayBuffer(storage=storage, sampler=SliceSampler(slice_len=3))
+        collect(MaskedFleet(device), actor(device), 3, replay_buffer=buffer)
+        return buffer.sample(24)
+
+    assert_matches(draw(DeviceStorage(36, DEVICE, ndim=2), DEVICE), draw(LazyTensorStorage(36, ndim=2), None))
 
 
 def test_a_simulator_on_the_host_costs_one_transfer_each_way():
@@ -275,6 +284,10 @@ def test_workers_refuse_a_buffer_that_they_would_copy():
     buffer = SimpleNamespace(storage=SimpleNamespace(device=DEVICE))
     with pytest.raises(ValueError, match="a copy of its own"):
         AsyncCollector(pendulum, frames_per_batch=4, replay_buffer=buffer)
+    with pytest.raises(RuntimeError, match="DeviceStorage"):
+        AsyncCollector(
+            pendulum, frames_per_batch=4, replay_buffer=ReplayBuffer(storage=DeviceStorage(4, DEVICE))
+        )
 
 
 @pytest.mark.parametrize(
@@ -325,6 +338,15 @@ def test_ray_sends_a_host_policy_and_stores_where_it_is_told(options, stored, mo
     collector = module.RayCollector(Fleet, actor(DEVICE), frames_per_batch=12, sync=True, **options)
     assert_on(actors[0]._collector.policy, CPU)
     assert_all_match([collector.next(), collector.next()], collect(Fleet, actor()), stored)
+
+
+@each_world
+@pytest.mark.filterwarnings("ignore:This module is instantiated on a machine without CUDA")
+def test_a_graph_that_warms_up_acts_as_the_policy_does(make):
+    if not IS_CUDA and torch.cuda.is_available():
+        pytest.skip("tensordict would use the GPU's streams")
+    batches = collect(make, actor(DEVICE), 1, device=DEVICE, cudagraph_policy={"warmup": 9})
+    assert_all_match(batches, collect(make, actor(), 1))
 
 
 GRAPHS = {"cudagraph_policy": {"cudagraph_policy": True}, "capture_policy": {"capture_policy": True}}

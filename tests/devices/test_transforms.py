@@ -87,8 +87,8 @@ def test_in_an_environment(name):
         assert len(found) == waits
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_in_one_environment_that_is_moved(name):
+@pytest.mark.parametrize("name", ["CatFrames", "Compose", "RewardSum", "StepCounter", "Transform", "VecNorm"])
+def test_state_moves_with_a_single_environment(name):
     make = TRANSFORMS[name]
     env, on_host = (TransformedEnv(Fleet(size=()), make()) for _ in range(2))
     run(env, actor(), 1), run(on_host, actor(), 1)

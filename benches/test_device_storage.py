@@ -87,7 +87,16 @@ def test_without_replacement(race):
     ids=["sample", "update"],
 )
 def test_prioritized(race, label, step):
-    buffers = full_buffers(lambda data: data.PrioritizedSampler(CAPACITY, alpha=0.7, beta=0.5))
+    def sampler(data, **options):
+        return data.PrioritizedSampler(CAPACITY, alpha=0.7, beta=0.5, **options)
+
+    try:
+        buffers = full_buffers(sampler)
+    except RuntimeError as error:
+        if "TorchRL CUDA wheel" not in str(error):
+            raise
+        buffers = full_buffers(lambda data: sampler(data, device="cpu"))
+        label += " (TorchRL's trees on the host)"
     race(
         f"DeviceStorage: write 4,096 rows, sample 32,768 by priority{label}",
         contestants(buffers, write, step),

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import gc
 import multiprocessing
 import pickle
 import random
@@ -338,8 +339,8 @@ def test_changes_for_rows_that_have_gone_are_dropped(sampler):
     given = batch["index"], batch["index_generation"], torch.arange(30.0), torch.arange(30) * 7 % 30
     updated, rejected = twins(update, *given)
     assert set((updated + 2 * rejected).tolist()) == {0, 1, 2}
-    twins(lambda rb: rb.set_at_("observation", 7.0, [3, 1]) and None)
-    assert twins(lambda rb: rb.set_("count", 0.5) and None) is ValueError
+    twins(lambda rb: rb.set_at_("observation", 7.0, [3, 1]) is rb)
+    assert twins(lambda rb: rb.set_("count", 0.5) is rb) is ValueError
     twins.assert_alike()
 
 
@@ -414,6 +415,18 @@ def test_a_checkpoint_goes_on_as_the_host_tables_does(sampler, tmp_path):
     again.assert_alike()
     with pytest.warns(UserWarning, match="is a checkpoint"):
         assert_same(rlrs.open(tmp_path / "device")[:], twins.theirs[:])
+
+
+def test_it_loads_what_a_larger_host_table_loads():
+    compressed = buffer(LazyTensorStorage(25), "prioritized", compress=["pixels"])
+    compressed.extend(Play()(32), priority=torch.arange(32.0))
+    compressed.sampler.alpha, twins = 0.25, filled("prioritized")
+    twins(ReplayBuffer.load_state_dict, compressed.state_dict(), move=tuple)
+    assert twins(lambda rb: (len(rb), rb.sampler.alpha)) == (25, 0.25)
+    twins(ReplayBuffer.sample)
+    twins.assert_alike()
+    twins(ReplayBuffer.load_state_dict, Twins("prioritized").ours.state_dict(), move=tuple)
+    assert twins(len) == 0
 
 
 def test_rows_without_links_get_them_from_a_load():
@@ -536,6 +549,7 @@ def test_a_forked_child_can_change_nothing():
     rb, rows, refusals = twins.ours, Play()(2), context.Value("i", 0)
 
     def child():
+        gc.disable()  # CUDA's garbage cannot be freed here.
         for call in (rb.sample, rb.empty, lambda: rb.extend(rows), lambda: rb.update_priority([0], [5.0])):
             with pytest.raises(RuntimeError, match="one process"):
                 call()

@@ -10,6 +10,7 @@ from scipy.stats import chisquare
 from tensordict import TensorDict
 
 from rlrs.data import (
+    DeviceStorage,
     LazyTensorStorage,
     ListStorage,
     NothingToSampleError,
@@ -408,3 +409,8 @@ def test_what_the_shards_lack_is_refused(sharded):
         sharded(ReplayBuffer, sampler=SamplerWithoutReplacement(), prefetch=2, batch_size=2)
     with pytest.raises(NotImplementedError, match="keeps the storage"):
         sharded(ReplayBuffer).set_sampler(RandomSampler())
+
+
+def test_a_device_storage_describes_no_shard():
+    with pytest.raises(NotImplementedError, match=r"one process.*LazyTensorStorage"):
+        _buffer.RayReplayBuffer(storage=DeviceStorage(8, "cpu"))

@@ -68,6 +68,28 @@ proptest! {
 }
 
 #[test]
+fn an_outline_draws_the_slots_of_its_source() {
+    let [source, outline] = [(); 2].map(|()| writer(Table::in_memory(7).unwrap(), false));
+    (1..=10).for_each(|byte| _ = write(&source, byte, 3, byte.into()));
+    assert!(matches!(outline.table().outline(source.table()), Err(Error::Refused(_))));
+    let mut stub = Flat::new(0);
+    stub.leaf(Kind::Tensor, DType::U8, &[0], Cow::Borrowed(&[])).unwrap();
+    outline.seal(&[stub]).unwrap();
+    let mut slots = [0; 5000];
+    assert!(!outline.table().uniform_slots(3, &mut slots).unwrap());
+
+    outline.table().outline(source.table()).unwrap();
+    let drawn = |writer: &Writer, order| {
+        let request = Request { size: 5000, seed: 3, ..Request::default() };
+        let batch = writer.table().sample(&Recipe { order, ..Recipe::default() }, request).unwrap().unwrap();
+        (batch.index.bytes().to_vec(), batch.generation.map(|each| each.bytes().to_vec()))
+    };
+    assert_eq!(drawn(&outline, Order::Prioritized), drawn(&source, Order::Prioritized));
+    assert!(outline.table().uniform_slots(3, &mut slots).unwrap());
+    assert_eq!(slots.map(i64::to_le_bytes).as_flattened(), drawn(&source, Order::Uniform).0);
+}
+
+#[test]
 fn threads_tear_no_row_and_leave_the_tree_right() {
     for heterogeneous in [false, true] {
         let (writer, done) = (writer(Table::in_memory(32).unwrap(), heterogeneous), AtomicBool::new(false));

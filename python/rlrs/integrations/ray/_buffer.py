@@ -16,7 +16,8 @@ import ray
 from rlrs._arguments import require_defaults
 from rlrs.data import LazyStackStorage, RateLimitedReplayBuffer, ReplayBuffer, TensorDictReplayBuffer
 from rlrs.data.replay_buffers._assembly import Parts
-from rlrs.data.replay_buffers._backend import Backend, Options, require
+from rlrs.data.replay_buffers._backend import Backend, Options, Unsupported, require
+from rlrs.data.replay_buffers._device.shelf import ONE_PROCESS
 from rlrs.data.replay_buffers._presets import BUFFERS
 from rlrs.data.replay_buffers._storage import TableStorage, backend_of
 from rlrs.integrations.ray._backend import LACKS, ShardedBackend
@@ -95,6 +96,8 @@ class RayReplayBuffer(TensorDictReplayBuffer):
             )
         # It starts as the local buffer, whose empty table each shard copies, and then moves to the shards.
         local = replay_buffer_cls(**kwargs)
+        if not backend_of(local.storage).is_on_host:
+            raise Unsupported(ONE_PROCESS)
         self._adds_keys = isinstance(local, TensorDictReplayBuffer)
         self.__setstate__(local.__getstate__())
         require(self._parts().needs(self._options(), self._steps, self._prefetch), LACKS)

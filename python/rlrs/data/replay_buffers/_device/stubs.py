@@ -7,7 +7,7 @@ under ``next``, by which the ledger notices a step that does not start where the
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,20 +30,19 @@ def blank(rows: int) -> dict[Any, Any]:
     return {_BLANK: np.empty((rows, 0), bool)}
 
 
-@functools.lru_cache(64)
 def _factors(count: int, device: torch.device) -> Tensor:
     factors = np.random.default_rng(0).integers(-(2**63), 2**63, count, np.int64)
     return to_device(torch.from_numpy(factors), device)
 
 
-def _hashes(values: Tensor, width: int) -> Tensor:
+def _hashes(values: Tensor, width: int, factors_of: Callable[[int, torch.device], Tensor]) -> Tensor:
     """For each row, the sum of its words times random factors, modulo 2**64: the same on every device."""
     flat = values.resolve_conj().resolve_neg().contiguous().as_strided((values.numel(),), (1,))
     flat = flat.view(torch.uint8)
     if not width % 4:
         flat = (flat.clone() if flat.storage_offset() % 4 else flat).view(torch.int32)
     words = flat.view(len(values), -1)
-    factors, rows = _factors(words.shape[1], words.device), max(_WORDS_AT_ONCE // words.shape[1], 1)
+    factors, rows = factors_of(words.shape[1], words.device), max(_WORDS_AT_ONCE // words.shape[1], 1)
     sums = [(some * factors).sum(1) for some in words.split(rows)]
     return sums[0] if len(sums) == 1 else torch.cat(sums)
 
@@ -54,6 +53,8 @@ class Stubs:
         named = {*links.id_keys, *links.end_keys, links.init_key} if links is not None else set()
         self._whole: set[Path] = self._fields.keys() & named
         self._hashed: dict[Path, torch.dtype] = {}
+        # Its own, since only its holder's work is ordered after their copy to the device.
+        self._factors = functools.cache(_factors)
         for path, own in self._fields.items():
             pair, twin = (path, ("next", *path)), self._fields.get(("next", *path))
             if twin is None or twin.dtype is not own.dtype or own.dtype is torch.bool:
@@ -71,7 +72,8 @@ class Stubs:
             if path in self._whole:
                 insert(stubs, path, values[path])
             elif path in self._hashed:
-                insert(stubs, path, _hashes(values[path], field.width).view(self._hashed[path]))
+                hashes = _hashes(values[path], field.width, self._factors)
+                insert(stubs, path, hashes.view(self._hashed[path]))
             else:  # The ledger checks that rows have the keys which its options name.
                 insert(stubs, path, stubs[_BLANK])
         return stubs

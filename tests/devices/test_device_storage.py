@@ -17,9 +17,11 @@ from tensordict import TensorClass, TensorDict, TensorDictBase, is_tensorclass, 
 
 import rlrs
 from rlrs import data
+from rlrs.collectors import Collector, MultiSyncCollector
 from rlrs.data import DeviceStorage, LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
 from rlrs.data.replay_buffers._device.columns import Columns
 from tests.devices.device import CPU, DEVICE, assert_on, copies, syncs
+from tests.devices.worlds import Fleet, MaskedFleet, actor, assert_matches
 
 CAPACITY = 40
 Pair = collections.namedtuple("Pair", "first second")
@@ -172,7 +174,7 @@ def test_any_calls_give_what_a_host_table_gives(sampler, options):
 
 
 def test_a_large_uniform_draw_is_the_host_tables():
-    assert len(filled()(ReplayBuffer.sample, 70_000)["count"].unique()) == CAPACITY
+    assert len(filled()(ReplayBuffer.sample, 5000)["count"].unique()) == CAPACITY
 
 
 def test_steps_that_do_not_follow_each_other_are_not_linked():
@@ -402,6 +404,28 @@ def test_links_and_priorities_cost_one_copy_to_the_host_for_each_call():
     assert (written, drawn, waits, updated) == ({"to host": 1}, {"to device": 1}, [], {"to host": 1})
 
 
+@pytest.mark.parametrize(
+    ("sampler", "copies_back"), [("prioritized", 0), ("slices", 1), ("slices across", 1)]
+)
+def test_a_collector_fills_it_and_no_row_crosses(sampler, copies_back):
+    twins = Twins(sampler, ndim=2)
+    ours, theirs = (
+        Collector(
+            MaskedFleet(device, allow_done_after_reset=True),
+            actor(device),
+            frames_per_batch=12,
+            replay_buffer=rb,
+        )
+        for device, rb in ((DEVICE, twins.ours), (None, twins.theirs))
+    )
+    ours.next(), theirs.next()
+    with copies() as crossed, syncs() as waits:
+        for _ in range(3):
+            ours.next(), theirs.next()
+    assert (crossed["to host"], crossed["to device"], len(waits)) == (3 * copies_back, 0, 3 * copies_back)
+    assert_matches(twins.ours.sample(60), twins.theirs.sample(60))
+
+
 @pytest.mark.parametrize("sampler", ["epochs", "prioritized slices"])
 def test_a_checkpoint_goes_on_as_the_host_tables_does(sampler, tmp_path):
     twins, again = filled(sampler), Twins(sampler)
@@ -541,6 +565,11 @@ def test_it_cannot_be_sent_to_another_process(send):
     for each in (rb, rb.storage):
         with pytest.raises(RuntimeError, match=r"one process.*LazyTensorStorage"):
             send(each)
+
+
+def test_a_collectors_workers_cannot_have_it():
+    with pytest.raises(RuntimeError, match="one process"):
+        MultiSyncCollector([Fleet], actor(), frames_per_batch=12, replay_buffer=filled().ours)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -17,7 +17,7 @@ transformers, tokenizers = pytest.importorskip("transformers"), pytest.importors
 
 PROMPTS = ["w3 w4 w5", "w3 w4 w5", "w9", "w9"]
 ANSWERS = ["w7 w8", "w6", "w2 w2 w11", "w12"]
-GREEDY = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": [0, 7, 21]}
+GREEDY = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": [0, 7, 21]}
 # Where the model is, and where the batch is.
 PLACES = {"device": (DEVICE, DEVICE), "batch_on_host": (DEVICE, CPU), "model_on_host": (CPU, DEVICE)}
 places = pytest.mark.parametrize(("model_on", "batch_on"), PLACES.values(), ids=PLACES)

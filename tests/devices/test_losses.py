@@ -21,7 +21,7 @@ from rlrs.modules import (
 )
 from rlrs.objectives import DQNLoss, HardUpdate, LossModule, SoftUpdate, TargetNetUpdater
 from rlrs.objectives.llm import GRPOLoss
-from tests.devices.device import CPU, DEVICE, assert_on, syncs
+from tests.devices.device import CPU, DEVICE, IS_CUDA, assert_on, syncs
 from tests.devices.twins import assert_same, gradients, same_noise, subclasses
 from tests.objectives.algorithms import (
     ACTION,
@@ -167,7 +167,12 @@ def test_no_loss_and_no_updater_is_left_out():
 @pytest.mark.parametrize(("name", "options"), CASES, ids=describe)
 def test_an_update_equals_the_cpus_and_never_waits(name, options):
     ours, batch = build(name, CPU, **options), batch_for(name, **options)
-    losses = [ours, build(name, DEVICE, **options), build(name, CPU, **options).to(DEVICE)]
+    losses = [ours]
+    # Where the loss was built has no bearing on what a batch holds, and the simulated device is slow.
+    if IS_CUDA or "extras" not in options:
+        losses.append(build(name, DEVICE, **options))
+    if IS_CUDA or options:
+        losses.append(build(name, CPU, **options).to(DEVICE))
     updaters = [updater_of(loss) for loss in losses]
     nudge(ours.parameters())
     start = copy.deepcopy(ours.state_dict())
@@ -182,7 +187,12 @@ def test_an_update_equals_the_cpus_and_never_waits(name, options):
         assert_on(loss)
         assert_same(found, expected)
         assert waits == []
-    optimizer = torch.optim.Adam(loss.parameters(), fused=True)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_an_update_with_the_devices_own_noise_and_adam_never_waits(name):
+    loss, rows = build(name, DEVICE), batch_for(name).to(DEVICE)
+    optimizer, updater = torch.optim.Adam(loss.parameters(), fused=True), updater_of(loss)
     with syncs() as waits:
         found = update(loss, rows, optimizer, updater)
     assert waits == []

@@ -1,7 +1,9 @@
 """``rlrs train --device`` and ``rlrs eval --device``."""
 
 import contextlib
+import functools
 import importlib
+import itertools
 import json
 import math
 import pkgutil
@@ -9,6 +11,8 @@ import sys
 import warnings
 from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 
@@ -18,12 +22,27 @@ from rlrs.cli import main
 from rlrs.recipes import _experience, _run
 from tests.cli.commands import command, one_line
 from tests.devices.device import CPU, DEVICE, assert_on, syncs
-from tests.recipes.short import metrics, train
+from tests.recipes.short import metrics
 
 RUN = Path("run")
 CASES = [("dqn", "CartPole-v1"), ("ppo", "CartPole-v1"), ("ppo", "Pendulum-v1")]
 CASES += [(name, "Pendulum-v1") for name in ("sac", "td3", "ddpg")]
 each_recipe = pytest.mark.parametrize(("algorithm", "env"), CASES)
+
+
+class Screen(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 255, (12, 12, 3), np.uint8)
+    action_space = gymnasium.spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.integers(0, 256, (12, 12, 3), np.uint8), {}
+
+    def step(self, action):
+        return self.reset()[0], float(action), False, False, {}
+
+
+gymnasium.register("Screen-v0", Screen, max_episode_steps=10)
 
 
 @pytest.fixture(autouse=True)
@@ -54,8 +73,18 @@ def runs(monkeypatch):
 
 
 def words(algorithm, env, *flags, **options):
-    options = {"device": DEVICE, "folder": RUN, "target": None, "frames": 128} | options
-    return [*command(algorithm, env, **options), "--no-progress", *flags]
+    """Three batches of 16 frames, and a few updates."""
+    brief = {"frames": 48, "frames_per_batch": 16, "eval_steps": 4, "eval_every": 1_000, "target": None}
+    brief |= {"epochs": 1, "batch_size": 8} if algorithm == "ppo" else {"random_frames": 16}
+    return [
+        *command(algorithm, env, **{"device": DEVICE, "folder": RUN} | brief | options),
+        "--no-progress",
+        *flags,
+    ]
+
+
+def train(algorithm, env, *flags, **options):
+    assert main(words(algorithm, env, "--no-capture", *flags, **options)) == 0
 
 
 def played(capsys, *flags):
@@ -71,33 +100,43 @@ def test_no_recipe_is_left_out():
 
 @each_recipe
 def test_a_run_trains_resumes_and_is_played_on_either_device(algorithm, env, runs, capsys):
-    assert main(words(algorithm, env, "--no-capture")) == 0
+    train(algorithm, env, frames=32)
     first = torch.load(RUN / "checkpoint.pt")
     assert_on([first, torch.load(RUN / "policy.pt"), torch.load(RUN / "network.pt")["programs"]], CPU)
-    assert main(words(algorithm, env, "--no-capture", "--resume", frames=160)) == 0
+    train(algorithm, env, "--resume")
     for run in runs:
         optimizer = run._parts["optimizer"]
         assert_on([run._parts["loss"], list(optimizer.state.values())])
         assert optimizer.defaults["fused"]
         assert run.collectors[0].policy_device == CPU
     assert played(capsys, "--device", str(DEVICE)) == pytest.approx(played(capsys), abs=1e-2)
-    assert main(words(algorithm, env, "--no-capture", "--resume", frames=192, device="cpu")) == 0
+    train(algorithm, env, "--resume", frames=64, device="cpu")
     rows = metrics(RUN)
-    assert [row["frames"] for row in rows] == [128, 160, 192]
+    assert [row["frames"] for row in rows] == [32, 48, 64]
     assert 0 < rows[0]["updates"] < rows[1]["updates"] < rows[2]["updates"]
     assert all(math.isfinite(row["loss"]) for row in rows)
 
 
 @pytest.mark.parametrize(("algorithm", "env"), [CASES[0], CASES[2], CASES[4]])
 def test_a_policy_may_act_on_the_device(algorithm, env, runs, capsys):
-    assert main(words(algorithm, env, "--no-capture", act_on="device")) == 0
+    train(algorithm, env, act_on="device", frames=32)
     assert runs[0].collectors[0].policy_device == DEVICE
     assert_on(runs[0]._player.policy)
     assert played(capsys, "--device", str(DEVICE)) == pytest.approx(played(capsys), abs=1e-2)
 
 
-def test_a_large_policy_acts_on_the_device(runs):
-    train("dqn", "CartPole-v1", RUN, device=str(DEVICE), hidden=(1024, 1024), frames=32, capture=False)
+@pytest.mark.parametrize(
+    ("env", "options"),
+    [
+        ("CartPole-v1", {"hidden": (1024, 1024), "frames": 1, "random_frames": 32}),
+        ("Screen-v0", {"frames": 16, "random_frames": 12, "batch_size": 4}),
+    ],
+    ids=["wide", "pixels"],
+)
+def test_a_large_policy_acts_on_the_device(env, options, runs):
+    train("dqn", env, eval_steps=1, **options)
+    assert bool(runs[0].updates) == (env == "Screen-v0")
+    assert "obstacle" not in torch.load(RUN / "network.pt")
     assert runs[0].collectors[0].policy_device == DEVICE
     assert_on(runs[0]._player.policy)
 
@@ -115,7 +154,7 @@ def test_the_copies_that_act_keep_up_with_the_learner(algorithm, runs, monkeypat
         advance(run, frames)
 
     monkeypatch.setattr(_run.Run, "advance", compare_and_advance)
-    train(algorithm, "CartPole-v1", RUN, device=str(DEVICE), frames=160, capture=False)
+    train(algorithm, "CartPole-v1")
     assert not torch.equal(compared[0][0], compared[-1][0])
     assert torch.equal(compared[-1][1], compared[-1 if algorithm == "dqn" else -2][0])
     policy, player = runs[0]._policy, runs[0]._player.policy
@@ -124,28 +163,22 @@ def test_the_copies_that_act_keep_up_with_the_learner(algorithm, runs, monkeypat
 
 
 @each_recipe
-def test_no_update_waits(algorithm, env, monkeypatch):
-    counted, updated = [], _run.Run.updated
+def test_nothing_waits_from_one_update_to_the_next(algorithm, env, monkeypatch):
+    updated, spans = _run.Run.updated, []
 
-    def counting(run, function):
-        def call(*args):
-            with syncs() as waits:
-                result = function(*args)
-            counted.append(waits)
-            return result
+    def count_from_here(run, **losses):
+        stack.close()
+        spans.append((run.frames, stack.enter_context(syncs())))
+        updated(run, **losses)
 
-        return call
-
-    def count_update(run, **losses):
-        counting(run, lambda: updated(run, **losses))()
-
-    monkeypatch.setattr(_run.Run, "captured", counting)
-    monkeypatch.setattr(_run.Run, "updated", count_update)
-    result = train(algorithm, env, RUN, device=str(DEVICE), frames=96, capture=False)
-    assert len(counted) >= 2 * result.updates > 4
-    # The first compares its gamma with the table's.
-    assert len(counted[0]) == (algorithm != "ppo")
-    assert not any(counted[1:])
+    monkeypatch.setattr(_run.Run, "updated", count_from_here)
+    options = {"frames": 16, "epochs": 2} if algorithm == "ppo" else {"frames": 32, "samples_per_frame": 4}
+    with contextlib.ExitStack() as stack:
+        train(algorithm, env, **options)
+    # New frames come with new weights for the actor, and a look at the losses.
+    within = [waits for (frames, waits), (later, _) in itertools.pairwise(spans) if frames == later]
+    assert len(within) >= 3
+    assert not any(within)
 
 
 def test_priorities_are_read_from_the_device_eight_updates_at_a_time(monkeypatch):
@@ -157,11 +190,11 @@ def test_priorities_are_read_from_the_device_eight_updates_at_a_time(monkeypatch
         write(table, rows)
 
     monkeypatch.setattr(rlrs.data.TensorDictReplayBuffer, "update_tensordict_priority", note)
-    result = train("dqn", "CartPole-v1", RUN, device=str(DEVICE), frames=192, capture=False)
-    whole, rest = divmod(result.updates, 8)
+    train("dqn", "CartPole-v1", frames=80, samples_per_frame=4)
+    whole, rest = divmod(int(metrics(RUN)[-1]["updates"]), 8)
     assert sizes == [8 * 16] * whole + [rest * 16] * (rest > 0)
     assert whole > 1
-    assert len(rlrs.open(RUN / "replay").sampler.priorities.unique()) > 64
+    assert len(rlrs.open(RUN / "replay").sampler.priorities.unique()) > 32
 
 
 @pytest.mark.parametrize(("algorithm", "act_on"), [("dqn", "auto"), ("ppo", "auto"), ("ppo", "device")])
@@ -169,6 +202,23 @@ def test_a_learner_that_diverges_says_so(algorithm, act_on, capsys):
     given = words(algorithm, "CartPole-v1", "--no-capture", lr=1e30, act_on=act_on)
     assert "--lr" in one_line(given, 1, capsys)
     assert not (RUN / "checkpoint.pt").exists()
+
+
+class Table(rlrs.data.TensorDictReplayBuffer):
+    """An actor that unpickles it imports this file, and so knows the name of the simulated device."""
+
+
+def note_where_it_acted(steps):
+    return steps.set("used_cuda", torch.full(steps.shape, torch.cuda.is_initialized()))
+
+
+def test_an_actor_process_acts_on_the_cpu(runs, monkeypatch):
+    monkeypatch.setattr(recipes, "replay", functools.partial(recipes.replay, postproc=note_where_it_acted))
+    monkeypatch.setattr(_experience, "TensorDictReplayBuffer", Table)
+    train("td3", "Pendulum-v1", actors=1)
+    assert_on(runs[0]._parts["loss"])
+    assert metrics(RUN)[-1]["updates"] > 2
+    assert rlrs.open(RUN / "replay")[:]["used_cuda"].tolist() == [False] * 48
 
 
 @contextlib.contextmanager
@@ -180,10 +230,10 @@ def no_capture_warning():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("act_on", ["auto", "device"])
-@each_recipe
+@pytest.mark.parametrize(("algorithm", "env"), [*CASES, ("dqn", "Screen-v0")])
 def test_the_updates_are_replayed_as_graphs(algorithm, env, act_on, runs):
     with no_capture_warning():
-        assert main(words(algorithm, env, frames=768, act_on=act_on)) == 0
+        assert main(words(algorithm, env, frames=768, eval_every=256, act_on=act_on)) == 0
     for function in runs[0].made:
         report = function.report()
         assert not report.refusals

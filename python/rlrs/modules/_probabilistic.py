@@ -64,6 +64,8 @@ class ProbabilisticHead(HasSpec, ProbabilisticTensorDictModule):
     loss will have to score.
     """
 
+    distribution_kwargs: Any
+
     def __init__(
         self,
         in_keys: Keys | Mapping[str, NestedKey],
@@ -98,7 +100,7 @@ class ProbabilisticHead(HasSpec, ProbabilisticTensorDictModule):
             check_bounds_on_device(options.get("low", -1.0), options.get("high", 1.0))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        options: Any = self.distribution_kwargs
+        options = self.distribution_kwargs
         moved = _moved(options, fn)
         # Whoever shares the dict with this module keeps it, unless a tensor in it has moved.
         if type(options) is dict and any(

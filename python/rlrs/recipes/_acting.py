@@ -6,6 +6,7 @@ import copy
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from rlrs.recipes._settings import RunSettings
 
@@ -24,10 +25,15 @@ def acts_as_copy(settings: RunSettings, policy: nn.Module, rows: int, in_actor: 
 
     An actor process on a GPU would need a context of its own there, and take turns with the learner.
     """
-    if learns_on_host(settings) or settings.act_on != "auto":
-        return settings.act_on == "cpu" and not learns_on_host(settings)
-    weights = sum(weight.numel() for weight in policy.parameters())
-    return in_actor or weights * (rows + _ROWS_PER_READ) <= _ROUND_TRIP
+    if learns_on_host(settings) or settings.act_on == "device":
+        return False
+    if settings.act_on == "cpu" or in_actor:
+        return True
+    weights = list(policy.parameters())
+    # A lazy layer has no size yet, and a convolution uses each weight many times.
+    if any(is_lazy(weight) or weight.ndim > 2 for weight in weights):
+        return False
+    return sum(weight.numel() for weight in weights) * (rows + _ROWS_PER_READ) <= _ROUND_TRIP
 
 
 def on_host(policy: nn.Module) -> nn.Module:

@@ -199,24 +199,19 @@ class ConsumptionCampaign(Strikes):
 
     def flush_out(self):
         """Fills every slot at once, so none is leaked. Returns the older rows that this has made way for."""
-        kind, rb, older = self.kind, self.rb, []
-        ids = 4095 * STRIDE + np.arange(self.capacity - isinstance(kind, LinkedQueue))  # One is for a frame.
-        if isinstance(kind, LinkedQueue):
-            # The open ends of dead writers go only when they are in a writer's way.
-            with contextlib.suppress(TimeoutError):
-                rb.extend(kind.rows(ids), timeout=0)
-            older = [number for number in drain(kind, rb) if number < ids[0]]
+        kind, rb, older, is_linked = self.kind, self.rb, [], isinstance(self.kind, LinkedQueue)
+        ids = 4095 * STRIDE + np.arange(self.capacity - is_linked)  # One is for a frame.
+        # The open ends of dead writers become rows only when they are in a writer's way. One that is in the
+        # newest slot may not be until the second lap.
+        for _ in range(1 + is_linked):
+            for _ in range(20 if is_linked else 0):
+                with contextlib.suppress(TimeoutError):
+                    rb.extend(kind.rows(ids), timeout=0.01)
+                    break
+                older += drain(kind, rb)
+            else:
+                rb.extend(kind.rows(ids), timeout=5)
             rb.end_episode()
-            drain(kind, rb)
-        # An open end that this write cuts becomes a row, which is in its way until it is read.
-        for _ in range(20 if isinstance(kind, LinkedQueue) else 0):
-            with contextlib.suppress(TimeoutError):
-                rb.extend(kind.rows(ids), timeout=0.05)
-                break
-            older += [number for number in drain(kind, rb) if number < ids[0]]
-        else:
-            rb.extend(kind.rows(ids), timeout=5)
-        rb.end_episode()
-        assert sorted(drain(kind, rb)) == sorted([*ids] * kind.uses), "a slot is leaked"
+            assert sorted(drain(kind, rb)) == sorted([*ids] * kind.uses), "a slot is leaked"
         assert len(rb) == 0
         return older

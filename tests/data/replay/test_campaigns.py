@@ -41,12 +41,7 @@ POWER_LOSSES |= {"updates": partial(lose_power_while_updating, kinds.Updated(["w
 
 @pytest.mark.parametrize("name", CAMPAIGNS)
 def test_a_feature_keeps_its_promises_through_kills_and_stops(name, tmp_path):
-    try:
-        counts = CAMPAIGNS[name](128, tmp_path / "table", tmp_path / "saved").run(kills=6, stops=3, rows=500)
-    except Exception as error:
-        if name == "linked-queue" and "a row has overtaken an older one" in str(error):
-            pytest.xfail("a known fault, in docs/queues.md: a linked queue can reorder one writer's rows")
-        raise
+    counts = CAMPAIGNS[name](128, tmp_path / "table", tmp_path / "saved").run(kills=6, stops=3, rows=500)
     assert min(counts["written"], counts["audited"]) > 128
 
 

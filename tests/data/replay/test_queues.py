@@ -1,5 +1,6 @@
 """``QueueSampler`` without groups: each row once, oldest first, and writers that wait."""
 
+import contextlib
 import copy
 import os
 import random
@@ -238,6 +239,22 @@ def test_a_queue_that_was_written_without_links_gives_n_step_rows():
     assert other.sample(5)["next", "reward"][:, 0].tolist() == [2, 2, 2, 2, 1]
 
 
+def test_the_open_end_of_a_queue_without_links_is_given_short_when_its_slots_are_needed():
+    def run():
+        rb = queue()
+        rb.extend(episode(0, 0, 5))
+        other = data.TensorDictReplayBuffer(storage=rb.storage, sampler=QueueSampler(), n_step=3, gamma=1.0)
+        whole = other.sample(5)
+        with pytest.raises(TimeoutError):
+            rb.extend(episode(0, 5, 15), timeout=0)
+        short = other.sample(5)
+        rb.extend(episode(0, 5, 15), timeout=0)
+        return torch.cat([whole, short, other.sample(5)])["steps_to_next_obs"].flatten().tolist()
+
+    # In a child, since no signal ends a loop in the engine.
+    assert Child(run).result() == [3, 3, 3, 2, 1, 3, 3, 3, 3, 3]
+
+
 def test_hindsight_and_a_rate_limiter_work_on_a_queue():
     rb = data.HERReplayBuffer(
         lambda batch: torch.zeros(len(batch), 1),
@@ -261,6 +278,34 @@ def test_a_rate_limiter_and_a_full_queue_do_not_wait_for_each_other(limiter):
     while len(given) < 20:
         given += rb.sample(timeout=20)["x"].tolist()
     assert (given, writer.result()) == (list(range(len(given))), None)
+
+
+STANDOFFS = {
+    "a cap below one": lambda: (rb := capped(0.5), rb, 6, 2),
+    "a cap that a whole batch would pass": lambda: (rb := capped(1), rb, 6, 8),
+    "a share that cannot fit beside a write": lambda: (rb := queue(), mixed(rb), 6, 8),
+    "a share of a limited queue": lambda: (rb := queue(rate_limiter=data.RateLimiter(1)), mixed(rb), 2, 8),
+}
+
+
+def capped(ratio):
+    storage = data.LazyTensorStorage(10)
+    return data.RateLimitedReplayBuffer(samples_per_insert=ratio, storage=storage, sampler=QueueSampler())
+
+
+def mixed(rb):
+    return data.ReplayBufferEnsemble(rb, sample_from_all=True)
+
+
+@pytest.mark.parametrize("make", STANDOFFS.values(), ids=STANDOFFS)
+def test_a_writer_and_a_reader_never_both_wait(make):
+    (rb, reader, rows, size), written, given = make(), 0, []
+    for _ in range(30):
+        with contextlib.suppress(TimeoutError):
+            written += len(rb.extend(numbered(written, written + rows), timeout=0))
+        with contextlib.suppress(TimeoutError):
+            given += reader.sample(size, wait=True, timeout=0)["x"].flatten().tolist()
+    assert given[:30] == list(range(30))
 
 
 def read_until(rb, ended):

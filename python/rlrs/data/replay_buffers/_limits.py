@@ -79,7 +79,7 @@ def _only_writes(backend: Backend) -> bool:
     return rules is not None and rules.group_key is not None
 
 
-def _holds_up_writer(backend: Backend) -> bool:
+def holds_up_writer(backend: Backend) -> bool:
     """Writers that wait for room in a queue cannot catch up."""
     return (
         bool(backend.options.uses) and isinstance(backend, EngineBackend) and backend.table.holds_up_writer()
@@ -133,10 +133,12 @@ class Gate:
         if (limiter := self.limiter) is not None:
             counts = backend.counts()
             is_early = self._lead(limiter, counts) < -limiter.slack or counts.rows < limiter.min_size
-            if is_early and not _holds_up_writer(backend):
+            if is_early and not holds_up_writer(backend):
                 return False
-        elif self.cap is not None and (counts := backend.counts()).sampled + size > self.cap * counts.written:
-            return False
+        elif self.cap is not None:
+            counts = backend.counts()
+            if counts.sampled + size > self.cap * counts.written and not holds_up_writer(backend):
+                return False
         return backend.can_draw(size) or self.ask_for_rows(backend)
 
     def ask_for_rows(self, backend: Backend) -> bool:
@@ -148,7 +150,9 @@ class Gate:
     def _within_cap(self, backend: Backend, size: int, draw: Callable[[], Any]) -> Any:
         if self.cap is None:
             return draw()
-        if not backend.count_sampled(size, self.cap * (written := backend.counts().written)):
+        if holds_up_writer(backend):
+            backend.count_sampled(size)
+        elif not backend.count_sampled(size, self.cap * (written := backend.counts().written)):
             raise NothingToSampleError(
                 f"Sampling {size} more rows would pass {self.cap} for each of the {written} written. "
                 "Write more, or pass wait=True."

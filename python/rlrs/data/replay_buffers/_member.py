@@ -15,6 +15,7 @@ from rlrs.data.replay_buffers._backend import Backend, Options
 from rlrs.data.replay_buffers._buffer import ReplayBuffer, backend_under, gate_of
 from rlrs.data.replay_buffers._engine import NothingToSampleError
 from rlrs.data.replay_buffers._indexing import KeyPath, as_key
+from rlrs.data.replay_buffers._limits import holds_up_writer
 from rlrs.data.replay_buffers.samplers._base import is_native
 
 #: What a buffer says of the rows that it draws.
@@ -83,8 +84,11 @@ class Member:
         return self.buffer.can_sample(size) and not self._is_short(size)
 
     def _is_short(self, size: int) -> bool:
-        """Rows that are used up are not taken before there are enough."""
-        return bool(self.options.uses) and self.options.slices is None and len(self.buffer) < size
+        """Rows that are used up are not taken before there are enough, unless no more can come till then."""
+        if not self.options.uses or self.options.slices is not None or len(self.buffer) >= size:
+            return False
+        gate_of(self.buffer).ask_for_rows(backend := backend_under(self.buffer))
+        return not holds_up_writer(backend)
 
     def keep(self, size: int, parts: list[Part]) -> None:
         """They come before those that it has kept already: put the newest back first."""

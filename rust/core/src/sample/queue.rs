@@ -9,7 +9,6 @@ use crate::error::{Error, NothingToDraw, Result, refuse};
 use crate::fork::lock;
 use crate::row::Path;
 use crate::table::cell::{Cell, Found};
-use crate::table::links::Next;
 use crate::table::marks::State;
 use crate::table::patience::Patience;
 use crate::table::ring::{Pick, Ring, Ticket};
@@ -27,15 +26,12 @@ pub(super) fn make_way(walk: Walk, stock: Stock) -> Result<bool> {
     let (ring, steps) = (walk.ring, walk.steps.n_step.map_or(1, |(steps, _)| steps));
     let (mut patience, mut is_changed) = (Patience::new(HIDDEN), false);
     let mut is_stuck = |&ticket: &u64| loop {
-        let row = ring.find(Ticket(ticket), walk.oldest);
-        if stock.state(ticket) != State::Unread || row.is_some_and(|row| walk.is_usable(row)) {
+        let (is_due, row) = (!ring.awaits_links(ticket), ring.find(Ticket(ticket), walk.oldest));
+        if !is_due || stock.state(ticket) != State::Unread || row.is_some_and(|row| walk.is_usable(row)) {
             break false;
         }
         match std::iter::successors(row, |&row| ring.successor(row, 0)).take(steps).enumerate().last() {
-            Some((later, last)) if later + 1 < steps && ring.next(last.slot) == Next::Open(last.ticket) => {
-                ring.close_link(last.ticket, Next::End);
-                is_changed = true;
-            }
+            Some((later, last)) if later + 1 < steps && ring.cut_short(last) => is_changed = true,
             _ => break true,
         }
     };
@@ -108,7 +104,13 @@ impl Look<'_> {
             let row = match stock.state(ticket) {
                 State::Spent => continue,
                 State::Coming => None,
-                State::Unread => self.usable(ticket),
+                State::Unread => {
+                    // The rows that this one completes have been passed over, and must come first.
+                    if !skipped.is_empty() {
+                        stock.ring.finish_link(Ticket(ticket));
+                    }
+                    self.usable(ticket)
+                }
             };
             passed.push(ticket);
             match (row, row.map_or(Ok(None), |row| self.is_stale(row))?) {

@@ -79,6 +79,23 @@ impl<'a> Ring<'a> {
         Ok(self.with_overlay(overlay))
     }
 
+    /// Whether links are kept beside the slots, and this ticket's turn to get them has not come.
+    pub fn awaits_links(&self, ticket: u64) -> bool {
+        self.overlay.is_some_and(|overlay| ticket >= lock(&overlay.progress).next)
+    }
+
+    /// Ends an open episode at its `last` row, wherever the links are kept. False if that row has no open link.
+    pub fn cut_short(&self, last: Pick) -> bool {
+        let _alone = self.overlay.map(|overlay| lock(&overlay.progress));
+        let is_open = self.is_linked(last) && self.next(last.slot) == Next::Open(last.ticket);
+        match self.overlay {
+            _ if !is_open => {}
+            Some(overlay) => self.change_links(overlay, last.ticket.0, |_, back| (Next::End.encode(), back)),
+            None => self.close_link(last.ticket, Next::End),
+        }
+        is_open
+    }
+
     fn catch_up(&self, overlay: &Overlay, keys: &Episodes, progress: &mut Progress) -> Result<()> {
         let (origin, written, window) = (self.table.origin(), self.table.written(), self.window());
         if progress.origin != Some(origin) {

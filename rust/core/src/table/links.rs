@@ -150,6 +150,21 @@ impl<'a> Ring<'a> {
         let _ = word.compare_exchange(Next::Open(ticket).encode(), next.encode(), AcqRel, Relaxed);
     }
 
+    /// Leads to a committed row of a queue from the step before it, if its writer has not got that far. Only the
+    /// writer knows whether it repeats that step's `next` values, so those are kept.
+    #[inline]
+    pub fn finish_link(&self, ticket: Ticket) {
+        if self.layout.next != 0
+            && let Some(row) = self.find(ticket, 0)
+            && let Some(previous) = self.previous_ticket(row)
+            && self.next(self.slot_of(previous)) == Next::Open(previous)
+            && self.table.writable
+            && self.is_intact(&[row])
+        {
+            self.close_link(previous, Next::Row { ticket, same: false });
+        }
+    }
+
     /// Ends the episode at the row `last`, if that is still there, and says that its stream goes on at `first`.
     ///
     /// If the slot gets a new row just now, the link may land on that. It then leads to no row that leads back.

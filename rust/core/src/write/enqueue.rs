@@ -235,9 +235,14 @@ impl Admitted<'_> {
                 staged.set_checksums(ring, &held, 0);
             }
             publish(ring, staged, &held, 0, default);
-            // Earlier rows must not lead to these until they are sure to stay.
+            // Earlier rows must not lead to these until they are sure to stay. A reader who comes between the
+            // commit and those links makes them itself. Nothing shows it which episodes this write ends, so their
+            // last rows are let go first, or these would overtake them.
             let first = held[0].ticket;
-            plan.inspect(|plan| close_links(ring, plan, &tickets, 0, |previous| previous >= first));
+            if let Some(plan) = plan {
+                close_links(ring, plan, &tickets, 0, |previous| previous >= first);
+                plan.end_episodes(ring);
+            }
             let is_committed = deciding.end(true);
             if is_committed {
                 plan.inspect(|plan| close_links(ring, plan, &tickets, 0, |previous| previous < first));

@@ -410,6 +410,15 @@ impl Plan {
         }
     }
 
+    /// Ends the stored episodes that the write does not continue.
+    pub fn end_episodes(&self, ring: Ring) {
+        let resets = self.steps.iter().filter_map(|step| match step.previous {
+            Previous::Outside(Before::Reset(last)) => Some(last),
+            _ => None,
+        });
+        self.cut.iter().copied().chain(resets).for_each(|last| ring.close_link(last, Next::End));
+    }
+
     /// Puts into the arena the `next` values that no row of the batch repeats.
     pub fn store_blobs<'a>(&self, ring: Ring<'a>, holder: Holder, staged: &mut Staged<'a>) -> Result<()> {
         if ring.body.schema.settings.heterogeneous || ring.layout.blob == 0 {

@@ -10,6 +10,7 @@ mod resets;
 mod rows;
 mod scenario;
 mod victim;
+mod windows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -31,6 +32,7 @@ const SCENARIOS: &[Scenario] = &[
     queues::SCENARIO,
     queues::LAPPED,
     resets::SCENARIO,
+    windows::SCENARIO,
 ];
 
 /// Each job, and how many batches the table has before it: none, part of a lap, or more than a lap.

@@ -49,12 +49,13 @@ impl<'a, 'out> Gather<'a, 'out> {
         ring: Ring<'a>,
         steps: &'a Steps,
         batch: &[usize],
-        mut into: Option<Destination<'out>>,
+        into: Option<Destination<'out>>,
         only: Option<&Path>,
     ) -> Result<Self> {
         let fields = &ring.layout.fields;
-        let mut allocate = |path: &Path, dtype, shape| match &mut into {
-            Some(into) => into.lend(path, dtype, shape),
+        let mut lender = into.map(Destination::lender).transpose()?;
+        let mut allocate = |path: &Path, dtype, shape| match &mut lender {
+            Some(lend) => lend(path, dtype, shape),
             None => Array::new(dtype, shape),
         };
         let mut gather = Self {

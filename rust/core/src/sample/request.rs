@@ -116,8 +116,19 @@ impl<'out> Destination<'out> {
         Self { batch, leaves: leaves.into_iter().map(Some).collect() }
     }
 
-    pub(super) fn lend(&mut self, path: &Path, dtype: DType, shape: Vec<usize>) -> Result<Array<'out>> {
+    /// Gives out the leaves' memory. It finds the skeleton once, since that costs as much as all its keys.
+    pub(super) fn lender(mut self) -> Result<impl FnMut(&Path, DType, Vec<usize>) -> Result<Array<'out>>> {
         let skeleton = Skeleton::cached(&self.batch.skeleton)?;
+        Ok(move |path: &Path, dtype, shape| self.lend(&skeleton, path, dtype, shape))
+    }
+
+    fn lend(
+        &mut self,
+        skeleton: &Skeleton,
+        path: &Path,
+        dtype: DType,
+        shape: Vec<usize>,
+    ) -> Result<Array<'out>> {
         let found =
             skeleton.find(path).and_then(|leaf| Some((leaf, self.leaves.get_mut(leaf.index)?.take()?)));
         let Some((leaf, bytes)) = found else {

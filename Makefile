@@ -8,6 +8,7 @@ RUST := Cargo.toml $(shell find rust/core/src rust/python/src rust/tape/src -nam
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(abspath $(BIN)):$(PATH)
 
+.PHONY: test-python test-rust lint-python lint-rust
 .PHONY: build demo test lint bench bench-compare bench-runs learn stress fuzz gpu-bundle gpu-check
 
 $(BIN)/uv:
@@ -32,18 +33,32 @@ build: $(EXTENSION)
 demo: build
 	$(BIN)/rlrs train dqn CartPole-v1 --actors 2
 
-test: build $(VENV)/all.stamp
-	cargo test --release --package rlrs-core --package rlrs-tape --features rlrs-core/failpoints
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+# With --jobs, the Rust halves run beside the installs and the Python halves.
+test: test-rust test-python
+
+lint: lint-python lint-rust
+
+test-rust:
+	cargo test --quiet --package rlrs-core --package rlrs-tape --features rlrs-core/failpoints
+
+# Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the package again.
+# A third worker has the core of one that waits for its children, and torch's idle threads must not spin there.
+test-python: export OMP_WAIT_POLICY := passive
+test-python: build $(VENV)/all.stamp
+	$(BIN)/python -m compileall -q python/rlrs
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 	$(BIN)/pytest tests/devices --numprocesses 2 --dist worksteal
 
-lint: $(VENV)/all.stamp
+lint-python: $(VENV)/all.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache
+
+# PyO3's build asks the environment's Python.
+lint-rust: | $(BIN)/uv
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --features rlrs-core/failpoints -- -D warnings
+	cargo clippy --quiet --workspace --all-targets --features rlrs-core/failpoints -- -D warnings
 
 bench: build $(VENV)/all.stamp
 	cargo bench --package rlrs-core

@@ -1,9 +1,11 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import contextlib
 import doctest
 import importlib
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -19,14 +21,43 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, tmp_path):
-    (tmp_path / "example.py").write_text("\n".join(examples(page)))
+@pytest.fixture(scope="module")
+def run_script():
+    """Gives a script's exit status. Most pages take less time to run than torch takes to import."""
+    command = [sys.executable, Path(__file__).with_name("script_server.py")]
     environment = os.environ | {"MUJOCO_GL": "disable", "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [sys.executable, "example.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    servers = []
+
+    def end():
+        while servers:
+            with servers.pop() as server, contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+
+    def run(script):
+        if not servers:
+            servers.append(subprocess.Popen(command, env=environment, **options))
+        try:
+            print(script, file=servers[0].stdin, flush=True)
+            return int(servers[0].stdout.readline())
+        except BaseException:
+            end()  # A script that hangs must not hold up the next.
+            raise
+
+    yield run
+    end()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path, run_script):
+    (tmp_path / "example.py").write_text("\n".join(examples(page)))
+    assert run_script(tmp_path / "example.py") == 0, (tmp_path / "example.log").read_text()
+
+
+def test_a_failing_example_is_noticed(tmp_path, run_script):
+    (tmp_path / "example.py").write_text("assert __name__ != '__main__', 'as the program'")
+    assert run_script(tmp_path / "example.py") == 1
+    assert "AssertionError: as the program" in (tmp_path / "example.log").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

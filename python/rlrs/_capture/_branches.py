@@ -67,7 +67,8 @@ def graph_of(jobs: list[Job], device: torch.device, earlier: Any) -> Any:
     """Something whose ``replay`` does the ``jobs``, in the memory of an ``earlier`` one. Nothing runs now."""
     graph, pool = torch.cuda.CUDAGraph(), None if earlier is None else earlier.pool()
     streams = [_stream(device, lane) for lane in range(1 + max(job.lane for job in jobs))]
-    awaited, events, collects = {number for job in jobs for number in job.after}, {}, gc.isenabled()
+    awaited, collects = {number for job in jobs for number in job.after}, gc.isenabled()
+    events: dict[int, Any] = {}
     gc.disable()  # Freeing another graph would spoil this one.
     try:
         # A capture that fails does not put the stream back itself.

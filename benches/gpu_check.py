@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -70,7 +71,10 @@ def run_file(file: Path, environment: dict[str, str], deadline: float, *options:
         outcome = Outcome(
             os.path.relpath(file, ROOT), time.monotonic() - start, log.read_text(errors="replace")
         )
-        for case in ElementTree.parse(results).iter("testcase") if results.exists() else ():
+        cases = []
+        with contextlib.suppress(OSError, ElementTree.ParseError):  # It was killed.
+            cases = ElementTree.parse(results).findall(".//testcase")
+        for case in cases:
             if faults := case.findall("failure") + case.findall("error"):
                 outcome.failed[case.get("name", "")] = "\n".join(each.text or "" for each in faults)
             elif (skip := case.find("skipped")) is not None:
@@ -134,17 +138,8 @@ def main() -> int:
         parser.error(f"No file with CUDA tests has {' or '.join(given.only)} in its path.")
     given.report.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as site:
-        install = [
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-index",
-            "--no-deps",
-            "--no-compile",
-        ]
-        subprocess.run([*install, "--disable-pip-version-check", "--target", site, *wheels], check=True)
+        for wheel in wheels:  # The machine need not have pip.
+            shutil.unpack_archive(wheel, site, "zip")
         environment = os.environ | {"PYTHONPATH": site, "RLRS_TEST_DEVICE": "cuda", "PYTHONUNBUFFERED": "1"}
         environment |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
         with ThreadPoolExecutor(max(2, (os.cpu_count() or 1) - 2)) as pool:

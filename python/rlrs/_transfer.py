@@ -42,7 +42,7 @@ def mapped(change: Callable[[Tensor], Tensor], value: Any, device: torch.device)
         return kind([mapped(change, each, device) for each in value])
     if _is_batch(value):
         return value.apply(change, device=device, filter_empty=False)
-    if isinstance(value, (dict, tuple)):
+    if isinstance(value, (dict, tuple)) and kind is not torch.Size:
         is_part = lambda each: each is not value  # noqa: E731
         part = lambda each: mapped(change, each, device) if is_part(each) else each  # noqa: E731
         return _torch.tree_map(part, value, is_leaf=is_part)
@@ -105,7 +105,7 @@ def _moved(value: Any, device: torch.device, detach: bool) -> Any:
     moved = mapped(move, value, device)
     for pairs in routes.values():
         carry(pairs)
-    return moved
+    return value if detach and not made else moved
 
 
 def to_device(value: Any, device: torch.device | str | int) -> Any:
@@ -118,6 +118,23 @@ def to_device(value: Any, device: torch.device | str | int) -> Any:
 def to_host(value: Any) -> Any:
     """``value`` with the tensors that are on a device copied to the host, whole, and without their graphs."""
     return _moved(value, CPU, True)
+
+
+def beside(constant: Any, data: Tensor) -> Any:
+    """``constant``, a tensor or a number, for use with ``data``. The host does not wait for its upload.
+
+    Even one number has to move: on a GPU, ``clamp`` and ``addcmul`` refuse a tensor on the CPU.
+    """
+    if (
+        not isinstance(constant, Tensor)
+        or (constant.is_cpu and data.is_cpu)
+        or constant.device == data.device
+    ):
+        return constant
+    # The constant itself may be pinned, and change before the GPU reads it.
+    return (
+        constant.clone().to(data.device, non_blocking=True) if constant.is_cpu else constant.to(data.device)
+    )
 
 
 def wait_for_gpus() -> None:

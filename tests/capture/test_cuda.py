@@ -3,11 +3,15 @@
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.distributions import Normal
 
 import rlrs
 from rlrs._capture import _branches
+from rlrs.collectors import Collector
+from rlrs.data import LazyTensorStorage, ReplayBuffer
+from rlrs.envs import GymEnv
 from rlrs.modules import MLP, TanhNormal, ValueOperator
 from rlrs.objectives import HardUpdate, SoftUpdate
 from rlrs.objectives.value import GAE
@@ -188,16 +192,6 @@ def test_replays_on_two_streams_do_not_share_their_memory_at_once():
     assert all(torch.equal(ours, x.cumsum(0) * 2) for ours, x in zip(found, given, strict=True))
 
 
-@pytest.mark.cuda
-def test_what_cuda_cannot_capture_runs_eagerly_and_spoils_nothing():
-    x, work = torch.eye(3, device="cuda") * 2, rlrs.capture(lambda x: torch.linalg.eigh(x.sin())[0] + x.cos())
-    with pytest.warns(rlrs.CaptureWarning):
-        found = [work(x) for _ in range(6)]
-    assert all(torch.equal(each, found[0]) for each in found)
-    assert torch.cuda.current_stream() == torch.cuda.default_stream()
-    replayed(lambda wrap: map(wrap(torch.rand_like), [x] * CALLS))
-
-
 def test_gradients_accumulate_and_arguments_change_and_parameters_move(device):
     def program(wrap):
         net = network().to(device)
@@ -272,3 +266,33 @@ def test_an_argument_that_is_a_view_of_what_is_written_is_not_copied(device):
         return [work(held[4:] if i % 3 == 0 else data(i)[0].to(device)) for i in range(2 * CALLS)]
 
     replayed(program)
+
+
+@pytest.mark.cuda
+def test_a_collector_draws_in_the_background_while_graphs_are_made():
+    class Noisy(nn.Linear):
+        def forward(self, observation):
+            return (super().forward(observation) + torch.randn(1, device="cuda")).tanh()
+
+    rb, x = ReplayBuffer(storage=LazyTensorStorage(1000)), torch.ones(8, device="cuda")
+    policy = TensorDictModule(Noisy(3, 1).cuda(), ["observation"], ["action"])
+    collector = Collector(
+        GymEnv("Pendulum-v1"), policy, frames_per_batch=20, total_frames=-1, replay_buffer=rb
+    )
+    collector.start()
+    assert rb.wait_until_sampleable(20, timeout=60)
+    for _ in range(4):
+        work = rlrs.capture(lambda x: sum(x.sin() * i for i in range(100)), strict=True)
+        assert all(torch.allclose(work(x), x.sin() * 4950) for _ in range(3))
+    assert collector.is_running()
+    collector.shutdown()
+
+
+@pytest.mark.cuda
+def test_what_cuda_cannot_capture_runs_eagerly_and_spoils_nothing():
+    x, work = torch.eye(3, device="cuda") * 2, rlrs.capture(lambda x: torch.linalg.eigh(x.sin())[0] + x.cos())
+    with pytest.warns(rlrs.CaptureWarning):
+        found = [work(x) for _ in range(6)]
+    assert all(torch.equal(each, found[0]) for each in found)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    replayed(lambda wrap: map(wrap(torch.rand_like), [x] * CALLS))

@@ -187,6 +187,24 @@ def test_a_refused_out_on_the_device_costs_no_batch(change, message):
     assert sum(len(ours.sample()) for _ in range(5)) == ROWS - 9
 
 
+def test_the_callers_own_entries_in_out_stay():
+    rb = buffer("priorities", DEVICE)
+    out = rb.sample().set("td_error", torch.full([9], 7.0, device=DEVICE))
+    assert rb.sample(out=out)["td_error"].tolist() == [7] * 9
+
+
+def test_any_name_of_the_host_is_the_host():
+    rb = buffer("uniform", "cpu:0")
+    assert rb.sample(out=(out := rb.sample())) is out
+
+
+def test_an_assigned_row_keeps_its_types():
+    rb = ReplayBuffer(storage=ListStorage(2))
+    rb.add(0)
+    rb[0] = [torch.Size([1, 2]), torch.ones(1, device=DEVICE)]
+    assert type(rb[0][0]) is torch.Size
+
+
 def test_delivered_entries_are_ordinary_tensors():
     batch, weight = buffer("uniform", DEVICE).sample(), torch.ones(3, device=DEVICE, requires_grad=True)
     total = (batch["observation"] * weight).sum()

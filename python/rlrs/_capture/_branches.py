@@ -5,19 +5,24 @@ A small network's kernels each use a corner of the card, and in one line their l
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from rlrs import _torch
 from rlrs._capture._trace import Op
 
 #: Each has a stream, for which cuBLAS keeps a workspace.
 LANES = 4
 # In the time of an elementwise kernel.
 _COSTS = {"mm": 3, "addmm": 3, "bmm": 3, "baddbmm": 3, "convolution": 10, "convolution_backward": 20}
+#: Held while a graph is made. Meanwhile torch refuses other threads' random numbers on the GPU.
+GRAPHING = threading.RLock()
 
 
 class Job(NamedTuple):
@@ -63,35 +68,52 @@ def _stream(device: torch.device, lane: int) -> Any:
     return torch.cuda.Stream(device)
 
 
+def _enqueue(jobs: list[Job], streams: list[Any]) -> None:
+    """The branches leave the first stream, and join it again even after an error."""
+    awaited = {number for job in jobs for number in job.after}
+    events: dict[int, Any] = {}
+    for stream in streams[1:]:
+        stream.wait_stream(streams[0])
+    try:
+        for number, job in enumerate(jobs):
+            torch.cuda.set_stream(stream := streams[job.lane])
+            for each in job.after:
+                stream.wait_event(events[each])
+            job.work()
+            if number in awaited:
+                events[number] = stream.record_event()
+    finally:
+        torch.cuda.set_stream(streams[0])
+        for stream in streams[1:]:
+            streams[0].wait_stream(stream)
+
+
+def _recover(device: torch.device, pool: Any) -> None:
+    """After a capture that CUDA gave up, torch's allocator and generator take it to be under way."""
+    with contextlib.suppress(RuntimeError):  # It has ended after all.
+        _torch.leave_graph_pool(device.index, pool)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), None, _stream(device, 0), "thread_local"):
+        torch.zeros(1, device=device)
+
+
 def graph_of(jobs: list[Job], device: torch.device, earlier: Any) -> Any:
     """Something whose ``replay`` does the ``jobs``, in the memory of an ``earlier`` one. Nothing runs now."""
-    graph, pool = torch.cuda.CUDAGraph(), None if earlier is None else earlier.pool()
+    graph, pool = (
+        torch.cuda.CUDAGraph(),
+        torch.cuda.graph_pool_handle() if earlier is None else earlier.pool(),
+    )
     streams = [_stream(device, lane) for lane in range(1 + max(job.lane for job in jobs))]
-    awaited, collects = {number for job in jobs for number in job.after}, gc.isenabled()
-    events: dict[int, Any] = {}
-    gc.disable()  # Freeing another graph would spoil this one.
-    try:
-        # A capture that fails does not put the stream back itself.
-        with (
-            torch.cuda.device(device),
-            torch.cuda.stream(torch.cuda.current_stream()),
-            torch.cuda.graph(graph, pool, streams[0], "thread_local"),
-        ):
-            for stream in streams[1:]:
-                stream.wait_stream(streams[0])
-            for number, job in enumerate(jobs):
-                torch.cuda.set_stream(stream := streams[job.lane])
-                for each in job.after:
-                    stream.wait_event(events[each])
-                try:
-                    job.work()
-                finally:
-                    torch.cuda.set_stream(streams[0])
-                if number in awaited:
-                    events[number] = stream.record_event()
-            for stream in streams[1:]:
-                streams[0].wait_stream(stream)
-    finally:
-        if collects:
-            gc.enable()
+    # A capture that fails does not put the stream back itself.
+    with GRAPHING, torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
+        collects = gc.isenabled()
+        gc.disable()  # Freeing another graph would spoil this one.
+        try:
+            with torch.cuda.graph(graph, pool, streams[0], "thread_local"):
+                _enqueue(jobs, streams)
+        except RuntimeError:
+            _recover(device, pool)
+            raise
+        finally:
+            if collects:
+                gc.enable()
     return graph

@@ -24,6 +24,7 @@ from rlrs._capture._trace import OUTSIDE_SUPPORT, Buffer, Op, Ref, Rerun, Stale,
 Memory = dict[int, Tensor]
 # Branches reuse no memory. With more bytes of temporaries than this, kernels fill the card by themselves.
 _MOST_BRANCHED = 1 << 28
+_last_streams: dict[torch.device, Any] = {}
 
 
 def _empty(buffer: Buffer) -> Tensor:
@@ -121,7 +122,6 @@ class GraphRunner:
         }
         self.brought = offered & self._alone
         self._stages: Any = None
-        self._stream: Any = None
         self.in_torch: collections.Counter[str] = collections.Counter()
         self.in_python = collections.Counter(op.name for op in trace.ops if op.is_python)
 
@@ -230,11 +230,11 @@ class GraphRunner:
                 raise Rerun
 
     def _follow_stream(self) -> None:
-        """The last replay may still be using the graph's memory."""
+        """The last replay may still be using this graph's memory, or the workspaces that all share."""
         stream = torch.cuda.current_stream(self._device)
-        if self._stream is not None and stream != self._stream:
-            stream.wait_stream(self._stream)
-        self._stream = stream
+        if stream != (last := _last_streams.get(self._device, stream)):
+            stream.wait_stream(last)
+        _last_streams[self._device] = stream
 
     def run(self, values: list[Any], timed: bool) -> None:
         with _torch.below_autograd():

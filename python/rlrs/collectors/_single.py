@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import secrets
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,7 @@ from tensordict.nn import CudaGraphModule
 from torch import nn
 
 from rlrs._arguments import require_defaults
+from rlrs._capture._branches import GRAPHING
 from rlrs._utils import compile_with_warmup
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds, frames_written
@@ -267,7 +270,8 @@ class Collector(BaseCollector):
             if self._stepper is None or self.reset_at_each_iter or self._stepper.is_stale():
                 self._start_episodes()
             stepper, policy, self._stepper = self._stepper, self._policy_for(frames), None
-            batch = stepper.run(policy, self._steps, allocate=allocate)
+            with self._clear_of_graphs():
+                batch = stepper.run(policy, self._steps, allocate=allocate)
             self._stepper = stepper  # After a failure, the environment is reset before it is used again.
         if self.track_traj_ids:
             batch.set(TRAJECTORY_KEY, self._ids.label(self._ends(batch)))
@@ -279,6 +283,11 @@ class Collector(BaseCollector):
         name_time(batch)
         mark(batch, [(tick, batch.shape)])
         return batch
+
+    def _clear_of_graphs(self) -> Any:
+        """In the background on a GPU, it takes turns with a learner that is making a CUDA graph."""
+        is_beside = self._thread is threading.current_thread() and torch.cuda.is_initialized()
+        return GRAPHING if is_beside else contextlib.nullcontext()
 
     def _ends(self, batch: TensorDictBase) -> Any:
         """Whether each step ends an episode."""

@@ -17,10 +17,10 @@ from tensordict.nn import (
 from tensordict.nn.distributions import Delta
 from torch import Tensor
 
+from rlrs._transfer import beside
 from rlrs.data.tensor_specs import Composite, TensorSpec
 from rlrs.modules._base import HasSpec, SpecSequential, required
 from rlrs.modules._bounds import fitted, repeated_dims
-from rlrs.modules._devices import beside
 from rlrs.modules._probabilistic import ProbabilisticSequential
 
 

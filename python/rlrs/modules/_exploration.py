@@ -8,9 +8,9 @@ import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor
 
+from rlrs._transfer import beside
 from rlrs.data.tensor_specs import Composite, TensorSpec
 from rlrs.modules._base import HasSpec, ScheduledModule, required
-from rlrs.modules._devices import beside
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type
 
 Device = torch.device | str | int | None

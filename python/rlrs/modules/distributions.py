@@ -15,7 +15,7 @@ from torch.nn.functional import softplus
 from rlrs import _torch
 from rlrs._arguments import require_defaults
 from rlrs._capture import is_recording
-from rlrs.modules._devices import beside
+from rlrs._transfer import beside
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type
 
 __all__ = ["NormalParamExtractor", "OneHotCategorical", "TanhNormal"]

@@ -10,7 +10,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from rlrs.modules._devices import beside
+from rlrs._transfer import beside
 
 __all__ = [
     "advantage_weighted_loss",

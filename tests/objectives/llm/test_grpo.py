@@ -202,3 +202,9 @@ def test_clip_epsilon_can_be_scheduled():
     with pytest.raises(ValueError, match="clip_epsilon"):
         loss.clip_epsilon = -0.1
     assert loss(batch)["loss_objective"].item() == pytest.approx(-1.02, abs=1e-4)
+
+
+def test_a_label_that_is_nan_is_a_group_by_itself():
+    group = torch.tensor([torch.nan, 1.0, torch.inf, torch.nan, 1.0])
+    found = group_relative_advantage(torch.tensor([3.0, 0.0, 9.0, 5.0, 2.0]), group=group)
+    torch.testing.assert_close(found, torch.tensor([0.0, -(0.5**0.5), 0.0, 0.0, 0.5**0.5]), atol=1e-3, rtol=0)

@@ -96,7 +96,7 @@ class Delivery:
         # Where the rows are on the device already, only the flags of slices have been made on the host.
         if is_away(self.storage) and (self.backend.is_on_host or lengths):
             delivered, info = deliver(self.storage, (batch, info))
-            batch = batch if out is not None and not leaves_in(out)[0].is_cpu else delivered
+            batch = delivered if all(each.is_cpu for each in leaves_in(out)) else batch
         if self.backend.options.own_keys:
             flat = type(batch) is TensorDict and len(batch_size_of(batch)) == 1
             if flat and collate is None and out is None and self.backend.is_untouched:

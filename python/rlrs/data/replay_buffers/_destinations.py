@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from rlrs._transfer import CPU, carry, mapped, wait_for_gpus
-from rlrs.data.replay_buffers._indexing import leaves_in, trim
+from rlrs._transfer import Pair, carry, mapped, wait_for_gpus
+from rlrs.data.replay_buffers._indexing import is_batch, leaves_in
 
 
 def about_to_change(out: Any) -> list[Tensor]:
@@ -22,7 +24,7 @@ def about_to_change(out: Any) -> list[Tensor]:
     return tensors
 
 
-def require_apart(tensors: list[Tensor]) -> None:
+def _require_apart(tensors: list[Tensor]) -> None:
     """Refuses an ``out`` whose entries are not each a block of memory of its own, on one device."""
     if len({each.device for each in tensors}) > 1:
         raise ValueError("Cannot sample into out: its entries are on different devices.")
@@ -35,24 +37,48 @@ def require_apart(tensors: list[Tensor]) -> None:
         )
 
 
-def host_twin(out: Any, tensors: list[Tensor]) -> Any:
-    """Empty tensors on the host that are laid out as ``out``, which is on a device."""
-    require_apart(tensors)
-    return mapped(lambda each: torch.empty(each.shape, dtype=each.dtype, device=CPU), out, CPU)
+def _pairs(batch: Any, out: Any, lengths: set[int], path: tuple[Any, ...] = ()) -> Iterator[Pair]:
+    name = repr(path[0] if len(path) == 1 else path) if path else "the rows"
+    if isinstance(batch, Tensor) and isinstance(out, Tensor):
+        fits = out.ndim and len(out) in (*lengths, len(batch)) and len(out) >= len(batch)
+        if not fits or (out.dtype, out.shape[1:]) != (batch.dtype, batch.shape[1:]):
+            raise ValueError(
+                f"out has {name} as {out.dtype} of shape {list(out.shape)}, but the batch needs "
+                f"{batch.dtype} of shape {list(batch.shape)}."
+            )
+        yield batch, out.detach()[: len(batch)]
+    elif (parts := _parts(batch)) is not None and (places := _parts(out)) is not None:
+        for key, part in parts.items():
+            yield from _pairs(part, places.get(key), lengths, (*path, key))
+    elif batch is not None:
+        raise ValueError(f"out lacks a tensor for {name}. Pass an earlier batch of this buffer.")
 
 
-def fill(out: Any, twin: Any, info: dict[Any, Any], own_keys: bool) -> dict[Any, Any]:
-    """Copies the rows in ``twin`` to ``out``, and ``info`` with them. Returns that on the device."""
-    # An earlier batch's index is replaced, never overwritten.
-    own = ("index", "index_generation", "priority_weight") if own_keys else ()
-    is_short = isinstance(info["index"], Tensor) and len(info["index"]) < len(leaves_in(twin)[0])
-    sources, targets = (leaves_in(trim(x, len(info["index"])) if is_short else x, own) for x in (twin, out))
-    pairs, device = list(zip(sources, (each.detach() for each in targets), strict=True)), targets[0].device
+def _parts(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, (list, tuple)):
+        return dict(enumerate(value))
+    is_mapping = isinstance(value, dict) or (is_batch(value) and not is_non_tensor(value))
+    return dict(value.items()) if is_mapping else None
+
+
+def fill(out: Any, batch: Any, info: dict[Any, Any], lengths: set[int]) -> dict[Any, Any]:
+    """Copies ``batch`` to the start of ``out``, or changes none of it. Returns ``info`` on the same device.
+
+    Other entries of ``out`` stay. ``lengths`` are those that it may have where the batch is short.
+    """
+    _require_apart(tensors := leaves_in(out))
+    pairs, device = list(_pairs(batch, out, lengths)), tensors[0].device
 
     def along(tensor: Tensor) -> Tensor:
+        if tensor.device == device:
+            return tensor
         pairs.append((tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=device)))
         return pairs[-1][1]
 
     info = mapped(along, info, device)
-    carry(pairs)
+    if on_host := [pair for pair in pairs if pair[0].is_cpu and not pair[1].is_cpu]:
+        carry(on_host)
+    for source, target in pairs:
+        if not source.is_cpu or target.is_cpu:
+            target.copy_(source)
     return info

@@ -38,7 +38,7 @@ from rlrs._core import (  # noqa: F401
     Selector,
     Table,
 )
-from rlrs._transfer import to_host
+from rlrs._transfer import CPU, to_host
 from rlrs.data.replay_buffers import _objects
 from rlrs.data.replay_buffers._backend import (
     Backend,
@@ -56,7 +56,6 @@ from rlrs.data.replay_buffers._backend import (
 from rlrs.data.replay_buffers._clocks import clocks_of, streams_of
 from rlrs.data.replay_buffers._indexing import KeyPath, copy_into, grid_slots, trim
 
-_CPU = torch.device("cpu")
 _SETTINGS = {"links": Links, "compress": Compression, "consumption": Consumption}
 _Made = TypeVar("_Made")
 # For how many seconds a full queue takes no row before a writer looks for the cause.
@@ -119,7 +118,7 @@ class EngineBackend(Backend):
     def __init__(self, table: Table, options: Options, after: Backend | None = None) -> None:
         earlier = after.port if isinstance(after, EngineBackend) and after.table is table else None
         self.table: Table = table
-        self.port: Port = Port(table, _objects.CODEC, options, _CPU, earlier)
+        self.port: Port = Port(table, _objects.CODEC, options, CPU, earlier)
         self.options, self.capacity, self.heterogeneous = options, table.capacity, self.port.heterogeneous
         self.layout = options.layout(self.heterogeneous)
         # The flags that mark slices are made after the rows have been gathered.

@@ -11,11 +11,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from rlrs.data.replay_buffers._backend import Layout
+from rlrs.data.replay_buffers._backend import Drawn, Layout
 from rlrs.data.replay_buffers._batches import Delivery
 from rlrs.data.replay_buffers._consumption import hand_over_groups_at_the_end
-from rlrs.data.replay_buffers._destinations import about_to_change, fill, host_twin
+from rlrs.data.replay_buffers._destinations import about_to_change, fill
 from rlrs.data.replay_buffers._engine import Claim, NothingToSampleError
+from rlrs.data.replay_buffers._indexing import leaves_in
 from rlrs.data.replay_buffers._limits import Gate
 from rlrs.data.replay_buffers._prefetch import Prefetcher
 from rlrs.data.replay_buffers._seeds import Seeds
@@ -58,15 +59,29 @@ class Drawer:
     ) -> Any:
         """A finished batch and its info, or None if ``epoch`` has ended."""
         backend, counts = self._backend, self._gate.cap is None
-        into = out
-        if out is not None:
-            tensors = about_to_change(out)
-            if backend.is_on_host and not all(each.is_cpu for each in tensors):
-                into = host_twin(out, tensors)
-        drawn = backend.draw(size, seed, self._sampler._beta, epoch, layout or backend.layout, into, counts)
-        if drawn and into is not out:
-            drawn = drawn[0], fill(out, into, drawn[1], backend.options.own_keys), drawn[2]
+        given = size, seed, self._sampler._beta, epoch, layout or backend.layout
+        if out is not None and not (all(each.is_cpu for each in about_to_change(out)) and backend.is_on_host):
+            drawn = self._draw_and_fill(given, out, counts)
+        else:
+            drawn = backend.draw(*given, out, counts)
         return drawn and self._delivery.of_drawn(drawn, out)
+
+    def _draw_and_fill(self, given: Any, out: Any, counts: bool) -> Drawn | None:
+        """Where ``out`` or the rows are on a device. If it is refused, an epoch gets its batch back."""
+        backend, size, tensors = self._backend, given[0], leaves_in(out)
+        device = self._delivery.storage.device
+        if not backend.is_on_host and {each.device for each in tensors} != {device}:
+            raise ValueError(f"out must be tensors on {device}, as the rows are. Pass an earlier batch.")
+        epoch = self._sampler._epoch if backend.options.epochs else None
+        undo = epoch and epoch.bookmark()
+        if (drawn := backend.draw(*given, None, counts)) is None:
+            return None
+        try:
+            return out, fill(out, drawn[0], drawn[1], {size, backend.options.units(size)}), drawn[2]
+        except ValueError:
+            if undo:
+                undo()
+            raise
 
     def _consume(self, size: int, layout: Layout | None, out: Any, whole: bool) -> Any:
         """Rows are used up last of all, so a ``collate_fn`` or a transform that raises costs none."""

@@ -22,7 +22,6 @@ from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 from rlrs.data.replay_buffers._sharing import copy_table
 
 Device = torch.device | str | int | None
-_CPU = torch.device("cpu")
 
 
 def load_state(file: Any, allow_pickle: bool) -> Any:
@@ -124,11 +123,11 @@ class Storage:
 
 def is_away(storage: Storage) -> bool:
     """Whether its batches arrive on a device."""
-    return storage.device is not None and storage.device != _CPU
+    return storage.device is not None and getattr(storage.device, "type", storage.device) != "cpu"
 
 
 def deliver(storage: Storage, rows: Any) -> Any:
-    return rows if storage.device is None or storage.device == _CPU else to_device(rows, storage.device)
+    return to_device(rows, storage.device) if storage.device is not None and is_away(storage) else rows
 
 
 class TableStorage(Storage):

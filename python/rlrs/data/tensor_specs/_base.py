@@ -46,15 +46,6 @@ def as_tensor(value: Any, dtype: torch.dtype | None, device: torch.device | None
     return torch.from_numpy(np.array(value, order="C")).to(dtype=dtype, device=device)
 
 
-def beside(value: Tensor, constant: Tensor) -> Tensor:
-    """``constant`` on the device of ``value``. The host waits only for a copy that it may read or change."""
-    if constant.device == value.device:
-        return constant
-    if constant.is_cpu:
-        return constant.clone().to(value.device, non_blocking=True)
-    return constant.to(value.device)
-
-
 def _unpack(shape: tuple[Any, ...]) -> tuple[int, ...]:
     return tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
 

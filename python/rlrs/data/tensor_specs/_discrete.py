@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from rlrs._arguments import require_defaults
-from rlrs.data.tensor_specs._base import Device, Shape, ShapeOp, TensorSpec, as_size, as_tensor, beside
+from rlrs._transfer import beside
+from rlrs.data.tensor_specs._base import Device, Shape, ShapeOp, TensorSpec, as_size, as_tensor
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _draw_allowed(mask: Tensor, size: torch.Size) -> Tensor:
 
 
 def _unmasked(index: Tensor, mask: Tensor) -> Tensor:
-    return (_one_hot(index, mask.shape[-1], torch.bool) & beside(index, mask)).any(-1)
+    return (_one_hot(index, mask.shape[-1], torch.bool) & beside(mask, index)).any(-1)
 
 
 def _require_last(owner: TensorSpec, shape: torch.Size, size: int) -> None:
@@ -129,7 +130,7 @@ class Categorical(_Choice):
     def project(self, val: Tensor) -> Tensor:
         index = _rounded(val).clamp(0, self.n - 1).long()
         if self.mask is not None:
-            mask = beside(val, self.mask)
+            mask = beside(self.mask, val)
             index = torch.where(_unmasked(index, mask), index, _draw_allowed(mask, index.shape))
         return self._unbroadcast(val, index.to(self.dtype))
 
@@ -214,7 +215,7 @@ class OneHot(_Choice):
         return _one_hot(_draw_allowed(self.mask, size).to(self.device), n, self.dtype)
 
     def project(self, val: Tensor) -> Tensor:
-        scores = val if self.mask is None else val.float().masked_fill(~beside(val, self.mask), -math.inf)
+        scores = val if self.mask is None else val.float().masked_fill(~beside(self.mask, val), -math.inf)
         return self._unbroadcast(val, _one_hot(_argmax(scores), self.n, self.dtype))
 
     def _allows(self, val: Tensor) -> bool:
@@ -278,7 +279,7 @@ class MultiCategorical(TensorSpec):
         return (draw % self.nvec).to(self.dtype)
 
     def project(self, val: Tensor) -> Tensor:
-        index = torch.minimum(_rounded(val).clamp(min=0), beside(val, self.nvec) - 1)
+        index = torch.minimum(_rounded(val).clamp(min=0), beside(self.nvec, val) - 1)
         return self._unbroadcast(val, index.to(self.dtype))
 
     def _allows(self, val: Tensor) -> bool:

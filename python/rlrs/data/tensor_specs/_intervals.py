@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rlrs._torch import has_dispatch_mode
+from rlrs._transfer import beside
 from rlrs.data.tensor_specs._base import (
     Device,
     S,
@@ -20,7 +21,6 @@ from rlrs.data.tensor_specs._base import (
     as_dtype,
     as_size,
     as_tensor,
-    beside,
 )
 
 
@@ -156,13 +156,13 @@ class Bounded(_Interval):
         return self.project(torch.where(has_low, above, torch.where(has_high, high - normal.abs(), normal)))
 
     def project(self, val: Tensor) -> Tensor:
-        low, high = beside(val, self.space.low), beside(val, self.space.high)
+        low, high = beside(self.space.low, val), beside(self.space.high, val)
         return self._unbroadcast(val, torch.clamp(val, low, high))
 
     def _allows(self, val: Tensor) -> Tensor | bool:
         if val.shape[val.ndim - self.ndim :] != self.shape:
             return False
-        return ((val >= beside(val, self.low)) & (val <= beside(val, self.high))).all()
+        return ((val >= beside(self.low, val)) & (val <= beside(self.high, val))).all()
 
     def _map_tensors(self, op: ShapeOp) -> None:
         low, high = (_as_bound(op(bound.expand(self.shape)), self.dtype) for bound in self.space)

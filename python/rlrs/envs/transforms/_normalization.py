@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rlrs._arguments import require_defaults
 from rlrs._torch import buffers_of, version
-from rlrs.data.tensor_specs._base import beside
+from rlrs._transfer import beside
 from rlrs.envs._frames import Key, to_array, widen
 from rlrs.envs._shared_memory import Block, Layout
 from rlrs.envs._specs import leaf_specs
@@ -307,13 +307,13 @@ class VecNorm(ValueTransform, arrays=True):
             terms = terms if mask is None else terms.masked_fill(~widen(mask, value.ndim), 0)
             added = terms.reshape(3, -1, *sums.shape[1:]).sum(1)
             if self._block is None:
-                sums = beside(value, torch.as_tensor(sums))
+                sums = beside(torch.as_tensor(sums), value)
                 sums = self._sums[key] = torch.where(added[0] > 0, sums * self.decay + added, sums)
             elif (brought := to_array(added)).flat[0]:
                 with self._locked():
                     sums[...] = sums * self.decay + brought
         with self._locked():
-            sums = beside(value, torch.as_tensor(sums))
+            sums = beside(torch.as_tensor(sums), value)
         mean, deviation = self._device_moments(sums)
         value = as_floats(value)
         return (value - mean.to(value.dtype)) / deviation.to(value.dtype)

@@ -11,8 +11,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from rlrs._transfer import beside
 from rlrs.data.tensor_specs import Bounded, Composite
-from rlrs.data.tensor_specs._base import beside
 from rlrs.envs._frames import Key, leaves, to_tensor
 from rlrs.envs._specs import leaf_specs
 from rlrs.envs.transforms._arrays import ValueTransform, spec_between
@@ -30,7 +30,7 @@ def affine(value: Any, loc: Tensor, scale: Tensor, standardize: bool) -> Any:
         return (value - shift) / factor if standardize else value * factor + shift
     # Numbers on the host mix with tensors anywhere.
     if isinstance(value, Tensor) and (loc.ndim or scale.ndim or not (loc.is_cpu and scale.is_cpu)):
-        loc, scale = beside(value, loc), beside(value, scale)
+        loc, scale = beside(loc, value), beside(scale, value)
     return (value - loc) / scale if standardize else value * scale + loc
 
 

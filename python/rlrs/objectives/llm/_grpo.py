@@ -38,7 +38,10 @@ def group_relative_advantage(reward: Tensor, group: Tensor | None = None) -> Ten
     else:
         # A group's first place in sorted order. Unlike ``unique``, this does not wait for a GPU.
         labels = (group if group.is_floating_point() else group.long()).flatten().contiguous()
-        index = torch.searchsorted(labels.sort().values, labels)
+        index = torch.searchsorted(labels.nan_to_num(math.inf, math.inf, -math.inf).sort().values, labels)
+        # NaN equals nothing, so each is a group by itself.
+        alone = labels.numel() - (labels != labels).cumsum(0)
+        index = torch.where(labels == labels, index, alone)
 
     def over_group(values: Tensor, reduce: str) -> Tensor:
         return values.scatter_reduce(0, index, values, reduce, include_self=False)[index]

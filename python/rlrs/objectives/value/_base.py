@@ -13,8 +13,8 @@ from tensordict.utils import NestedKey, expand_right, unravel_key
 from torch import Tensor
 
 from rlrs._arguments import require_defaults
+from rlrs._transfer import beside
 from rlrs.modules._base import ScheduledModule
-from rlrs.modules._devices import beside
 from rlrs.objectives.batches import lookup
 
 from ._checks import check_discount

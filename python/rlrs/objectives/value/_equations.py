@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlrs.modules._devices import beside
+from rlrs._transfer import beside
 
 
 class Operands(NamedTuple):

@@ -15,7 +15,7 @@ from rlrs._transfer import CPU, to_device, to_host
 from rlrs.data.replay_buffers._backend import Backend, Drawn, Feature, Layout, Links, Options, Outcome, Saved
 from rlrs.data.replay_buffers._clocks import clocks_of, streams_of
 from rlrs.data.replay_buffers._device import checkpoints
-from rlrs.data.replay_buffers._device.batches import Guide, copy_out, make_batch, slice_guide, step_guide
+from rlrs.data.replay_buffers._device.batches import Guide, make_batch, slice_guide, step_guide
 from rlrs.data.replay_buffers._device.casts import is_real, name_of
 from rlrs.data.replay_buffers._device.columns import Columns
 from rlrs.data.replay_buffers._device.form import Form, Values
@@ -225,6 +225,7 @@ class DeviceBackend(EngineBackend):
     def draw(
         self, size: int, seed: int, beta: float, epoch: Any, layout: Layout | None, out: Any, count: bool
     ) -> Drawn | None:
+        assert out is None  # Only a backend on the host is given one.
         options = self.options
         with self._shelf.held():
             self._shelf.follow()
@@ -235,16 +236,13 @@ class DeviceBackend(EngineBackend):
             assert body is not None
             try:
                 batch = make_batch(body, options, info["index"], guide)
-                if out is not None:
-                    rows = options.units(size) if info["index"].ndim > 1 else size
-                    copy_out(batch, out, rows, self._device)
             except Exception:
                 if options.epochs and bookmark:
                     self.table.rewind(options.epochs.number, bookmark)
                 raise
         if count:
             self.count_sampled(info["index"].numel())
-        return batch if out is None else out, info, lengths
+        return batch, info, lengths
 
     def update_priority(self, index: Any, priority: Any, generation: Any) -> None:
         self._shelf.require_home()

@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 
 from rlrs.data.replay_buffers._backend import Options, Slicing
-from rlrs.data.replay_buffers._destinations import require_apart
 from rlrs.data.replay_buffers._device.casts import is_real, name_of
 from rlrs.data.replay_buffers._device.form import Values
 from rlrs.data.replay_buffers._device.shelf import Body
-from rlrs.data.replay_buffers._device.trees import Path, insert, part_of, shown
-from rlrs.data.replay_buffers._indexing import leaves_in
+from rlrs.data.replay_buffers._device.trees import Path, insert, shown
 
 #: What a batch is made from beside its slots, by name. It goes to the device with them.
 Guide = dict[str, Tensor]
@@ -134,23 +132,3 @@ def make_batch(body: Body, options: Options, index: Tensor, guide: Guide) -> Any
                 f"n_step and across_episodes add {shown(path)}, so rows must be TensorDicts or dicts."
             )
     return batch
-
-
-def copy_out(batch: Any, out: Any, rows: int, device: torch.device) -> None:
-    """Fills ``out``, which is made for a batch of so many ``rows``, or its start; or changes none of it."""
-    tensors = leaves_in(out)
-    if not tensors or any(each.device != device for each in tensors):
-        raise ValueError(f"out must be tensors on {device}, as the rows are. Pass an earlier batch.")
-    require_apart(tensors)
-    sources, targets = part_of(batch, 0).leaves, part_of(out, 0).leaves
-    memory = {each.data_ptr() for each in tensors}
-    for path, source in sources.items():
-        if (target := targets.get(path)) is None or target.data_ptr() not in memory:
-            raise ValueError(f"out lacks {shown(path)}. Pass an earlier batch of this buffer.")
-        if (target.dtype, list(target.shape)) != (source.dtype, shape := [rows, *source.shape[1:]]):
-            raise ValueError(
-                f"out has {shown(path)} as {name_of(target.dtype)} of shape {list(target.shape)}, but the "
-                f"batch needs {name_of(source.dtype)} of shape {shape}."
-            )
-    for path, source in sources.items():
-        targets[path][: len(source)].copy_(source)

@@ -185,6 +185,21 @@ def test_a_changed_byte_is_reported_or_harmless(kind, tmp_path):
     assert outcomes == {"reported", "harmless"}
 
 
+@pytest.mark.parametrize("capacity", [12, 24, 300])
+def test_a_mass_beyond_the_last_row_is_reported(capacity, tmp_path):
+    storage = LazyMemmapStorage(capacity, scratch_dir=tmp_path)
+    rb = TensorDictPrioritizedReplayBuffer(alpha=1.0, beta=1.0, storage=storage)
+    rb.extend(numbered(0, 1), priority=77.0)
+    assert json.loads(storage._table.verify())["faults"] == []
+    # The tree's top block comes last. It starts a line of sixteen sums with the row's mass, as its maxima do.
+    lines = np.fromfile(tmp_path / "table.rlrs", np.float32).reshape(-1, 16)
+    top = np.flatnonzero(lines[:, 0] == 77)[-1 if capacity <= 16 else -2]
+    patch(tmp_path, 64 * top + 60, np.float32(1e20).tobytes())
+    assert json.loads(storage._table.verify())["faults"] == [
+        "the priority tree does not match the rows' priorities"
+    ]
+
+
 @pytest.fixture(params=["dumps", "state_dict"])
 def transfer(request, tmp_path):
     def through_directory(source, target):

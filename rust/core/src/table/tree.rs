@@ -243,7 +243,12 @@ impl<'a> Tree<'a> {
             self.totals(Plain, level - 1, node).0
                 == [0, 1, 2].map(|part| self.node(level, node, part).load(Relaxed))
         };
+        // The root is not stored, so no parent would show a value in the rest of the top block.
+        let top = self.levels.len() - 1;
+        let parts = if top == 0 { 1 } else { 3 };
+        let is_blank = |node| (0..parts).all(|part| self.node(top, node, part).load(Relaxed) == 0);
         (0..slots).all(close)
+            && (slots.div_ceil(1 << (4 * top))..16).all(is_blank)
             && (1..self.levels.len())
                 .all(|level| (0..slots.div_ceil(1 << (4 * level))).all(|node| exact(level, node)))
     }

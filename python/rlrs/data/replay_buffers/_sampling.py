@@ -26,6 +26,8 @@ from rlrs.data.replay_buffers.samplers._base import EngineSampler
 MOST_PREFETCHED = 1024
 # How many batches in a row may lose their rows to writers before a sample gives up.
 _MOST_LOST = 1000
+# A draw's size, seed, beta, epoch and layout.
+_Request = tuple[int, int, float, Any, Layout | None]
 
 
 class Drawer:
@@ -66,7 +68,7 @@ class Drawer:
             drawn = backend.draw(*given, out, counts)
         return drawn and self._delivery.of_drawn(drawn, out)
 
-    def _draw_and_fill(self, given: Any, out: Any, counts: bool) -> Drawn | None:
+    def _draw_and_fill(self, given: _Request, out: Any, counts: bool) -> Drawn | None:
         """Where ``out`` or the rows are on a device. If it is refused, an epoch gets its batch back."""
         backend, size, tensors = self._backend, given[0], leaves_in(out)
         device = self._delivery.storage.device

@@ -1,4 +1,5 @@
 import gc
+import signal
 
 import pytest
 
@@ -12,3 +13,8 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -211,7 +211,7 @@ ASSERT, ALL_TRUE, ITEM = (
 )
 foreach_add_, fused_adam_, fused_adamw_ = map(_member, ("_foreach_add_", "_fused_adam_", "_fused_adamw_"))
 #: Stops a device's allocator from serving a graph, by their numbers. A torch without CUDA lacks it.
-leave_graph_pool: Any = getattr(torch._C, "_cuda_endAllocateToPool", None)
+leave_graph_pool: Any = getattr(_member("_C"), "_cuda_endAllocateToPool", None)
 #: The same for all handles of one generator; an operator's schema.
 generator_key, schema_of = attrgetter("_cdata"), attrgetter("_schema")
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")

@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import signal
 
 import pytest
@@ -16,5 +17,7 @@ def pytest_collection():
 
 
 def pytest_configure():
-    """A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt."""
+    # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # If a test starts the one fork server before rlrs does, every later worker would import torch again.
+    multiprocessing.set_forkserver_preload(["rlrs.collectors"])

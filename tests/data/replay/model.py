@@ -86,6 +86,11 @@ class Model:
         leaving = self.rows()[: max(0, len(self.slots) + count - CAPACITY)]
         return not any(later.uses for row in leaving for later in self.future(row)[:frames])
 
+    def is_jammed(self, count):
+        """Whether unfinished groups alone leave no room. Those of a checkpoint would then be dropped."""
+        keys = [row["group"] for row in self.unread()] if self.combination.sampler == "queue-groups" else []
+        return sum(keys.count(key) < GROUP for key in keys) + count > CAPACITY
+
     def write(self, rows, slots):
         """Checks where the buffer put these rows."""
         if self.combination.ranking:

@@ -86,7 +86,7 @@ class Subject:
             self.streams, self.groups = streams, groups
             for row in (row for row in rows if row.before):
                 row.before.after = row
-        elif not (combination.n_step or combination.frame_stack):
+        elif not (combination.n_step or combination.frame_stack or self.model.is_jammed(len(rows))):
             # A writer that waits makes such a queue give up incomplete rows, which the kill campaign covers.
             with pytest.raises(TimeoutError):
                 self.handles[handle].extend(batch, timeout=0, **options)

@@ -22,7 +22,7 @@ MOST_JOINED = 1 << 28
 Pair = tuple[Tensor, Tensor]
 
 
-def _is_batch(value: Any) -> bool:
+def is_batch(value: Any) -> bool:
     return isinstance(value, TensorDictBase) or is_tensorclass(value)
 
 
@@ -40,7 +40,7 @@ def mapped(change: Callable[[Tensor], Tensor], value: Any, device: torch.device)
         return {key: mapped(change, each, device) for key, each in value.items()}
     if kind is list or kind is tuple:
         return kind([mapped(change, each, device) for each in value])
-    if _is_batch(value):
+    if is_batch(value):
         return value.apply(change, device=device, filter_empty=False)
     if isinstance(value, (dict, tuple)) and kind is not torch.Size:
         is_part = lambda each: each is not value  # noqa: E731

@@ -11,6 +11,7 @@ import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDictBase, is_tensorclass
 
 from rlrs._torch import tree_leaves, tree_map
+from rlrs._transfer import is_batch
 
 Key: TypeAlias = "str | tuple[Any, ...]"
 KeyPath: TypeAlias = tuple[str, ...]
@@ -45,10 +46,6 @@ def as_numbers(values: Any) -> Any:
     return torch.as_tensor(values, dtype=torch.float64 if any(isinstance(v, float) for v in values) else None)
 
 
-def is_batch(value: Any) -> bool:
-    return isinstance(value, TensorDictBase) or is_tensorclass(value)
-
-
 def map_tensors(function: Any, value: Any) -> Any:
     """Applies ``function`` to each tensor and TensorDict in ``value``."""
     if is_batch(value):
@@ -57,12 +54,12 @@ def map_tensors(function: Any, value: Any) -> Any:
     return tree_map(convert, value, is_leaf=is_batch)
 
 
-def leaves_in(value: Any, but: tuple[str, ...] = ()) -> list[torch.Tensor]:
-    """The tensors of a batch of any structure, ``but`` those under these top-level keys."""
+def leaves_in(value: Any) -> list[torch.Tensor]:
+    """The tensors of a batch of any structure."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, dict) or is_batch(value):
-        parts: Any = (each for key, each in value.items() if key not in but)
+        parts: Any = value.values()
     else:
         parts = value if isinstance(value, (list, tuple)) else ()
     return [leaf for each in parts for leaf in leaves_in(each)]

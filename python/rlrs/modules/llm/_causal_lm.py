@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rlrs._arguments import require_defaults
+from rlrs._transfer import CPU
 from rlrs.modules.llm._rows import MOST_ROWS, Padded, is_chat, span
 from rlrs.modules.llm._scores import Exchange, Scores, entropy_of, log_policy_of, log_prob_of
 from rlrs.modules.llm._stopping import ChosenTokens, record_stops
 
 # Sequences are scored a few rows at a time, so that about this many logits exist at once.
 _LOGITS_AT_ONCE = 2**25
-_HOST = torch.device("cpu")
 # Arguments of ``generate`` that are not fields of a generation config.
 _GENERATE_ONLY = {
     "assistant_model",
@@ -168,7 +168,7 @@ class CausalLM(TensorDictModuleBase):
 
     def _decode(self, tokens: Padded, *, special_tokens: bool) -> list[str]:
         options = {"skip_special_tokens": not special_tokens, "clean_up_tokenization_spaces": False}
-        return [self.tokenizer.decode(row.tolist(), **options) for row in tokens.to(_HOST).rows()]
+        return [self.tokenizer.decode(row.tolist(), **options) for row in tokens.to(CPU).rows()]
 
     def _checked(self, tokens: Padded, side: Any) -> Padded:
         if tokens.values.is_floating_point() or tokens.values.dtype == torch.bool:

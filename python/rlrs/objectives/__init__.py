@@ -1,12 +1,13 @@
 """Losses, target updaters and value estimators."""
 
-from rlrs.objectives import utils
+from rlrs.objectives import multiagent, utils
 from rlrs.objectives.a2c import A2CLoss
 from rlrs.objectives.common import LossModule
 from rlrs.objectives.cql import CQLLoss
 from rlrs.objectives.ddpg import DDPGLoss
 from rlrs.objectives.dqn import DQNLoss
 from rlrs.objectives.iql import IQLLoss
+from rlrs.objectives.multiagent import *  # noqa: F403
 from rlrs.objectives.ppo import ClipPPOLoss, PPOLoss
 from rlrs.objectives.redq import REDQLoss
 from rlrs.objectives.reinforce import ReinforceLoss
@@ -27,5 +28,6 @@ __all__ = [
     "ReinforceLoss",
     "SACLoss",
     "TD3Loss",
+    *multiagent.__all__,
     *utils.__all__,
 ]

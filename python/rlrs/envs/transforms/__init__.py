@@ -2,6 +2,7 @@
 
 from rlrs.envs._transform import Compose, ObservationTransform, Transform
 from rlrs.envs.common import TransformedEnv
+from rlrs.envs.transforms import _recurrent
 from rlrs.envs.transforms._episodes import (
     EndOfLifeTransform,
     InitTracker,
@@ -12,6 +13,7 @@ from rlrs.envs.transforms._episodes import (
 from rlrs.envs.transforms._images import CatFrames, GrayScale, Resize, ToTensorImage
 from rlrs.envs.transforms._keys import CatTensors, ExcludeTransform, RenameTransform
 from rlrs.envs.transforms._normalization import ObservationNorm, VecNorm
+from rlrs.envs.transforms._recurrent import *  # noqa: F403
 from rlrs.envs.transforms._values import (
     ClipTransform,
     DoubleToFloat,
@@ -47,3 +49,4 @@ __all__ = [
     "UnsqueezeTransform",
     "VecNorm",
 ]
+__all__ += _recurrent.__all__

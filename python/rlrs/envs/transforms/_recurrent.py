@@ -1,0 +1,3 @@
+"""Transforms for recurrent policies."""
+
+__all__: list[str] = []

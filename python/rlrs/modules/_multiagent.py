@@ -1,0 +1,3 @@
+"""Networks for a group of agents."""
+
+__all__: list[str] = []

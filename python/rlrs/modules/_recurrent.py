@@ -1,0 +1,3 @@
+"""Recurrent networks, stepped by a collector or run over whole sequences."""
+
+__all__: list[str] = []

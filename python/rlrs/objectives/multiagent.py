@@ -1,0 +1,3 @@
+"""Losses for a group of agents."""
+
+__all__: list[str] = []

@@ -16,7 +16,8 @@ from tensordict import TensorDictBase
 
 from rlrs._arguments import positive, require_defaults
 from rlrs._transfer import CPU
-from rlrs.data.tensor_specs import Bounded, Composite, MultiOneHot, OneHot
+from rlrs.data.tensor_specs import MultiOneHot, OneHot
+from rlrs.data.tensor_specs._base import stack as stack_specs
 from rlrs.envs._casts import cast, shaped
 from rlrs.envs._frames import Frame, Key, is_host, moved, stack
 from rlrs.envs._masks import Path, stack_masks
@@ -32,23 +33,6 @@ __all__ = ["ParallelEnv", "SerialEnv"]
 
 # A method's arguments, for each of the members that it is called on.
 _Calls = dict[int, tuple[Any, ...]]
-
-
-def _stack_specs(specs: list[Any], key: tuple[str, ...] = ()) -> Any:
-    first = specs[0]
-    if all(spec == first for spec in specs):
-        return None if first is None else first.expand(len(specs), *first.shape)
-    alike = all(type(spec) is type(first) and spec.shape == first.shape for spec in specs)
-    if alike and isinstance(first, Composite) and all(set(spec) == set(first) for spec in specs):
-        parts = {name: _stack_specs([spec[name] for spec in specs], (*key, name)) for name in first}
-        return Composite(parts, shape=(len(specs), *first.shape), device=first.device)
-    if alike and isinstance(first, Bounded) and all(spec.dtype == first.dtype for spec in specs):
-        low, high = (torch.stack(bounds) for bounds in zip(*[spec.space for spec in specs], strict=True))
-        return Bounded(low, high, device=first.device, dtype=first.dtype)
-    other = next(spec for spec in specs if spec != first)
-    raise ValueError(
-        f"The environments of a batch need the same specs, but at {key} they have {first} and {other}."
-    )
 
 
 def _attribute(name: str, sent: bool, env: Any) -> tuple[str, Any]:
@@ -173,8 +157,8 @@ class _BatchedEnv(ArrayEnv, EnvBase, arrays=True):
                 f"The environments are on {sorted(map(str, devices))}. Pass device=, for where the batch is."
             )
         common = device if len(devices) > 1 else None
-        self.input_spec = _stack_specs([each.input_spec.to(common) for each in described])
-        self.output_spec = _stack_specs([each.output_spec.to(common) for each in described])
+        self.input_spec = stack_specs([each.input_spec.to(common) for each in described])
+        self.output_spec = stack_specs([each.output_spec.to(common) for each in described])
         self._allow_done_after_reset = any(each.allows_done_after_reset for each in described)
         has_layout = all(each.has_layout for each in described)
         if use_buffers and not has_layout:

@@ -14,6 +14,7 @@ from torch import Tensor
 S = TypeVar("S", bound="TensorSpec")
 Shape = int | Sequence[int]
 Device = torch.device | str | int
+DEVICE_TYPING = Device
 ShapeOp = Callable[[Tensor], Tensor]
 
 
@@ -152,6 +153,20 @@ class TensorSpec(ABC):
         if not self.is_in(value):
             raise AssertionError(f"The value {value!r} is not in {self!r}.")
 
+    def type_check(self, value: Any, key: Any = None) -> None:
+        """Raise ``TypeError`` unless ``value`` has this dtype."""
+        if value.dtype != self.dtype:
+            what = "The value" if key is None else repr(key)
+            raise TypeError(f"{what} has dtype {value.dtype}, but its spec says {self.dtype}.")
+
+    def cardinality(self) -> Any:
+        """The number of values."""
+        raise NotImplementedError(f"The values of a {type(self).__name__} spec cannot be counted.")
+
+    def enumerate(self, use_mask: bool = False) -> Any:
+        """Every value, along a new first dimension; with ``use_mask``, those that the mask allows."""
+        raise NotImplementedError(f"The values of a {type(self).__name__} spec cannot be listed.")
+
     def encode(self, val: Any, *, ignore_device: bool = False) -> Any:
         """Turn what a simulator returns into a tensor of this shape and dtype. A tensor passes as it is."""
         if isinstance(val, Tensor):
@@ -194,6 +209,10 @@ class TensorSpec(ABC):
 
     def cuda(self: S, device: int | None = None) -> S:
         return self.to("cuda" if device is None else f"cuda:{device}")
+
+    def clear_device_(self: S) -> S:
+        """Only a ``Composite`` can be without a device, so this changes nothing."""
+        return self
 
     @property
     def ndim(self) -> int:
@@ -264,6 +283,14 @@ class TensorSpec(ABC):
         # The trailing slices keep an ellipsis from reaching past the spec's own dimensions.
         return self._transformed(lambda tensor: tensor[index + (slice(None),) * (tensor.ndim - ndim)])
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return stack(*args, **(kwargs or {})) if func is torch.stack else NotImplemented
+
+    def _stack_unequal(self, specs: Sequence[Any], dim: int, key: tuple[str, ...]) -> Any:
+        """The stack of ``specs``, which have this class and shape; or None if one spec cannot say it."""
+        return None
+
     def _describe(self) -> tuple[Any, ...]:
         return type(self), self.shape, self.dtype, self.device, self.domain, self.space
 
@@ -275,3 +302,22 @@ class TensorSpec(ABC):
     def __repr__(self) -> str:
         names = ("shape", "space", "device", "dtype", "domain")
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name, None)}' for name in names)})"
+
+
+def stack(tensors: Sequence[Any], dim: int = 0, *, key: tuple[str, ...] = ()) -> Any:
+    """``torch.stack`` of specs that are equal, or differ only in their bounds. ``key`` is their place."""
+    first = tensors[0]
+    others = [spec for spec in tensors if spec != first]
+    if first is None and not others:
+        return None
+    if all(isinstance(spec, TensorSpec) and spec.shape == first.shape for spec in tensors):
+        dim = first._dim(dim, extra=1)
+        if not others:
+            return first.unsqueeze(dim).expand(*first.shape[:dim], len(tensors), *first.shape[dim:])
+        alike = all(type(spec) is type(first) for spec in others)
+        if alike and (stacked := first._stack_unequal(tensors, dim, key)) is not None:
+            return stacked
+    raise ValueError(
+        f"A stack or a batch needs the same specs, apart from their bounds, but got {first} and {others[0]}"
+        f"{f' at {key}' if key else ''}."
+    )

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 
 from rlrs._arguments import require_defaults
-from rlrs.data.tensor_specs._base import Device, Shape, ShapeOp, TensorSpec, as_device, as_size
+from rlrs.data.tensor_specs._base import Device, Shape, ShapeOp, TensorSpec, as_device, as_size, stack
 
 _NO_DEFAULT: Any = object()
 
@@ -52,6 +53,7 @@ class Composite(TensorSpec):
 
     space = None
     domain = "composite"
+    is_locked = False
 
     def __init__(
         self,
@@ -88,6 +90,7 @@ class Composite(TensorSpec):
 
     @shape.setter
     def shape(self, shape: Shape) -> None:
+        self._check_unlocked()
         size = as_size(shape)
         self._specs = {name: self._fitted(name, spec, size) for name, spec in self._specs.items()}
         self._shape = size
@@ -117,6 +120,7 @@ class Composite(TensorSpec):
 
     def set(self, name: NestedKey, spec: Any) -> Composite:
         """Set an entry, making the Composites on the way to it."""
+        self._check_unlocked()
         first, *rest = _path(name)
         if rest:
             child = self._specs.get(first)
@@ -169,7 +173,31 @@ class Composite(TensorSpec):
     def __delitem__(self, key: NestedKey) -> None:
         self.get(key)
         *parents, name = _path(key)
-        del (self.get(tuple(parents)) if parents else self)._specs[name]
+        owner = self.get(tuple(parents)) if parents else self
+        owner._check_unlocked()
+        del owner._specs[name]
+
+    def _check_unlocked(self) -> None:
+        if self.is_locked:
+            raise RuntimeError("This Composite is locked. Call unlock_(), or change a clone().")
+
+    def _set_locked(self, locked: bool, recurse: bool | None) -> Composite:
+        for spec in [self] if recurse is False else [self, *self.values(True)]:
+            if isinstance(spec, Composite):
+                spec.is_locked = locked
+        return self
+
+    def lock_(self, recurse: bool | None = None) -> Composite:
+        """Refuse to set or remove entries; unless ``recurse`` is False, in nested Composites too."""
+        return self._set_locked(True, recurse)
+
+    def unlock_(self, recurse: bool | None = None) -> Composite:
+        """Undo ``lock_``."""
+        return self._set_locked(False, recurse)
+
+    @property
+    def locked(self) -> bool:
+        return self.is_locked
 
     def __contains__(self, item: Any) -> bool:
         """Whether a key has an entry, or a TensorDict is in the spec."""
@@ -237,6 +265,14 @@ class Composite(TensorSpec):
             out.pop(key, None)
         return out
 
+    def separates(self, *keys: NestedKey, default: Any = None) -> Composite | None:
+        """Move these entries into a new Composite; None if there are none. ``default`` stands for one."""
+        out = self.empty()
+        for key in keys:
+            if (spec := self.pop(key, default)) is not None:
+                out.set(key, spec)
+        return out or None
+
     def _present(self) -> list[tuple[str, Any]]:
         return [(name, spec) for name, spec in self._specs.items() if spec is not None]
 
@@ -253,6 +289,40 @@ class Composite(TensorSpec):
 
     def one(self, shape: Shape | None = None) -> TensorDict:
         return self._build("one", shape)
+
+    def rand_update(self, val: TensorDictBase) -> TensorDictBase:
+        """Put random values in ``val``, and return it."""
+        return val.update(self.rand(val.shape[: val.ndim - self.ndim]))
+
+    def zeros_update(self, val: TensorDictBase) -> TensorDictBase:
+        """Put zeros in ``val``, and return it."""
+        return val.update(self.zero(val.shape[: val.ndim - self.ndim]))
+
+    def ones_update(self, val: TensorDictBase) -> TensorDictBase:
+        """Put ones in ``val``, and return it."""
+        return val.update(self.one(val.shape[: val.ndim - self.ndim]))
+
+    def cardinality(self) -> Any:
+        counts = [spec.cardinality() for _, spec in self._present()]
+        return math.prod(counts) if counts else 0
+
+    def enumerate(self, use_mask: bool = False) -> TensorDict:
+        values = {name: spec.enumerate(use_mask) for name, spec in self._present()}
+        if not values:
+            return self.zero((0,))
+        ranges = [torch.arange(len(each), device=each.device) for each in values.values()]
+        picks = torch.cartesian_prod(*ranges).reshape(-1, len(ranges))
+        chosen = {name: each[at] for (name, each), at in zip(values.items(), picks.T, strict=True)}
+        return TensorDict(chosen, (len(picks), *self.shape), device=self.device)
+
+    def type_check(self, value: Any, selected_keys: Any = None) -> None:  # type: ignore[override]
+        """Raise ``TypeError`` unless the entries of ``value``, or ``selected_keys``, have these dtypes."""
+        if isinstance(selected_keys, str):
+            value = {selected_keys: value} if isinstance(value, torch.Tensor) else value
+            selected_keys = [selected_keys]
+        for name, spec in self._present():
+            if selected_keys is None or name in selected_keys:
+                spec.type_check(value[name], None if isinstance(spec, Composite) else name)
 
     def is_in(self, val: Any) -> bool:
         """Whether every entry of the spec is in ``val``, and allowed. ``val`` may have other keys too."""
@@ -301,6 +371,12 @@ class Composite(TensorSpec):
 
     def _transformed(self, op: ShapeOp) -> Composite:
         return self._mapped(lambda spec: spec._transformed(op), self._shape_after(op), self.device)
+
+    def _stack_unequal(self, specs: Sequence[Any], dim: int, key: tuple[str, ...]) -> Any:
+        if any(set(spec) != set(self) for spec in specs):
+            return None
+        parts = {name: stack([spec[name] for spec in specs], dim, key=(*key, name)) for name in self}
+        return Composite(parts, shape=(*self.shape[:dim], len(specs), *self.shape[dim:]), device=self.device)
 
     def _describe(self) -> tuple[Any, ...]:
         return Composite, self.shape, self.device, self._specs

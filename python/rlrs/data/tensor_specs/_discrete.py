@@ -2,101 +2,34 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlrs._arguments import require_defaults
 from rlrs._transfer import beside
-from rlrs.data.tensor_specs._base import Device, Shape, ShapeOp, TensorSpec, as_size, as_tensor
+from rlrs.data.tensor_specs._base import Device, Shape, ShapeOp, as_size, as_tensor
+from rlrs.data.tensor_specs._choices import (
+    CategoricalBox,
+    Indices,
+    Vectors,
+    allowed_index,
+    argmax,
+    as_mask,  # noqa: F401
+    draw_allowed,
+    one_hot,
+    require_choices,
+    require_last,
+    rounded,
+    unmasked,
+)
 
 
-@dataclass(frozen=True)
-class CategoricalBox:
-    """The choices ``0, ..., n - 1``."""
-
-    n: int
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "n", int(self.n))
-        if self.n < 1:
-            raise ValueError(f"A discrete spec needs at least one choice, but got n={self.n}.")
-
-
-def _one_hot(index: Tensor, n: int, dtype: torch.dtype) -> Tensor:
-    return (index.unsqueeze(-1) == torch.arange(n, device=index.device)).to(dtype)
-
-
-def _argmax(vector: Tensor) -> Tensor:
-    return (vector.view(torch.uint8) if vector.dtype == torch.bool else vector).argmax(-1)
-
-
-def _rounded(val: Tensor) -> Tensor:
-    return val.nan_to_num().round() if val.is_floating_point() else val
-
-
-def as_mask(mask: Tensor) -> Tensor:
-    """A mask of integers, as Gymnasium's are, as bool. Floats may be meant to be added, so they stay."""
-    return mask if mask.is_floating_point() else mask.bool()
-
-
-def _draw_allowed(mask: Tensor, size: torch.Size) -> Tensor:
-    """For each element of ``size``, the index of one true entry of ``mask``, drawn uniformly."""
-    n = mask.shape[-1]
-    return torch.multinomial(mask.expand(*size, n).reshape(-1, n).float(), 1).reshape(size)
-
-
-def _unmasked(index: Tensor, mask: Tensor) -> Tensor:
-    return (_one_hot(index, mask.shape[-1], torch.bool) & beside(mask, index)).any(-1)
-
-
-def _require_last(owner: TensorSpec, shape: torch.Size, size: int) -> None:
-    if not shape or shape[-1] != size:
-        raise ValueError(f"The shape of this {type(owner).__name__} must end with {size}, not {list(shape)}.")
-
-
-def _require_choices(index: Tensor, n: Tensor | int) -> None:
-    if not bool(((index >= 0) & (index < n)).all()):
-        raise ValueError(f"Cannot encode {index.tolist()}: a choice must be at least 0 and less than {n}.")
-
-
-class _Choice(TensorSpec):
-    """One of ``n`` choices, of which a mask may forbid some."""
-
-    mask: Tensor | None = None
-
-    @property
-    def n(self) -> int:
-        return self.space.n
-
-    def _mask_shape(self) -> tuple[int, ...]:
-        return (*self.shape, self.n)
-
-    def update_mask(self, mask: Tensor | None) -> None:
-        """Allow only the choices at which ``mask``, bool ``[..., n]``, is true. None allows all."""
-        if mask is not None:
-            mask = as_mask(mask)
-            if mask.dtype != torch.bool or mask.shape[-1:] != (self.n,):
-                raise ValueError(
-                    f"A mask must be bool or integers, and end with {self.n}, but got {mask.dtype} "
-                    f"{list(mask.shape)}."
-                )
-            mask = (mask.to(self.device) if mask.is_cpu else mask).expand(self._mask_shape())
-        self.mask = mask
-
-    def _map_tensors(self, op: ShapeOp) -> None:
-        if self.mask is not None:
-            self.mask = op(self.mask)
-
-    def _describe(self) -> tuple[Any, ...]:
-        return *super()._describe(), None if self.mask is None else self.mask.tolist()
-
-
-class Categorical(_Choice):
+class Categorical(Indices):
     """Indices from 0 to ``n - 1``.
 
     Args:
@@ -121,22 +54,27 @@ class Categorical(_Choice):
         super().__init__(shape, CategoricalBox(n), device, dtype, "discrete")
         self.update_mask(mask)
 
+    def _mask_shape(self) -> tuple[int, ...]:
+        return (*self.shape, self.n)
+
+    def enumerate(self, use_mask: bool = False) -> Tensor:
+        return self._in_every_row(self._combinations(use_mask)[:, 0])
+
     def rand(self, shape: Shape | None = None) -> Tensor:
         size = as_size(shape) + self.shape
         if self.mask is None:
             return torch.randint(0, self.space.n, size, dtype=self.dtype, device=self.device)
-        return _draw_allowed(self.mask, size).to(self.device, self.dtype)
+        return draw_allowed(self.mask, size).to(self.device, self.dtype)
 
     def project(self, val: Tensor) -> Tensor:
-        index = _rounded(val).clamp(0, self.n - 1).long()
+        index = rounded(val).clamp(0, self.n - 1).long()
         if self.mask is not None:
-            mask = beside(self.mask, val)
-            index = torch.where(_unmasked(index, mask), index, _draw_allowed(mask, index.shape))
+            index = allowed_index(index, self.mask)
         return self._unbroadcast(val, index.to(self.dtype))
 
     def _allows(self, val: Tensor) -> Tensor:
         index = val.long()
-        allowed = (index >= 0) & (index < self.n) if self.mask is None else _unmasked(index, self.mask)
+        allowed = (index >= 0) & (index < self.n) if self.mask is None else unmasked(index, self.mask)
         return (allowed & (index == val)).all()
 
     def to_one_hot(self, val: Tensor, safe: bool | None = None) -> Tensor:
@@ -170,10 +108,10 @@ class Binary(Categorical):
             raise TypeError("Binary needs n or shape.")
         super().__init__(2, n if shape is None else shape, device, dtype)
         if n:
-            _require_last(self, self.shape, n)
+            require_last(self, self.shape, n)
 
 
-class OneHot(_Choice):
+class OneHot(Vectors):
     """Vectors of length ``n`` with a single one. ``encode`` takes an index, and ``to_numpy`` gives one.
 
     Args:
@@ -202,29 +140,19 @@ class OneHot(_Choice):
         self._check_shape(self.shape)
         self.update_mask(mask)
 
-    def _check_shape(self, shape: torch.Size) -> None:
-        _require_last(self, shape, self.n)
-
-    def _mask_shape(self) -> tuple[int, ...]:
-        return self.shape
-
     def rand(self, shape: Shape | None = None) -> Tensor:
         size, n = as_size(shape) + self.shape[:-1], self.space.n
         if self.mask is None:
-            return _one_hot(torch.randint(n, size, device=self.device), n, self.dtype)
-        return _one_hot(_draw_allowed(self.mask, size).to(self.device), n, self.dtype)
+            return one_hot(torch.randint(n, size, device=self.device), n, self.dtype)
+        return one_hot(draw_allowed(self.mask, size).to(self.device), n, self.dtype)
 
     def project(self, val: Tensor) -> Tensor:
-        scores = val if self.mask is None else val.float().masked_fill(~beside(self.mask, val), -math.inf)
-        return self._unbroadcast(val, _one_hot(_argmax(scores), self.n, self.dtype))
-
-    def _allows(self, val: Tensor) -> bool:
-        return val.shape[-1] == self.n and torch.equal(val, self.project(val))
+        return self._unbroadcast(val, one_hot(argmax(self._scores(val)), self.n, self.dtype))
 
     def encode(self, val: Any, *, ignore_device: bool = False) -> Tensor:
         index = as_tensor(val, torch.int64, None if ignore_device else self.device)
-        _require_choices(index, self.n)
-        return _one_hot(index, self.n, self.dtype)
+        require_choices(index, self.n)
+        return one_hot(index, self.n, self.dtype)
 
     def to_numpy(self, val: Tensor, safe: bool | None = None) -> Any:
         return self.to_categorical(val, safe).cpu().numpy()
@@ -233,13 +161,13 @@ class OneHot(_Choice):
         """``val`` as indices."""
         if safe:
             self.assert_is_in(val)
-        return _argmax(val)
+        return argmax(val)
 
     def to_categorical_spec(self) -> Categorical:
         return Categorical(self.n, self.shape[:-1], self.device, mask=self.mask)
 
 
-class MultiCategorical(TensorSpec):
+class MultiCategorical(Indices):
     """Several indices, each with its own number of choices: Gymnasium's ``MultiDiscrete``.
 
     Args:
@@ -247,7 +175,7 @@ class MultiCategorical(TensorSpec):
         shape: It ends with the shape of ``nvec``, which is the default.
         device: Where values are made.
         dtype: The type of an index.
-        mask: Not implemented.
+        mask: Bool ``[*shape[:-1], sum(nvec)]``, the options end to end; false forbids one.
         remove_singleton: Not implemented: a value always has the spec's shape.
     """
 
@@ -260,33 +188,73 @@ class MultiCategorical(TensorSpec):
         mask: Tensor | None = None,
         remove_singleton: bool = True,
     ) -> None:
-        require_defaults("MultiCategorical", mask=(mask, None), remove_singleton=(remove_singleton, True))
+        require_defaults("MultiCategorical", remove_singleton=(remove_singleton, True))
         counts = torch.atleast_1d(as_tensor(nvec, torch.int64, None))
         super().__init__(counts.shape if shape is None else shape, None, device, dtype, "discrete")
-        _require_last(self, self.shape, counts.shape[-1])
+        require_last(self, self.shape, counts.shape[-1])
         self.nvec = counts.expand(self.shape).to(self.device)
         self._map_tensors(torch.clone)
+        self.update_mask(mask)
+
+    @property
+    def n(self) -> Tensor:
+        return self.nvec
+
+    def _counts(self) -> list[int]:
+        rows = np.array(self.space).reshape(-1, self.shape[-1] if self.ndim else 1)
+        if (rows != rows[0]).any():
+            raise ValueError(f"This needs the same nvec in every row, but it is {self.nvec.tolist()}.")
+        return [box.n for box in rows[0]]
+
+    def _mask_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-1], sum(self._counts()))
+
+    def _mask_by_index(self, mask: Tensor) -> Tensor:
+        """``mask`` as ``[*shape, most options]``."""
+        counts = self._counts()
+        parts = [pad(part, (0, max(counts) - part.shape[-1])) for part in mask.split(counts, -1)]
+        return torch.stack(parts, -2).reshape(*self.nvec.shape, -1)
 
     def _map_tensors(self, op: ShapeOp) -> None:
         def boxes(counts: Any) -> Any:
             return [boxes(row) for row in counts] if isinstance(counts, list) else CategoricalBox(counts)
 
+        mask = None if self.mask is None else op(self._mask_by_index(self.mask))
         self.nvec = op(self.nvec)
-        self.space = boxes(self.nvec.tolist())
+        self.space, self.shape = boxes(self.nvec.tolist()), self.nvec.shape
+        if mask is not None:
+            pairs = zip(torch.atleast_2d(mask).unbind(-2), self._counts(), strict=True)
+            self.mask = torch.cat([part[..., :n] for part, n in pairs], -1)
 
     def rand(self, shape: Shape | None = None) -> Tensor:
-        draw = torch.randint(2**62, as_size(shape) + self.shape, device=self.device)
-        return (draw % self.nvec).to(self.dtype)
+        size = as_size(shape) + self.shape
+        if self.mask is not None:
+            return draw_allowed(self._mask_by_index(self.mask), size).to(self.device, self.dtype)
+        return (torch.randint(2**62, size, device=self.device) % self.nvec).to(self.dtype)
 
     def project(self, val: Tensor) -> Tensor:
-        index = torch.minimum(_rounded(val).clamp(min=0), beside(self.nvec, val) - 1)
+        index = torch.minimum(rounded(val).clamp(min=0), beside(self.nvec, val) - 1)
+        if self.mask is not None:
+            index = allowed_index(index.long(), self._mask_by_index(self.mask))
         return self._unbroadcast(val, index.to(self.dtype))
 
-    def _allows(self, val: Tensor) -> bool:
-        return torch.equal(val, self.project(val))
+    def _allows(self, val: Tensor) -> Tensor | bool:
+        if self.mask is None:
+            return torch.equal(val, self.project(val))
+        return unmasked(val, self._mask_by_index(self.mask)).all()
+
+    def enumerate(self, use_mask: bool = False) -> Tensor:
+        return self._in_every_row(self._combinations(use_mask))
+
+    def to_one_hot(self, val: Tensor, safe: bool | None = None) -> Tensor:
+        """``val`` as one-hot vectors, end to end."""
+        return self.to_one_hot_spec()._join(self.to_categorical(val, safe).unbind(-1))
+
+    def to_one_hot_spec(self) -> MultiOneHot:
+        return MultiOneHot(self._counts(), self._mask_shape(), self.device, mask=self.mask)
 
 
-class MultiOneHot(TensorSpec):
+class MultiOneHot(Vectors):
     """Several one-hot vectors, end to end. ``encode`` takes their indices, and ``to_numpy`` gives them.
 
     Args:
@@ -294,7 +262,8 @@ class MultiOneHot(TensorSpec):
         shape: It ends with ``sum(nvec)``; by default ``(sum(nvec),)``.
         device: Where values are made.
         dtype: The type of a value.
-        use_register, mask: Not implemented.
+        use_register: Not implemented.
+        mask: Bool, of shape ``shape``; false forbids an option.
     """
 
     def __init__(
@@ -306,33 +275,36 @@ class MultiOneHot(TensorSpec):
         use_register: bool = False,
         mask: Tensor | None = None,
     ) -> None:
-        require_defaults("MultiOneHot", use_register=(use_register, False), mask=(mask, None))
+        require_defaults("MultiOneHot", use_register=(use_register, False))
         self.nvec = [int(n) for n in nvec]
         space = [CategoricalBox(n) for n in self.nvec]
         super().__init__(sum(self.nvec) if shape is None else shape, space, device, dtype, "discrete")
         self._check_shape(self.shape)
+        self.update_mask(mask)
 
-    def _check_shape(self, shape: torch.Size) -> None:
-        _require_last(self, shape, sum(self.nvec))
+    @property
+    def n(self) -> list[int]:
+        return self.nvec
 
-    def _join(self, indices: Sequence[Tensor]) -> Tensor:
-        return torch.cat([_one_hot(i, n, self.dtype) for i, n in zip(indices, self.nvec, strict=True)], -1)
+    def _counts(self) -> list[int]:
+        return self.nvec
 
     def rand(self, shape: Shape | None = None) -> Tensor:
         size = as_size(shape) + self.shape[:-1]
-        return self._join([torch.randint(n, size, device=self.device) for n in self.nvec])
+        if self.mask is None:
+            return self._join([torch.randint(n, size, device=self.device) for n in self.nvec])
+        return self._join(
+            [draw_allowed(part, size).to(self.device) for part in self.mask.split(self.nvec, -1)]
+        )
 
     def project(self, val: Tensor) -> Tensor:
-        return self._join(self.to_categorical(val).unbind(-1))
-
-    def _allows(self, val: Tensor) -> bool:
-        return val.shape[-1] == self.shape[-1] and torch.equal(val, self.project(val))
+        return self._unbroadcast(val, self._join(self.to_categorical(self._scores(val)).unbind(-1)))
 
     def encode(self, val: Any, *, ignore_device: bool = False) -> Tensor:
         index = as_tensor(val, torch.int64, None if ignore_device else self.device)
         if index.shape[-1:] != (len(self.nvec),):
             raise ValueError(f"Cannot encode shape {list(index.shape)}: expected {len(self.nvec)} indices.")
-        _require_choices(index, torch.tensor(self.nvec, device=index.device))
+        require_choices(index, torch.tensor(self.nvec, device=index.device))
         return self._join(index.unbind(-1))
 
     def to_numpy(self, val: Tensor, safe: bool | None = None) -> Any:
@@ -342,4 +314,7 @@ class MultiOneHot(TensorSpec):
         """``val`` as indices, ``[..., len(nvec)]``."""
         if safe:
             self.assert_is_in(val)
-        return torch.stack([_argmax(part) for part in val.split(self.nvec, -1)], -1)
+        return torch.stack([argmax(part) for part in val.split(self.nvec, -1)], -1)
+
+    def to_categorical_spec(self) -> MultiCategorical:
+        return MultiCategorical(self.nvec, (*self.shape[:-1], len(self.nvec)), self.device, mask=self.mask)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from abc import ABCMeta
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -168,6 +170,16 @@ class Bounded(_Interval):
         low, high = (_as_bound(op(bound.expand(self.shape)), self.dtype) for bound in self.space)
         self.space = ContinuousBox(low, high)
 
+    def cardinality(self) -> float:
+        """Infinite, whatever the dtype."""
+        return math.inf
+
+    def _stack_unequal(self, specs: Sequence[Any], dim: int, key: tuple[str, ...]) -> Any:
+        if any((spec.dtype, spec.device) != (self.dtype, self.device) for spec in specs):
+            return None
+        low, high = (torch.stack(each, dim) for each in zip(*[spec.space for spec in specs], strict=True))
+        return Bounded(low, high, device=self.device, dtype=self.dtype, domain=self.domain)
+
 
 class Unbounded(_Interval):
     """Any value of a dtype.
@@ -214,4 +226,35 @@ class Unbounded(_Interval):
         return val
 
     def _describe(self) -> tuple[Any, ...]:
-        return type(self), self.shape, self.dtype, self.device, self.domain
+        return Unbounded, self.shape, self.dtype, self.device, self.domain
+
+
+class _OfOneDomain(ABCMeta):
+    """Makes a class that names a ``_DOMAIN`` stand for every ``Unbounded`` of that domain."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        if "_DOMAIN" not in vars(cls):
+            return super().__instancecheck__(instance)
+        return isinstance(instance, Unbounded) and instance.domain == vars(cls)["_DOMAIN"]
+
+
+class UnboundedContinuous(Unbounded, metaclass=_OfOneDomain):
+    """``Unbounded``. Every one whose domain is continuous is an instance."""
+
+    _DOMAIN = "continuous"
+
+
+class UnboundedDiscrete(Unbounded, metaclass=_OfOneDomain):
+    """``Unbounded``, of int64 by default. Every one whose domain is discrete is an instance."""
+
+    _DOMAIN = "discrete"
+
+    def __init__(
+        self,
+        shape: Shape = (1,),
+        device: Device | None = None,
+        dtype: Any = torch.int64,
+        *,
+        domain: str | None = None,
+    ) -> None:
+        super().__init__(shape, device, dtype, domain=domain)

@@ -19,8 +19,8 @@ from rlrs.data.tensor_specs import (
     Categorical,
     MultiCategorical,
     MultiOneHot,
+    NonTensor,
     OneHot,
-    TensorSpec,
     Unbounded,
 )
 from rlrs.data.tensor_specs._base import as_size
@@ -163,12 +163,14 @@ def _strings(key: Key, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     return array
 
 
-class Text(TensorSpec):
-    """Strings, which a TensorDict holds as non-tensor data. ``space`` is the simulator's."""
+class Text(NonTensor):
+    """Strings. ``space`` is the simulator's."""
+
+    example_data = ""
 
     def __init__(self, space: Any, shape: Any = None) -> None:
-        super().__init__(shape, space, domain="text")
-        self.dtype = None
+        super().__init__(as_size(shape), "cpu", example_data="", batched=True)
+        self.space, self.domain = space, "text"
 
     def rand(self, shape: Any = None) -> Any:
         if not hasattr(self.space, "sample"):
@@ -177,18 +179,9 @@ class Text(TensorSpec):
         space.seed(int(torch.randint(2**31, ())))
         return to_non_tensor(np.array([space.sample() for _ in range(size.numel())], object).reshape(size))
 
-    def zero(self, shape: Any = None) -> Any:
-        return to_non_tensor(np.full(as_size(shape) + self.shape, "", object))
-
-    def project(self, val: Any) -> Any:
-        return val
-
     def is_in(self, val: Any) -> bool:
         items = np.array(val.tolist() if is_non_tensor(val) else val, object)
         return all(isinstance(item, (str, bytes)) for item in items.flat)
-
-    def to(self, dest: Any) -> Text:
-        return self if isinstance(dest, torch.dtype) else super().to(dest)
 
 
 class Strings(Codec):

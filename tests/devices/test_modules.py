@@ -45,6 +45,8 @@ NETWORKS = {
         {"out_features": 3, "cnn_kwargs": CONVOLUTIONS, "mlp_kwargs": {"num_cells": 4}},
     ),
 }
+NETWORKS[modules.NoisyLinear] = (3,), {"in_features": 3, "out_features": 2, "use_exploration_type": False}
+NETWORKS[modules.NoisyLazyLinear] = (3,), {"out_features": 2, "use_exploration_type": False}
 NETWORKS[MLP][1]["norm_kwargs"] = {"normalized_shape": 4}
 
 
@@ -76,6 +78,25 @@ def linear(outputs, device):
     return nn.Linear(3, outputs, device=device)
 
 
+def drawing(kind, keys, outputs, device, **options):
+    network = modules.SafeModule(linear(outputs, device), ["observation"], keys[:1])
+    head = modules.SafeProbabilisticModule(
+        keys, ["action"], distribution_class=kind, distribution_kwargs=options
+    )
+    return modules.SafeProbabilisticTensorDictSequential(network, head)
+
+
+def distributional(device):
+    support = torch.linspace(-1, 1, 5, device=device)
+    return modules.DistributionalQValueActor(
+        MLP(3, (5, 3), device=device), support, spec=OneHot(3, device=device), action_mask_key="mask"
+    )
+
+
+def correlated(device):
+    return modules.OrnsteinUhlenbeckProcessModule(bounded(device), x0=LOW, sigma_min=0.1, is_init_key="mask")
+
+
 # Each makes its module on a device.
 POLICIES = [
     (Actor, lambda d: Actor(linear(2, d), spec=bounded(d), safe=True)),
@@ -90,6 +111,14 @@ POLICIES = [
     (QValueModule, lambda d: QValueModule("one_hot", "observation")),
     (AdditiveGaussianModule, lambda d: AdditiveGaussianModule(bounded(d), 0.5, std=HIGH, mean=0.1)),
     (AdditiveGaussianModule, lambda d: AdditiveGaussianModule(bounded(CPU), 0.5, safe=True, device=d)),
+    (modules.OrnsteinUhlenbeckProcessModule, correlated),
+    (modules.DistributionalQValueActor, distributional),
+    (modules.Delta, lambda d: drawing(modules.Delta, ["param"], 2, d)),
+    (
+        modules.TanhDelta,
+        lambda d: drawing(modules.TanhDelta, ["param"], 2, d, low=LOW.to(d), high=HIGH.to(d)),
+    ),
+    (modules.BatchRenorm1d, lambda d: Actor(modules.BatchRenorm1d(3, warmup_steps=0)).to(d)),
 ]
 
 
@@ -103,8 +132,10 @@ def rows(device, count=6):
 
 def test_no_module_is_left_out():
     by_themselves = [EGreedyModule, NormalParamExtractor, OneHotCategorical, RandomPolicy, TanhNormal]
-    tested = {*NETWORKS, *(kind for kind, _ in POLICIES), *by_themselves}
-    assert {getattr(modules, name) for name in modules.__all__} == tested
+    by_themselves += [modules.IndependentNormal, modules.MaskedCategorical, modules.MaskedOneHotCategorical]
+    parts = {type(part) for _, make in POLICIES for part in make(CPU).modules()} | {modules.SafeSequential}
+    tested = {*NETWORKS, *(kind for kind, _ in POLICIES), *by_themselves, modules.reset_noise, *parts}
+    assert {getattr(modules, name) for name in modules.__all__} <= tested
 
 
 @pytest.mark.parametrize("kind", NETWORKS)
@@ -120,6 +151,7 @@ def test_a_network_made_on_the_device(kind, monkeypatch):
     with syncs() as waits:
         found = theirs(on_device)
         found.square().sum().backward()
+        theirs.apply(modules.reset_noise)
     assert waits == []
     assert_same([found, gradients(theirs)], [expected, gradients(ours)])
 
@@ -131,7 +163,7 @@ def test_a_policy_gives_the_cpus_outputs_and_nothing_crosses(kind, make, mode):
     with set_exploration_type(mode):
         given = rows(CPU)
         with same_noise():
-            expected = ours(given)
+            expected = copy.deepcopy(ours)(given)
         for policy in (make(DEVICE), copy.deepcopy(ours).to(DEVICE)):
             policy.load_state_dict(ours.state_dict())
             first, second = rows(DEVICE), rows(DEVICE)
@@ -141,6 +173,7 @@ def test_a_policy_gives_the_cpus_outputs_and_nothing_crosses(kind, make, mode):
                 policy(second)
             assert (waits, dict(crossed)) == ([], {})
         given = rows(CPU)
+        policy.load_state_dict(ours.state_dict())
         with same_noise():
             assert_same(policy.to(CPU)(given), expected, CPU)
 
@@ -151,6 +184,7 @@ def test_a_policy_gives_the_cpus_outputs_and_nothing_crosses(kind, make, mode):
     [
         lambda d: AdditiveGaussianModule(bounded(d), 0.5),
         lambda d: AdditiveGaussianModule(bounded(d), 0.5, mean=LOW, std=HIGH, safe=True),
+        correlated,
         lambda d: TanhModule(["action"], spec=bounded(d)),
         lambda d: TanhModule(["action"], low=-2.0, high=0.5).to(d),
     ],
@@ -270,3 +304,27 @@ def test_one_hot_categorical_lets_no_bad_parameter_pass(name, bad):
     for act in (dist.sample, lambda: dist.mode, lambda: OneHotCategorical(**given, validate_args=True)):
         with pytest.raises(ValueError, match=r"logits|probs"):
             act()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x, mask: modules.IndependentNormal(x, 0.5, tanh_loc=True),
+        lambda x, mask: modules.MaskedCategorical(x, mask=mask),
+        lambda x, mask: modules.MaskedOneHotCategorical(x, indices=2 * mask[:, :2].long()),
+    ],
+    ids=["normal", "mask", "indices"],
+)
+def test_scoring_an_action_never_waits(make):
+    results = []
+    for device in (CPU, DEVICE):
+        given = rows(device)
+        x = given["observation"].requires_grad_()
+        action = make(x.detach(), given["mask"]).mode
+        with syncs() as waits:
+            dist = make(x, given["mask"])
+            found = dist.log_prob(action) + dist.entropy()
+            results.append([action, found, torch.autograd.grad(found.sum(), x)])
+        assert waits == []
+        assert_on(dist.sample(), device)
+    assert_same(results[1], results[0])

@@ -16,7 +16,15 @@ from torch import distributions, nn
 
 from rlrs import data, modules
 from rlrs.data import Bounded, Categorical, Composite, OneHot
-from rlrs.modules import MLP, Actor, EGreedyModule, QValueActor, QValueModule
+from rlrs.modules import (
+    MLP,
+    Actor,
+    DistributionalQValueActor,
+    EGreedyModule,
+    QValueActor,
+    QValueModule,
+    SafeModule,
+)
 
 MODES = [None, InteractionType.RANDOM, InteractionType.DETERMINISTIC]
 
@@ -241,3 +249,69 @@ def test_random_policy_fills_any_batch():
 def test_bad_input_is_named(call, error, match):
     with pytest.raises(error, match=match):
         call()
+
+
+@pytest.mark.parametrize("safe", [False, True])
+def test_safe_modules_are_torchrls(same_as_torchrl, safe):
+    def run(modules, data):
+        spec = data.Composite(scale=data.Bounded(0.9, 1.0, (1,)))
+        first = modules.SafeModule(nn.Linear(3, 2), ["x"], ["hidden"], data.Bounded(-0.1, 0.1, (2,)), safe)
+        second = modules.SafeModule(modules.NormalParamExtractor(), ["hidden"], ["loc", "scale"], spec, safe)
+        both = modules.SafeSequential(first, second)
+        last = modules.SafeProbabilisticModule(
+            ["loc", "scale"], ["action"], distribution_class=modules.IndependentNormal, return_log_prob=True
+        )
+        actor = modules.SafeProbabilisticTensorDictSequential(both, last)
+        assert both.spec["hidden"] == first.spec["hidden"]
+        assert both.spec["loc"] is None
+        assert isinstance(modules.Actor(nn.Identity()), modules.SafeModule)
+        assert isinstance(actor, modules.SafeSequential)
+        return actor(TensorDict(x=torch.randn(4, 3), batch_size=[4]))
+
+    same_as_torchrl(run)
+
+
+def test_a_safe_module_draws_from_its_spec():
+    spec = Bounded(2, 3, (2,))
+    drawn = SafeModule(nn.Identity(), ["x"], ["y"], spec).random(TensorDict(batch_size=[4]))["y"]
+    assert drawn.shape == (4, 2)
+    assert spec.is_in(drawn)
+
+
+def test_a_safe_module_refuses_a_spec_that_it_would_not_use():
+    for spec in (Bounded(0, 1, (1,)), Composite(typo=Bounded(0, 1, (1,)))):
+        with pytest.raises(RuntimeError, match="describe"):
+            SafeModule(nn.Identity(), ["x"], ["a", "b"], spec)
+
+
+@pytest.mark.parametrize("kind", ["Categorical", "OneHot"])
+@pytest.mark.parametrize("shape", [(), (6,), (2, 3)])
+def test_a_distributional_actor_is_torchrls(same_as_torchrl, kind, shape):
+    def run(modules, data):
+        support, spec = torch.linspace(-2, 1, 5), getattr(data, kind)(4)
+        actor = modules.DistributionalQValueActor(modules.MLP(3, (5, 4)), support, spec=spec)
+        step = actor(TensorDict(observation=torch.randn(*shape, 3), batch_size=shape))
+        return step.to_dict(), dict(actor.state_dict())
+
+    same_as_torchrl(run)
+
+
+def test_a_distributional_actor_obeys_its_mask_where_all_returns_are_negative():
+    support, mask = torch.linspace(-9, -1, 5), torch.tensor([0, 1, 1, 0]).expand(20, 4)
+    actor = DistributionalQValueActor(MLP(3, (5, 4)), support, spec=Categorical(4), action_mask_key="mask")
+    step = actor(TensorDict(observation=torch.randn(20, 3), mask=mask, batch_size=[20]))
+    expected = torch.einsum("bna,n->ba", step["action_value"].exp(), support)
+    assert torch.equal(step["action"], 1 + expected[:, 1:3].argmax(-1))
+    assert torch.equal(step["mask"], mask)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "normalizes", "message"),
+    [(4, True, "atoms, actions"), ((4, 5), True, "5 atoms"), ((5, 4), False, "log-probabilities")],
+)
+def test_a_distributional_actor_refuses_what_is_no_distribution(outputs, normalizes, message):
+    actor = DistributionalQValueActor(
+        MLP(3, outputs), torch.arange(5), spec=Categorical(4), make_log_softmax=normalizes
+    )
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        actor(TensorDict(observation=torch.randn(5, 3), batch_size=[5]))

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import distributions
 
-from rlrs.modules.distributions import OneHotCategorical, TanhNormal
+from rlrs.modules.distributions import IndependentNormal, OneHotCategorical, TanhDelta, TanhNormal
 
 OPTIONS = [
     {},
@@ -130,3 +130,47 @@ def test_bounds_with_more_dimensions_than_loc_widen_the_batch():
     action = dist.sample()
     assert (dist.batch_shape, action.shape, dist.log_prob(action).shape) == ((3,), (3, 2), (3,))
     assert not torch.equal(action[0], action[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("IndependentNormal", {"scale": 0.5}),
+        ("IndependentNormal", {"scale": torch.exp, "event_dim": 2}),
+        ("Delta", {}),
+        ("Delta", {"batch_shape": (4,), "event_shape": (3, 2)}),
+        ("TanhDelta", {}),
+        ("TanhDelta", {"low": -torch.tensor([1.0, 3.0]), "high": torch.tensor([1.0, 3.0]), "event_dims": 2}),
+    ],
+    ids=str,
+)
+def test_normal_and_deterministic_distributions_are_torchrls(same_as_torchrl, name, options):
+    def run(modules, data):
+        given = torch.randn(4, 3, 2, requires_grad=True)
+        dist = getattr(modules, name)(given, **options)
+        action = dist.rsample((2,))
+        scores = [dist.log_prob(action / 2), *([] if name == "TanhDelta" else [dist.log_prob(action)])]
+        shapes = list(dist.batch_shape), list(dist.event_shape)
+        return (
+            action,
+            dist.mode,
+            dist.deterministic_sample,
+            scores,
+            shapes,
+            torch.autograd.grad(action.sum(), given),
+        )
+
+    same_as_torchrl(run)
+
+
+def test_tanh_delta_is_centred_between_its_bounds_and_checks_them():
+    dist = TanhDelta(torch.tensor([0.0, 1.0, 50.0]), low=0.0, high=100.0)
+    torch.testing.assert_close(dist.sample(), 50 + 50 * torch.tensor([0.0, 1.0, 50.0]).tanh())
+    assert dist.sample().max() < 100
+    assert dist.log_prob(dist.sample()) == torch.inf
+    with pytest.raises(ValueError, match="TanhDelta needs finite bounds"):
+        TanhDelta(torch.zeros(2), low=1.0, high=0.0)
+
+
+def test_tanh_loc_bounds_the_mean_of_an_independent_normal():
+    assert IndependentNormal(torch.tensor([99.0]), 1.0, upscale=2.0, tanh_loc=True).mean.item() == 2

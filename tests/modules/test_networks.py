@@ -52,9 +52,18 @@ def test_a_seed_gives_torchrls_weights_and_outputs(same_as_torchrl, name, kwargs
 @pytest.mark.parametrize("name", modules.__all__)
 def test_arguments_are_torchrls_in_order(name):
     theirs = getattr(pytest.importorskip("torchrl.modules"), name)
-    expected = inspect.signature(theirs.__init__).parameters.values()
-    expected = [p.name for p in expected if p.kind is not p.VAR_KEYWORD]
-    assert list(inspect.signature(getattr(modules, name).__init__).parameters)[: len(expected)] == expected
+    ours, theirs = (
+        inspect.signature(each.__init__ if isinstance(each, type) else each).parameters
+        for each in (getattr(modules, name), theirs)
+    )
+    # These pass their options on to tensordict's class.
+    passes_on = name in ("SafeSequential", "SafeProbabilisticModule", "SafeProbabilisticTensorDictSequential")
+    expected = [
+        p.name
+        for p in theirs.values()
+        if p.kind is not p.VAR_KEYWORD and not (passes_on and p.kind is p.KEYWORD_ONLY)
+    ]
+    assert list(ours)[: len(expected)] == expected
 
 
 NETWORKS = [lambda **kwargs: MLP(3, 2, **kwargs), ConvNet, Conv3dNet]

@@ -14,17 +14,17 @@ from tensordict.nn import (
     TensorDictSequential,
     dispatch,
 )
-from tensordict.nn.distributions import Delta
 from torch import Tensor
 
 from rlrs._transfer import beside
 from rlrs.data.tensor_specs import Composite, TensorSpec
-from rlrs.modules._base import HasSpec, SpecSequential, required
+from rlrs.modules._base import HasSpec, SafeModule, SafeSequential, required
 from rlrs.modules._bounds import fitted, repeated_dims
 from rlrs.modules._probabilistic import ProbabilisticSequential
+from rlrs.modules.distributions import Delta
 
 
-class Actor(HasSpec, TensorDictModule):
+class Actor(SafeModule):
     """A deterministic policy.
 
     Args:
@@ -88,7 +88,7 @@ class ValueOperator(TensorDictModule):
         super().__init__(module, in_keys, out_keys)
 
 
-class ValueOnSharedTrunk(SpecSequential):
+class ValueOnSharedTrunk(SafeSequential):
     """The value operator of an ``ActorValueOperator`` that declares its trunk as shared."""
 
     def after(self, actor: Any, acted: TensorDictBase, batch: TensorDictBase) -> TensorDictModuleBase:
@@ -105,7 +105,7 @@ class ValueOnSharedTrunk(SpecSequential):
         return head
 
 
-class ActorValueOperator(SpecSequential):
+class ActorValueOperator(SafeSequential):
     """A policy and a value function on one trunk. Calling it runs the trunk once, and then both heads.
 
     Args:
@@ -134,11 +134,11 @@ class ActorValueOperator(SpecSequential):
         trunk, policy, _ = self.module
         if isinstance(policy, ProbabilisticTensorDictSequential):
             return ProbabilisticSequential(trunk, *policy.module)
-        return SpecSequential(trunk, policy)
+        return SafeSequential(trunk, policy)
 
     def get_value_operator(self) -> TensorDictModuleBase:
         """The trunk and the value head, sharing their parameters with this module."""
-        return (ValueOnSharedTrunk if self.share_trunk else SpecSequential)(self.module[0], self.module[2])
+        return (ValueOnSharedTrunk if self.share_trunk else SafeSequential)(self.module[0], self.module[2])
 
     def get_policy_head(self) -> TensorDictModuleBase:
         return self.module[1]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
-from tensordict.nn import TensorDictModuleBase, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor, nn
 
 from rlrs import _torch
@@ -82,13 +82,63 @@ class HasSpec:
         return super()._apply(fn, recurse)  # type: ignore[misc]
 
 
-class SpecSequential(TensorDictSequential):
-    """A sequence whose ``spec`` gathers those of its modules."""
+class SafeModule(HasSpec, TensorDictModule):
+    """A ``TensorDictModule`` that knows the specs of its outputs.
+
+    Args:
+        module: Maps the inputs to the outputs.
+        in_keys, out_keys: Their keys.
+        spec: The spec of the only output, or a Composite with those of some.
+        safe: Whether to project the outputs onto ``spec``.
+        inplace, **kwargs: As in ``TensorDictModule``.
+
+    >>> from rlrs.data import Bounded
+    >>> SafeModule(nn.Identity(), ["x"], ["y"], Bounded(0, 1, (1,)), safe=True)(x=torch.tensor([3.0]))
+    tensor([1.])
+    """
+
+    def __init__(
+        self,
+        module: Callable[..., Any],
+        in_keys: Any,
+        out_keys: Any,
+        spec: TensorSpec | None = None,
+        safe: bool = False,
+        inplace: bool | str = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(module, in_keys, out_keys, inplace=inplace, **kwargs)
+        self.register_spec(safe, spec)
+
+    def register_spec(self, safe: bool, spec: TensorSpec | None) -> None:
+        """Take ``spec`` as that of the outputs, and with ``safe`` project them onto it from now on."""
+        if isinstance(spec, Composite):
+            if strays := [key for key in spec.keys(True, True) if key not in self.out_keys]:
+                raise RuntimeError(f"spec describes {strays}, but the outputs are {self.out_keys}.")
+        elif spec is not None and len(self.out_keys) > 1:
+            raise RuntimeError(f"Which of {self.out_keys} does spec describe? Pass a Composite.")
+        self._set_spec(spec, safe)
+
+    def random(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Write a draw from its spec for each output that has one."""
+        batch = tensordict.batch_size
+        specs = {key: spec for key, spec in self.spec.items(True, True) if spec is not None}
+        if not specs:
+            raise RuntimeError(f"{type(self).__name__} has no spec to draw from. Pass spec=.")
+        for key, spec in specs.items():
+            tensordict.set(key, spec.rand(batch[: max(0, len(batch) - self.spec.ndim)]))
+        return tensordict
+
+    random_sample = random
+
+
+class SafeSequential(TensorDictSequential):
+    """A ``TensorDictSequential`` whose ``spec`` gathers those of its modules."""
 
     @property
     def spec(self) -> Composite:
         merged = Composite()
-        for module in self.module:
+        for module in self.module.children():
             spec = getattr(module, "spec", None)
             if isinstance(spec, Composite):
                 merged.update(spec.exclude(*(key for key, entry in spec.items(True, True) if entry is None)))
@@ -96,7 +146,10 @@ class SpecSequential(TensorDictSequential):
 
     def __getitem__(self, index: Any) -> Any:
         # tensordict would rebuild a slice with the subclass's constructor.
-        return SpecSequential(*self.module[index]) if isinstance(index, slice) else self.module[index]
+        return SafeSequential(*self.module[index]) if isinstance(index, slice) else self.module[index]
+
+
+SpecSequential = SafeSequential  # Its name in the pickles of earlier releases.
 
 
 class ScheduledModule(TensorDictModuleBase):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
-from torch import Tensor
+from tensordict.utils import expand_right
+from torch import Tensor, nn
 
+from rlrs._arguments import positive
 from rlrs._transfer import beside
 from rlrs.data.tensor_specs import Composite, TensorSpec
 from rlrs.modules._base import HasSpec, ScheduledModule, required
@@ -159,6 +162,107 @@ class AdditiveGaussianModule(_AnnealedExploration):
     def _perturb(self, action: Tensor, spec: Any, tensordict: TensorDictBase) -> Tensor:
         noise = torch.addcmul(beside(self.mean, action), torch.randn_like(action), beside(self.std, action))
         return spec.project(torch.addcmul(action, noise, beside(self.sigma, action)))
+
+
+class OrnsteinUhlenbeckProcessModule(_AnnealedExploration):
+    """Adds ``eps * x`` to the action, where ``x += theta * (mu - x) * dt + sigma * sqrt(dt) * Normal(0, 1)``.
+
+    It acts when the exploration mode is RANDOM or is not set. Call ``step`` to lower ``eps``. The state
+    travels beside the action: ``x - x0`` as ``"_ou_prev_noise"``, and the episode's steps as ``"_ou_steps"``.
+    It starts again where ``is_init_key`` is true. Without that entry it is written under ``"next"`` too, so
+    that a reset clears it.
+
+    Args:
+        spec: The spec of the action, or a Composite that holds it.
+        eps_init: The first ``eps``.
+        eps_end: The last.
+        annealing_num_steps: The number of steps from one to the other.
+        theta: How fast ``x`` returns to ``mu``.
+        mu: The mean of ``x``: a number, or a tensor with one for each element of the action.
+        sigma: The scale of the randomness at an episode's start.
+        dt: The time step.
+        x0: The value of ``x`` before an episode's first step, like ``mu``; by default 0.
+        sigma_min: If given, ``sigma`` falls linearly to it within each episode.
+        n_steps_annealing: The number of steps that this takes.
+        action_key: Where the action is.
+        is_init_key: Where ``InitTracker`` marks the first step of an episode.
+        safe: Whether to project the action onto its spec.
+        device: Where its constants are kept; by default with the spec. It acts on actions wherever they are.
+    """
+
+    def __init__(
+        self,
+        spec: TensorSpec,
+        eps_init: float = 1.0,
+        eps_end: float = 0.1,
+        annealing_num_steps: int = 1000,
+        theta: float = 0.15,
+        mu: float | Tensor = 0.0,
+        sigma: float = 0.2,
+        dt: float = 0.01,
+        x0: Any = None,
+        sigma_min: float | None = None,
+        n_steps_annealing: int = 1000,
+        *,
+        action_key: NestedKey = "action",
+        is_init_key: NestedKey = "is_init",
+        safe: bool = True,
+        device: Device = None,
+    ) -> None:
+        super().__init__("eps", eps_init, eps_end, annealing_num_steps, spec, action_key, device)
+        if not dt > 0:
+            raise ValueError(f"dt is a length of time, so it must be positive, but got {dt}.")
+        self.is_init_key = unravel_key(is_init_key)
+        group = () if isinstance(self.action_key, str) else self.action_key[:-1]
+        # The constants of the process, under the names that they have in TorchRL's state_dict.
+        ou: Any = nn.Module()
+        ou.register_buffer("_empty_tensor_device", self.eps.new_zeros(0))
+        ou.noise_key, ou.steps_key = (unravel_key((*group, name)) for name in ("_ou_prev_noise", "_ou_steps"))
+        ou.dt, ou.sigma_min, ou.n_steps_annealing = (
+            dt,
+            sigma_min,
+            positive("n_steps_annealing", n_steps_annealing),
+        )
+        for name, value in {
+            "theta": theta,
+            "mu": mu,
+            "sigma": sigma,
+            "x0": 0.0 if x0 is None else x0,
+        }.items():
+            if isinstance(value, (int, float)):
+                setattr(ou, name, value)
+            else:
+                ou.register_buffer(name, torch.as_tensor(value).to(self.eps), isinstance(value, Tensor))
+        self.ou, self.out_keys = ou, [self.action_key, ou.noise_key, ou.steps_key]
+        self._set_spec(self.spec, safe)
+
+    def _perturb(self, action: Tensor, spec: Any, tensordict: TensorDictBase) -> Tensor:
+        ou, key = self.ou, self.action_key
+        rows = (tensordict if isinstance(key, str) else tensordict.get(key[:-1])).batch_size
+        offset, steps = tensordict.get(ou.noise_key, None), tensordict.get(ou.steps_key, None)
+        if offset is None or steps is None:
+            offset, steps = torch.zeros_like(action), action.new_zeros(rows, dtype=torch.int64)
+        is_init = tensordict.get(self.is_init_key, None)
+        if is_init is not None:
+            starts = (
+                is_init.bool() if is_init.ndim <= len(rows) else is_init.bool().flatten(len(rows)).any(-1)
+            )
+            starts = starts.squeeze(-1) if starts.ndim > 1 and starts.shape[-1] == 1 else starts
+            offset = offset.masked_fill(expand_right(starts, offset.shape), 0)
+            steps = steps.masked_fill(expand_right(starts, rows), 0)
+
+        theta, mu, sigma, x0 = (beside(each, action) for each in (ou.theta, ou.mu, ou.sigma, ou.x0))
+        if ou.sigma_min is not None:
+            progress = expand_right(steps, action.shape).to(action.dtype) / ou.n_steps_annealing
+            sigma = (sigma + progress * (ou.sigma_min - sigma)).clamp_min(ou.sigma_min)
+        x = offset + x0
+        x = x + (mu - x) * (theta * ou.dt) + torch.randn_like(action) * (sigma * math.sqrt(ou.dt))
+
+        for name, value in ((ou.noise_key, x - x0), (ou.steps_key, steps + 1)):
+            tensordict.set(name, value)
+            if is_init is None:
+                tensordict.set(("next", name), value)
+        return torch.addcmul(action, x, beside(self.eps, action))
 
 
 class RandomPolicy:

@@ -11,11 +11,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from rlrs.modules._layers import NoisyLazyLinear, NoisyLinear
+
 Device = torch.device | str | int | None
 Factory = Callable[..., Any]
 LayerKwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 _MOST_LAYERS = 10_000
+_LAZY_FORMS: dict[Any, Factory] = {nn.Linear: nn.LazyLinear, NoisyLinear: NoisyLazyLinear}
 
 
 class _Function(nn.Module):
@@ -156,8 +159,10 @@ class MLP(_Stack):
             depth = len(num_cells or ())
         if depth < 0:
             raise ValueError(f"depth counts the hidden layers, so it cannot be {depth}.")
-        if in_features is None and layer_class is not nn.Linear:
-            raise ValueError(f"Only nn.Linear has a lazy form. With {layer_class}, pass in_features.")
+        if in_features is None and layer_class not in _LAZY_FORMS:
+            raise ValueError(
+                f"Only nn.Linear and NoisyLinear have a lazy form. With {layer_class}, pass in_features."
+            )
         self.in_features, self.out_features, self.depth = in_features, out_features, depth
         self.num_cells = _per_layer("num_cells", 32 if num_cells is None else num_cells, depth)
         self._out_shape = tuple(out_features) if isinstance(out_features, Sequence) else None
@@ -172,7 +177,7 @@ class MLP(_Stack):
             shared = bias and i == depth and single_bias_last_layer
             kwargs["bias"] = bias and not shared
             if sizes[i] is None:
-                self.append(_make(nn.LazyLinear, device, sizes[i + 1], **kwargs))
+                self.append(_make(_LAZY_FORMS[layer_class], device, sizes[i + 1], **kwargs))
             else:
                 self.append(_make(layer_class, device, sizes[i], sizes[i + 1], **kwargs))
             if shared:

@@ -22,10 +22,10 @@ from torch.distributions import Distribution
 
 from rlrs import _tensordict, _torch
 from rlrs.data.tensor_specs import TensorSpec
-from rlrs.modules._base import HasSpec, SpecSequential, _project_outputs
+from rlrs.modules._base import HasSpec, SafeSequential, _project_outputs
 from rlrs.modules._bounds import without_repeats
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
-from rlrs.modules.distributions import TanhNormal, check_bounds_on_device
+from rlrs.modules.distributions import TanhDelta, TanhNormal, check_bounds_on_device
 
 Keys: TypeAlias = NestedKey | Sequence[NestedKey]
 
@@ -69,7 +69,7 @@ class ProbabilisticHead(HasSpec, ProbabilisticTensorDictModule):
     def __init__(
         self,
         in_keys: Keys | Mapping[str, NestedKey],
-        out_keys: Keys | None,
+        out_keys: Keys | None = None,
         spec: TensorSpec | None = None,
         safe: bool = False,
         **kwargs: Any,
@@ -96,8 +96,8 @@ class ProbabilisticHead(HasSpec, ProbabilisticTensorDictModule):
     def _check_bounds(self, options: Any) -> None:
         kind = self.distribution_class
         takes_both = type(options) is dict and not {"low", "high"} & set(self.dist_keys)
-        if takes_both and isinstance(kind, type) and issubclass(kind, TanhNormal):
-            check_bounds_on_device(options.get("low", -1.0), options.get("high", 1.0))
+        if takes_both and isinstance(kind, type) and issubclass(kind, (TanhNormal, TanhDelta)):
+            check_bounds_on_device(kind, options.get("low", -1.0), options.get("high", 1.0))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         options = self.distribution_kwargs
@@ -146,7 +146,7 @@ class ProbabilisticHead(HasSpec, ProbabilisticTensorDictModule):
         return super().forward(outputs, _requires_sample=False)
 
 
-class ProbabilisticSequential(ProbabilisticTensorDictSequential, SpecSequential):
+class ProbabilisticSequential(ProbabilisticTensorDictSequential, SafeSequential):
     """Modules that compute a distribution's parameters, and then the module that samples it."""
 
     def _is_simple(self) -> bool:
@@ -182,7 +182,7 @@ class ProbabilisticSequential(ProbabilisticTensorDictSequential, SpecSequential)
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice) and isinstance(self.module[index][-1], ProbabilisticTensorDictModule):
             return ProbabilisticSequential(*self.module[index])
-        return SpecSequential.__getitem__(self, index)
+        return SafeSequential.__getitem__(self, index)
 
 
 class ProbabilisticActor(ProbabilisticSequential):

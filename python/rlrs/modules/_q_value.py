@@ -11,10 +11,12 @@ from tensordict import NestedKey, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, dispatch
 from torch import Tensor
 
-from rlrs import data
+from rlrs import _torch, data
+from rlrs._arguments import require_defaults
+from rlrs._transfer import beside
 from rlrs.data.tensor_specs import Composite, TensorSpec
 from rlrs.data.tensor_specs._discrete import as_mask
-from rlrs.modules._base import HasSpec, SpecSequential, required
+from rlrs.modules._base import HasSpec, SafeSequential, required
 
 # The encodings by the class of a spec, subclasses first. A MultiCategorical has none that fits.
 ENCODINGS = {
@@ -73,6 +75,8 @@ class QValueModule(HasSpec, TensorDictModuleBase):
     tensor(1)
     """
 
+    _written: tuple[str, ...] = ("chosen_action_value",)  # After the action and the values.
+
     def __init__(
         self,
         action_space: str | None = None,
@@ -88,10 +92,11 @@ class QValueModule(HasSpec, TensorDictModuleBase):
         self.action_value_key = value_key = unravel_key(action_value_key or "action_value")
         self.action_mask_key = action_mask_key
         self.in_keys = [value_key] if action_mask_key is None else [value_key, action_mask_key]
-        self.out_keys = ["action", value_key, "chosen_action_value"] if out_keys is None else out_keys
-        if len(self.out_keys) != 3 or self.out_keys[1] != value_key:
-            raise ValueError(f"out_keys must be [action, {value_key!r}, chosen value], but got {out_keys}.")
-        self._write_keys = action_key, _, _ = tuple(self.out_keys)
+        defaults = ["action", value_key, *self._written]
+        self.out_keys = defaults if out_keys is None else out_keys
+        if len(self.out_keys) != len(defaults) or self.out_keys[1] != value_key:
+            raise ValueError(f"out_keys must be like {defaults}, with that second key, but got {out_keys}.")
+        self._write_keys, action_key = tuple(self.out_keys), self.out_keys[0]
         self._set_spec(spec, safe)
         action_spec = self.spec[action_key]
         self.action_space = _action_space(action_space, action_spec)
@@ -116,6 +121,12 @@ class QValueModule(HasSpec, TensorDictModuleBase):
             mask = required(tensordict, self.action_mask_key, self)
             values = torch.where(as_mask(mask), values, torch.finfo(values.dtype).min)
             tensordict.set(value_key, values)
+        action, chosen = self._greedy(values)
+        tensordict.set(action_key, action)
+        tensordict.set(chosen_key, chosen)
+        return tensordict
+
+    def _greedy(self, values: Tensor) -> tuple[Tensor, Tensor]:
         if self.action_space == "mult_one_hot":
             parts = values.split(self.var_nums, -1)
             action = torch.cat([_one_hot_at(part.argmax(-1, keepdim=True), part) for part in parts], -1)
@@ -125,9 +136,7 @@ class QValueModule(HasSpec, TensorDictModuleBase):
             action = index.squeeze(-1) if self.action_space == "categorical" else _one_hot_at(index, values)
         if self._action_shape is not None and action.shape[values.ndim - 1 :] != self._action_shape:
             action = self._reshaped(action, (*values.shape[:-1], *self._action_shape))
-        tensordict.set(action_key, action)
-        tensordict.set(chosen_key, chosen)
-        return tensordict
+        return action, chosen
 
     def _reshaped(self, action: Tensor, shape: tuple[int, ...]) -> Tensor:
         if self.strict_shape != "auto":
@@ -138,7 +147,15 @@ class QValueModule(HasSpec, TensorDictModuleBase):
         return action.reshape(shape)
 
 
-class QValueActor(SpecSequential):
+def _writing(key: NestedKey, module: Callable[..., Any], in_keys: Sequence[NestedKey] | None) -> Any:
+    if not isinstance(module, TensorDictModuleBase):
+        return TensorDictModule(module, ["observation"] if in_keys is None else in_keys, [key])
+    if key not in module.out_keys:
+        raise KeyError(f"The module must write {key!r}, but it writes {module.out_keys}.")
+    return module
+
+
+class QValueActor(SafeSequential):
     """A network of action values, followed by ``QValueModule``.
 
     Args:
@@ -167,10 +184,7 @@ class QValueActor(SpecSequential):
         strict_shape: bool | Literal["auto"] | None = True,
     ) -> None:
         value_key = unravel_key(action_value_key or "action_value")
-        if not isinstance(module, TensorDictModuleBase):
-            module = TensorDictModule(module, ["observation"] if in_keys is None else in_keys, [value_key])
-        elif value_key not in module.out_keys:
-            raise KeyError(f"The module must write {value_key!r}, but it writes {module.out_keys}.")
+        module = _writing(value_key, module, in_keys)
         greedy = QValueModule(
             action_space,
             value_key,
@@ -182,3 +196,130 @@ class QValueActor(SpecSequential):
         )
         super().__init__(module, greedy)
         self.action_space, self.action_value_key = greedy.action_space, value_key
+
+
+class DistributionalDQNnet(TensorDictModuleBase):
+    """Turns each input, ``[*batch, atoms, actions]``, into log-probabilities over the atoms."""
+
+    def __init__(
+        self,
+        *,
+        in_keys: Sequence[NestedKey] | None = None,
+        out_keys: Sequence[NestedKey] | None = None,
+        DQNet: None = None,
+    ) -> None:
+        require_defaults("DistributionalDQNnet", DQNet=(DQNet, None))
+        super().__init__()
+        self.in_keys = ["action_value"] if in_keys is None else in_keys
+        self.out_keys = self.in_keys if out_keys is None else out_keys
+
+    @dispatch(auto_batch_size=False)
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for source, key in zip(self.in_keys, self.out_keys, strict=True):
+            logits = required(tensordict, source, self)
+            if logits.ndim < tensordict.ndim + 2:
+                raise ValueError(
+                    f"{source!r} must be [*batch, atoms, actions], but has shape {list(logits.shape)} in a "
+                    f"batch of {list(tensordict.batch_size)}. Give an MLP out_features=(atoms, actions)."
+                )
+            tensordict.set(key, logits.log_softmax(-2))
+        return tensordict
+
+
+class DistributionalQValueModule(QValueModule):
+    """Picks the action of the largest expected return, from log-probabilities ``[*batch, atoms, actions]``.
+
+    Args:
+        support: The return that each atom stands for, ``[atoms]``.
+        action_mask_key: Where a bool mask is, ``[*batch, actions]``, whose false entries forbid actions.
+        out_keys: The keys of the action and of the log-probabilities, which stay as they are.
+        action_space, action_value_key, var_nums, spec, safe: As in ``QValueModule``.
+
+    >>> log_probs = torch.tensor([[0.9, 0.2], [0.1, 0.8]]).log()
+    >>> DistributionalQValueModule("categorical", torch.tensor([0.0, 1.0]))(action_value=log_probs)[0]
+    tensor(1)
+    """
+
+    _written = ()
+
+    def __init__(
+        self,
+        action_space: str | None,
+        support: Tensor,
+        action_value_key: NestedKey | None = None,
+        action_mask_key: NestedKey | None = None,
+        out_keys: Sequence[NestedKey] | None = None,
+        var_nums: int | Sequence[int] | None = None,
+        spec: TensorSpec | None = None,
+        safe: bool = False,
+    ) -> None:
+        super().__init__(
+            action_space, action_value_key, action_mask_key, out_keys, var_nums, spec, safe, False
+        )
+        support = torch.as_tensor(support)
+        if support.ndim != 1:
+            raise ValueError(f"support has one return for each atom, but got shape {list(support.shape)}.")
+        self.register_buffer("support", support if support.is_floating_point() else support.float())
+
+    @dispatch(auto_batch_size=False)
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        action_key, value_key = self._write_keys
+        log_probs = required(tensordict, value_key, self).detach()
+        if log_probs.shape[-2:-1] != self.support.shape:
+            raise RuntimeError(
+                f"{value_key!r} must be [*batch, atoms, actions], with the {len(self.support)} atoms of the "
+                f"support, but has shape {list(log_probs.shape)}."
+            )
+        # Reading the answer would break a compiled graph, or make the host wait for a GPU.
+        if log_probs.is_cpu and not torch.compiler.is_compiling() and not _torch.is_all_true(log_probs <= 0):
+            raise ValueError(
+                f"{value_key!r} must hold log-probabilities, but has entries that are positive or NaN. Apply "
+                "log_softmax(-2) first, as DistributionalQValueActor does with make_log_softmax=True."
+            )
+        values = (log_probs.exp() * beside(self.support, log_probs).unsqueeze(-1)).sum(-2)
+        if self.action_mask_key is not None:
+            mask = as_mask(required(tensordict, self.action_mask_key, self))
+            mask = mask.all(-2) if mask.ndim == log_probs.ndim else mask
+            values = torch.where(mask, values, torch.finfo(values.dtype).min)
+        return tensordict.set(action_key, self._greedy(values)[0])
+
+
+class DistributionalQValueActor(QValueActor):
+    """A network of logits, ``[*batch, atoms, actions]``, followed by ``DistributionalQValueModule``.
+
+    Args:
+        module: The network, or a TensorDict module that writes ``action_value_key``.
+        in_keys: The inputs of a bare network; by default ``["observation"]``.
+        make_log_softmax: Whether to normalize its output over the atoms. Otherwise it must do so itself.
+        support, spec, safe, var_nums, action_space, action_value_key, action_mask_key: As in that module.
+
+    >>> from rlrs.modules import MLP
+    >>> actor = DistributionalQValueActor(MLP(3, (5, 2)), torch.linspace(-1, 1, 5), spec=data.OneHot(2))
+    >>> actor.out_keys
+    ['action', 'action_value']
+    """
+
+    def __init__(
+        self,
+        module: Callable[..., Any],
+        support: Tensor,
+        in_keys: Sequence[NestedKey] | None = None,
+        spec: TensorSpec | None = None,
+        safe: bool = False,
+        var_nums: int | Sequence[int] | None = None,
+        action_space: str | None = None,
+        action_value_key: NestedKey = "action_value",
+        action_mask_key: NestedKey | None = None,
+        make_log_softmax: bool = True,
+    ) -> None:
+        key = unravel_key(action_value_key)
+        stages = [_writing(key, module, in_keys)]
+        if make_log_softmax and not isinstance(module, DistributionalDQNnet):
+            stages.append(DistributionalDQNnet(in_keys=[key]))
+        greedy = DistributionalQValueModule(
+            action_space, support, key, action_mask_key, None, var_nums, spec, safe
+        )
+        SafeSequential.__init__(self, *stages, greedy)
+        self.action_space, self.action_value_key = greedy.action_space, key
+        self.make_log_softmax = make_log_softmax
+        self.register_buffer("support", greedy.support)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from tensordict.nn import NormalParamExtractor
+from tensordict.nn.distributions import Delta as _Delta
 from torch import Tensor, distributions
 from torch.distributions import constraints
 from torch.nn.functional import softplus
@@ -17,8 +18,18 @@ from rlrs._arguments import require_defaults
 from rlrs._capture import is_recording
 from rlrs._transfer import beside
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type
+from rlrs.modules._masked import MaskedCategorical, MaskedOneHotCategorical
 
-__all__ = ["NormalParamExtractor", "OneHotCategorical", "TanhNormal"]
+__all__ = [
+    "Delta",
+    "IndependentNormal",
+    "MaskedCategorical",
+    "MaskedOneHotCategorical",
+    "NormalParamExtractor",
+    "OneHotCategorical",
+    "TanhDelta",
+    "TanhNormal",
+]
 
 # The constant terms of the normal density and of tanh's log-derivative, with their sign reversed.
 _LOG_CONSTANT = 0.5 * math.log(2 * math.pi) + 2 * math.log(2)
@@ -45,7 +56,7 @@ def _number_or_tensor(value: Any, like: Tensor) -> Any:
     return torch.as_tensor(value, dtype=like.dtype, device="cpu")
 
 
-def _check_radius(radius: Any, low: Any, high: Any) -> None:
+def _check_radius(kind: type, radius: Any, low: Any, high: Any) -> None:
     if isinstance(radius, Tensor):
         # Reading the value would break a compiled graph, or make the host wait for a GPU.
         if torch.compiler.is_compiling() or not radius.is_cpu:
@@ -56,14 +67,25 @@ def _check_radius(radius: Any, low: Any, high: Any) -> None:
     else:
         least = most = radius
     if not 0 < least <= most < math.inf:
-        raise ValueError(f"TanhNormal needs finite bounds with low < high, but got {low} and {high}.")
+        raise ValueError(f"{kind.__name__} needs finite bounds with low < high, but got {low} and {high}.")
 
 
-def check_bounds_on_device(low: Any, high: Any) -> None:
-    """For whoever keeps ``TanhNormal``'s bounds on a GPU to call once, since no distribution reads them."""
+def check_bounds_on_device(kind: type, low: Any, high: Any) -> None:
+    """For whoever keeps the bounds of ``kind`` on a GPU to call once, since no distribution reads them."""
     tensors = [bound for bound in (low, high) if isinstance(bound, Tensor)]
     if not (all(bound.is_cpu for bound in tensors) or any(bound.is_meta for bound in tensors)):
-        _check_radius(torch.as_tensor(high, device="cpu") - torch.as_tensor(low, device="cpu"), low, high)
+        width = torch.as_tensor(high, device="cpu") - torch.as_tensor(low, device="cpu")
+        _check_radius(kind, width, low, high)
+
+
+def _interval(kind: type, low: Any, high: Any, loc: Tensor) -> tuple[Any, Any, Any]:
+    """``low`` and ``high``, checked and beside ``loc``, and half the distance between them."""
+    low, high = _number_or_tensor(low, loc), _number_or_tensor(high, loc)
+    lower, upper = beside(low, loc), beside(high, loc)
+    radius = (upper - lower) * 0.5
+    was_on_host = not loc.is_cpu and getattr(low, "is_cpu", True) and getattr(high, "is_cpu", True)
+    _check_radius(kind, high - low if was_on_host else radius, low, high)
+    return lower, upper, radius
 
 
 class TanhNormal(distributions.Distribution):
@@ -111,12 +133,8 @@ class TanhNormal(distributions.Distribution):
             loc = torch.as_tensor(loc, dtype=torch.get_default_dtype())
         if not isinstance(scale, Tensor):
             scale = scale(loc) if callable(scale) else torch.full_like(loc, scale)
-        low, high = _number_or_tensor(low, loc), _number_or_tensor(high, loc)
-        self.low, self.high = beside(low, loc), beside(high, loc)
+        self.low, self.high, self._radius = _interval(TanhNormal, low, high, loc)
         self.upscale, self.tanh_loc, self.safe_tanh = upscale, tanh_loc, safe_tanh
-        self._radius = (self.high - self.low) * 0.5
-        was_on_host = not loc.is_cpu and getattr(low, "is_cpu", True) and getattr(high, "is_cpu", True)
-        _check_radius(high - low if was_on_host else self._radius, low, high)
         self._centre = self.low + self._radius
         self._rescales = isinstance(self._radius, Tensor) or self._radius != 1 or self._centre != 0
         if tanh_loc:
@@ -208,6 +226,99 @@ def _kl_between_tanh_normals(p: TanhNormal, q: TanhNormal) -> Tensor:
         if ours is not theirs and not _torch.is_all_true(torch.as_tensor(ours == theirs)):
             raise NotImplementedError("The KL divergence of two TanhNormals needs equal bounds.")
     return distributions.kl_divergence(p.base_dist, q.base_dist)
+
+
+class IndependentNormal(distributions.Independent):
+    """A normal distribution with independent elements, and one log-probability for each action.
+
+    Args:
+        loc, scale, upscale, tanh_loc: As in ``TanhNormal``.
+        event_dim: Over how many last dimensions ``log_prob`` sums.
+        **kwargs: ``validate_args``. On a GPU that is a wait, so there it is off unless it is given.
+
+    >>> IndependentNormal(torch.zeros(5, 2), 1.0).entropy().shape
+    torch.Size([5])
+    """
+
+    num_params = 2
+
+    def __init__(
+        self,
+        loc: Tensor,
+        scale: Tensor | float | Callable[[Tensor], Tensor],
+        upscale: Tensor | float = 5.0,
+        tanh_loc: bool = False,
+        event_dim: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        self.upscale, self.tanh_loc = upscale, tanh_loc
+        if not isinstance(scale, Tensor):
+            scale = scale(loc) if callable(scale) else torch.full_like(loc, scale)
+        if tanh_loc:
+            upscale = beside(upscale, loc)
+            loc = (loc / upscale).tanh() * upscale
+        if not loc.is_cpu:
+            kwargs.setdefault("validate_args", False)
+        super().__init__(distributions.Normal(loc, beside(scale, loc), **kwargs), event_dim)
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mean
+
+
+class Delta(_Delta):
+    """tensordict's distribution with all its mass on ``param``, whose ``log_prob`` is ``inf`` or ``-inf``.
+
+    >>> Delta(torch.ones(2)).expand((3,)).sample().shape
+    torch.Size([3, 2])
+    """
+
+    has_rsample = True
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Delta:
+        param = self.param.expand(*batch_shape, *self.event_shape)
+        return Delta(param, self.atol, self.rtol, torch.Size(batch_shape), self.event_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        is_equal = (value - self.param).abs() < self.atol + self.rtol * self.param.abs()
+        for _ in self.event_shape:
+            is_equal = is_equal.all(-1)
+        return torch.where(is_equal, math.inf, -math.inf).to(value.dtype)
+
+
+class TanhDelta(Delta):
+    """All the mass on ``(high + low) / 2 + (high - low) / 2 * tanh(param)``: a bounded deterministic action.
+
+    Args:
+        param, low, high, event_dims, safe: As ``loc``, the bounds, ``event_dims`` and ``safe_tanh`` are in
+            ``TanhNormal``.
+        atol, rtol: How near to the action ``log_prob`` wants a value.
+
+    >>> TanhDelta(torch.zeros(2), low=0.0, high=4.0).sample()
+    tensor([2., 2.])
+    """
+
+    def __init__(
+        self,
+        param: Tensor,
+        low: Tensor | float = -1.0,
+        high: Tensor | float = 1.0,
+        event_dims: int = 1,
+        atol: float = 1e-6,
+        rtol: float = 1e-6,
+        safe: bool = True,
+    ) -> None:
+        if not 0 <= event_dims <= param.ndim:
+            raise ValueError(
+                f"TanhDelta got event_dims={event_dims} for a param of shape {list(param.shape)}."
+            )
+        self.low, self.high, self._radius = _interval(TanhDelta, low, high, param)
+        self.safe, cut = safe, param.ndim - event_dims
+        super().__init__(param, atol, rtol, param.shape[:cut], param.shape[cut:])
+
+    def update(self, param: Tensor) -> None:
+        x = _clamp_keeping_gradient(param, _PREIMAGE_LIMIT[param.dtype]) if self.safe else param
+        self.param = x.tanh() * self._radius + (self.low + self._radius)
 
 
 class OneHotCategorical(distributions.Categorical):

@@ -7,18 +7,18 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from rlrs import _moved, _paths
 from rlrs._core import __version__
-from rlrs._moved import Finder
+from rlrs._torchrl import alias_as_torchrl
 
 if TYPE_CHECKING:
     from rlrs._capture import CaptureError, CaptureWarning, capture
     from rlrs.data import ReplayBuffer
 
-__all__ = ["CaptureError", "CaptureWarning", "__version__", "capture", "open"]
+__all__ = ["CaptureError", "CaptureWarning", "__version__", "alias_as_torchrl", "capture", "open"]
 
-sys.meta_path.append(Finder())
-
-_SUBPACKAGES = {"collectors", "data", "envs", "integrations", "modules", "objectives", "record"}
+sys.meta_path.insert(0, _paths.Finder())
+sys.meta_path.append(_moved.Finder())
 
 
 def open(
@@ -41,8 +41,8 @@ def open(
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
+    if name == "integrations":
         return importlib.import_module(f"rlrs.{name}")
     if name in ("CaptureError", "CaptureWarning", "capture"):
         return getattr(importlib.import_module("rlrs._capture"), name)
-    raise AttributeError(f"module 'rlrs' has no attribute {name!r}")
+    return _paths.attribute("", name)

@@ -7,12 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-#: For each of them, where its classes are now.
-_MOVED = {
-    "rlrs.envs.transforms._base": {
-        "Transform": "rlrs.envs:Transform",
-        "ObservationTransform": "rlrs.envs:ObservationTransform",
-    },
+#: For each of them, where its classes are now. ``_paths`` serves those that are also a module of TorchRL.
+MOVED = {
     "rlrs.envs.transforms._compose": {
         "Compose": "rlrs.envs:Compose",
         "_Function": "rlrs.envs._transform:_Function",
@@ -33,11 +29,11 @@ class Finder:
     """Goes last in ``sys.meta_path``, so it is asked only for modules that are not found."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in _MOVED else None  # type: ignore[arg-type]
+        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        for name, place in _MOVED[module.__name__].items():
+        for name, place in MOVED[module.__name__].items():
             setattr(module, name, pkgutil.resolve_name(place))

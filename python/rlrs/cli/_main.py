@@ -22,7 +22,7 @@ def _whole_number(word: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("rlrs", description="Train agents, and look into replay tables.")
+    parser = argparse.ArgumentParser("rlrs", description="Train agents, run programs, look into tables.")
     parser.add_argument("--version", action="version", version=f"rlrs {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -46,6 +46,10 @@ def _parser() -> argparse.ArgumentParser:
     play.add_argument("--no-capture", dest="capture", action="store_false", help="run the policy in Python")
     play.add_argument("--env", help="the environment, whose module is imported (default: the run's)")
 
+    run = command("run", "Run a Python program, serving its imports of torchrl from rlrs.")
+    run.add_argument("-m", dest="is_module", action="store_true", help="the program is a module's name")
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="PROGRAM [ARGS]", help="as after `python`")
+
     inspect = command("inspect", "Print a table's fields, rows, bytes, priorities and live writers.")
     verify = command("verify", "Check every row of a table. The exit status is 1 on damage.")
     for table in (inspect, verify):
@@ -59,6 +63,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, by default the one in ``sys.argv``, and return its exit status."""
     given = _parser().parse_args(argv)
     try:
+        if given.command == "run":
+            from rlrs.cli import _scripts
+
+            return _scripts.run(given.is_module, given.words)
         if given.command in ("inspect", "verify"):
             from rlrs.cli import _tables
 

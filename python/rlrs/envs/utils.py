@@ -1,4 +1,4 @@
-"""``step_mdp``, ``check_env_specs`` and the exploration mode."""
+"""``step_mdp``, ``check_env_specs``, groups of agents and the exploration mode."""
 
 from __future__ import annotations
 
@@ -9,12 +9,21 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from rlrs._tensordict import entries, make_like, top_level
+from rlrs.envs._agent_groups import MarlGroupMapType, check_marl_grouping
 from rlrs.envs._casts import wrong_shape
 from rlrs.envs._frames import Key, as_keys, is_dense, is_group, path
 from rlrs.envs._specs import home_of, leaf_specs
 from rlrs.modules._exploration_mode import ExplorationType, exploration_type, set_exploration_type
 
-__all__ = ["ExplorationType", "check_env_specs", "exploration_type", "set_exploration_type", "step_mdp"]
+__all__ = [
+    "ExplorationType",
+    "MarlGroupMapType",
+    "check_env_specs",
+    "check_marl_grouping",
+    "exploration_type",
+    "set_exploration_type",
+    "step_mdp",
+]
 
 # Keys as nested dicts, with True at each key's end.
 _Tree = dict[str, Any]

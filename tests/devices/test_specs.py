@@ -32,6 +32,10 @@ SPECS = {
     ),
     "MultiCategorical": lambda device: MultiCategorical([2, 4], device=device),
     "MultiOneHot": lambda device: MultiOneHot([2, 3], device=device),
+    "MultiCategorical masked": lambda device: MultiCategorical([3], device=device, mask=ALLOWED),
+    "MultiOneHot masked": lambda device: MultiOneHot([3], device=device, mask=ALLOWED),
+    "UnboundedContinuous": lambda device: tensor_specs.UnboundedContinuous((2,), device),
+    "UnboundedDiscrete": lambda device: tensor_specs.UnboundedDiscrete((2,), device),
     "OneHot": lambda device: OneHot(3, device=device),
     "OneHot masked": lambda device: OneHot(3, device=device, mask=ALLOWED),
     "Unbounded": lambda device: Unbounded((2,), device),
@@ -47,7 +51,8 @@ def assert_equal(ours, on_host):
 
 def test_every_spec_is_here():
     classes = [getattr(tensor_specs, name) for name in tensor_specs.__all__]
-    specs = {each for each in classes if issubclass(each, TensorSpec)} - {TensorSpec}
+    specs = {each for each in classes if isinstance(each, type) and issubclass(each, TensorSpec)}
+    specs -= {TensorSpec, tensor_specs.NonTensor}  # It holds no tensor.
     assert {type(make(CPU)) for make in SPECS.values()} == specs
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlrs import envs
-from rlrs.data import LazyTensorStorage, ReplayBuffer, SliceSampler
+from rlrs.data import Binary, Categorical, LazyTensorStorage, ReplayBuffer, SliceSampler
 from rlrs.envs import EnvCreator, TransformedEnv, check_env_specs, transforms
 from rlrs.record import VideoRecorder
 from tests.devices.device import CPU, DEVICE, assert_on, syncs
@@ -40,6 +40,9 @@ TRANSFORMS = {
     "ClipTransform": lambda: envs.ClipTransform(OBSERVED, None, ["action"], low=0.15, high=0.9),
     "Compose": lambda: envs.Compose(envs.DoubleToFloat(), envs.ObservationNorm(LOC, SCALE, OBSERVED)),
     "DoubleToFloat": envs.DoubleToFloat,
+    "DTypeCastTransform": lambda: envs.DTypeCastTransform(torch.uint8, torch.float32),
+    "FlattenObservation": lambda: envs.FlattenObservation(-3, -2),
+    "FrameSkipTransform": lambda: envs.FrameSkipTransform(2),
     "ExcludeTransform": lambda: envs.ExcludeTransform("pixels"),
     "GrayScale": lambda: image(envs.GrayScale()),
     "InitTracker": envs.InitTracker,
@@ -64,11 +67,26 @@ SINGLE = {
     "EndOfLifeTransform": lambda: envs.EndOfLifeTransform(eol_attribute="lives"),
     "NoopResetEnv": lambda: envs.NoopResetEnv(1, random=False),
 }
-NEED_AN_ENVIRONMENT = {"InitTracker", "StepCounter"}
+NEED_AN_ENVIRONMENT = {"FrameSkipTransform", "InitTracker", "StepCounter"}
 
 
 def test_every_transform_is_here():
-    assert {name.split()[0] for name in TRANSFORMS | SINGLE} == set(transforms.__all__) - {"TransformedEnv"}
+    tested_alone = {"ActionMask", "TransformedEnv"}
+    assert {name.split()[0] for name in TRANSFORMS | SINGLE} == set(transforms.__all__) - tested_alone
+
+
+def test_an_action_mask_is_followed_without_a_wait():
+    base = MaskedFleet(DEVICE, allow_done_after_reset=True)
+    base.action_spec = Categorical(3, (3, 1), DEVICE)
+    base.observation_spec["legal"] = Binary(3, (3, 3), DEVICE, torch.bool)
+    options, observe = torch.arange(3, device=DEVICE), base._observe
+    base._observe = lambda: observe().set("legal", base.age % 3 == options)
+    env = TransformedEnv(base, envs.ActionMask(mask_key="legal"))
+    run(env, None, 1)
+    with syncs() as found:
+        steps = run(env, None)
+    assert not found
+    assert steps["legal"].cpu().gather(-1, steps["action"].cpu()).all()
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)

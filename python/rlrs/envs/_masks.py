@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rlrs.data.tensor_specs import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot
-from rlrs.envs._frames import Key, is_group, path, sibling
+from rlrs.envs._frames import Key, is_group, path, sibling, to_array
 from rlrs.envs._specs import EnvSpecs, leaf_specs
 
 MASK = "action_mask"
@@ -33,10 +33,22 @@ def mask_parts(mask: Any, where: Path = (MASK,)) -> dict[Path, Any]:
 
 def stack_masks(each: list[dict[Path, Any]]) -> dict[Path, Any]:
     """The masks of a batch, from those of its environments. One that gives none allows everything."""
+    each = [{key: to_array(x) if isinstance(x, Tensor) else x for key, x in parts.items()} for parts in each]
     like = {key: part for parts in each for key, part in parts.items()}
     return {
         key: np.stack([parts.get(key, np.ones_like(part)) for parts in each]) for key, part in like.items()
     }
+
+
+def _place_of(action: Key) -> Path:
+    own = tuple(MASK if name == "action" else name for name in path(action))
+    return own if MASK in own else (MASK, *own)
+
+
+def with_masks(parts: Mapping[Path, Any], by_action: Mapping[Key, Tensor]) -> dict[Path, Any]:
+    """``parts``, in which these actions have these masks instead."""
+    own = {_place_of(key): mask for key, mask in by_action.items()}
+    return {key: part for key, part in parts.items() if all(key[: len(at)] != at for at in own)} | own
 
 
 def _counts(spec: Any, ndim: int) -> list[int]:
@@ -108,8 +120,7 @@ class ActionMasks:
         self._places: dict[Key, list[Path]] = {}
         named = named or {}
         for key in self._specs:
-            own = tuple(MASK if name == "action" else name for name in path(key))
-            places = [own if MASK in own else (MASK, *own)]
+            places = [_place_of(key)]
             if len(self._specs) == 1:
                 places += [path(sibling(key, MASK)), (MASK,)]
             self._places[key] = list(dict.fromkeys([path(named[key])] if key in named else places))

@@ -47,7 +47,7 @@ class Member:
             )
         )
         return Description(
-            env.input_spec, env.output_spec, env.device, env._allow_done_after_reset, has_layout
+            env._lasting_input_spec(), env.output_spec, env.device, env._allow_done_after_reset, has_layout
         )
 
     def attach(self, block: Block, layout: Layout, index: int) -> None:

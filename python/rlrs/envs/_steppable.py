@@ -35,7 +35,7 @@ from rlrs.envs._overrides import MayTakeArrays, overrides
 from rlrs.envs._specs import EnvSpecs, leaf_specs
 from rlrs.envs.utils import step_mdp
 
-_NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype for code in (*"?bBhHiIefd", "i8", "u8")}
+NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype for code in (*"?bBhHiIefd", "i8", "u8")}
 ENDED_AT_RESET = "The episode has ended at its reset. If that is meant, pass allow_done_after_reset=True."
 
 
@@ -43,7 +43,7 @@ def fits_numpy(spec: Any) -> bool:
     """Whether the values of a leaf spec are tensors of one shape that NumPy can view."""
     return (
         isinstance(spec, TensorSpec)
-        and spec.dtype in _NUMPY_DTYPES
+        and spec.dtype in NUMPY_DTYPES
         and spec.device.type == "cpu"
         and all(size >= 0 for size in spec.shape)
     )
@@ -109,6 +109,10 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
     def _ask_simulators(self, function: Callable[[Any], Any]) -> Any:
         """``function`` of the environment beneath any transforms. A batch gives a list of its members'."""
         return function(self)
+
+    def _lasting_input_spec(self) -> Any:
+        """``input_spec``, for another environment to copy: without masks that hold for this step only."""
+        return self.input_spec
 
     def _action_masks(self) -> ActionMasks:
         return self._derived_value("action_masks", lambda: ActionMasks(self))

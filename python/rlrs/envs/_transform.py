@@ -249,6 +249,10 @@ class Transform(MayTakeArrays, nn.Module):
             or any(overrides(self, Transform, name) for name in ("_reset", "_reset_env_preprocess"))
         )
 
+    def _latest_masks(self) -> dict[Key, Any]:
+        """For each action whose spec it masks anew at every step, the mask; None before the first."""
+        return {}
+
     def _leaf_transforms(self) -> list[Transform]:
         return [self]
 
@@ -440,6 +444,9 @@ class Compose(Transform, arrays=True):
     def close(self) -> None:
         for part in self:
             part.close()
+
+    def _latest_masks(self) -> dict[Key, Any]:
+        return {key: mask for part in self for key, mask in part._latest_masks().items()}
 
     def _leaf_transforms(self) -> list[Transform]:
         if not self._has_array_hooks():

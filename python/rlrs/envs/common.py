@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from rlrs.data.tensor_specs import Composite
 from rlrs.data.tensor_specs._base import as_device
 from rlrs.envs._frames import Frame, moved, path, sibling
+from rlrs.envs._masks import with_masks
 from rlrs.envs._overrides import overrides
 from rlrs.envs._policies import device_of, is_trained, prepare, replaying
 from rlrs.envs._specs import leaf_specs
@@ -258,7 +259,8 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
             transform.empty_cache()
 
     def _assemble_specs(self, group: str) -> Composite:
-        specs = getattr(self.transform, f"transform_{group}")(getattr(self.base_env, group).clone())
+        inner = self.base_env._lasting_input_spec() if group == "input_spec" else self.base_env.output_spec
+        specs = getattr(self.transform, f"transform_{group}")(inner.clone())
         for kind, spec in self._declared_specs.items():
             if f"full_{kind}_spec" in specs:
                 specs[f"full_{kind}_spec"] = spec
@@ -287,7 +289,19 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
         return self.base_env._supports_set_state
 
     def _latest_masks(self) -> Any:
-        return self.base_env._latest_masks()
+        inner, own = self.base_env._latest_masks(), self.transform._latest_masks()
+        if not own:
+            return inner
+        if any(mask is None for mask in own.values()):
+            return None
+        return with_masks(inner or {}, own)
+
+    def _lasting_input_spec(self) -> Composite:
+        masked = self.transform._latest_masks()
+        specs = self.input_spec.clone() if masked else self.input_spec
+        for key in masked:
+            specs["full_action_spec"][key].update_mask(None)
+        return specs
 
     def _ask_simulators(self, function: Callable[[Any], Any]) -> Any:
         return self.base_env._ask_simulators(function)

@@ -353,6 +353,14 @@ class Composite(TensorSpec):
     def clone(self) -> Composite:
         return self._mapped(lambda spec: spec.clone(), self.shape, self.device)
 
+    def _sharing_leaves(self) -> Composite:
+        """A copy of the Composites alone."""
+        return self._mapped(
+            lambda spec: spec._sharing_leaves() if isinstance(spec, Composite) else spec,
+            self.shape,
+            self.device,
+        )
+
     def to(self, dest: torch.dtype | Device | None) -> Composite:
         if dest is None:
             return self

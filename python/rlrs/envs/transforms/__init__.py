@@ -3,6 +3,7 @@
 from rlrs.envs._transform import Compose, ObservationTransform, Transform
 from rlrs.envs.common import TransformedEnv
 from rlrs.envs.transforms import _recurrent
+from rlrs.envs.transforms._actions import ActionMask, FrameSkipTransform
 from rlrs.envs.transforms._episodes import (
     EndOfLifeTransform,
     InitTracker,
@@ -17,6 +18,8 @@ from rlrs.envs.transforms._recurrent import *  # noqa: F403
 from rlrs.envs.transforms._values import (
     ClipTransform,
     DoubleToFloat,
+    DTypeCastTransform,
+    FlattenObservation,
     RewardClipping,
     RewardScaling,
     SignTransform,
@@ -24,13 +27,17 @@ from rlrs.envs.transforms._values import (
 )
 
 __all__ = [
+    "ActionMask",
     "CatFrames",
     "CatTensors",
     "ClipTransform",
     "Compose",
+    "DTypeCastTransform",
     "DoubleToFloat",
     "EndOfLifeTransform",
     "ExcludeTransform",
+    "FlattenObservation",
+    "FrameSkipTransform",
     "GrayScale",
     "InitTracker",
     "NoopResetEnv",

@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 
 from rlrs._arguments import require_defaults
 from rlrs.data.tensor_specs import Bounded, Composite, Unbounded
-from rlrs.envs._frames import Key, path, sibling, to_array, to_tensor, widen
+from rlrs.envs._frames import Key, as_keys, path, sibling, to_array, to_tensor, widen
 from rlrs.envs._policies import RandomActions
 from rlrs.envs._specs import leaf_specs
 from rlrs.envs._time_order import flag, steps_before
@@ -172,15 +172,19 @@ class RewardSum(_EpisodeTransform, arrays=True):
     Args:
         in_keys: The rewards; by default, all.
         out_keys: Where the sums go; by default "episode_reward" for "reward", and so on.
-        reset_keys: Not implemented.
+        reset_keys: For each reward, the environment's reset key of a group that holds it. They are only
+            checked, since a sum starts again wherever the environment does.
         reward_spec: Not implemented.
     """
+
+    _reset_keys: Any = ()
 
     def __init__(
         self, in_keys: Any = None, out_keys: Any = None, reset_keys: Any = None, *, reward_spec: bool = False
     ) -> None:
-        require_defaults("RewardSum", reset_keys=(reset_keys, None), reward_spec=(reward_spec, False))
+        require_defaults("RewardSum", reward_spec=(reward_spec, False))
         super().__init__(in_keys, [] if out_keys is None else out_keys)
+        self._reset_keys = as_keys(reset_keys)
 
     @functools.cached_property
     def _pairs(self) -> list[tuple[Key, Key]]:
@@ -196,7 +200,20 @@ class RewardSum(_EpisodeTransform, arrays=True):
         for reward, _ in self._pairs:
             if reward not in specs:
                 raise self._missing_key_error(reward, specs)
+        self._check_reset_keys([reward for reward, _ in self._pairs])
         return {total: specs[reward].zero() for reward, total in self._pairs}
+
+    def _check_reset_keys(self, rewards: list[Key]) -> None:
+        given, known = self._reset_keys, self.parent.reset_keys
+        fits = len(given) == len(rewards) and all(
+            key in known and path(reward)[: len(path(key)) - 1] == path(key)[:-1]
+            for key, reward in zip(given, rewards, strict=True)
+        )
+        if given and not fits:
+            raise ValueError(
+                f"RewardSum needs, for each of {rewards}, one of the reset keys {known} whose group holds "
+                f"it, but got reset_keys={given}. Leave them out to follow the environment's."
+            )
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         for total, zeros in self._zeros.items():

@@ -1,8 +1,9 @@
-"""Transforms of single values: casts, clips, signs, scales and new dimensions."""
+"""Transforms of single values: casts, clips, signs, scales and shapes."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,9 +13,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlrs._transfer import beside
-from rlrs.data.tensor_specs import Bounded, Composite
-from rlrs.envs._frames import Key, leaves, to_tensor
+from rlrs.data.tensor_specs import Binary, Bounded, Composite, MultiOneHot, OneHot
+from rlrs.data.tensor_specs._base import as_dtype
+from rlrs.envs._frames import Key, leaves, path, to_tensor
 from rlrs.envs._specs import leaf_specs
+from rlrs.envs._steppable import NUMPY_DTYPES
 from rlrs.envs.transforms._arrays import ValueTransform, spec_between
 
 
@@ -34,55 +37,86 @@ def affine(value: Any, loc: Tensor, scale: Tensor, standardize: bool) -> Any:
     return (value - loc) / scale if standardize else value * scale + loc
 
 
-def _cast(value: Any, dtype: str) -> Any:
-    return value.astype(dtype) if type(value) is np.ndarray else value.to(getattr(torch, dtype))
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
-def _doubles(specs: Iterable[tuple[Key, Any]]) -> list[Key]:
-    return [key for key, spec in specs if spec is not None and spec.dtype == torch.float64]
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return value.astype(_numpy_dtype(dtype)) if type(value) is np.ndarray else value.to(dtype)
 
 
-class DoubleToFloat(ValueTransform, arrays=True):
-    """Casts float64 outputs to float32, and float32 actions back.
+class DTypeCastTransform(ValueTransform, arrays=True):
+    """Casts outputs from ``dtype_in`` to ``dtype_out``, and inputs back.
 
     Args:
-        in_keys: The outputs to cast; by default, all that are float64.
+        dtype_in: The inner environment's dtype.
+        dtype_out: The dtype that is seen outside.
+        in_keys: The outputs to cast; by default, all of ``dtype_in`` but the end flags.
         out_keys: Where they go.
-        in_keys_inv: The inputs to cast back. Without it or ``in_keys``, all that are float64.
+        in_keys_inv: The inputs to cast back. Without it or ``in_keys``, all of an environment's that have
+            ``dtype_in``.
         out_keys_inv: Where they come from.
     """
 
     def __init__(
-        self, in_keys: Any = None, out_keys: Any = None, in_keys_inv: Any = None, out_keys_inv: Any = None
+        self,
+        dtype_in: torch.dtype,
+        dtype_out: torch.dtype,
+        in_keys: Any = None,
+        out_keys: Any = None,
+        in_keys_inv: Any = None,
+        out_keys_inv: Any = None,
     ) -> None:
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        self.dtype_in, self.dtype_out = as_dtype(dtype_in), as_dtype(dtype_out)
         self._every_output = in_keys is None
         self._every_input = in_keys is None and in_keys_inv is None
 
+    def _matching(self, specs: Iterable[tuple[Key, Any]]) -> list[Key]:
+        return [key for key, spec in specs if spec is not None and spec.dtype == self.dtype_in]
+
     @functools.cached_property
-    def _double_inputs(self) -> list[Key]:
-        return [] if self.parent is None else _doubles(leaf_specs(self.parent, "action", "state").items())
+    def _cast_inputs(self) -> list[Key]:
+        return (
+            [] if self.parent is None else self._matching(leaf_specs(self.parent, "action", "state").items())
+        )
+
+    @functools.cached_property
+    def _flags(self) -> list[Key]:
+        if self.dtype_in is not torch.bool:
+            return []
+        keys = ["done", "terminated", "truncated"] if self.parent is None else self.parent.done_keys
+        return [*keys, *[("next", *path(key)) for key in keys]]
+
+    @functools.cached_property
+    def _numpy_dtypes(self) -> tuple[np.dtype, np.dtype]:
+        return _numpy_dtype(self.dtype_in), _numpy_dtype(self.dtype_out)
+
+    def _has_array_hooks(self) -> bool:
+        return super()._has_array_hooks() and {self.dtype_in, self.dtype_out} <= NUMPY_DTYPES
 
     def _has_inverse(self) -> bool:
-        return bool(self._double_inputs if self._every_input else self.in_keys_inv)
+        return bool(self._cast_inputs if self._every_input else self.in_keys_inv)
 
     def _apply_transform(self, obs: Any) -> Any:
-        return _cast(obs, "float32")
+        return _cast(obs, self.dtype_out)
 
     def _inv_apply_transform(self, state: Any) -> Any:
-        return _cast(state, "float64")
+        return _cast(state, self.dtype_in)
 
     def _call(self, next_tensordict: Any) -> Any:
         if not self._every_output:
             return super()._call(next_tensordict)
         if isinstance(next_tensordict, dict):
+            source, target = self._numpy_dtypes
             for key, value in next_tensordict.items():
-                if value.dtype.char == "d":
-                    next_tensordict[key] = value.astype(np.float32)
+                if value.dtype == source and key not in self._flags:
+                    next_tensordict[key] = value.astype(target)
             return next_tensordict
         for key, value in leaves(next_tensordict).items():
-            if isinstance(value, Tensor) and value.dtype == torch.float64:
-                next_tensordict.set(key, value.float())
+            if isinstance(value, Tensor) and value.dtype == self.dtype_in and key not in self._flags:
+                next_tensordict.set(key, value.to(self.dtype_out))
         return next_tensordict
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -91,18 +125,18 @@ class DoubleToFloat(ValueTransform, arrays=True):
     def _inv_call(self, tensordict: Any) -> Any:
         if not self._every_input:
             return super()._inv_call(tensordict)
-        for key in self._double_inputs:
+        for key in self._cast_inputs:
             value = tensordict.get(key, None)
             if value is not None:
-                tensordict[key] = _cast(value, "float64")
+                tensordict[key] = _cast(value, self.dtype_in)
         return tensordict
 
     def _transform_spec(self, spec: Any) -> Any:
-        return spec.to(torch.float32)
+        return spec.to(self.dtype_out)
 
     def _all_cast(self, specs: Composite) -> Composite:
-        doubles = _doubles(specs.items(True, True))
-        return self._map_specs(specs, doubles, doubles, self._transform_spec)
+        keys = self._matching(specs.items(True, True))
+        return self._map_specs(specs, keys, keys, self._transform_spec)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         change = self._all_cast if self._every_output else super().transform_observation_spec
@@ -113,6 +147,18 @@ class DoubleToFloat(ValueTransform, arrays=True):
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
         return (self._all_cast if self._every_input else super().transform_action_spec)(action_spec)
+
+
+class DoubleToFloat(DTypeCastTransform):
+    """Casts float64 outputs to float32, and float32 actions back. The keys are as in its base class."""
+
+    # Earlier releases' pickles lack them.
+    dtype_in, dtype_out = torch.float64, torch.float32
+
+    def __init__(
+        self, in_keys: Any = None, out_keys: Any = None, in_keys_inv: Any = None, out_keys_inv: Any = None
+    ) -> None:
+        super().__init__(torch.float64, torch.float32, in_keys, out_keys, in_keys_inv, out_keys_inv)
 
 
 class ClipTransform(ValueTransform, arrays=True):
@@ -216,6 +262,10 @@ def as_floats(value: Any) -> Tensor:
     return torch.as_tensor(value, dtype=torch.get_default_dtype())
 
 
+def _past_batch(dim: int, transform: ValueTransform) -> int:
+    return dim + transform.parent.ndim if dim >= 0 and transform.parent is not None else dim
+
+
 class UnsqueezeTransform(ValueTransform, arrays=True):
     """Inserts a dimension of size 1 into outputs, and takes it out of inputs.
 
@@ -248,7 +298,7 @@ class UnsqueezeTransform(ValueTransform, arrays=True):
 
     @property
     def dim(self) -> int:
-        return self._dim + self.parent.ndim if self._dim >= 0 and self.parent is not None else self._dim
+        return _past_batch(self._dim, self)
 
     def _apply_transform(self, obs: Any) -> Any:
         return np.expand_dims(obs, self.dim) if type(obs) is np.ndarray else obs.unsqueeze(self.dim)
@@ -262,3 +312,56 @@ class UnsqueezeTransform(ValueTransform, arrays=True):
     def _changed_spec(self, spec: Any, change: Callable[[Any], Any]) -> Any:
         # A group gains a batch dimension, as a TensorDict does.
         return change(spec)
+
+
+class FlattenObservation(ValueTransform, arrays=True):
+    """Joins the dimensions from ``first_dim`` to ``last_dim`` into one.
+
+    Args:
+        first_dim: The first, from the end.
+        last_dim: The last, from the end.
+        in_keys: By default, "pixels".
+        out_keys: Where the results go.
+        allow_positive_dim: Accept positions from the start. They do not count an environment's batch.
+    """
+
+    def __init__(
+        self,
+        first_dim: int,
+        last_dim: int,
+        in_keys: Any = None,
+        out_keys: Any = None,
+        allow_positive_dim: bool = False,
+    ) -> None:
+        if max(first_dim, last_dim) >= 0 and not allow_positive_dim:
+            raise ValueError(
+                f"first_dim={first_dim} and last_dim={last_dim} depend on the batch. Count from the end, or "
+                "pass allow_positive_dim=True."
+            )
+        super().__init__("pixels" if in_keys is None else in_keys, out_keys)
+        self._first_dim, self._last_dim = first_dim, last_dim
+
+    @property
+    def first_dim(self) -> int:
+        return _past_batch(self._first_dim, self)
+
+    @property
+    def last_dim(self) -> int:
+        return _past_batch(self._last_dim, self)
+
+    def _apply_transform(self, obs: Any) -> Any:
+        if type(obs) is not np.ndarray:
+            return obs.flatten(self.first_dim, self.last_dim)
+        shape, first, end = obs.shape, self.first_dim % obs.ndim, self.last_dim % obs.ndim + 1
+        return obs.reshape(*shape[:first], math.prod(shape[first:end]), *shape[end:])
+
+    def _transform_spec(self, spec: Any) -> Any:
+        shape = self._apply_transform(spec.zero()).shape
+        if self.parent is not None and self.first_dim % spec.ndim < self.parent.ndim:
+            raise ValueError(
+                f"first_dim={self._first_dim} of shape {list(spec.shape)} is a dimension of the batch, "
+                f"{list(self.parent.batch_size)}. Flatten only those after it."
+            )
+        if isinstance(spec, (OneHot, MultiOneHot)) and shape[-1] != spec.shape[-1]:
+            return Binary(shape=shape, device=spec.device, dtype=spec.dtype)
+        return spec.reshape(shape)

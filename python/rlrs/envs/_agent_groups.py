@@ -56,7 +56,7 @@ def check_marl_grouping(group_map: Mapping[str, Sequence[Any]], agent_names: Seq
 
 
 def team_of(agent: Any) -> str | None:
-    """ "red" for an agent named "red_0"; None for a name of another form."""
+    """The team in a name such as "red_0". None for a name of another form."""
     team, _, number = str(agent).rpartition("_")
     return team if team and number.isdigit() else None
 
@@ -99,8 +99,8 @@ def group_spec(group: str, agents: Mapping[Any, Mapping[Key, Any]]) -> Composite
         each = {agent: leaves.get(key) for agent, leaves in agents.items()}
         if (leaf := _stacked(list(each.values()))) is None:
             raise ValueError(
-                f"The agents of the group {group!r} differ in {key!r}, so they cannot be stacked: {each}. Pass "
-                "a group_map that keeps them apart, such as MarlGroupMapType.ONE_GROUP_PER_AGENT."
+                f"The agents of the group {group!r} differ in {key!r}, so they cannot be stacked: {each}. "
+                "Pass a group_map that keeps them apart, such as MarlGroupMapType.ONE_GROUP_PER_AGENT."
             )
         spec[key] = leaf
     return spec

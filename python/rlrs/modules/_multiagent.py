@@ -129,8 +129,8 @@ class MultiAgentMLP(_MultiAgentNet):
         n_agent_inputs: The size of one agent's input. None takes it from the first call.
         n_agent_outputs: The size of one agent's output.
         n_agents: The number of agents.
-        centralized: Each agent reads the inputs of all, and not only its own. It may be spelt ``centralised``.
-        share_params: The agents have one set of weights. If they are centralized too, their outputs are equal.
+        centralized: Each agent reads the inputs of all, not only its own. It may be spelt ``centralised``.
+        share_params: The agents have one set of weights. If also centralized, they have equal outputs.
         use_td_params: No effect: the weights are always ordinary parameters.
         device, depth, num_cells, activation_class, **kwargs: As in ``MLP``.
 
@@ -211,7 +211,7 @@ def _require_values(mixer: VDNMixer | QMixer, values: Tensor) -> None:
 
 
 class VDNMixer(nn.Module):
-    """Value decomposition (Sunehag et al., 2017): ``Q = Σ_i Q_i``, ``[*batch, agents, 1]`` to ``[*batch, 1]``.
+    """The mixer of VDN (Sunehag et al., 2017): the sum, from ``[*batch, agents, 1]`` to ``[*batch, 1]``.
 
     Args:
         n_agents: The number of agents.

@@ -20,7 +20,7 @@ __all__ = ["QMixerLoss"]
 
 
 class QMixerLoss(LossModule):
-    """DQN on a mixture of the agents' values. With ``Q(s, a) = mixer(Q_1(o_1, a_1), ..., Q_n(o_n, a_n), s)``::
+    """DQN on the agents' mixed values. With ``Q(s, a) = mixer(Q_1(o_1, a_1), ..., Q_n(o_n, a_n), s)``::
 
         loss = distance(Q(s, a), r + γ * Q_target(s', a'))
 

@@ -52,20 +52,21 @@ def _default_groups(agents: list[Any], parallel: bool) -> GroupMap:
 class PettingZooWrapper(Wrapper):
     """A PettingZoo environment, parallel or turn-based (AEC).
 
-    Each group has ``"observation"``, ``"action"``, ``"reward"`` and end flags, as ``[agents, ...]``; the numbers
-    that ``"info"`` has at a reset; and ``"action_mask"`` if the observation or the info has one. The flags at
-    the root end the episode. In a turn-based game a step is one agent's move, and other actions are ignored.
+    Each group has ``"observation"``, ``"action"``, ``"reward"`` and end flags, as ``[agents, ...]``; the
+    numbers that ``"info"`` has at a reset; and ``"action_mask"`` if the observation or the info has one. The
+    flags at the root end the episode. In a turn-based game a step is one agent's move, and the other actions
+    are ignored.
 
     Args:
         env: The environment.
         return_state: Add the simulator's ``state()`` as ``"state"``.
         group_map: The agents of each group, or a ``MarlGroupMapType``. By default, "red_0" and "red_1" form
             the group ``"red"`` if they act together, and each agent is alone if they take turns.
-        use_mask: Add each group's ``"mask"``, true for the agents that act at this step. It is needed if agents
-            take turns, or are absent for a part of an episode. An absent agent's entries are zeros.
+        use_mask: Add each group's ``"mask"``, true for the agents that act at this step. It is needed if
+            agents take turns, or are absent for a part of an episode. An absent agent observes zeros.
         categorical_actions: Discrete actions are indices, and not one-hot.
         seed: Seeds the simulator.
-        done_on_any: The episode ends with any agent's, rather than with the last. By default, if it is parallel.
+        done_on_any: The episode ends with any agent's, and not with the last. By default, if it is parallel.
         **kwargs: ``device`` and the other arguments of ``EnvBase``.
 
     Attributes:
@@ -237,7 +238,7 @@ class PettingZooEnv(PettingZooWrapper):
     Args:
         task: Its name, with or without its family, as in "mpe/simple_spread_v3".
         parallel: Agents act together, and not in turn.
-        return_state, group_map, use_mask, categorical_actions, seed, done_on_any: As in ``PettingZooWrapper``.
+        return_state, group_map, use_mask, categorical_actions, seed, done_on_any: As in the wrapper.
         **kwargs: ``device`` and the other arguments of ``EnvBase``; the rest go to the task.
     """
 

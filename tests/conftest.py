@@ -10,6 +10,10 @@ def pytest_collection():
     """The imported libraries are 700,000 objects that stay. Every full collection would go through them."""
     gc.disable()
     try:
+        from rlrs.envs._processes import start_method
+
+        # Importing TorchRL would otherwise choose "spawn", and every worker would import torch again.
+        multiprocessing.set_start_method(start_method(), force=True)
         return (yield)
     finally:
         gc.freeze()

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from rlrs import _moved, _paths
+from rlrs import _moved, _paths, _start_method  # noqa: F401 (the last must see the default unused)
 from rlrs._core import __version__
 from rlrs._torchrl import alias_as_torchrl
 

@@ -229,7 +229,7 @@ def test_arguments_are_checked():
         assert Collector(pair, frames_per_batch=5).next().shape == (2, 3)
     for options, error, message in [
         ({"frames_per_batch": 0}, ValueError, "frames_per_batch"),
-        ({"trajs_per_batch": 2}, NotImplementedError, "trajs_per_batch"),
+        ({"trajs_per_write": 2}, NotImplementedError, "trajs_per_write"),
         ({"frame_per_batch": 2}, TypeError, "frame_per_batch"),
         ({"policy": 3}, TypeError, "callable"),
         ({"split_trajs": True, "replay_buffer": Rows()}, ValueError, "padding"),

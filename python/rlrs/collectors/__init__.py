@@ -1,7 +1,7 @@
 """Collectors: a policy acting in environments, in this process or in workers."""
 
 from rlrs.collectors._base import BaseCollector
-from rlrs.collectors._multi import AsyncCollector, MultiAsyncCollector, MultiSyncCollector
+from rlrs.collectors._multi import AsyncCollector, MultiAsyncCollector, MultiCollector, MultiSyncCollector
 from rlrs.collectors._single import Collector
 
 SyncDataCollector = Collector
@@ -13,6 +13,7 @@ __all__ = [
     "BaseCollector",
     "Collector",
     "MultiAsyncCollector",
+    "MultiCollector",
     "MultiSyncCollector",
     "MultiSyncDataCollector",
     "MultiaSyncDataCollector",

@@ -14,16 +14,16 @@ from tensordict import TensorDictBase
 from torch.utils.data import IterableDataset
 
 from rlrs._arguments import require_defaults
+from rlrs.collectors._trajectories import Assembler, assembler_for
 from rlrs.collectors.utils import split_trajectories
 from rlrs.data.replay_buffers._clocks import pass_on
 from rlrs.envs._processes import current_gpu, use_gpu
 
 # TorchRL's other arguments, and the values at which they are accepted.
 _NOT_IMPLEMENTED = {
-    **dict.fromkeys(("backend", "backend_options", "num_collectors", "sync", "collector_class")),
+    **dict.fromkeys(("backend", "backend_options", "num_collectors", "collector_class")),
     **dict.fromkeys(("weight_updater", "weight_sync_schemes", "weight_recv_schemes")),
-    **dict.fromkeys(("trajs_per_batch", "trajs_per_write", "replay_write_mode", "traj_format")),
-    **dict.fromkeys(("interruptor", "preemptive_threshold", "worker_idx", "init_fn")),
+    **dict.fromkeys(("trajs_per_write", "interruptor", "preemptive_threshold", "worker_idx", "init_fn")),
     **dict.fromkeys(("use_buffers", "auto_register_policy_transforms")),
     **dict.fromkeys(("return_same_td", "no_cuda_sync", "compact_obs"), False),
     **dict.fromkeys(("reset_when_done", "extend_buffer"), True),
@@ -46,6 +46,8 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
     frames_per_batch: int
     #: How often the weights have been replaced, and whether batches say so.
     _policy_version, _tracks_version = 0, False
+    trajs_per_batch: int | None = None
+    _assembler: Assembler | None = None
 
     def __init__(
         self,
@@ -93,6 +95,17 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
             raise TypeError(f"track_policy_version must be True or False, but got {wanted!r}.")
         self._tracks_version = bool(wanted)
 
+    def _assemble(self, trajs_per_batch: int | None, *options: Any, **facts: Any) -> None:
+        self.trajs_per_batch, has_buffer = trajs_per_batch, self.replay_buffer is not None
+        self._assembler = assembler_for(trajs_per_batch, *options, has_buffer=has_buffer, **facts)
+
+    def _forget_episodes(self, running: bool = True) -> None:
+        """Drop the whole trajectories that have not been yielded, and those that are ``running``."""
+        if self._assembler is not None:
+            self._assembler.ended.clear()
+            if running:
+                self._assembler.running.clear()
+
     def _relabel(self) -> None:
         """Give the newest weights the current version."""
 
@@ -133,9 +146,19 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
 
     def iterator(self) -> Iterator[TensorDictBase | None]:
         """The batches that remain."""
+        if self._assembler is not None and self.replay_buffer is None:
+            yield from self._whole_episodes(self._assembler)
         while self._wants_more(self._frames):
             self._check_idle()
             yield self._next_batch()
+
+    def _whole_episodes(self, assembler: Assembler) -> Iterator[TensorDictBase]:
+        while len(assembler.ended) >= assembler.count or self._wants_more(self._frames):
+            self._check_idle()
+            if len(assembler.ended) >= assembler.count:
+                yield assembler.take_batch()
+            elif (batch := self._next_batch()) is not None:
+                assembler.add(batch)
 
     def __iter__(self) -> Iterator[Any]:
         return self.iterator()
@@ -148,6 +171,8 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
         """The number of batches in all."""
         if self.total_frames < 0:
             raise TypeError("This collector has no end, so it has no length. Pass total_frames.")
+        if self._assembler is not None and self.replay_buffer is None:
+            raise TypeError("With trajs_per_batch, the number of batches is not known until the last.")
         return -(-self.total_frames // self.frames_per_batch)
 
     def __bool__(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -17,15 +18,26 @@ from rlrs._arguments import positive
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._placement import bound_for, first_device, first_given, stored_on
 from rlrs.collectors._single import Collector, one_policy
+from rlrs.collectors._trajectories import OPTIONS
 from rlrs.collectors._weights import SharedWeights
 from rlrs.collectors._workers import Actor, Answer, Board, Place, SharedBatches
 from rlrs.data import ReplayBuffer
 from rlrs.data.replay_buffers._clocks import mark
 from rlrs.envs._frames import stack
-from rlrs.envs._processes import WithSharedTensors, Worker, receive_all, stop, stop_with, with_news
+from rlrs.envs._processes import (
+    WithSharedTensors,
+    Worker,
+    receive_all,
+    start_method,
+    stop,
+    stop_with,
+    with_news,
+)
+from rlrs.envs.batched_envs import ParallelEnv
 from rlrs.envs.env_creator import one_each
 
 _FOR_EACH_WORKER = ("device", "storing_device", "policy_device", "env_device", "create_env_kwargs")
+_CHOOSING = {"backend", "backend_options", "num_collectors"}
 # Of workers, and of the threads of one process.
 _MOST = 4096
 
@@ -39,8 +51,18 @@ def _check_on_host(buffer: Any) -> None:
         )
 
 
-class _MultiCollector(BaseCollector):
-    """Orders batches from the workers, and takes each as soon as it is ready."""
+def _with_own_workers(env: Any) -> Any:
+    """A fork would inherit the pipes of a ``ParallelEnv``. A pickle of one starts workers of its own."""
+    if isinstance(env, nn.Module) and any(isinstance(part, ParallelEnv) for part in env.modules()):
+        return functools.partial(cloudpickle.loads, cloudpickle.dumps(env))
+    return env
+
+
+class MultiCollector(BaseCollector):
+    """Orders batches from workers, and takes each as soon as it is ready.
+
+    With ``sync=True`` it makes a ``MultiSyncCollector``, and otherwise a ``MultiAsyncCollector``.
+    """
 
     _in_step = False
 
@@ -61,10 +83,13 @@ class _MultiCollector(BaseCollector):
         cat_results: str | int | None = None,
         replay_buffer: Any = None,
         restart_workers: bool = False,
+        sync: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        known = inspect.signature(Collector.__init__).parameters
+        known = inspect.signature(Collector.__init__).parameters.keys() - _CHOOSING
         refuse_others(type(self).__name__, {name: kwargs[name] for name in kwargs if name not in known})
+        if sync not in (None, self._in_step):
+            raise ValueError(f"sync is {self._in_step} for a {type(self).__name__}, but got {sync!r}.")
         if isinstance(frames_per_batch, Sequence):
             raise NotImplementedError(f"frames_per_batch must be one number, but got {frames_per_batch}.")
         if not (cat_results in (None, "stack") or (self._in_step and isinstance(cat_results, int))):
@@ -79,6 +104,9 @@ class _MultiCollector(BaseCollector):
             raise ValueError("A collector needs at least one worker.")
         self.num_workers = num_workers = positive("num_workers", num_workers, _MOST)
         positive("num_sub_threads", num_sub_threads, _MOST)
+        episodes = [(kwargs.pop if replay_buffer is None else kwargs.get)(name, None) for name in OPTIONS]
+        has_ids = kwargs.get("track_traj_ids", True) and not split_trajs
+        self._assemble(*episodes, has_ids=has_ids, workers=num_workers)
         self.cat_results: Any = cat_results
         self.update_at_each_batch = update_at_each_batch
         # TorchRL's workers read the learner's own tensors, so some scripts never send weights.
@@ -119,11 +147,15 @@ class _MultiCollector(BaseCollector):
             place: cloudpickle.dumps({"policy": bound_for(policy, place), "policy_factory": policy_factory})
             for place in set(places)
         }
+        method = start_method(may_fork=not isinstance(replay_buffer, WithSharedTensors))
+        if method == "fork":
+            each["create_env_fn"] = list(map(_with_own_workers, each["create_env_fn"]))
+        starting = {"method": method, "threads": num_sub_threads}
         with self._ending_on_failure():
             for index in range(num_workers):
                 options = kwargs | {name: values[index] for name, values in each.items()}
                 arguments = (copies[places[index]], options, self._weights, self._board)
-                actor = Actor(index, arguments, num_sub_threads, self._processes, restart_workers)
+                actor = Actor(index, arguments, starting, self._processes, restart_workers)
                 self._actors.append(actor)
             receive_all(self._processes)
             for actor in self._actors:
@@ -131,6 +163,12 @@ class _MultiCollector(BaseCollector):
                 self._devices[actor.index] = self._devices[actor.index] or made_on
         sizes = [actor.frames_per_batch for actor in self._actors]
         self._set_frames_per_batch(sum(sizes) if self._in_step else max(sizes), "The environments")
+
+    @functools.wraps(__init__, assigned=())  # For the signature.
+    def __new__(cls, *args: Any, sync: bool | None = None, **kwargs: Any) -> Any:
+        if cls is not MultiCollector:
+            return super().__new__(cls)
+        return super().__new__(MultiSyncCollector if sync else MultiAsyncCollector)
 
     @property
     def procs(self) -> list[Any]:
@@ -275,6 +313,7 @@ class _MultiCollector(BaseCollector):
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         with self._settled():
+            self._forget_episodes()
             for actor in self._actors:
                 seed = actor.ask("set_seed", seed, static_seed)
         return seed
@@ -283,6 +322,7 @@ class _MultiCollector(BaseCollector):
         """Start new episodes with the next batch, in all workers or in those marked in ``reset_idx``."""
         chosen = one_each("reset_idx", True if reset_idx is None else list(reset_idx), self.num_workers)
         with self._settled(chosen):
+            self._forget_episodes(running=all(chosen))
             for actor in self._actors:
                 if chosen[actor.index]:
                     actor.ask("reset")
@@ -304,6 +344,7 @@ class _MultiCollector(BaseCollector):
             self._weights.publish(self.policy, self._policy_version)  # type: ignore[union-attr]
         self._relabel()
         with self._settled():
+            self._forget_episodes()
             for actor, state in zip(self._actors, states, strict=True):
                 actor.ask("load_state_dict", state)
         self._frames, self._batches = state_dict["frames"], state_dict["iter"] + 1
@@ -314,7 +355,7 @@ class _MultiCollector(BaseCollector):
         return super().stats(workers) | {"workers": self.num_workers, "restarts": restarts}
 
 
-class MultiSyncCollector(_MultiCollector):
+class MultiSyncCollector(MultiCollector):
     """Workers that each collect a share of every batch, and wait while it is used. Suits on-policy learning.
 
     Workers write into shared memory, which becomes the batch with no copy. Each runs a copy of the policy:
@@ -373,7 +414,7 @@ class MultiSyncCollector(_MultiCollector):
         return self._finish(batch, self._devices[0], stacks or self.cat_results == -1)
 
 
-class MultiAsyncCollector(_MultiCollector):
+class MultiAsyncCollector(MultiCollector):
     """Workers that each collect whole batches, yielded in the order in which they are ready.
 
     A worker starts its next batch while the last is being used, so its weights may be one update old. Suits

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 import secrets
 import threading
@@ -18,11 +19,12 @@ from torch import nn
 from rlrs._arguments import require_defaults
 from rlrs._capture._branches import GRAPHING
 from rlrs._utils import compile_with_warmup
+from rlrs.collectors._backends import backend_named, build, only_one
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds, frames_written
 from rlrs.collectors._placement import as_current, first_device, stored_on
 from rlrs.collectors._weights import SharedWeights
-from rlrs.data.replay_buffers._clocks import Clock, mark
+from rlrs.data.replay_buffers._clocks import Clock, Tick, mark
 from rlrs.data.replay_buffers._episodes import writing_as
 from rlrs.envs._columns import Allocator
 from rlrs.envs._frames import Key, leaves, name_time, path, to_array
@@ -110,6 +112,14 @@ class Collector(BaseCollector):
             ``"next"``. It starts at 0, and each ``update_policy_weights_`` adds one.
         pre_collect_hook: Called before each batch.
         post_collect_hook: Called with each batch.
+        trajs_per_batch: Yield this many whole episodes at a time, instead. Steps are still taken, counted and
+            given to ``postproc`` by ``frames_per_batch``. A replay buffer gets each episode as it ends.
+        traj_format: Those episodes are "padded", as with ``split_trajs``; or with "cat", one after another.
+        replay_write_mode: With "trajectory", write only whole episodes to the replay buffer.
+        backend: "process" makes a ``MultiCollector`` instead, and "ray" a ``RayCollector``.
+        num_collectors: Its workers. Given alone, the backend is "process".
+        sync: Whether they all share in each batch.
+        backend_options: More of its arguments.
 
     >>> from rlrs.envs import GymEnv
     >>> collector = Collector(GymEnv("CartPole-v1"), frames_per_batch=50, total_frames=100)
@@ -146,11 +156,24 @@ class Collector(BaseCollector):
         post_collect_hook: Callable[[TensorDictBase], Any] | None = None,
         capture_policy: bool | None = None,
         track_policy_version: bool = False,
+        trajs_per_batch: int | None = None,
+        traj_format: str | None = None,
+        replay_write_mode: str | None = None,
+        backend: str | None = None,
+        backend_options: dict[str, Any] | None = None,
+        num_collectors: int | None = None,
+        sync: bool | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_others("Collector", kwargs)
+        if backend_named(backend, backend_options, num_collectors, sync) != "direct":
+            raise TypeError(
+                f"{type(self).__name__} runs in this process. Only Collector itself has backends."
+            )
         super().__init__(frames_per_batch, total_frames, replay_buffer, postproc, split_trajs)
         self._track_version(track_policy_version)
+        has_ids = track_traj_ids and not split_trajs
+        self._assemble(trajs_per_batch, traj_format, replay_write_mode, has_ids=has_ids)
         self.policy = one_policy(policy, policy_factory)
         self.storing_device = first_device(storing_device, device)
         self.env_device = first_device(env_device, device)
@@ -164,7 +187,7 @@ class Collector(BaseCollector):
             raise ValueError("Pass capture_policy=True, or compile_policy and cudagraph_policy, not both.")
         self._policy_options = (trust_policy, compile_policy, cudagraph_policy, capture_policy)
 
-        env = make_env(create_env_fn, create_env_kwargs)
+        env = make_env(only_one(create_env_fn), create_env_kwargs)
         if env_device is not None or not env._has_arrays():
             env = env.to(self.env_device)
         if self.max_frames_per_traj:
@@ -181,6 +204,8 @@ class Collector(BaseCollector):
         self._adopt_policy(own_copy=_is_elsewhere(self.policy, self.policy_device))
         self._ids, self._recycler, self._clock = TrajectoryIds(), Recycler(), Clock()
         self._stepper: Any = None
+        # Of the last batch, and of the last that went to make whole trajectories.
+        self._tick = self._assembled = Tick(0, -1)
         self._observed: set[Key] = set()
         # The frames that the buffer was last seen to have, which tells nothing once postproc has added some.
         self._buffered, self._adds_frames = 0, False
@@ -190,6 +215,21 @@ class Collector(BaseCollector):
         self._source, self._has_restarted = secrets.randbits(63) + 1, False
         self._gives_up: Callable[[], Any] = self._stopping.is_set
         self._write_waits = replay_buffer is not None and _takes_timeout(replay_buffer.extend)
+
+    @functools.wraps(__init__, assigned=())  # For the signature.
+    def __new__(
+        cls,
+        *args: Any,
+        backend: str | None = None,
+        backend_options: dict[str, Any] | None = None,
+        num_collectors: int | None = None,
+        sync: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        choices = (backend_options, num_collectors, sync)
+        if cls is Collector and (name := backend_named(backend, *choices)) != "direct":
+            return build(name, args, kwargs, *choices)
+        return super().__new__(cls)
 
     def _adopt_policy(self, own_copy: bool) -> None:
         trusted, compile_policy, cudagraph_policy, capture = self._policy_options
@@ -265,7 +305,7 @@ class Collector(BaseCollector):
         """The next steps. ``frames`` have been collected before them, here or by other workers."""
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
-        version, tick = self._take_weights(), self._clock.tick()
+        version, self._tick = self._take_weights(), self._clock.tick()
         with set_exploration_type(self.exploration_type, thread_local=True):
             if self._stepper is None or self.reset_at_each_iter or self._stepper.is_stale():
                 self._start_episodes()
@@ -281,7 +321,7 @@ class Collector(BaseCollector):
             for key in ("policy_version", ("next", "policy_version")):
                 batch.set(key, torch.full(batch.shape, version, device=home_of(self.env)))
         name_time(batch)
-        mark(batch, [(tick, batch.shape)])
+        mark(batch, [(self._tick, batch.shape)])
         return batch
 
     def _clear_of_graphs(self) -> Any:
@@ -311,6 +351,11 @@ class Collector(BaseCollector):
             self._count(frames)
             return batch
         self._adds_frames |= is_tensor_collection(batch) and batch.numel() > frames
+        if self._assembler is not None:
+            self._assembler.add(batch)
+            if (batch := self._assembler.take_all()) is None:
+                self._count(frames)
+                return None
         self._write(batch, frames)
         return None
 
@@ -336,7 +381,13 @@ class Collector(BaseCollector):
                 return
 
     def _next_batch(self) -> TensorDictBase | None:
-        return self._deliver(self.rollout())
+        if self._assembler is None:
+            return self._deliver(self.rollout())
+        if self._assembled != self._tick:
+            self._stepper = None  # A call of `rollout` has taken steps out of the running episodes.
+        batch = self.rollout()
+        self._assembled = self._tick
+        return self._deliver(batch)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         self.reset()
@@ -347,6 +398,7 @@ class Collector(BaseCollector):
         require_defaults("Collector.reset", index=(index, None))
         self._check_idle()
         self._stepper = self._unwritten = None
+        self._forget_episodes()
 
     def state_dict(self) -> dict[str, Any]:
         """The counts, the policy's weights and the transforms' state. Not the episodes in progress."""

@@ -191,17 +191,22 @@ class Actor:
     """A worker as its parent sees it, with the orders that it has not answered. It can be replaced."""
 
     def __init__(
-        self, index: int, arguments: tuple[Any, ...], threads: int, processes: list[Worker], restart: bool
+        self,
+        index: int,
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
+        processes: list[Worker],
+        restart: bool,
     ) -> None:
         self.index, self.restarts, self.frames_per_batch = index, 0, 0
         self.orders: list[tuple[int, Place | None, int]] = []
         self._make = functools.partial(RemoteCollector, index, *arguments)
-        self._threads, self._processes, self._restart = threads, processes, restart
+        self._options, self._processes, self._restart = options, processes, restart
         self._deaths_in_a_row = 0
         self._launch()
 
     def _launch(self) -> None:
-        self.worker = Worker(self._make, f"Collector worker {self.index}", method=None, threads=self._threads)
+        self.worker = Worker(self._make, f"Collector worker {self.index}", **self._options)
         self._processes.append(self.worker)
         self._attached: set[int] = set()
         self._clock = Clock()

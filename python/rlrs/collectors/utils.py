@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from rlrs._arguments import require_defaults
-from rlrs.envs._frames import Key, path, sibling, widen
+from rlrs._tensordict import make
+from rlrs.collectors._trajectories import pad
+from rlrs.envs._frames import Key, path, sibling
 from rlrs.envs._time_order import flag, testimony, twins
 
 __all__ = ["split_trajectories"]
@@ -32,13 +34,27 @@ def _trajectories(steps: TensorDictBase, ids: Tensor | None, done: Tensor | None
     return order, torch.cat([links.new_ones(1), ~links])
 
 
+def _nested(steps: TensorDictBase, lengths: list[int], layout: torch.layout) -> TensorDictBase:
+    entries = {}
+    for key, value in steps.items():
+        if isinstance(value, Tensor):
+            entries[key] = torch.nested.as_nested_tensor(value.split(lengths), layout=layout)
+        elif isinstance(value, TensorDictBase) and not is_non_tensor(value):
+            entries[key] = _nested(value, lengths, layout)
+        else:
+            raise TypeError(
+                f"{key!r} is no tensor, so it cannot be nested. Exclude it, or leave out as_nested."
+            )
+    return make(entries, [len(lengths), -1, *steps.shape[1:]], steps.device)
+
+
 def split_trajectories(
     rollout_tensordict: TensorDictBase,
     *,
     prefix: Key | None = None,
     trajectory_key: Key | None = None,
     done_key: Key | None = None,
-    as_nested: bool = False,
+    as_nested: bool | torch.layout = False,
 ) -> TensorDictBase:
     """The steps as ``[trajectories, longest]``, padded with zeros, and with a ``"mask"`` beside the ids.
 
@@ -50,13 +66,13 @@ def split_trajectories(
         prefix: The group that holds ``"traj_ids"``; by default ``"collector"``, if there is one.
         trajectory_key: The key of the ids, instead of ``prefix``.
         done_key: Where there are no ids, the flag under ``"next"`` that ends a trajectory; by default "done".
-        as_nested: Not implemented.
+        as_nested: Return nested tensors, ``[trajectories, -1]``, with no padding and no mask. It may be
+            their layout, which is otherwise ``torch.strided``.
 
     >>> from tensordict import TensorDict
     >>> split_trajectories(TensorDict(traj_ids=[4, 4, 7], batch_size=3))["mask"].tolist()
     [[True, True], [True, False]]
     """
-    require_defaults("split_trajectories", as_nested=(as_nested, False))
     steps = rollout_tensordict.copy()
     if trajectory_key is None:
         prefix = "collector" if prefix is None and "collector" in steps else prefix
@@ -74,9 +90,12 @@ def split_trajectories(
     if ids is None:
         steps.set(trajectory_key, which.reshape(steps.batch_size))
     by_first_step = order[starts].argsort()
-    firsts, lengths = starts.nonzero()[by_first_step], which.bincount()[by_first_step]
-    offsets = torch.arange(int(lengths.max()), device=lengths.device)
-    mask = offsets < lengths[:, None]
-    index = order[(firsts + offsets) * mask]
-    padded = steps.reshape(-1)[index].apply(lambda value: value.masked_fill(widen(~mask, value.ndim), 0))
+    firsts, lengths = starts.nonzero()[by_first_step, 0], which.bincount()[by_first_step]
+    if as_nested:
+        runs = order.split(which.bincount().tolist())
+        steps = steps.reshape(-1)[torch.cat([runs[each] for each in by_first_step.tolist()])]
+        return _nested(
+            steps, lengths.tolist(), as_nested if isinstance(as_nested, torch.layout) else torch.strided
+        )
+    padded, mask = pad(steps.reshape(-1), order, firsts, lengths)
     return padded.set(sibling(trajectory_key, "mask"), mask)

@@ -30,6 +30,7 @@ import numpy as np
 import torch
 from gymnasium.envs.registration import EnvSpec
 
+from rlrs import _start_method
 from rlrs._torch import untyped, when_cuda_starts
 from rlrs.envs._shared_memory import Block
 
@@ -127,12 +128,23 @@ class _Recipe:
         return make()
 
 
+def start_method(may_fork: bool = True) -> str:
+    """The one that the process has chosen, or else the quickest that is safe."""
+    chosen = _start_method.chosen()
+    if chosen is not None and (may_fork or chosen != "fork"):
+        return chosen
+    return "forkserver" if _can_preload() else "spawn"
+
+
+def _can_preload() -> bool:
+    """A fork server can import torch once for all workers. CUDA and macOS do not survive its forks then."""
+    return sys.platform == "linux" and not torch.cuda.is_available()
+
+
 def _context(method: str | None) -> Any:
-    if method is None:
-        # A fork server imports torch once for all workers. CUDA and macOS do not survive its forks.
-        method = "forkserver" if sys.platform == "linux" and not torch.cuda.is_available() else "spawn"
-        if method == "forkserver":
-            multiprocessing.set_forkserver_preload(["rlrs.collectors"])
+    method = method or start_method()
+    if method == "forkserver" and _can_preload():
+        multiprocessing.set_forkserver_preload(["rlrs.collectors"])
     return multiprocessing.get_context(method)
 
 

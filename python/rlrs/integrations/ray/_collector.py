@@ -159,6 +159,11 @@ class RayCollector(BaseCollector):
         }
         extras = one_each("collector_kwargs", collector_kwargs or {}, count)
         arguments = [common | {name: own[name][at] for name in own} | dict(extras[at]) for at in range(count)]
+        if replay_buffer is None:
+            for each in arguments:
+                require_defaults(
+                    "RayCollector with no buffer", trajs_per_batch=(each.get("trajs_per_batch"), None)
+                )
         self._track_version(any(each.get("track_policy_version") for each in arguments))
         self._devices = [self._place(each) for each in arguments]
         options = one_each("remote_configs", remote_configs or {}, count)

@@ -5,20 +5,31 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 
-from rlrs.modules import MLP, TanhNormal, ValueOperator
+from rlrs.modules import MLP, BatchRenorm1d, TanhNormal, ValueOperator
 from rlrs.objectives import HardUpdate, SoftUpdate, ValueEstimators
 from rlrs.objectives.value import GAE
 from tests.capture.twins import CALLS, data, replayed, snapshot
-from tests.objectives.algorithms import ALL, OBSERVATION, ON_POLICY, make_batch, make_loss, networks, total
+from tests.objectives.algorithms import (
+    ACTION,
+    ALL,
+    FIRST,
+    OBSERVATION,
+    ON_POLICY,
+    WITH_TARGETS,
+    make_batch,
+    make_loss,
+    networks,
+    total,
+)
 
 
-def updates(name, count, trunk="separate", hard=False, shape=(8,), estimator=None, **options):
+def updates(name, count, trunk="separate", hard=False, shape=(8,), estimator=None, nets=dict, **options):
     def program(wrap):
-        loss = make_loss(name, nets=networks(trunk, TanhNormal), **options)
+        loss = make_loss(name, nets=networks(trunk, TanhNormal) | nets(), **options)
         if estimator is not None:
             loss.make_value_estimator(estimator)
         optimizer, updater = torch.optim.Adam(loss.parameters(), 1e-3, eps=1e-5), None
-        if name not in ON_POLICY:
+        if name in WITH_TARGETS:
             updater = (
                 HardUpdate(loss, value_network_update_interval=7) if hard else SoftUpdate(loss, tau=0.05)
             )
@@ -47,9 +58,25 @@ def updates(name, count, trunk="separate", hard=False, shape=(8,), estimator=Non
     return program
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", FIRST)
 def test_a_hundred_updates_match_and_leave_nothing_to_torch(name):
     assert replayed(updates(name, 100), at_least=80).in_torch == {}
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if name not in FIRST])
+def test_the_other_losses_leave_nothing_to_torch(name):
+    options = {"skip_done_states": True} if name == "discrete_sac" else {}
+    assert replayed(updates(name, 30, **options), at_least=16).in_torch == {}
+
+
+def test_crossq_is_replayed_with_its_statistics_and_its_change_of_mode():
+    def critic():
+        norm = {"norm_class": BatchRenorm1d, "norm_kwargs": {"num_features": 6, "warmup_steps": 15}}
+        # Normalization takes a bias's gradient away, and Adam would make steps of its rounding errors.
+        network = MLP(OBSERVATION + ACTION, 1, num_cells=[6], layer_kwargs={"bias": False}, **norm)
+        return {"q": ValueOperator(network, ["observation", "action"])}
+
+    assert replayed(updates("crossq", 30, nets=critic), at_least=16).in_torch == {}
 
 
 @pytest.mark.parametrize("name", ["sac", "td3", "cql", "clip_ppo"])

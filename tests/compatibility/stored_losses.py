@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from tests.objectives.algorithms import ALL, make_batch, make_loss, nudge, total
+from tests.objectives.algorithms import FIRST, make_batch, make_loss, nudge, total
 
 
 def results(loss, batch):
@@ -22,7 +22,7 @@ def results(loss, batch):
 
 def write(file):
     stored = {}
-    for name in ALL:
+    for name in FIRST:
         loss, batch = make_loss(name).make_value_estimator(gamma=0.9), make_batch(name)
         nudge(value for value in loss.state_dict().values() if value.ndim)
         keys = list(pickle.dumps(loss.tensor_keys))

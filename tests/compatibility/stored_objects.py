@@ -17,7 +17,7 @@ from rlrs.envs import transforms
 from rlrs.objectives import SoftUpdate
 from rlrs.objectives.value import GAE
 from tests.compatibility.stored import row
-from tests.objectives.algorithms import ALL, make_batch, make_loss
+from tests.objectives.algorithms import FIRST, make_batch, make_loss
 
 
 def filled(cls, **options):
@@ -106,7 +106,7 @@ def use_policy(policy):
 
 
 def losses():
-    made = {name: make_loss(name).make_value_estimator(gamma=0.9) for name in ALL}
+    made = {name: make_loss(name).make_value_estimator(gamma=0.9) for name in FIRST}
     return {
         name: (name, loss, SoftUpdate(loss, tau=0.5) if name == "sac" else None)
         for name, loss in made.items()

@@ -15,7 +15,6 @@ from rlrs.modules import (
     NormalParamExtractor,
     OneHotCategorical,
     ProbabilisticActor,
-    QValueActor,
     TanhModule,
     TanhNormal,
 )
@@ -56,6 +55,9 @@ CASES += [
     ("cql", {"actor": "bounded", "with_lagrange": True, "deterministic_backup": False, "num_random": 3}),
     ("cql", {"max_q_backup": True, "num_random": 3, "trunk": "shared"}),
     ("iql", {"actor": "one_hot", "expectile": 0.8, "temperature": 3.0}),
+    ("discrete_sac", {"action_space": "one_hot", "skip_done_states": True, "min_alpha": 0.8}),
+    ("td3_bc", {"actor": "bounded", "action_spec": SPEC, **NOISE}),
+    ("c51", {"action_space": "one_hot", "reduction": "none"}),
     ("a2c", {"actor": "one_hot", "clip_value": 0.1, "estimator": "td0"}),
     ("ppo", {"actor": "heads", "entropy_coeff": {"action_entropy": 0.1, "choice_entropy": 0.2}}),
     ("ppo", {"estimator": "vtrace", "samples_mc_entropy": 3}),
@@ -106,12 +108,8 @@ def actors(kind, device):
 def build(name, device, actor=None, trunk="separate", estimator=None, extras=False, **options):
     """The loss, from networks that are on ``device``. Its other arguments are on the CPU."""
     torch.manual_seed(0)
-    if name == "dqn":
-        space = options.pop("action_space", "categorical")
-        loss = DQNLoss(QValueActor(Joined(OBSERVATION, 3).to(device), action_space=space), **options)
-    else:
-        nets = {key: each.to(device) for key, each in networks(trunk, TanhNormal).items()}
-        loss = make_loss(name, nets=nets | (actors(actor, device) if actor else {}), **options)
+    nets = {key: each.to(device) for key, each in networks(trunk, TanhNormal).items()}
+    loss = make_loss(name, nets=nets | (actors(actor, device) if actor else {}), **options)
     if estimator:
         loss.make_value_estimator(estimator, gamma=0.9)
     return loss

@@ -13,7 +13,7 @@ from tensordict.nn import (
 )
 from torch import nn
 
-OBSERVATION, ACTION, HIDDEN, ROWS = 5, 2, 6, 8
+OBSERVATION, ACTION, HIDDEN, ROWS, ATOMS = 5, 2, 6, 8, 7
 
 CLASSES = {
     "dqn": "dqn.DQNLoss",
@@ -30,10 +30,23 @@ CLASSES = {
     "clip_ppo": "ppo.ClipPPOLoss",
     "reinforce": "reinforce.ReinforceLoss",
 }
+#: Those of the first releases. The tests of stored files and of the compiler keep to these.
+FIRST = list(CLASSES)
+CLASSES |= {
+    "discrete_sac": "DiscreteSACLoss",
+    "discrete_iql": "DiscreteIQLLoss",
+    "discrete_cql": "DiscreteCQLLoss",
+    "crossq": "CrossQLoss",
+    "td3_bc": "TD3BCLoss",
+    "c51": "DistributionalDQNLoss",
+}
 ALL = list(CLASSES)
+Q_LEARNING = ["dqn", "discrete_cql", "c51"]
+DISCRETE = [*Q_LEARNING, "discrete_sac", "discrete_iql"]
 ON_POLICY = ["a2c", "ppo", "clip_ppo", "reinforce"]
 OFF_POLICY = [name for name in ALL if name not in ON_POLICY]
-ACTOR_CRITIC = [name for name in ALL if name != "dqn"]
+WITH_TARGETS = [name for name in OFF_POLICY if name != "crossq"]
+ACTOR_CRITIC = [name for name in ALL if name not in Q_LEARNING]
 
 
 class FixedNoise(torch.distributions.Distribution):
@@ -94,28 +107,56 @@ def networks(trunk="separate", distribution=FixedNoise):
 
 
 def loss_class(name, library="rlrs"):
-    module, cls = CLASSES[name].split(".")
-    return getattr(importlib.import_module(f"{library}.objectives.{module}"), cls)
+    module, cls = f"{library}.objectives.{CLASSES[name]}".rsplit(".", 1)
+    return getattr(importlib.import_module(module), cls)
+
+
+def discrete_networks(nets, key, space):
+    """An actor and a critic for three actions, on the trunks and the devices of those in ``nets``."""
+    *before, layer, _ = nets["stochastic"].module
+    first, reads = layer.module[0].layers[0], layer.in_keys
+    logits, values = (Joined(first.in_features, 3).to(first.weight.device) for _ in range(2))
+    kind = (
+        torch.distributions.Categorical if space == "categorical" else torch.distributions.OneHotCategorical
+    )
+    head = ProbabilisticTensorDictModule(
+        ["logits"], ["action"], distribution_class=kind, distribution_kwargs={"validate_args": False}
+    )
+    return [
+        ProbabilisticTensorDictSequential(*before, TensorDictModule(logits, reads, ["logits"]), head),
+        TensorDictSequential(*nets["q"].module[:-1], TensorDictModule(values, reads, [key])),
+    ]
 
 
 def make_loss(name, library="rlrs", trunk="separate", nets=None, **options):
     torch.manual_seed(0)
     nets = {**networks(trunk), **(nets or {})}
-    if name == "dqn":
-        space = options.setdefault("action_space", "categorical")
-        actor = importlib.import_module(f"{library}.modules").QValueActor
-        arguments = [actor(Joined(OBSERVATION, 3), in_keys=["observation"], action_space=space)]
-    elif name in ("ddpg", "td3"):
+    modules, device = importlib.import_module(f"{library}.modules"), next(nets["v"].parameters()).device
+    space = options.setdefault("action_space", "categorical") if name in DISCRETE else None
+    if name == "c51":
+        network = nn.Sequential(Joined(OBSERVATION, 3 * ATOMS), nn.Unflatten(-1, (ATOMS, 3)))
+        actor = modules.DistributionalQValueActor(network, torch.linspace(-2, 2, ATOMS), action_space=space)
+        arguments = [actor.to(device)]
+        del options["action_space"]
+        options.setdefault("gamma", 0.99)
+    elif name in Q_LEARNING:
+        arguments = [modules.QValueActor(Joined(OBSERVATION, 3).to(device), action_space=space)]
+    elif name == "discrete_sac":
+        arguments = discrete_networks(nets, "action_value", space)
+        options = {"num_actions": 3, "alpha_init": 0.7, **options}
+    elif name == "discrete_iql":
+        arguments = [*discrete_networks(nets, "state_action_value", space), nets["v"]]
+    elif name in ("ddpg", "td3", "td3_bc"):
         arguments = [nets["deterministic"], nets["q"]]
     elif name in ON_POLICY:
         arguments = [nets["stochastic"], nets["v"]]
     else:
         arguments = [nets["stochastic"], nets["q"], *([nets["v"]] if name in ("iql", "sac_v1") else [])]
-    if name in ("sac", "sac_v1", "redq", "redq_deprecated", "cql"):
+    if name in ("sac", "sac_v1", "redq", "redq_deprecated", "cql", "crossq"):
         options = {"target_entropy": -2.0, "alpha_init": 0.7, **options}
     if name.startswith("redq"):
         options.setdefault("num_qvalue_nets", 4)
-    if name == "td3" and "action_spec" not in options:
+    if name in ("td3", "td3_bc") and "action_spec" not in options:
         options.setdefault("bounds", (-0.4, 0.4))
     return loss_class(name, library)(*arguments, **options)
 
@@ -131,7 +172,7 @@ def make_batch(name, shape=(ROWS,), seed=1, action_space="categorical"):
     following["done"] = terminated | (normal(1) > 0.7)
     batch = TensorDict(observation=normal(OBSERVATION), next=following, batch_size=shape)
     batch["action"] = 0.9 * normal(ACTION).tanh()
-    if name == "dqn":
+    if name in DISCRETE:
         action = normal(3).argmax(-1)
         batch["action"] = action if action_space == "categorical" else nn.functional.one_hot(action, 3)
     if name in ON_POLICY:

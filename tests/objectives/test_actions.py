@@ -27,6 +27,7 @@ from .algorithms import (
     ALL,
     OBSERVATION,
     OFF_POLICY,
+    Q_LEARNING,
     ROWS,
     make_batch,
     make_loss,
@@ -220,7 +221,9 @@ def test_no_gradient_reaches_what_was_recorded(name):
     assert batch["action"].requires_grad
 
 
-@pytest.mark.parametrize("name", [name for name in OFF_POLICY if name not in ("dqn", "iql")])
+@pytest.mark.parametrize(
+    "name", [name for name in OFF_POLICY if name not in (*Q_LEARNING, "iql", "discrete_iql")]
+)
 def test_a_critic_does_not_train_the_actor_through_what_it_wrote(name):
     loss, batch = make_loss(name, trunk="actor"), make_batch(name)
     outputs = loss(loss.actor_network(batch))

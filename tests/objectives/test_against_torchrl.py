@@ -19,6 +19,7 @@ from .algorithms import (
     ACTION,
     ACTOR_CRITIC,
     ALL,
+    DISCRETE,
     HIDDEN,
     OBSERVATION,
     OFF_POLICY,
@@ -77,7 +78,8 @@ def gradients(term, tensors):
 
 
 def assert_same(ours, theirs, batch, *, moved=True):
-    if moved:
+    # TorchRL's discrete CQL never reads its target.
+    if moved and not isinstance(ours, loss_class("discrete_cql")):
         move_targets(ours, theirs)
     our_batch, their_batch = batch.clone(), batch.clone()
     torch.manual_seed(2)
@@ -130,7 +132,7 @@ def test_critic_that_reads_the_actors_features(name, separate_losses):
     assert_same(*both(name, trunk="actor", separate_losses=separate_losses), batch)
 
 
-@pytest.mark.parametrize("name", OFF_POLICY)
+@pytest.mark.parametrize("name", [name for name in OFF_POLICY if name != "td3_bc"])  # Its means ignore both.
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_priority_weights_and_mask(name, reduction):
     batch = make_batch(name).set("priority_weight", torch.rand(ROWS))
@@ -145,13 +147,16 @@ def test_mask(name):
     assert_same(*both(name), batch)
 
 
-@pytest.mark.parametrize("name", ["dqn", "ddpg", "sac", "sac_v1", "td3", "cql"])
+@pytest.mark.parametrize(
+    "name",
+    ["dqn", "ddpg", "sac", "sac_v1", "td3", "cql", "discrete_sac", "discrete_cql", "crossq", "td3_bc", "c51"],
+)
 def test_n_step_rows(name):
     batch = make_batch(name).set("steps_to_next_obs", torch.randint(1, 4, (ROWS, 1)))
     assert_same(*both(name), batch)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", [name for name in ALL if name != "c51"])
 def test_trajectories_with_another_estimator(name):
     ours, theirs = both(name)
     for loss in (ours, theirs):
@@ -183,6 +188,19 @@ OPTIONS = [
     ("cql", {"deterministic_backup": False, "with_lagrange": True, "reduction": "sum"}),
     ("iql", {"expectile": 0.8, "temperature": 30.0}),
     ("iql", {"num_qvalue_nets": 1}),
+    ("discrete_sac", {"action_space": "one_hot", "num_qvalue_nets": 3, "target_entropy_weight": 0.3}),
+    (
+        "discrete_sac",
+        {"skip_done_states": True, "delay_qvalue": False, "target_entropy": 0.2, "max_alpha": 0.5},
+    ),
+    (
+        "discrete_iql",
+        {"action_space": "one_hot", "expectile": 0.8, "temperature": 30.0, "num_qvalue_nets": 3},
+    ),
+    ("discrete_cql", {"action_space": "one_hot", "loss_function": "l1", "delay_value": False}),
+    ("crossq", {"num_qvalue_nets": 3, "loss_function": "l2", "min_alpha": 0.9, "fixed_alpha": True}),
+    ("td3_bc", {"alpha": 0.5, "delay_actor": False, "policy_noise": 1.0, "noise_clip": 0.1}),
+    ("c51", {"action_space": "one_hot", "delay_value": False, "gamma": 0.5}),
     ("a2c", {"clip_value": 0.3, "critic_coeff": 0.5, "entropy_coeff": 0.2, "samples_mc_entropy": 3}),
     ("a2c", {"critic_coeff": None, "entropy_coeff": 0.0}),
     ("reinforce", {"clip_value": 0.3, "loss_critic_type": "l2"}),
@@ -199,6 +217,48 @@ def test_options(name, options):
     assert_same(*both(name, **options), batch)
 
 
+def test_crossq_with_batch_renormalization():
+    losses = []
+    for library, modules in (("rlrs", rlrs.modules), ("torchrl", torchrl_modules)):
+        torch.manual_seed(0)
+        norm = {
+            "norm_class": modules.BatchRenorm1d,
+            "norm_kwargs": {"num_features": HIDDEN, "warmup_steps": 0},
+        }
+        critic = modules.MLP(OBSERVATION + ACTION, 1, num_cells=[HIDDEN], **norm)
+        nets = {"q": modules.ValueOperator(critic, ["observation", "action"])}
+        losses.append(make_loss("crossq", library, nets=nets))
+    for seed in range(3):
+        assert_same(*losses, make_batch("crossq", seed=seed))
+    for name, members, tensor in twins(*losses, "qvalue_network_params"):
+        close(torch.stack(members), tensor, name)
+
+
+def test_discrete_sac_for_agents_in_a_group():
+    losses = []
+    for library, modules in (("rlrs", rlrs.modules), ("torchrl", torchrl_modules)):
+        torch.manual_seed(0)
+        logits, critic = (
+            TensorDictModule(Joined(OBSERVATION, 3), [("agents", "observation")], [("agents", key)])
+            for key in ("logits", "action_value")
+        )
+        actor = modules.ProbabilisticActor(
+            logits,
+            [("agents", "logits")],
+            [("agents", "action")],
+            distribution_class=distributions.Categorical,
+        )
+        specs = pytest.importorskip(f"{library}.data")
+        space = specs.Composite(agents=specs.Composite(action=specs.Categorical(3, (2,)), shape=[2]))
+        loss = loss_class("discrete_sac", library)(actor, critic, action_space=space, num_actions=3)
+        fields = ["action", "action_value", "reward", "done", "terminated"]
+        loss.set_keys(**{field: ("agents", field) for field in fields})
+        losses.append(loss)
+    agents = make_batch("discrete_sac", (4, 2))
+    following = agents.pop("next")
+    assert_same(*losses, TensorDict(agents=agents, next={"agents": following}, batch_size=4))
+
+
 def test_advantages_normalized_for_each_agent():
     losses = both("clip_ppo", normalize_advantage=True, normalize_advantage_exclude_dims=(-2,))
     batch = make_batch("clip_ppo", (4, 3))
@@ -206,7 +266,9 @@ def test_advantages_normalized_for_each_agent():
     assert_same(*losses, batch)
 
 
-@pytest.mark.parametrize("name", [name for name in ACTOR_CRITIC if name not in ("ddpg", "td3")])
+@pytest.mark.parametrize(
+    "name", [name for name in ACTOR_CRITIC if name not in ("ddpg", "td3", "td3_bc", *DISCRETE)]
+)
 @pytest.mark.parametrize("actors", ["rlrs", "torchrl"])
 def test_one_seed_gives_the_same_draws_from_tanh_normal(name, actors):
     losses = []
@@ -340,7 +402,7 @@ def test_arguments_keys_and_defaults(name):
     assert our_defaults.items() >= their_defaults.items()
     ours, theirs = both(name)
     assert vars(ours.tensor_keys) == vars(theirs.tensor_keys)
-    assert ours.out_keys == theirs.out_keys
+    assert ours.out_keys == (["loss"] if name == "c51" else theirs.out_keys)
 
 
 @pytest.mark.parametrize("library", ["rlrs", "torchrl"])

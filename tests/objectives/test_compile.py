@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from rlrs.modules import OneHotCategorical, ProbabilisticActor, TanhNormal
 from rlrs.objectives import SoftUpdate
 
-from .algorithms import ACTION, ALL, HIDDEN, OFF_POLICY, ROWS, make_batch, make_loss, networks, nudge, total
+from .algorithms import ACTION, FIRST, HIDDEN, OFF_POLICY, ROWS, make_batch, make_loss, networks, nudge, total
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def tanh_actor():
     return ProbabilisticActor(head, ["loc", "scale"], distribution_class=TanhNormal, return_log_prob=True)
 
 
-@pytest.mark.parametrize("name", [name for name in ALL if name != "clip_ppo"])
+@pytest.mark.parametrize("name", [name for name in FIRST if name != "clip_ppo"])
 def test_ten_updates_use_one_graph(name):
     options = {"redq": {"num_qvalue_nets": 3}, "redq_deprecated": {"num_qvalue_nets": 2}}.get(name, {})
     assert_trains_as_in_eager(name, make_loss(name, nets={"stochastic": tanh_actor()}, **options))

@@ -19,7 +19,7 @@ from rlrs.objectives.value import GAE, ValueEstimatorBase
 from tests.capture.twins import replayed, snapshot
 
 from . import algorithms
-from .algorithms import ALL, OFF_POLICY, loss_class, loss_terms, make_batch, make_loss, total
+from .algorithms import ALL, WITH_TARGETS, loss_class, loss_terms, make_batch, make_loss, total
 
 LOSSES = list(dict.fromkeys([*map(loss_class, ALL), GRPOLoss]))
 
@@ -78,7 +78,7 @@ def test_a_copy_or_a_subclass_gives_the_same_numbers_by_the_same_operations(name
     ours = loss_class(name)
     losses = [make_as(cls, name, trunk=trunk) for cls in (ours, copied(ours), type("Mine", (ours,), {}))]
     assert not isinstance(losses[1], ours)
-    assert_alike(losses, make_batch(name).exclude("advantage"), name in OFF_POLICY)
+    assert_alike(losses, make_batch(name).exclude("advantage"), name in WITH_TARGETS)
 
 
 def test_a_copy_of_grpo_does_too(copied):
@@ -191,6 +191,11 @@ TERMS = {
     "iql": {"actor_loss": "actor", "qvalue_loss": "qvalue", "value_loss": "value"},
     "cql": {f"{term}_loss": term for term in ("qvalue", "cql", "actor", "actor_bc", "alpha_prime", "alpha")}
     | {"q_loss": "qvalue"},
+    "discrete_sac": {"actor_loss": "actor", "qvalue_loss": "qvalue", "alpha_loss": "alpha"},
+    "discrete_iql": {"actor_loss": "actor", "qvalue_loss": "qvalue", "value_loss": "value"},
+    "discrete_cql": {"value_loss": "qvalue", "cql_loss": "cql"},
+    "crossq": {"actor_loss": "actor", "qvalue_loss": "qvalue", "alpha_loss": "alpha"},
+    "td3_bc": {"actor_loss": "actor", "qvalue_loss": "qvalue"},
     "a2c": {"loss_critic": "critic"},
     "clip_ppo": {"loss_critic": "critic"},
     "reinforce": {"loss_critic": "value"},

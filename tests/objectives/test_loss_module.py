@@ -20,6 +20,7 @@ from rlrs.objectives import (
     ValueEstimators,
     default_value_kwargs,
     distance_loss,
+    hold_out_net,
 )
 from rlrs.objectives.value import TD0Estimator, TDLambdaEstimator
 
@@ -27,6 +28,7 @@ from .algorithms import (
     ALL,
     OFF_POLICY,
     ON_POLICY,
+    WITH_TARGETS,
     loss_terms,
     make_batch,
     make_loss,
@@ -232,7 +234,7 @@ def test_a_copy_is_independent(name, duplicate):
 @pytest.mark.parametrize("name", ALL)
 def test_to_moves_every_tensor(name):
     loss = make_loss(name, trunk="shared")
-    updater = SoftUpdate(loss, tau=0.5) if name in OFF_POLICY else None
+    updater = SoftUpdate(loss, tau=0.5) if name in WITH_TARGETS else None
     outputs = loss.to(torch.float64)(
         make_batch(name).apply(lambda x: x.double() if x.is_floating_point() else x)
     )
@@ -386,3 +388,22 @@ def test_a_loss_that_rearranges_rows_asks_for_a_batch_size(name):
     batch.batch_size = []
     with pytest.raises(ValueError, match=r"batch_size is \[\]"):
         make_loss(name)(batch)
+
+
+def test_a_network_that_is_held_out_passes_gradients_on_and_is_as_it_was_afterwards():
+    layer, x = nn.Linear(2, 1), torch.ones(2, requires_grad=True)
+    layer.bias.requires_grad = False
+    with hold_out_net(layer):
+        y = layer(x)
+    (y + hold_out_net(layer)(layer.forward)(x)).backward()
+    torch.testing.assert_close(x.grad, 2 * layer.weight[0].detach())
+    assert layer.weight.grad is None
+    assert (layer.weight.requires_grad, layer.bias.requires_grad) == (True, False)
+
+
+def test_crossq_leaves_each_layer_of_its_critics_in_its_mode():
+    loss = make_loss("crossq")
+    loss.qvalue_network[1][0].eval()
+    before = [layer.training for layer in loss.modules()]
+    loss(make_batch("crossq"))
+    assert [layer.training for layer in loss.modules()] == before

@@ -13,7 +13,7 @@ from rlrs.modules import MLP
 from rlrs.objectives import DQNLoss, HardUpdate, LossModule, SoftUpdate, group_optimizers
 from tests.capture.twins import CALLS, replayed, snapshot
 
-from .algorithms import OFF_POLICY, make_batch, make_loss, nudge, total
+from .algorithms import WITH_TARGETS, make_batch, make_loss, nudge, total
 
 
 def vectors(loss):
@@ -25,7 +25,7 @@ def vectors(loss):
     ]
 
 
-@pytest.mark.parametrize("name", OFF_POLICY)
+@pytest.mark.parametrize("name", WITH_TARGETS)
 @pytest.mark.parametrize("rate", [{"eps": 0.75}, {"tau": 0.25}])
 def test_soft_update_is_a_moving_average(name, rate):
     loss = make_loss(name, trunk="shared")

@@ -15,7 +15,7 @@ from rlrs import _torch, data
 from rlrs._arguments import require_defaults
 from rlrs._transfer import beside
 from rlrs.data.tensor_specs import Composite, TensorSpec
-from rlrs.data.tensor_specs._discrete import as_mask
+from rlrs.data.tensor_specs._choices import as_mask
 from rlrs.modules._base import HasSpec, SafeSequential, required
 
 # The encodings by the class of a spec, subclasses first. A MultiCategorical has none that fits.

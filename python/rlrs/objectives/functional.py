@@ -14,11 +14,13 @@ from rlrs._transfer import beside
 
 __all__ = [
     "advantage_weighted_loss",
+    "categorical_projection",
     "chosen_value",
     "clipped_surrogate_loss",
     "conservative_penalty",
     "distance_loss",
     "effective_sample_size",
+    "expected_value",
     "expectile_loss",
     "explained_variance",
     "kl_estimate",
@@ -74,25 +76,57 @@ def td_loss(value: Tensor, target: Tensor, loss_function: str, *, stacked: bool 
     return distance_loss(value, target.expand_as(value) if stacked else target, loss_function)
 
 
-def chosen_value(values: Tensor, action: Tensor, encoding: str, name: object = "action") -> Tensor:
+def chosen_value(
+    values: Tensor, action: Tensor, encoding: str, name: object = "action", *, stacked: bool = False
+) -> Tensor:
     """``Q(s, a)``, ``[*batch]``, from ``Q(s, ·)``, ``[*batch, actions]``. Errors call the action ``name``.
 
     A ``"categorical"`` action is an index, ``[*batch]`` or ``[*batch, 1]``. Any other has the shape of
-    ``values``, and picks the sum of those at which it is 1.
+    ``values``, and picks the sum of those at which it is 1. ``stacked`` values, and so the result, have a
+    first dimension that the action lacks.
 
     >>> chosen_value(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([1, 0]), "categorical")
     tensor([2., 3.])
     """
+    one = values[0] if stacked else values
     if encoding != "categorical":
-        require_same_shape(action, f"The {encoding} {name!r}", values, "the action value")
+        require_same_shape(action, f"The {encoding} {name!r}", one, "the action value")
         return (values * action).sum(-1)
-    index = action if action.ndim == values.ndim else action.unsqueeze(-1)
-    if index.shape != (*values.shape[:-1], 1):
+    index = action if action.ndim == one.ndim else action.unsqueeze(-1)
+    if index.shape != (*one.shape[:-1], 1):
         raise ValueError(
             f"{name!r} has shape {list(action.shape)}, but categorical actions for these values "
-            f"have shape {list(values.shape[:-1])}. For one-hot actions, pass action_space='one_hot'."
+            f"have shape {list(one.shape[:-1])}. For one-hot actions, pass action_space='one_hot'."
         )
+    index = index.expand(len(values), *index.shape) if stacked else index
     return values.gather(-1, index.long()).squeeze(-1)
+
+
+def expected_value(probs: Tensor, values: Tensor) -> Tensor:
+    """``Σ_a probs * values``, from two ``[*batch, actions]``. An impossible action may have any value.
+
+    >>> expected_value(torch.tensor([0.5, 0.5, 0.0]), torch.tensor([1.0, 2.0, -torch.inf]))
+    tensor(1.5000)
+    """
+    require_same_shape(probs, "The policy's probabilities", values, "the action value")
+    return (probs * torch.where(probs > 0, values, 0.0)).sum(-1)
+
+
+def categorical_projection(probs: Tensor, returns: Tensor, support: Tensor) -> Tensor:
+    """The distribution with ``probs`` at ``returns``, both ``[*batch, atoms]``, moved onto ``support``.
+
+    ``support``, ``[atoms]``, rises in even steps. The two atoms around a return share its mass, the nearer
+    taking more, so the mean is kept. A return beyond them all goes to the last on its side.
+
+    >>> categorical_projection(torch.tensor([0.5, 0.25, 0.25]), torch.tensor([0.5, 1, 9]), torch.arange(3.0))
+    tensor([0.2500, 0.5000, 0.2500])
+    """
+    require_same_shape(probs, "The distribution", returns, "its returns")
+    last = len(support) - 1
+    position = ((returns - support[0]) * (last / (support[-1] - support[0]))).clamp(0, last)
+    below = position.long().clamp(0, last - 1)
+    upper = probs * (position - below)
+    return torch.zeros_like(upper).scatter_add(-1, below, probs - upper).scatter_add(-1, below + 1, upper)
 
 
 def soft_value(q: Tensor, log_prob: Tensor, alpha: Tensor | float, *, stacked: bool = False) -> Tensor:

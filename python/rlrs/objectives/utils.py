@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from rlrs import _torch
 from rlrs._capture import call_at_each_replay
+from rlrs.objectives._networks import frozen
 from rlrs.objectives.common import LossModule, ValueEstimators, default_value_kwargs
 from rlrs.objectives.functional import distance_loss
 
@@ -23,6 +25,7 @@ __all__ = [
     "default_value_kwargs",
     "distance_loss",
     "group_optimizers",
+    "hold_out_net",
 ]
 
 
@@ -143,6 +146,16 @@ class HardUpdate(TargetNetUpdater):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.counter = state_dict["counter"]
+
+
+@contextlib.contextmanager
+def hold_out_net(network: torch.nn.Module) -> Iterator[None]:
+    """A context, or a decorator, in which gradients pass through ``network`` but reach no parameter of it.
+
+    Afterwards each parameter is as trainable as it was.
+    """
+    with frozen(network):
+        yield
 
 
 def group_optimizers(*optimizers: Optimizer | None) -> Optimizer:

@@ -21,12 +21,16 @@ from rlrs._moved import MOVED
 TABLE = Path(__file__).with_suffix(".txt")
 LACKING: Any = object()
 
-#: Names that are not found by the rule above.
+#: Our module for each name that the rule above does not find.
 _ELSEWHERE = {
-    "collectors.distributed.ray:RayCollector": "rlrs.integrations.ray:RayCollector",
-    "data.replay_buffers.ray_buffer:RayReplayBuffer": "rlrs.integrations.ray:RayReplayBuffer",
-    "envs.transforms._base:_apply_to_composite": "rlrs.envs.transforms._decorators:apply_to_composite",
-    "trainers.helpers.models:ACTIVATIONS": "rlrs.modules._activations:ACTIVATIONS",
+    "envs.transforms._base:_apply_to_composite": "rlrs.envs.transforms._by_key",
+    "envs.transforms._base:_apply_to_composite_inv": "rlrs.envs.transforms._by_key",
+    "trainers.helpers.models:ACTIVATIONS": "rlrs.modules._activations",
+}
+#: The same for those that need an extra. They are imported by name only, never by ``import *`` or ``dir``.
+OPTIONAL = {
+    "collectors.distributed.ray:RayCollector": "rlrs.integrations.ray",
+    "data.replay_buffers.ray_buffer:RayReplayBuffer": "rlrs.integrations.ray",
 }
 
 
@@ -90,22 +94,28 @@ def listed(path: str, name: str) -> Any:
 
 def find(origin: str) -> Any:
     """Our counterpart of TorchRL's ``module:name``, or ``LACKING``."""
-    if origin in _ELSEWHERE:
-        return pkgutil.resolve_name(_ELSEWHERE[origin])
     path, _, name = origin.partition(":")
+    if module := _ELSEWHERE.get(origin) or OPTIONAL.get(origin):
+        return getattr(importlib.import_module(module), name)
     while path and (value := listed(path, name)) is LACKING:
         path = path.rpartition(".")[0]
     return value if path else LACKING
 
 
-def _exported(path: str) -> list[str]:
-    return [name for name, origin in row(path).exports.items() if find(origin) is not LACKING]
+def starred(path: str) -> list[str]:
+    """The names that ``import *`` may take from TorchRL's module."""
+    exports = row(path).exports.items()
+    return [name for name, origin in exports if not name.startswith("_") and origin not in OPTIONAL]
+
+
+def _ours(path: str) -> list[str]:
+    return [name for name in starred(path) if find(row(path).exports[name]) is not LACKING]
 
 
 def _leads_to_a_name(path: str) -> bool:
-    return any(find(origin) is not LACKING for origin in row(path).exports.values()) or any(
-        map(_leads_to_a_name, children(path))
-    )
+    origins = row(path).exports.values()
+    has_one = any(origin in OPTIONAL or find(origin) is not LACKING for origin in origins)
+    return has_one or any(map(_leads_to_a_name, children(path)))
 
 
 def attribute(path: str, name: str) -> Any:
@@ -118,7 +128,7 @@ def attribute(path: str, name: str) -> Any:
     if is_path(child) and (has_file(child) or _leads_to_a_name(child)):
         return importlib.import_module(f"rlrs.{child}")
     if name == "__all__" and not has_file(path):
-        return [each for each in _exported(path) if not each.startswith("_")]
+        return _ours(path)
     if name == "__path__" and children(path):  # One file of ours may be a package of theirs.
         return []
     raise AttributeError(f"module {f'rlrs.{path}'.rstrip('.')!r} has no attribute {name!r}")
@@ -138,7 +148,7 @@ class _Loader:
             module.__loader__ = module.__spec__.loader = self._of_file
             self._of_file.exec_module(module)
         else:
-            module.__dir__ = functools.partial(_exported, self._path)
+            module.__dir__ = functools.partial(_ours, self._path)
         vars(module).setdefault("__getattr__", functools.partial(attribute, self._path))
 
 

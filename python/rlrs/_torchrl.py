@@ -31,11 +31,8 @@ class _Lacking(abc.ABCMeta):
     _lacking: str
 
     def _refuse(cls) -> NoReturn:
-        needed_by = "" if "_lacking" in vars(cls) else f", which {cls.__qualname__} derives from"
-        raise NotImplementedError(
-            f"rlrs does not implement {cls._lacking}{needed_by}. `import torchrl` is served by rlrs here: "
-            "do without that name, or run the program on TorchRL itself."
-        )
+        heir = "" if "_lacking" in vars(cls) else f"{cls.__qualname__} derives from a placeholder. "
+        raise NotImplementedError(heir + cls._lacking)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         cls._refuse()
@@ -53,18 +50,24 @@ class _Lacking(abc.ABCMeta):
 
 
 @functools.cache
-def _placeholder(origin: str) -> type:
+def _placeholder(origin: str, way_out: str = "Do without it, or run the program on TorchRL itself.") -> type:
     path, _, name = origin.partition(":")
     module = f"torchrl.{path}".rstrip(".")
     bases = (Warning,) if name.endswith(("Error", "Warning")) else ()  # For `except` and warning filters.
-    return _Lacking(name, bases, {"__module__": module, "_lacking": f"{module}.{name}"})
+    message = f"rlrs, which serves `import torchrl` here, does not have {module}.{name}. {way_out}"
+    return _Lacking(name, bases, {"__module__": module, "_lacking": message})
 
 
 def _value(path: str, name: str) -> Any:
     origin = _paths.row(path).names.get(name)
     if origin is None:
         return _paths.listed(path, name)
-    value = _paths.find(origin)
+    try:
+        value = _paths.find(origin)
+    except ModuleNotFoundError as error:
+        if origin not in _paths.OPTIONAL:
+            raise
+        return _placeholder(origin, str(error))
     home, _, defined_as = origin.partition(":")
     # A placeholder for a constant would be true, and unequal to everything.
     is_replaced = value is _paths.LACKING and defined_as in _paths.row(home).definitions
@@ -72,8 +75,7 @@ def _value(path: str, name: str) -> Any:
 
 
 def _public_names(path: str) -> list[str]:
-    names = (name for name in _paths.row(path).exports if not name.startswith("_"))
-    return [name for name in names if _value(path, name) is not _paths.LACKING]
+    return [name for name in _paths.starred(path) if _value(path, name) is not _paths.LACKING]
 
 
 def _attribute(module: ModuleType, path: str, name: str) -> Any:

@@ -18,7 +18,7 @@ from rlrs.objectives.value import GAE
 from tests.capture import graph_stand_in
 from tests.capture.test_programs import compare
 from tests.capture.twins import CALLS, data, network, replayed, snapshot
-from tests.objectives.algorithms import ALL, OBSERVATION, ON_POLICY, make_batch, make_loss, networks, total
+from tests.objectives.algorithms import ALL, OBSERVATION, WITH_TARGETS, make_batch, make_loss, networks, total
 
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -44,7 +44,7 @@ def test_updates_match_eager_ones(device, name):
         scheduler, updater = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), None
         if name == "dqn":
             updater = HardUpdate(loss, value_network_update_interval=5)
-        elif name not in ON_POLICY:
+        elif name in WITH_TARGETS:
             updater = SoftUpdate(loss, tau=0.05)
 
         @wrap

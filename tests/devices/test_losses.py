@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from tensordict import TensorDict
 from tensordict.nn import CompositeDistribution, TensorDictModule, TensorDictSequential
 from torch import nn
 
@@ -15,10 +16,12 @@ from rlrs.modules import (
     NormalParamExtractor,
     OneHotCategorical,
     ProbabilisticActor,
+    QMixer,
+    QValueModule,
     TanhModule,
     TanhNormal,
 )
-from rlrs.objectives import DQNLoss, HardUpdate, LossModule, SoftUpdate, TargetNetUpdater
+from rlrs.objectives import DQNLoss, HardUpdate, LossModule, QMixerLoss, SoftUpdate, TargetNetUpdater
 from rlrs.objectives.llm import GRPOLoss
 from tests.devices.device import CPU, DEVICE, IS_CUDA, assert_on, syncs
 from tests.devices.twins import assert_same, gradients, same_noise, subclasses
@@ -158,7 +161,11 @@ def _no_n_step_buffers(monkeypatch):
 
 def test_no_loss_and_no_updater_is_left_out():
     # GRPO is in test_llm.py.
-    assert subclasses(LossModule, objectives) == {GRPOLoss, *(loss_class(name) for name, _ in CASES)}
+    assert subclasses(LossModule, objectives) == {
+        GRPOLoss,
+        QMixerLoss,
+        *(loss_class(name) for name, _ in CASES),
+    }
     assert subclasses(TargetNetUpdater, objectives) == {SoftUpdate, HardUpdate}
 
 
@@ -195,6 +202,25 @@ def test_an_update_with_the_devices_own_noise_and_adam_never_waits(name):
         found = update(loss, rows, optimizer, updater)
     assert waits == []
     assert total(found["outputs"]).isfinite()
+
+
+def test_qmix_equals_the_cpus_and_never_waits():
+    keys = [("agents", key) for key in ("action", "action_value", "chosen_action_value")]
+    values = TensorDictModule(Joined(OBSERVATION, 3), [("agents", "observation")], [keys[1]])
+    local = TensorDictSequential(values, QValueModule("categorical", keys[1], out_keys=keys))
+    mixer = TensorDictModule(
+        QMixer((OBSERVATION,), 4, 2, CPU), [keys[2], "observation"], ["chosen_action_value"]
+    )
+    ours, batch, agents = QMixerLoss(local, mixer), make_batch("dqn"), make_batch("dqn", (8, 2))
+    batch.update(TensorDict(next={"agents": agents.pop("next")}, agents=agents))
+    results = []
+    for loss in (copy.deepcopy(ours), ours.to(DEVICE)):
+        optimizer, rows = torch.optim.SGD(loss.parameters(), 0.1), batch.clone().to(loss.parameter_device())
+        updater = updater_of(loss)
+        with syncs() as waits:
+            results.append(update(loss, rows, optimizer, updater))
+    assert waits == []
+    assert_same(results[1], results[0])
 
 
 @pytest.mark.parametrize("name", ["td3", "sac", "cql"])

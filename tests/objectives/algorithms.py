@@ -111,14 +111,12 @@ def loss_class(name, library="rlrs"):
     return getattr(importlib.import_module(module), cls)
 
 
-def discrete_networks(nets, key, space):
+def discrete_networks(nets, key, space, modules):
     """An actor and a critic for three actions, on the trunks and the devices of those in ``nets``."""
     *before, layer, _ = nets["stochastic"].module
     first, reads = layer.module[0].layers[0], layer.in_keys
     logits, values = (Joined(first.in_features, 3).to(first.weight.device) for _ in range(2))
-    kind = (
-        torch.distributions.Categorical if space == "categorical" else torch.distributions.OneHotCategorical
-    )
+    kind = torch.distributions.Categorical if space == "categorical" else modules.OneHotCategorical
     head = ProbabilisticTensorDictModule(
         ["logits"], ["action"], distribution_class=kind, distribution_kwargs={"validate_args": False}
     )
@@ -142,10 +140,10 @@ def make_loss(name, library="rlrs", trunk="separate", nets=None, **options):
     elif name in Q_LEARNING:
         arguments = [modules.QValueActor(Joined(OBSERVATION, 3).to(device), action_space=space)]
     elif name == "discrete_sac":
-        arguments = discrete_networks(nets, "action_value", space)
+        arguments = discrete_networks(nets, "action_value", space, modules)
         options = {"num_actions": 3, "alpha_init": 0.7, **options}
     elif name == "discrete_iql":
-        arguments = [*discrete_networks(nets, "state_action_value", space), nets["v"]]
+        arguments = [*discrete_networks(nets, "state_action_value", space, modules), nets["v"]]
     elif name in ("ddpg", "td3", "td3_bc"):
         arguments = [nets["deterministic"], nets["q"]]
     elif name in ON_POLICY:

@@ -19,7 +19,8 @@ def output_spec(spec: TensorSpec | None, keys: Sequence[NestedKey]) -> Composite
     """A Composite with an entry, perhaps None, for each key. A bare spec describes the first key."""
     if spec is not None and not isinstance(spec, TensorSpec):
         raise TypeError(f"spec must be one of rlrs.data's specs, but got {type(spec)}.")
-    out = spec.clone() if isinstance(spec, Composite) else Composite({keys[0]: spec}).clone()
+    # The entries are shared, so that the module follows a mask that ``ActionMask`` keeps up to date.
+    out = spec._sharing_leaves() if isinstance(spec, Composite) else Composite({keys[0]: spec})
     for key in keys:
         if key not in out:
             out[key] = None

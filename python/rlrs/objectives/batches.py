@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from rlrs import _tensordict
 from rlrs.modules import _direct
+from rlrs.modules._recurrent import INIT
+from rlrs.objectives._memory import Memory
 
 __all__ = [
     "TransitionKeys",
@@ -167,11 +170,26 @@ def apply(
 ) -> tuple[Any, TensorDictBase]:
     """``call(network, inputs)`` and those inputs, which ``gather`` finds."""
     inputs, absent = gather(network.in_keys, batch, given, at_next)
+    if INIT not in network.in_keys:
+        return _attempt(call, network, batch, absent, inputs), inputs
+    memory, here = Memory(network, batch), functools.partial(_attempt, call, network, batch, absent)
+    if not at_next:
+        return here(memory.as_sequences(inputs)), inputs
+    history = None
+    if memory.computed:
+        history, unknown = gather(network.in_keys, batch, None, False)
+        memory.remember(functools.partial(_attempt, call, network, batch, unknown), history)
+    return memory.at_next(here, inputs, history), inputs
+
+
+def _attempt(
+    call: Callable[..., Any], network: Any, batch: TensorDictBase, absent: list[NestedKey], inputs: Any
+) -> Any:
     if not absent:
-        return call(network, inputs), inputs
+        return call(network, inputs)
     # A module may take None for an input, as a recurrent one does for its first state.
     try:
-        return call(network, inputs), inputs
+        return call(network, inputs)
     except Exception as error:
         raise _missing(absent, batch) from error
 
@@ -182,6 +200,7 @@ def run(
     """What ``network`` reads and writes, in a new TensorDict. It sees its ``in_keys`` and nothing else.
 
     They come from ``given`` where it has them, else from ``batch``, or from its ``"next"`` with ``at_next``.
+    A recurrent network meets each next observation with the state that it has itself after that step.
     """
     return apply(_direct.call, network, batch, given, at_next)[0]
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from rlrs import _tensordict, _torch
 from rlrs._arguments import require_defaults
 from rlrs.modules._exploration_mode import ExplorationType, set_exploration_type
+from rlrs.modules._recurrent_mode import set_recurrent_mode
 from rlrs.objectives._network_owner import NetworkOwner
 from rlrs.objectives.batches import as_list, lookup, next_key, per_row, read
 from rlrs.objectives.functional import checked_distance, reduce_loss, require_same_shape
@@ -85,7 +86,10 @@ def _in_loss_mode(method: Callable[..., Any]) -> Callable[..., Any]:
         if eager and self._awaits_updater:
             self._warn_of_missing_updater()
         # For this thread alone, so that a collector in another goes on exploring.
-        with set_exploration_type(self.deterministic_sampling_mode, thread_local=eager):
+        with (
+            set_exploration_type(self.deterministic_sampling_mode, thread_local=eager),
+            set_recurrent_mode(True),
+        ):
             return method(self, *args, **kwargs)
 
     # The compiler limits how often one code object is compiled, so each method gets its own.
@@ -98,9 +102,9 @@ class LossModule(NetworkOwner):
     """The base of every loss: a module from a batch to a TensorDict whose ``"loss*"`` entries are minimized.
 
     In a subclass, ``forward`` and every public method with ``loss`` in its name run in the exploration mode
-    ``deterministic_sampling_mode``, and the caller's mode holds again afterwards. A subclass registers its
-    networks with ``register_network``, and declares the keys that ``set_keys`` may change in a nested
-    dataclass named ``_AcceptedKeys``.
+    ``deterministic_sampling_mode`` and in recurrent mode, and the caller's modes hold again afterwards. A
+    subclass registers its networks with ``register_network``, and declares the keys that ``set_keys`` may
+    change in a nested dataclass named ``_AcceptedKeys``.
 
     Args:
         loss_function, loss_critic_type: the distance from a value to its target: ``"smooth_l1"``, ``"l2"``

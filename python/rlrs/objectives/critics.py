@@ -94,6 +94,7 @@ class _WithWeights:
             wanted = index == i
             weights = {name: torch.where(wanted, state[name], held) for name, held in weights.items()}
         self.network, self.weights, self.in_keys = network, weights, network.in_keys
+        self.modules = network.modules
 
     def __call__(self, inputs: TensorDictBase) -> TensorDictBase:
         return torch.func.functional_call(self.network, self.weights, (inputs,))
@@ -104,6 +105,9 @@ class _Stages:
 
     def __init__(self, stages: list[Any], in_keys: Any, features: Any = None, kept: Any = None) -> None:
         self.stages, self.in_keys, self.features, self.kept = stages, in_keys, features or {}, kept
+
+    def modules(self) -> list[Any]:
+        return [part for stage in self.stages for part in stage.modules()]
 
     def __call__(self, data: TensorDictBase) -> TensorDictBase:
         for key, value in self.features.items():

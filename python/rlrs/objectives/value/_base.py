@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,9 +16,13 @@ from torch import Tensor
 from rlrs._arguments import require_defaults
 from rlrs._transfer import beside
 from rlrs.modules._base import ScheduledModule
+from rlrs.modules._recurrent import INIT
+from rlrs.modules._recurrent_mode import set_recurrent_mode
+from rlrs.objectives._memory import Memory, memory_of
 from rlrs.objectives.batches import lookup
 
 from ._checks import check_discount
+from ._equations import trace_ends
 from ._networks import held_out, network_inputs, shifted_values
 
 
@@ -258,6 +263,7 @@ class ValueEstimatorBase(ScheduledModule):
             )
         return time_dim % rank
 
+    @set_recurrent_mode(True)
     def _values(
         self, tensordict: TensorDictBase, params: Any, target_params: Any, dim: int
     ) -> tuple[Tensor, Tensor]:
@@ -272,20 +278,55 @@ class ValueEstimatorBase(ScheduledModule):
         now, following = network_inputs(
             tensordict, entry(tensordict, "next"), self.value_network.in_keys, key
         )
-        if self.shifted:
+        memory = memory_of(self.value_network, tensordict, dim)
+        next_params = params if target_params is None else target_params
+        if memory is not None and (memory.computed or not self.shifted):
+            value, next_value = self._recurrent_values(memory, now, following, params, next_params, dim)
+            if self.shifted:
+                apart = trace_ends(self._apart(tensordict, dim) | memory.ends(), dim)
+                next_value = torch.where(expand_right(apart, value.shape), next_value, value.roll(-1, dim))
+        elif self.shifted:
             if following.get(key, None) is None and key not in self.value_network.in_keys:
                 now = now.exclude(key)
             apart = self._apart(tensordict, dim)
             value, next_value = shifted_values(
                 lambda data: self._run(data, params), now, following, apart, dim
             )
-            tensordict.set("shifted_valid", torch.ones_like(apart))
         else:
-            value = self._run(now, params)
-            next_value = self._run(following, params if target_params is None else target_params)
+            value, next_value = self._run(now, params), self._run(following, next_params)
+        if self.shifted:
+            tensordict.set("shifted_valid", torch.ones_like(apart))
         tensordict.set(key, value)
         tensordict.set(("next", key), next_value)
         return value, next_value.detach()
+
+    def _recurrent_values(
+        self, memory: Memory, now: Any, following: Any, params: Any, next_params: Any, dim: int
+    ) -> tuple[Tensor, Tensor]:
+        if self.shifted:  # The batch need not have every input under "next".
+            following = now.exclude(self.tensor_keys.value).update(following)
+        if memory.computed and self._chunks(now)[0].shape[dim] < now.shape[dim]:
+            raise ValueError(
+                "Chunks along time would cut a recurrent network's memory. Give the batch as [rows, time], "
+                "and cut the rows with value_chunk_dim."
+            )
+        states = [("next", key) for key in memory.computed]
+        history = now.copy()
+        value = memory.remember(lambda data: self._run(data, params, states), history)
+        if next_params is not params and states:
+            history = now.copy()
+            memory.remember(lambda data: self._run(data, next_params, states), history)
+        return value, memory.at_next(lambda data: self._run(data, next_params), following, history)
+
+    def _next_values(self, tensordict: TensorDictBase, params: Any, time_dim: int | None) -> Tensor:
+        """The network's values of the ``next`` entry alone."""
+        network, following = self.value_network, entry(tensordict, "next").copy()
+        if INIT not in getattr(network, "in_keys", ()):
+            with set_recurrent_mode(True):
+                return entry(self._call(following, params), self.tensor_keys.value)
+        dim = self._time_dim(tensordict, time_dim)
+        memory, now = Memory(network, tensordict, dim), tensordict.select(*network.in_keys, strict=False)
+        return self._recurrent_values(memory, now, following, params, params, dim)[1]
 
     def _apart(self, tensordict: TensorDictBase, dim: int) -> Tensor:
         """The steps whose next value counts, and is not the value of the following step."""
@@ -307,28 +348,37 @@ class ValueEstimatorBase(ScheduledModule):
             real = real.reshape(tensordict.batch_size)
         return done | expand_right(~real.bool().roll(-1, dim), done.shape), terminated
 
-    def _run(self, inputs: TensorDictBase, params: Any) -> Tensor:
-        """The network's values, under the module's ``skip_existing`` and chunking."""
+    def _chunks(self, inputs: TensorDictBase) -> Sequence[TensorDictBase]:
         dim = self.value_chunk_dim
         if self.value_chunk_size is not None:
-            chunks = inputs.split(self.value_chunk_size, dim)
-        elif self.num_chunks is not None:
-            chunks = inputs.split(max(1, -(-inputs.shape[dim] // self.num_chunks)), dim)
-        else:
-            chunks = [inputs]
+            return inputs.split(self.value_chunk_size, dim)
+        if self.num_chunks is not None:
+            return inputs.split(max(1, -(-inputs.shape[dim] // self.num_chunks)), dim)
+        return [inputs]
+
+    def _run(self, inputs: TensorDictBase, params: Any, kept: Sequence[NestedKey] = ()) -> Tensor:
+        """The network's values, under the module's ``skip_existing`` and chunking.
+
+        Its outputs at the keys ``kept`` are left in ``inputs``.
+        """
         if self.skip_existing is None:
-            values = [self._call(chunk, params) for chunk in chunks]
+            outputs = [self._call(chunk, params) for chunk in self._chunks(inputs)]
         else:
             with set_skip_existing(self.skip_existing):
-                values = [self._call(chunk, params) for chunk in chunks]
-        return values[0] if len(values) == 1 else torch.cat(values, dim % inputs.batch_dims)
+                outputs = [self._call(chunk, params) for chunk in self._chunks(inputs)]
 
-    def _call(self, inputs: TensorDictBase, params: Any) -> Tensor:
+        def joined(key: NestedKey) -> Tensor:
+            parts = [entry(each, key) for each in outputs]
+            return parts[0] if len(parts) == 1 else torch.cat(parts, self.value_chunk_dim % inputs.batch_dims)
+
+        for key in kept:
+            inputs.set(key, joined(key))
+        return joined(self.tensor_keys.value)
+
+    def _call(self, inputs: TensorDictBase, params: Any) -> TensorDictBase:
         network = self.value_network
         if params is None:
             with held_out(network, inputs):
-                outputs = network(inputs)
-        else:
-            with params.to_module(network, preserve_module_state=False):
-                outputs = network(inputs)
-        return entry(outputs, self.tensor_keys.value)
+                return network(inputs)
+        with params.to_module(network, preserve_module_state=False):
+            return network(inputs)

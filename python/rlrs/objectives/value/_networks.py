@@ -39,10 +39,7 @@ def network_inputs(
         current, later = now.get(key, None), following.get(key, None)
         if not (isinstance(current, Tensor) and isinstance(later, Tensor)) or current.shape != later.shape:
             continue
-        if key == "is_init":
-            # A recurrent network must start afresh at the same place in both sequences.
-            following.set(key, later | current)
-        elif later.is_floating_point():
+        if later.is_floating_point():
             # NaN marks a next observation that was not kept; the step's own is the nearest one.
             following.set(key, torch.where(later.isnan(), current, later))
     return now, following

@@ -14,6 +14,9 @@ from tensordict.nn import CompositeDistribution
 from tensordict.utils import NestedKey, expand_right
 from torch import Tensor
 
+from rlrs.modules._recurrent_mode import set_recurrent_mode
+from rlrs.objectives._memory import as_sequences
+
 from ._base import ValueEstimatorBase, entry, promoted, standardized
 from ._checks import MismatchError
 from ._networks import held_out
@@ -54,7 +57,7 @@ class _ReturnEstimator(ValueEstimatorBase):
         if next_value is None and self.value_network is None:
             next_value = entry(tensordict, ("next", self.tensor_keys.value))
         elif next_value is None:
-            next_value = self._call(entry(tensordict, "next").copy(), target_params)
+            next_value = self._next_values(tensordict, target_params, time_dim)
         reward, next_value = promoted(reward, next_value)
         return self._returns(tensordict, self._discount(tensordict, reward), next_value, reward, time_dim)
 
@@ -170,7 +173,9 @@ class _AdvantageEstimator(ValueEstimatorBase):
         elif self.value_network is None:
             value = entry(tensordict, self.tensor_keys.value)
         else:
-            value = self._run(tensordict.exclude("next"), None if params is None else params.detach())
+            inputs = as_sequences(self.value_network, tensordict, tensordict.exclude("next"), dim)
+            with set_recurrent_mode(True):
+                value = self._run(inputs, None if params is None else params.detach())
         return self._estimate(tensordict, value, next_value, dim)[1]
 
 
@@ -301,11 +306,11 @@ class VTrace(_AdvantageEstimator):
         keys = [*super()._in_keys(), log_prob_key, *actor.in_keys, *actor.dist_sample_keys]
         return list(dict.fromkeys(keys))
 
-    def _log_probs(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor]:
+    def _log_probs(self, tensordict: TensorDictBase, dim: int) -> tuple[Tensor, Tensor]:
         """Of the stored actions: under the actor, and under the policy that took them."""
         actor, key = self.actor_network, self.tensor_keys.sample_log_prob
-        inputs = tensordict.select(*actor.in_keys, strict=False)
-        with held_out(actor, inputs):
+        inputs = as_sequences(actor, tensordict, tensordict.select(*actor.in_keys, strict=False), dim)
+        with held_out(actor, inputs), set_recurrent_mode(True):
             dist = actor.get_dist(inputs)
             if isinstance(dist, CompositeDistribution):
                 log_pi = dist.log_prob(tensordict.select(*actor.dist_sample_keys).detach())
@@ -318,7 +323,7 @@ class VTrace(_AdvantageEstimator):
         self, tensordict: TensorDictBase, value: Tensor, next_value: Tensor, dim: int
     ) -> tuple[Tensor, Tensor]:
         # Distributions give no trailing dimension of size 1, as values have.
-        log_probs = [x.unsqueeze(-1) if x.ndim < value.ndim else x for x in self._log_probs(tensordict)]
+        log_probs = [x.unsqueeze(-1) if x.ndim < value.ndim else x for x in self._log_probs(tensordict, dim)]
         reward = entry(tensordict, ("next", self.tensor_keys.reward))
         log_pi, log_mu, value, next_value, reward = promoted(*log_probs, value, next_value, reward)
         gamma, (done, terminated) = self._discount(tensordict, reward), self._trace_flags(tensordict, dim)

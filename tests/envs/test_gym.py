@@ -17,6 +17,7 @@ from rlrs.envs import (
     StepCounter,
     TransformedEnv,
     check_env_specs,
+    gym_backend,
     set_gym_backend,
 )
 from tests.envs.toys import Copied, Counter, assert_same, counter, general, seeded_rollout
@@ -197,9 +198,19 @@ def test_a_wrong_action_is_refused(env, action, message):
         env.step(env.reset().set("action", action))
 
 
-def test_bad_arguments_name_themselves():
-    with set_gym_backend("gymnasium"), pytest.raises(NotImplementedError, match="'gym'"):
+def test_gym_stands_for_gymnasium_unless_it_is_installed(tmp_path, monkeypatch):
+    with set_gym_backend("gym"), set_gym_backend(lambda: gymnasium):
+        assert GymEnv("CartPole-v1", backend="gym").env_name in GymEnv.available_envs
+        assert gym_backend("spaces") is gymnasium.spaces
+    (tmp_path / "gym.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(NotImplementedError, match="old Gym"):
         set_gym_backend("gym")
+
+
+def test_bad_arguments_name_themselves():
+    with set_gym_backend("gymnasium"), pytest.raises(NotImplementedError, match="'jym'"):
+        set_gym_backend("jym")
     with pytest.raises(ValueError, match="frame_skip"):
         GymEnv("CartPole-v1", frame_skip=0)
     with pytest.raises(TypeError, match="GymEnv"):

@@ -272,6 +272,10 @@ class _BatchedEnv(ArrayEnv, EnvBase, arrays=True):
         try:
             return super().__getattr__(name)
         except AttributeError:
+            if name in ("set_info_dict_reader", "auto_register_info_dict"):
+                raise AttributeError(
+                    f"The specs of a batch are fixed. Call {name} where each environment is made."
+                ) from None
             if name.startswith("_") or "_columns" not in self.__dict__ or self.is_closed:
                 raise
             sent = isinstance(self, ParallelEnv)

@@ -363,6 +363,22 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
             return self.base_env.rand_action(tensordict)
         return super().rand_action(tensordict)
 
+    def set_info_dict_reader(
+        self, info_dict_reader: Any = None, ignore_private: bool = True
+    ) -> TransformedEnv:
+        """The base's method. The specs follow, and this environment is returned."""
+        self.base_env.set_info_dict_reader(info_dict_reader, ignore_private)
+        self.empty_cache()
+        return self
+
+    def auto_register_info_dict(
+        self, ignore_private: bool = True, *, info_dict_reader: Any = None
+    ) -> TransformedEnv:
+        """The base's method. The specs follow, and this environment is returned."""
+        self.base_env.auto_register_info_dict(ignore_private, info_dict_reader=info_dict_reader)
+        self.empty_cache()
+        return self
+
     def _composed(self) -> Compose:
         single = self.transform
         if not isinstance(single, Compose):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rlrs.data.tensor_specs import Composite
+from rlrs.data.tensor_specs import Composite, NonTensor
 from rlrs.envs._specs import flag_spec, leaf_specs
 from rlrs.envs._steppable import ArrayEnv
 from rlrs.envs.common import EnvBase
-from rlrs.envs.libs._spaces import Text, numbers
+from rlrs.envs.libs._spaces import numbers
 
 BASE_ARGUMENTS = ("device", "batch_size", "allow_done_after_reset", "spec_locked")
 _READ_HOOKS = ("read_action", "read_obs", "read_reward", "read_done", "_output_transform", "_build_env")
@@ -20,6 +21,16 @@ def check_frame_skip(frame_skip: Any) -> int:
     if not isinstance(frame_skip, int) or frame_skip < 1:
         raise ValueError(f"frame_skip must be an integer of at least 1, but got {frame_skip!r}.")
     return frame_skip
+
+
+class Listed:
+    """A class attribute that is computed whenever it is read."""
+
+    def __init__(self, compute: Callable[[], list[Any]]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> list[Any]:
+        return self._compute()
 
 
 class Simulator(ArrayEnv, EnvBase, arrays=True):
@@ -48,7 +59,7 @@ class Simulator(ArrayEnv, EnvBase, arrays=True):
             self._rewards = numbers("reward", -np.inf, np.inf, (1,), dtype, tuple(self.batch_size))
 
     def _fits_arrays(self) -> bool:
-        return all(not isinstance(spec, Text) for spec in leaf_specs(self).values())
+        return all(not isinstance(spec, NonTensor) for spec in leaf_specs(self).values())
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -18,6 +18,7 @@ from gymnasium.wrappers.vector import NormalizeObservation, RecordEpisodeStatist
 
 from rlrs.envs._casts import cast, flag
 from rlrs.envs._frames import widen
+from rlrs.envs._info import info_of
 from rlrs.envs._masks import MASK
 
 # ALE's vector environment takes its seeds as int32.
@@ -72,6 +73,15 @@ class CopyFinal(gymnasium.Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         kept = copy.deepcopy(observation) if terminated or truncated else observation
         return kept, reward, terminated, truncated, info
+
+
+class _NoteKeys(VectorWrapper):
+    """Notes the keys of the info beneath all wrappers, so that those which they add can be told apart."""
+
+    def step(self, actions: Any) -> Any:
+        outputs = self.env.step(actions)
+        self.keys = set(outputs[-1])
+        return outputs
 
 
 class InTurn(SyncVectorEnv):
@@ -145,6 +155,9 @@ class Vector:
 
     #: Each environment's latest action mask, if a reset's info had one.
     masks: list[Any] | None = None
+    #: After ``keep_infos``, each environment's info from its latest reset or step.
+    infos: Any = None
+    _noted: Any = None
 
     def __init__(self, env: VectorEnv) -> None:
         self.env = env
@@ -166,6 +179,32 @@ class Vector:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._find_layers()  # The first release's pickles lack them.
+
+    def keep_infos(self) -> None:
+        if self.infos is not None:
+            return
+        self.infos, self._first_infos = ([{}] * self.env.num_envs for _ in range(2))
+        if self._wrappers and self.mode is AutoresetMode.SAME_STEP:
+            self._noted = self._wrappers[-1].env = _NoteKeys(self._wrappers[-1].env)
+
+    def joined(self, infos: list[Any]) -> dict[str, Any]:
+        """``infos`` as a vector environment gives them."""
+        info: dict[str, Any] = {}
+        for index, each in enumerate(infos):
+            info = self.env.unwrapped._add_info(info, each, index)
+        return info
+
+    def _split_step_info(self, info: Any) -> None:
+        self.infos = [info_of(info, i) for i in range(self.env.num_envs)]
+        if self.mode is not AutoresetMode.SAME_STEP:
+            return
+        # Where an episode has ended, the step's info is the final one and what wrappers have added.
+        for i in np.flatnonzero(self._ended).tolist():
+            first = self._first_infos[i] = self.infos[i]
+            final = first.pop("final_info", {})
+            first.pop("final_obs", None)
+            added = first.keys() - self._noted.keys if self._noted is not None else ()
+            self.infos[i] = final | {name: first.pop(name) for name in added}
 
     def _find_layers(self) -> None:
         *self._wrappers, inner = layers(self.env)
@@ -205,6 +244,8 @@ class Vector:
         wanted = np.ones_like(self._ended) if mask is None else mask
         if self._restarted is not None and not kwargs and not (wanted & ~self._ended).any():
             self._ended = self._ended & ~wanted
+            if self.infos is not None:
+                self.infos = list(self._first_infos)
             return self._restarted
         if self._restarted is not None and not kwargs and self._resets_some:
             mask = wanted & ~self._ended
@@ -220,6 +261,10 @@ class Vector:
             if self.masks is not None:
                 for i in np.flatnonzero(mask).tolist():
                     self.masks[i] = _entry(info, MASK, i)
+        if self.infos is not None:
+            for i in range(self.env.num_envs) if mask is None else np.flatnonzero(mask).tolist():
+                self._first_infos[i] = info_of(info, i)
+            self.infos = list(self._first_infos)
         self._check_casts()
         self._ended = self._ended & ~wanted
         if self._restarted is not None:
@@ -247,6 +292,8 @@ class Vector:
         self._ended = terminated | truncated
         if self.masks is not None:
             self.masks = [_entry(info, MASK, i) for i in range(self.env.num_envs)]
+        if self.infos is not None:
+            self._split_step_info(info)
         if self.mode is AutoresetMode.SAME_STEP:
             self._restarted = observations
             if self._ended.any():

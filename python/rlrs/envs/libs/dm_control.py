@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Frame, Key, path, set_end_flags
-from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Simulator, check_frame_skip
+from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Listed, Simulator, check_frame_skip
 from rlrs.envs.libs._spaces import Codec, Group, Strings, numbers
 
 __all__ = ["DMControlEnv", "DMControlWrapper"]
@@ -108,6 +109,14 @@ class DMControlWrapper(Simulator):
             self._reset_arrays(None, seed)
 
 
+def _tasks() -> list[tuple[str, list[str]]]:
+    if importlib.util.find_spec("dm_control") is None:
+        return []
+    from dm_control import suite
+
+    return [(domain, list(tasks)) for domain, tasks in suite.TASKS_BY_DOMAIN.items()]
+
+
 class DMControlEnv(DMControlWrapper):
     """A task of the dm_control suite, such as ``DMControlEnv("cheetah", "run")``.
 
@@ -116,6 +125,8 @@ class DMControlEnv(DMControlWrapper):
         task_name: The task.
         **kwargs: The arguments of ``DMControlWrapper``; the rest go to the task, as ``time_limit`` does.
     """
+
+    available_envs = Listed(_tasks)
 
     def __init__(self, env_name: str, task_name: str, **kwargs: Any) -> None:
         try:

@@ -7,6 +7,9 @@ import functools
 import importlib
 import importlib.util
 import math
+import operator
+import sys
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -19,11 +22,13 @@ from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Frame, path, set_end_flags
 from rlrs.envs._masks import MASK, Path, mask_parts, stack_masks
 from rlrs.envs.common import MOST_ENVIRONMENTS
-from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Simulator, check_frame_skip
+from rlrs.envs.gym_like import default_info_dict_reader
+from rlrs.envs.libs._reading import ReadsInfo
+from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Listed, check_frame_skip
 from rlrs.envs.libs._spaces import gym_codec, numbers
 from rlrs.envs.libs._vector import CopyFinal, InTurn, Vector, layers
 
-__all__ = ["GymEnv", "GymWrapper", "set_gym_backend"]
+__all__ = ["GymEnv", "GymWrapper", "gym_backend", "set_gym_backend"]
 
 _RESERVED = {"reward", "done", "terminated", "truncated", "next"}
 # Rewards that ``cast`` would accept, and that are quicker to store without it.
@@ -32,13 +37,29 @@ _FLOATS, _EXACT_IN_FLOAT32 = (float, np.float64, np.float32), 2**24
 _Vector, _CopyFinal = Vector, CopyFinal
 
 
-class set_gym_backend(contextlib.nullcontext, contextlib.ContextDecorator):
-    """Names the Gym library, as a context, a decorator or with ``.set()``. Only Gymnasium is accepted."""
+def _has_old_gym() -> bool:
+    # A script may have made "gym" another name of Gymnasium.
+    return sys.modules.get("gym") is not gymnasium and importlib.util.find_spec("gym") is not None
 
-    def __init__(self, backend: str | ModuleType) -> None:
-        name = backend if isinstance(backend, str) else backend.__name__
-        if name != "gymnasium":
-            raise NotImplementedError(f'The only backend is "gymnasium", but got backend={name!r}.')
+
+def gym_backend(submodule: str | None = None) -> ModuleType:
+    """Gymnasium, or one of its modules."""
+    return importlib.import_module("." + submodule.lstrip("."), "gymnasium") if submodule else gymnasium
+
+
+class set_gym_backend(contextlib.nullcontext, contextlib.ContextDecorator):
+    """Names the Gym library, as a context, a decorator or with ``.set()``.
+
+    It is always Gymnasium, for which "gym" stands too unless the old Gym is installed.
+    """
+
+    def __init__(self, backend: str | ModuleType | Callable[[], ModuleType]) -> None:
+        name = backend if isinstance(backend, str) else (backend() if callable(backend) else backend).__name__
+        if name != "gymnasium" and (name != "gym" or _has_old_gym()):
+            raise NotImplementedError(
+                f'The only backend is "gymnasium", but got backend={name!r}. "gym" stands for it only where '
+                "the old Gym, which has other environments, is not installed."
+            )
         super().__init__()
 
     def set(self) -> None:
@@ -95,7 +116,7 @@ def _reward_shape(env: Any, batch: tuple[int, ...]) -> tuple[int, ...]:
     return (1,)
 
 
-class GymWrapper(Simulator):
+class GymWrapper(ReadsInfo):
     """A Gymnasium environment, or vector environment, as an environment.
 
     Args:
@@ -106,6 +127,7 @@ class GymWrapper(Simulator):
         pixels_only: With ``from_pixels``, leave out the other observations.
         frame_skip: Repeat each action this many times, or until the episode ends, and sum the rewards.
         convert_actions_to_numpy: Not implemented.
+        info_keys: Entries of ``info`` to store as observations: a list of keys, or a dict of their specs.
         **kwargs: ``device`` and the other arguments of ``EnvBase``.
     """
 
@@ -118,6 +140,7 @@ class GymWrapper(Simulator):
         pixels_only: bool = False,
         frame_skip: int = 1,
         convert_actions_to_numpy: bool = True,
+        info_keys: Any = None,
         **kwargs: Any,
     ) -> None:
         require_defaults(type(self).__name__, convert_actions_to_numpy=(convert_actions_to_numpy, True))
@@ -163,6 +186,11 @@ class GymWrapper(Simulator):
         self._rewards = numbers("reward", -np.inf, np.inf, shape, np.float32, batch)
         self.reward_spec_unbatched = self._rewards.spec
         self._prepare_steps()
+        if info_keys:
+            named = isinstance(info_keys, (Mapping, Composite))
+            self.set_info_dict_reader(
+                default_info_dict_reader(*((None, info_keys) if named else (info_keys,)))
+            )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -184,6 +212,16 @@ class GymWrapper(Simulator):
             return stack_masks([mask_parts(mask) for mask in self._vector.masks or ()])
         info = self._latest["info"]
         return mask_parts(info.get(MASK)) if isinstance(info, dict) else {}
+
+    def _keep_infos(self) -> None:
+        if self._vector is not None:
+            self._vector.keep_infos()
+
+    def _latest_infos(self) -> list[Any]:
+        return [self._latest["info"]] if self._vector is None else self._vector.infos
+
+    def _info_joiner(self) -> Callable[[list[Any]], Any]:
+        return operator.itemgetter(0) if self._vector is None else self._vector.joined
 
     def _pixel_codec(self, batch: tuple[int, ...]) -> Any:
         if self._env.render_mode != "rgb_array":
@@ -210,10 +248,12 @@ class GymWrapper(Simulator):
             kwargs["seed"] = int(kwargs["seed"])
         if self._vector is None:
             observation, self._latest["info"] = self._env.reset(**kwargs)
-            return set_end_flags(self._observe(observation), False, False)
-        self._latest["info"] = None
-        frame = self._observe(self._vector.reset(mask, **kwargs))
-        return frame | {key: np.zeros((*self.batch_size, 1), bool) for key in self.done_keys}
+            frame = set_end_flags(self._observe(observation), False, False)
+        else:
+            self._latest["info"] = None
+            frame = self._observe(self._vector.reset(mask, **kwargs))
+            frame |= {key: np.zeros((*self.batch_size, 1), bool) for key in self.done_keys}
+        return self._read_info(frame) if self._info_writers else frame
 
     def _step_arrays(self, now: Frame) -> Frame:
         action = self._actions.read(now)
@@ -226,15 +266,17 @@ class GymWrapper(Simulator):
                 frame["reward"] = np.array((reward,), np.float32)
             else:
                 self._rewards.write(reward, frame)
-            return set_end_flags(frame, terminated, truncated)
-        observation, reward, terminated, truncated = self._vector.step(action, now.get("_step"))
-        frame = self._observe(observation)
-        self._rewards.write(reward, frame)
-        frame["terminated"], frame["truncated"] = terminated[:, None], truncated[:, None]
-        frame["done"] = frame["terminated"] | frame["truncated"]
-        return frame
+            set_end_flags(frame, terminated, truncated)
+        else:
+            observation, reward, terminated, truncated = self._vector.step(action, now.get("_step"))
+            frame = self._observe(observation)
+            self._rewards.write(reward, frame)
+            frame["terminated"], frame["truncated"] = terminated[:, None], truncated[:, None]
+            frame["done"] = frame["terminated"] | frame["truncated"]
+        return self._read_info(frame) if self._info_writers else frame
 
     def _set_seed(self, seed: int | None) -> None:
+        self._last_seed = seed
         self._reset_arrays(None, seed=seed)
 
 
@@ -264,12 +306,15 @@ class GymEnv(GymWrapper):
         env_name: A registered name, such as "CartPole-v1" or "ALE/Pong-v5".
         num_envs: If given, a batch of that many, stepped in turn in this process.
         frame_skip: As in ``GymWrapper``. It replaces an Atari game's own ``frameskip``.
-        from_pixels: As in ``GymWrapper``, and likewise ``pixels_only`` and ``categorical_action_encoding``.
+        from_pixels: As in ``GymWrapper``, and likewise ``pixels_only``, ``categorical_action_encoding`` and
+            ``info_keys``.
         **kwargs: ``device`` and the other arguments of ``EnvBase``; the rest go to ``gymnasium.make``.
 
     >>> GymEnv("Pendulum-v1").rollout(5)["next", "observation"].shape
     torch.Size([5, 3])
     """
+
+    available_envs = Listed(lambda: sorted(gymnasium.registry))
 
     def __init__(
         self,
@@ -282,6 +327,7 @@ class GymEnv(GymWrapper):
         num_envs: int = 0,
         num_workers: int = 1,
         backend: str | None = None,
+        info_keys: Any = None,
         **kwargs: Any,
     ) -> None:
         require_defaults("GymEnv", num_workers=(num_workers, 1))
@@ -293,7 +339,12 @@ class GymEnv(GymWrapper):
         make = functools.partial(_make, env_name, check_frame_skip(frame_skip), kwargs)
         env = InTurn(make, positive("num_envs", num_envs, MOST_ENVIRONMENTS)) if num_envs else make()
         super().__init__(
-            env, categorical_action_encoding, from_pixels=from_pixels, pixels_only=pixels_only, **ours
+            env,
+            categorical_action_encoding,
+            from_pixels=from_pixels,
+            pixels_only=pixels_only,
+            info_keys=info_keys,
+            **ours,
         )
         self.env_name, self.frame_skip = env_name, frame_skip
 

@@ -1,5 +1,7 @@
 import copy
 import pickle
+import sys
+import warnings
 
 import cloudpickle
 import gymnasium
@@ -198,13 +200,14 @@ def test_a_wrong_action_is_refused(env, action, message):
         env.step(env.reset().set("action", action))
 
 
-def test_gym_stands_for_gymnasium_unless_it_is_installed(tmp_path, monkeypatch):
-    with set_gym_backend("gym"), set_gym_backend(lambda: gymnasium):
+def test_gym_stands_for_gymnasium(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gym", None)
+    with warnings.catch_warnings(), set_gym_backend(lambda: gymnasium):
+        warnings.filterwarnings("error", "The backend")
         assert GymEnv("CartPole-v1", backend="gym").env_name in GymEnv.available_envs
         assert gym_backend("spaces") is gymnasium.spaces
-    (tmp_path / "gym.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(NotImplementedError, match="old Gym"):
+    monkeypatch.setitem(sys.modules, "gym", gymnasium)
+    with pytest.warns(UserWarning, match="old Gym"):
         set_gym_backend("gym")
 
 

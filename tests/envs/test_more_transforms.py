@@ -89,7 +89,6 @@ def test_random_actions_obey_an_action_mask(place, counts, indices):
         env.rollout(8, break_when_all_done=True)
 
 
-@pytest.mark.xfail(reason="Modules still copy their specs.")
 @pytest.mark.parametrize("capture", [None, True])
 def test_a_captured_policy_follows_the_masked_spec(capture):
     env = masked(picky())

@@ -19,7 +19,6 @@ from rlrs.data.tensor_specs._choices import (
     Vectors,
     allowed_index,
     argmax,
-    as_mask,  # noqa: F401
     draw_allowed,
     one_hot,
     require_choices,

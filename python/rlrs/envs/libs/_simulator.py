@@ -10,11 +10,10 @@ import numpy as np
 from rlrs.data.tensor_specs import Composite, NonTensor
 from rlrs.envs._specs import flag_spec, leaf_specs
 from rlrs.envs._steppable import ArrayEnv
-from rlrs.envs.common import EnvBase
 from rlrs.envs.libs._spaces import numbers
+from rlrs.envs.libs._wrapper import Wrapper
 
 BASE_ARGUMENTS = ("device", "batch_size", "allow_done_after_reset", "spec_locked")
-_READ_HOOKS = ("read_action", "read_obs", "read_reward", "read_done", "_output_transform", "_build_env")
 
 
 def check_frame_skip(frame_skip: Any) -> int:
@@ -33,22 +32,13 @@ class Listed:
         return self._compute()
 
 
-class Simulator(ArrayEnv, EnvBase, arrays=True):
-    """Holds a simulator as ``_env``, whose public attributes it shows as its own."""
+class Simulator(ArrayEnv, Wrapper, arrays=True):
+    """A simulator whose steps are frames, with its three end flags at the root."""
 
     _rewards: Any
 
     def __init__(self, env: Any, shape: tuple[int, ...], batch_size: Any = None, **kwargs: Any) -> None:
-        if batch_size is not None and tuple(batch_size) != shape:
-            raise ValueError(f"This simulator has batch size {list(shape)}, but got batch_size={batch_size}.")
-        for name in _READ_HOOKS:
-            if hasattr(type(self), name):
-                raise NotImplementedError(
-                    f"{type(self).__name__} defines {name}, which rlrs never calls. Wrap the simulator, "
-                    "override _step and _reset, or use a Transform."
-                )
-        super().__init__(batch_size=shape, **kwargs)
-        self.__dict__["_env"] = env
+        super().__init__(env, shape, batch_size, **kwargs)
         flags = {name: flag_spec((*shape, 1)) for name in ("done", "terminated", "truncated")}
         self.done_spec = Composite(flags, shape=shape)
 
@@ -60,16 +50,3 @@ class Simulator(ArrayEnv, EnvBase, arrays=True):
 
     def _fits_arrays(self) -> bool:
         return all(not isinstance(spec, NonTensor) for spec in leaf_specs(self).values())
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or not hasattr(self.__dict__.get("_env"), name):
-                raise
-            return getattr(self.__dict__["_env"], name)
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        if not self.is_closed:
-            self.is_closed = True
-            self._env.close()

@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 import math
 import operator
-import sys
+import warnings
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
@@ -37,11 +37,6 @@ _FLOATS, _EXACT_IN_FLOAT32 = (float, np.float64, np.float32), 2**24
 _Vector, _CopyFinal = Vector, CopyFinal
 
 
-def _has_old_gym() -> bool:
-    # A script may have made "gym" another name of Gymnasium.
-    return sys.modules.get("gym") is not gymnasium and importlib.util.find_spec("gym") is not None
-
-
 def gym_backend(submodule: str | None = None) -> ModuleType:
     """Gymnasium, or one of its modules."""
     return importlib.import_module("." + submodule.lstrip("."), "gymnasium") if submodule else gymnasium
@@ -50,15 +45,16 @@ def gym_backend(submodule: str | None = None) -> ModuleType:
 class set_gym_backend(contextlib.nullcontext, contextlib.ContextDecorator):
     """Names the Gym library, as a context, a decorator or with ``.set()``.
 
-    It is always Gymnasium, for which "gym" stands too unless the old Gym is installed.
+    It is always Gymnasium, for which "gym" stands too: with a warning, if the old Gym is installed.
     """
 
     def __init__(self, backend: str | ModuleType | Callable[[], ModuleType]) -> None:
         name = backend if isinstance(backend, str) else (backend() if callable(backend) else backend).__name__
-        if name != "gymnasium" and (name != "gym" or _has_old_gym()):
-            raise NotImplementedError(
-                f'The only backend is "gymnasium", but got backend={name!r}. "gym" stands for it only where '
-                "the old Gym, which has other environments, is not installed."
+        if name not in ("gymnasium", "gym"):
+            raise NotImplementedError(f'The only backend is "gymnasium", but got backend={name!r}.')
+        if name == "gym" and importlib.util.find_spec("gym") is not None:
+            warnings.warn(
+                'The backend "gym" runs Gymnasium, and not the old Gym that is installed.', stacklevel=2
             )
         super().__init__()
 

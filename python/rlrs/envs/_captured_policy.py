@@ -16,7 +16,7 @@ from rlrs._capture import Captured
 from rlrs._torch import forward_hooks
 from rlrs.envs._frames import Frame, Key, nest
 from rlrs.envs._groups import describes_group, flatten, unflatten
-from rlrs.modules import _base, _networks, _probabilistic
+from rlrs.modules import _base, _multiagent_layers, _networks, _probabilistic
 
 Policy = Callable[[TensorDictBase], TensorDictBase]
 
@@ -27,7 +27,9 @@ def _classes(*namespaces: Any) -> set[type]:
 
 # These exact classes have no Python state, and no effect but their outputs.
 _KNOWN = frozenset(
-    _classes(nn, torch.distributions, tensordict.nn, modules, _networks, _probabilistic, _base)
+    _classes(
+        nn, torch.distributions, tensordict.nn, modules, _multiagent_layers, _networks, _probabilistic, _base
+    )
 )
 # Attributes at which they keep a function or a class that they call.
 _CALLED = ("module", "function", "distribution_class", "scale_mapping")

@@ -72,7 +72,10 @@ TD_ESTIMATORS = (ValueEstimators.TD0, ValueEstimators.TD1, ValueEstimators.TDLam
 
 # Padding written by a collector or sampler, and steps that a shifted estimator could not value.
 _MASK_KEYS = (("collector", "mask"), "shifted_valid")
-_ESTIMATOR_KEYS = ("advantage", "value_target", "reward", "done", "terminated", "sample_log_prob")
+_ESTIMATOR_KEYS = (
+    *("advantage", "value_target", "reward", "done", "terminated"),
+    *("sample_log_prob", "steps_to_next_obs"),
+)
 
 # The first per-thread mode changes how tensordict reads the mode, which would recompile every loss.
 with set_exploration_type(None, thread_local=True):

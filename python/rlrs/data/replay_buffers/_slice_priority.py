@@ -14,6 +14,18 @@ from rlrs.data.replay_buffers._backend import Options, Slicing
 from rlrs.data.replay_buffers._indexing import KeyPath, as_key
 
 _UNCHANGED = "No priority was changed."
+#: For each key of a slice's first step, where a transform that cuts the slice keeps it.
+ORIGINS = {"index": "slice_index", "index_generation": "slice_generation"}
+
+
+def keep_slice_origin(whole: TensorDictBase, cut: TensorDictBase) -> TensorDictBase:
+    """``cut``, some steps of each of the ``[slices, time]`` in ``whole``, with the row that each began at."""
+    if whole.ndim == 2 and whole.shape[0] == cut.shape[0]:
+        for key, kept in ORIGINS.items():
+            value = whole.get(kept, whole.get(key, None))
+            if isinstance(value, torch.Tensor) and value.shape == whole.shape:
+                cut.set(kept, value[:, :1].expand(cut.shape).contiguous())
+    return cut
 
 
 def _array(value: Any) -> np.ndarray:
@@ -95,9 +107,16 @@ def slice_priorities(options: Options, batch: Any, error: Any, eta: float) -> tu
         index, generation = index[..., 0], generation[..., 0]
     if index.ndim not in (1, 2) or not index.size:
         raise ValueError(f"A batch is flat or [slices, time], but got {list(index.shape)}. {_UNCHANGED}")
-    bounds = _bounds(
-        batch, slices, index.shape, slices.may_be_short and not slices.pad and not slices.batch_time
-    )
+    origin, origin_generation = (_entry(batch, (key,)) for key in ORIGINS.values())
+    if origin is None or origin_generation is None:
+        origin, origin_generation = index, generation
+        bounds = _bounds(
+            batch, slices, index.shape, slices.may_be_short and not slices.pad and not slices.batch_time
+        )
+    elif origin.ndim == 2:
+        bounds = np.arange(0, origin.size + 1, origin.shape[1])
+    else:
+        raise ValueError(f"Give a batch whose slices have been cut as [slices, time]. {_UNCHANGED}")
     errors, places = _by_slice(_array(error), bounds, index.ndim == 1)
     index, generation, starts = index.ravel(), generation.ravel(), bounds[:-1]
     # Padding has a negative generation.
@@ -116,7 +135,7 @@ def slice_priorities(options: Options, batch: Any, error: Any, eta: float) -> tu
     priority, kept = eta * greatest + (1 - eta) * errors.sum(1) / np.maximum(counts, 1), counts > 0
     first = starts[kept]
     return (
-        torch.from_numpy(index[first]),
+        torch.from_numpy(origin.ravel()[first]),
         torch.from_numpy(priority[kept]),
-        torch.from_numpy(generation[first]),
+        torch.from_numpy(origin_generation.ravel()[first]),
     )

@@ -116,7 +116,8 @@ class SACLoss(LossModule):
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        losses = {}
+        # A program may step an optimizer for each in this order, and the actor needs the critics unchanged.
+        losses: dict[str, Any] = dict.fromkeys(("loss_actor", "loss_qvalue", "loss_alpha"))
         losses["loss_qvalue"], critics = self.qvalue_loss(tensordict)
         if self.value_network is not None:
             losses["loss_value"], _ = self.value_loss(tensordict)

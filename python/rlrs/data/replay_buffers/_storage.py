@@ -7,11 +7,13 @@ import dataclasses
 import functools
 import os
 import pickle
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rlrs import _torchrl
 from rlrs._arguments import positive, require_defaults
 from rlrs._transfer import to_device
 from rlrs.data.replay_buffers._backend import Backend, Options
@@ -179,6 +181,9 @@ class TableStorage(Storage):
 
     @property
     def scratch_dir(self) -> Path | None:  # type: ignore[override]
+        # In TorchRL only a storage in a file has the attribute, and programs remove the directory if it has.
+        if self._table.directory is None and _torchrl.FOLDER in sys.path:
+            raise AttributeError(f"This {type(self).__name__} has no scratch_dir.")
         return self._table.directory
 
     def __len__(self) -> int:
@@ -232,7 +237,7 @@ class TableStorage(Storage):
         return clone
 
     def __repr__(self) -> str:
-        place = "" if self.scratch_dir is None else f", scratch_dir={str(self.scratch_dir)!r}"
+        place = "" if self._table.directory is None else f", scratch_dir={str(self._table.directory)!r}"
         return f"{type(self).__name__}(max_size={self.max_size}, len={self._plain.used()}{place})"
 
 

@@ -14,6 +14,7 @@ from rlrs.data.replay_buffers._backend import ROWS, Backend, Options
 from rlrs.data.replay_buffers._context import ANY_ROW
 from rlrs.data.replay_buffers._indexing import KeyPath, count_rows, is_batch
 from rlrs.data.replay_buffers._objects import split_rows
+from rlrs.data.replay_buffers._slice_priority import ORIGINS
 
 _PLANTED = (
     "Some of these rows have been overwritten since this buffer last read them, so old rows now stand among "
@@ -80,6 +81,7 @@ def _without_marks(rows: Any, stored: Callable[[KeyPath], Any], options: Options
     added: list[KeyPath | None] = [("staleness",)] if options.selector else []
     done = terminated = None
     if (slices := options.slices) is not None:
+        added += [(key,) for key in ORIGINS.values()]
         flags += [slices.init_key, slices.slice_end_key, slices.mask_key, slices.truncated_key]
         if slices.truncated_key is not None:
             done, terminated = ((*slices.truncated_key[:-1], name) for name in ("done", "terminated"))

@@ -26,6 +26,7 @@ class Description(NamedTuple):
     allows_done_after_reset: bool
     # Whether the specs describe every value as an array, which can then be kept in a common buffer.
     has_layout: bool
+    primed_keys: list[Any]
 
 
 class Member:
@@ -47,7 +48,12 @@ class Member:
             )
         )
         return Description(
-            env._lasting_input_spec(), env.output_spec, env.device, env._allow_done_after_reset, has_layout
+            env._lasting_input_spec(),
+            env.output_spec,
+            env.device,
+            env._allow_done_after_reset,
+            has_layout,
+            env._primed_keys(),
         )
 
     def attach(self, block: Block, layout: Layout, index: int) -> None:

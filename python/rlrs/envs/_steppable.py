@@ -32,6 +32,7 @@ from rlrs.envs._frames import (
 from rlrs.envs._groups import write
 from rlrs.envs._masks import ActionMasks
 from rlrs.envs._overrides import MayTakeArrays, overrides
+from rlrs.envs._policy_state import check_primed, forget
 from rlrs.envs._specs import EnvSpecs, leaf_specs
 from rlrs.envs.utils import step_mdp
 
@@ -199,9 +200,27 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
         preset = tensordict.get("next", None)
         after = self._complete_step(tensordict, self._step(tensordict))
         if preset is not None:
-            after = preset.copy().update(after)
+            after = self._with_policy_state(tensordict, preset, after)
         tensordict.set("next", after)
         return tensordict
+
+    def _with_policy_state(self, step: TensorDictBase, preset: Any, after: TensorDictBase) -> TensorDictBase:
+        """What the environment returned has precedence over what the policy wrote, but for primed entries."""
+        joined, known = preset.copy().update(after), self._derived_value("leaves", lambda: leaf_specs(self))
+        for key in self._primed_keys():
+            if (value := preset.get(key, None)) is not None:
+                check_primed(key, value, step.get(key))
+                joined.set(key, value)
+        self._policy_state().update(key for key in leaves(preset) if key not in known)
+        return joined
+
+    def _primed_keys(self) -> list[Key]:
+        """The entries that a ``TensorDictPrimer`` keeps for a policy."""
+        return []
+
+    def _policy_state(self) -> set[Key]:
+        """The other keys that a policy has been seen to write under ``"next"``. A reset makes them zeros."""
+        return self._derived_value("policy_state", set)
 
     def reset(
         self, tensordict: TensorDictBase | None = None, *, set_state: bool = False, **kwargs: Any
@@ -279,6 +298,7 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
             done = tensordict.get(sibling(key, "done"), None)
             if done is not None:
                 tensordict.set(key, done.clone())
+        forget(tensordict, self._policy_state(), self.reset_keys)
         return tensordict
 
     def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:

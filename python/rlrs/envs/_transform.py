@@ -239,6 +239,10 @@ class Transform(MayTakeArrays, nn.Module):
         """The keys that it uses. A frame has no entry for a whole group, so these must be leaves."""
         return [*self.in_keys, *self.out_keys, *self.in_keys_inv, *self.out_keys_inv]
 
+    def _primed_keys(self) -> list[Key]:
+        """The entries that it keeps for a policy, which may write their next values."""
+        return []
+
     def _has_inverse(self) -> bool:
         return bool(self.in_keys_inv) or overrides(self, Transform, "_inv_call")
 
@@ -447,6 +451,9 @@ class Compose(Transform, arrays=True):
 
     def _latest_masks(self) -> dict[Key, Any]:
         return {key: mask for part in self for key, mask in part._latest_masks().items()}
+
+    def _primed_keys(self) -> list[Key]:
+        return [key for part in self for key in part._primed_keys()]
 
     def _leaf_transforms(self) -> list[Transform]:
         if not self._has_array_hooks():

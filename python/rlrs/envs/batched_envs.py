@@ -160,6 +160,7 @@ class _BatchedEnv(ArrayEnv, EnvBase, arrays=True):
         self.input_spec = stack_specs([each.input_spec.to(common) for each in described])
         self.output_spec = stack_specs([each.output_spec.to(common) for each in described])
         self._allow_done_after_reset = any(each.allows_done_after_reset for each in described)
+        self._primed = first.primed_keys
         has_layout = all(each.has_layout for each in described)
         if use_buffers and not has_layout:
             raise ValueError("use_buffers=True needs specs that describe every entry as an array on the CPU.")
@@ -186,6 +187,9 @@ class _BatchedEnv(ArrayEnv, EnvBase, arrays=True):
             return None
         self._has_masks = self._has_masks or any(each)
         return stack_masks(each)
+
+    def _primed_keys(self) -> list[Key]:
+        return self._primed
 
     def _ask_simulators(self, function: Callable[[Any], Any]) -> Any:
         return self._each(operator.methodcaller("_ask_simulators", function))

@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 
 from rlrs.data.tensor_specs import Composite
 from rlrs.data.tensor_specs._base import as_device
-from rlrs.envs._frames import Frame, moved, path, sibling
+from rlrs.envs._frames import Frame, Key, moved, path, sibling
 from rlrs.envs._masks import with_masks
 from rlrs.envs._overrides import overrides
 from rlrs.envs._policies import device_of, is_trained, prepare, replaying
@@ -302,6 +302,13 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
         for key in masked:
             specs["full_action_spec"][key].update_mask(None)
         return specs
+
+    def _primed_keys(self) -> list[Key]:
+        def find() -> list[Key]:
+            keys = [*self.base_env._primed_keys(), *self.transform._primed_keys()]
+            return [key for key in keys if key in self.full_observation_spec]
+
+        return self._derived_value("primed_keys", find)
 
     def _ask_simulators(self, function: Callable[[Any], Any]) -> Any:
         return self.base_env._ask_simulators(function)

@@ -17,13 +17,13 @@ from rlrs._transfer import to_device
 from rlrs.data.tensor_specs import Composite
 from rlrs.data.tensor_specs._base import as_device
 from rlrs.envs._captured_policy import CapturedPolicy, Policy, has_only_known_modules
-from rlrs.envs._frames import Key, as_keys, is_dense, leaves, moved, to_array
+from rlrs.envs._frames import Key, as_keys, is_dense, leaves, moved, path, to_array
 from rlrs.envs._groups import blank, describes_group, flatten, write
 from rlrs.envs._masks import ActionMasks
 from rlrs.envs._overrides import overrides
 from rlrs.envs._specs import home_of
 from rlrs.envs._steppable import Steppable
-from rlrs.modules import RandomPolicy, _direct
+from rlrs.modules import RandomPolicy, _direct, set_recurrent_mode
 
 _DRAWS_AT_ONCE = 256
 
@@ -79,7 +79,9 @@ def stand_in(
 
     ``act`` is tried on ``now``. The keys in ``observed`` keep the environment's values, whatever it writes.
     """
-    written, given = written_by(act, now.clone()), observed.difference(env.action_keys)
+    with set_recurrent_mode(False):
+        written = written_by(act, now.clone())
+    given = observed.difference(env.action_keys) | {("next", *path(key)) for key in env._primed_keys()}
     outputs = {key: value for key, value in written.items() if key not in given}
     named = {
         action: mask

@@ -30,16 +30,18 @@ from rlrs.envs._frames import (
     to_tensor,
     with_own_tensors,
 )
-from rlrs.envs._groups import flatten, unflatten, write
+from rlrs.envs._groups import blank, describes_group, flatten, unflatten, write
 from rlrs.envs._overrides import overrides
 from rlrs.envs._policies import Policy, RandomActions
+from rlrs.envs._policy_state import check_primed, forgotten, state_in
 from rlrs.envs._specs import home_of, leaf_specs
 from rlrs.envs._steppable import ENDED_AT_RESET, Steppable, episode_ends
+from rlrs.modules._recurrent_mode import set_recurrent_mode
 
 
 def _initial_state(step: dict[Key, Any]) -> dict[Key, Any]:
     """Zeros for the state that a policy wrote under ``"next"`` and did not find at the root."""
-    state = {key[1] if len(key) == 2 else key[1:]: step[key] for key in step if key[:1] == ("next",)}
+    state = state_in(step)
     return {key: torch.zeros_like(each) for key, each in state.items() if is_dense(each) and key not in step}
 
 
@@ -51,6 +53,7 @@ class Stepper:
         self._actions = env.action_keys
         self._start_from(start)
 
+    @set_recurrent_mode(False)
     def run(
         self,
         policy: Policy,
@@ -205,6 +208,9 @@ class ArrayStepper(Stepper):
             self._carried.pop(key, None)
         # The keys of a step's other entries, if the last step's were all carried under their own keys.
         self._carried_as_is: Any = None
+        self._remembered, self._primed = env._policy_state(), set(env._primed_keys())
+        # What the policy has just written for the following step, at primed keys.
+        self._passed_on: Frame = {}
 
     @property
     def current(self) -> TensorDictBase:
@@ -224,6 +230,12 @@ class ArrayStepper(Stepper):
         return batch, 1 in self._now["done"].tobytes()
 
     def _restart(self) -> None:
+        if self._remembered:
+            ended = self._now["done"].reshape(*self._env.batch_size, -1).any(-1)
+            self._carried = {
+                key: forgotten(value, ended) if key in self._remembered else value
+                for key, value in self._carried.items()
+            }
         self._now = self._env._reset_ended(self._now)
 
     def _step(self, policy: Policy, batch: Columns, t: int) -> bool:
@@ -233,6 +245,8 @@ class ArrayStepper(Stepper):
         else:
             now |= next(self._random)
         after = self._step_arrays(now)
+        if self._passed_on:
+            after, self._passed_on = after | self._passed_on, {}
         ended = batch.write(t, now, after)
         now |= after
         for key in self._used_up:
@@ -290,13 +304,27 @@ class ArrayStepper(Stepper):
                 carried[key] = value
             elif key in self._states:
                 now[key] = value if type(value) is np.ndarray else to_array(value)
-        carried.update(state)
+        for key, value in state.items():
+            if key in self._primed:
+                self._passed_on[key] = value if type(value) is np.ndarray else to_array(value).copy()
+                check_primed(key, value, now[key])
+            elif key not in now:
+                carried[key] = value
+                if key not in others:  # The first step has no state yet, and must hold what the others do.
+                    others[key] = np.zeros_like(value) if type(value) is np.ndarray else blank(value)
+                if not describes_group(key):
+                    self._remembered.add(key)
         self._carried_as_is = others.keys() if not state and len(carried) == len(others) else None
 
 
 def make_stepper(env: Steppable, start: TensorDictBase) -> Stepper:
     """The quickest stepper that ``env`` allows."""
-    if env._has_arrays() and type(start) is TensorDict:
+    # In frames, a primed state would lose its graph.
+    if (
+        env._has_arrays()
+        and type(start) is TensorDict
+        and not (torch.is_grad_enabled() and env._primed_keys())
+    ):
         return ArrayStepper(env, start)
     is_plain = is_host(home_of(env)) or any(
         overrides(env, Steppable, name) for name in DeviceStepper.REPLACED

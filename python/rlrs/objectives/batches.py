@@ -26,6 +26,7 @@ __all__ = [
     "per_row",
     "read",
     "recorded",
+    "require_no_memory",
     "require_rows",
     "run",
     "select",
@@ -104,6 +105,14 @@ def require_rows(batch: TensorDictBase) -> None:
     if not batch.ndim:
         raise ValueError(
             "This loss needs a batch of rows, but the TensorDict's batch_size is []. Give it its batch_size."
+        )
+
+
+def require_no_memory(network: Any, reader: str) -> None:
+    """Refuse a recurrent network, for a ``reader`` that would show it rows out of their sequences."""
+    if INIT in network.in_keys and any(hasattr(part, "recurrent_mode") for part in network.modules()):
+        raise NotImplementedError(
+            f"{reader} shows a network rows out of their sequences, so it cannot take a recurrent one."
         )
 
 

@@ -201,6 +201,11 @@ def test_masked_actions_are_never_taken(spec):
     assert explore.spec["action"].mask is None
 
 
+@pytest.mark.parametrize(("spec", "shape"), [(OneHot(4, (1, 4)), (5, 4)), (Categorical(4, (3,)), (5,))])
+def test_a_composite_may_hold_the_spec_of_a_batch_of_environments(spec, shape):
+    assert QValueActor(MLP(3, 4), spec=Composite(action=spec))(batch(5))["action"].shape == shape
+
+
 def test_strict_shape():
     with pytest.raises(RuntimeError, match=r"\[5, 4\].*\[5, 3\]"):
         QValueActor(MLP(3, 4), spec=OneHot(3))(batch(5))

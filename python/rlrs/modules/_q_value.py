@@ -110,7 +110,9 @@ class QValueModule(HasSpec, TensorDictModuleBase):
             has_own_dim = self.action_space != "categorical" or action_spec.shape[-1:] == (1,)
             batch_dims = action_spec.ndim - has_own_dim
             if isinstance(spec, Composite):
-                batch_dims = (spec if isinstance(action_key, str) else spec[action_key[:-1]]).ndim
+                declared = (spec if isinstance(action_key, str) else spec[action_key[:-1]]).ndim
+                # Composite(action=env.action_spec) does not declare the environments' dimensions.
+                batch_dims = declared if strict_shape == "auto" else max(declared, batch_dims)
             self._action_shape = tuple(action_spec.shape[batch_dims:])
 
     @dispatch(auto_batch_size=False)

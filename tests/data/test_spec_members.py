@@ -9,7 +9,9 @@ from tensordict import TensorDict
 
 from rlrs import data as specs
 from rlrs.data import Bounded, Categorical, Composite, MultiCategorical, MultiOneHot, NonTensor, Unbounded
+from rlrs.envs import make_composite_from_td
 from tests.data.test_specs import MAKERS, every_leaf, everything
+from tests.envs.toys import assert_same
 
 ALLOWED = torch.tensor([[0, 1, 1, 0, 1], [1, 0, 0, 1, 0]], dtype=torch.bool)
 
@@ -133,3 +135,15 @@ def test_non_tensor_values_match_torchrl(options, theirs):
     assert not ours.is_in(torch.zeros(ours.shape))
     assert ours != NonTensor(example_data="z", **options)
     assert Composite(text=ours, device="cpu").to(torch.float64)["text"].device == torch.device("cpu")
+
+
+def test_a_spec_is_made_from_an_example():
+    theirs = pytest.importorskip("torchrl.envs")
+    example = TensorDict(a=1, b=TensorDict(c=torch.ones(2, 3), batch_size=[2]), text="x")
+    for data in (example, example.expand(4)):
+        ours, reference = make_composite_from_td(data).zero(), theirs.make_composite_from_td(data).zero()
+        assert (ours.pop("text").tolist(), ours["b"].shape) == (
+            reference.pop("text").tolist(),
+            data["b"].shape,
+        )
+        assert_same(ours, reference)

@@ -5,12 +5,15 @@ import threading
 
 import pytest
 import torch
+from tensordict import TensorDict
 
+from rlrs.collectors import Collector
 from rlrs.envs import (
     Compose,
     GymEnv,
     ObservationNorm,
     ParallelEnv,
+    RenameTransform,
     RewardSum,
     SerialEnv,
     StepCounter,
@@ -179,3 +182,43 @@ def test_arguments_are_checked():
         SerialEnv(2, counter())
     with pytest.raises(NotImplementedError, match="memmap"):
         SerialEnv(2, counter, memmap=True)
+
+
+def test_some_of_a_batch_step_alone():
+    env = SerialEnv(3, counter)
+    env.reset()
+    last = env[torch.tensor([False, True, True])]
+    last.rand_step()
+    now = TensorDict(observation=torch.ones(2, 2), _reset=torch.tensor([[False], [True]]), batch_size=[2])
+    env[::2].reset(now)
+    assert env[0].batch_size == (1,)
+    last.close()
+    assert env.rand_step()["next", "observation"].tolist() == [[1, 1], [1, 2], [2, 1]]
+    for index in (3, [0, 0], slice(0)):
+        with pytest.raises(IndexError):
+            env[index]
+
+
+@pytest.mark.parametrize("use_buffers", [None, False])
+def test_a_closed_batch_starts_again_at_a_reset(use_buffers):
+    env = TransformedEnv(SerialEnv(2, counter, use_buffers=use_buffers), StepCounter())
+    first = env.rollout(3, actions=torch.ones(3, 2, dtype=torch.int64))
+    env.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        env.base_env.rand_step()
+    with pytest.warns(UserWarning, match="new environments"):
+        assert_same(env.rollout(3, actions=torch.ones(3, 2, dtype=torch.int64)), first)
+
+
+def test_environments_may_have_observations_of_their_own():
+    def task(name, length):
+        return TransformedEnv(counter(length), RenameTransform("observation", [name], create_copy=True))
+
+    tasks = [("left", 2), (("far", "right"), 3)]
+    env = SerialEnv(2, [lambda each=each: task(*each) for each in tasks])
+    assert env.observation_keys == ["observation"]
+    steps = env.rollout(7, break_when_any_done=False)
+    batch = next(iter(Collector(SerialEnv(2, env._makers), frames_per_batch=14))).exclude("collector")
+    for row, each in zip([*steps, *batch], tasks * 2, strict=True):
+        alone = task(*each).rollout(7, actions=row["action"], break_when_any_done=False)
+        assert_same(row.to_tensordict(), alone)

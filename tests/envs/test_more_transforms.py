@@ -101,6 +101,13 @@ def test_a_captured_policy_follows_the_masked_spec(capture):
     assert all(torch.equal(batch["action"], batch["legal"].argmax(-1)) for batch in batches)
 
 
+def test_the_allowed_actions_are_listed():
+    env = masked(picky(counts=(2, 3)))
+    assert env.all_actions(TensorDict())["action"].tolist() == [[1, 0]]
+    assert env.cardinality() == 6
+    assert SerialEnv(2, picky).output_spec_unbatched == picky().output_spec_unbatched
+
+
 def test_a_mask_that_cannot_apply_is_refused():
     with pytest.raises(ValueError, match="needs a Categorical"):
         TransformedEnv(Walk(), ActionMask(mask_key="position")).reset()

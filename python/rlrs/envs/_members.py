@@ -130,6 +130,8 @@ class Member:
     def reset_tensordict(self, tensordict: TensorDictBase | None, kwargs: dict[str, Any]) -> TensorDictBase:
         env = self.env
         mask = None if tensordict is None else any_flag_set(tensordict, env.reset_keys)
+        if self._last is None and hasattr(self, "_row"):  # It may have been running through its row.
+            self._last = self._tensordict()
         if mask is None or mask.any() or self._last is None:
             self._last = env._reset_as_part(
                 None if tensordict is None else self._at_home(tensordict), **kwargs

@@ -2,310 +2,20 @@
 
 from __future__ import annotations
 
-import abc
 import functools
-import operator
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
 from typing import Any
 
-import cloudpickle
 import numpy as np
-import torch
-from tensordict import TensorDictBase
 
-from rlrs._arguments import positive, require_defaults
-from rlrs._transfer import CPU
-from rlrs.data.tensor_specs import MultiOneHot, OneHot
-from rlrs.data.tensor_specs._base import stack as stack_specs
-from rlrs.envs._casts import cast, shaped
-from rlrs.envs._frames import Frame, Key, is_host, moved, stack
-from rlrs.envs._masks import Path, stack_masks
-from rlrs.envs._members import Description, Member
+from rlrs.envs._batch import Batch, Calls
+from rlrs.envs._members import Member
 from rlrs.envs._processes import TICK, Worker, receive_all, stop, stop_with
 from rlrs.envs._shared_memory import Block, Layout
-from rlrs.envs._specs import leaf_specs
-from rlrs.envs._steppable import ArrayEnv
-from rlrs.envs.common import MOST_ENVIRONMENTS, EnvBase
-from rlrs.envs.env_creator import one_each
 
 __all__ = ["ParallelEnv", "SerialEnv"]
 
-# A method's arguments, for each of the members that it is called on.
-_Calls = dict[int, tuple[Any, ...]]
 
-
-def _attribute(name: str, sent: bool, env: Any) -> tuple[str, Any]:
-    if not hasattr(env, name):
-        return "missing", None
-    value = getattr(env, name)
-    if callable(value):
-        return "method", None
-    try:
-        return "value", cloudpickle.dumps(value) if sent else value
-    except Exception as error:
-        return "unsendable", repr(error)
-
-
-def _fitted(key: Key, value: np.ndarray, column: np.ndarray, spec: Any) -> np.ndarray:
-    """An input of another shape or dtype than its column, read as a single environment would read it."""
-    value = shaped(key, value, column.shape)
-    if isinstance(spec, (OneHot, MultiOneHot)):
-        parts = np.split(value, np.cumsum(getattr(spec, "nvec", ()), dtype=int)[:-1], -1)
-        return np.concatenate([part.argmax(-1)[..., None] == np.arange(part.shape[-1]) for part in parts], -1)
-    return cast(key, value, column.dtype)
-
-
-class _BatchedEnv(ArrayEnv, EnvBase, arrays=True):
-    """The arguments and the logic of both batches. A subclass only says how a member's method is called."""
-
-    _MOST_WORKERS = MOST_ENVIRONMENTS
-    # Whether the simulators have action masks. None until they have been reset, and asked.
-    _has_masks: bool | None = None
-
-    def __init__(
-        self,
-        num_workers: int,
-        create_env_fn: Any,
-        *,
-        create_env_kwargs: Any = None,
-        pin_memory: bool = False,
-        share_individual_td: bool | None = None,
-        shared_memory: bool = True,
-        memmap: bool = False,
-        policy_proof: Any = None,
-        device: Any = None,
-        allow_step_when_done: bool = False,
-        num_threads: int | None = None,
-        num_sub_threads: int = 1,
-        serial_for_single: bool = False,
-        non_blocking: bool = False,
-        mp_start_method: str | None = None,
-        use_buffers: bool | None = None,
-        metadata_from_workers: bool = False,
-        consolidate: bool = True,
-        daemon: bool = False,
-        shutdown_timeout: float = 10.0,
-    ) -> None:
-        require_defaults(
-            type(self).__name__,
-            pin_memory=(pin_memory, False),
-            share_individual_td=(share_individual_td, None),
-            shared_memory=(shared_memory, True),
-            memmap=(memmap, False),
-            policy_proof=(policy_proof, None),
-            allow_step_when_done=(allow_step_when_done, False),
-            non_blocking=(non_blocking, False),
-            consolidate=(consolidate, True),
-        )
-        num_workers = positive("num_workers", num_workers, self._MOST_WORKERS)
-        super().__init__()
-        self.num_workers = num_workers
-        self._makers = one_each("create_env_fn", create_env_fn, num_workers)
-        self._maker_kwargs = one_each("create_env_kwargs", create_env_kwargs, num_workers)
-        self._options: dict[str, Any] = {
-            "num_sub_threads": num_sub_threads,
-            "mp_start_method": mp_start_method,
-            "use_buffers": use_buffers,
-            "daemon": daemon,
-            "shutdown_timeout": shutdown_timeout,
-        }
-        if num_threads is not None:
-            torch.set_num_threads(num_threads)
-        try:
-            self._start()
-            self._adopt(self._on_all("describe"), device, use_buffers)
-        except BaseException:
-            self._stop(0.0)
-            raise
-
-    @abc.abstractmethod
-    def _start(self) -> None: ...
-
-    @abc.abstractmethod
-    def _stop(self, grace: float) -> None: ...
-
-    @abc.abstractmethod
-    def _attach(self, layout: Layout) -> Block:
-        """Give each member its row of a new block."""
-
-    @abc.abstractmethod
-    def _on(self, method: str, calls: _Calls) -> list[Any]: ...
-
-    @abc.abstractmethod
-    def _tick(self) -> None: ...
-
-    def _on_all(self, method: str, *args: Any) -> list[Any]:
-        return self._on(method, dict.fromkeys(range(self.num_workers), args))
-
-    def _each(self, function: Callable[[Any], Any]) -> list[Any]:
-        """``function(env)`` for each environment, in its own process."""
-        return self._on_all("apply", function)
-
-    def _check_open(self) -> None:
-        if self.is_closed:
-            raise RuntimeError(f"This {type(self).__name__} is closed. Make a new one.")
-
-    def _adopt(self, described: list[Description], device: Any, use_buffers: bool | None) -> None:
-        first = described[0]
-        self.batch_size = (self.num_workers, *first.output_spec.shape)
-        devices = {each.device for each in described}
-        # The one device that the members are on, if they are.
-        self._common_device = first.device if len(devices) == 1 else None
-        if len(devices) > 1 and device is None and not all(map(is_host, devices)):
-            raise ValueError(
-                f"The environments are on {sorted(map(str, devices))}. Pass device=, for where the batch is."
-            )
-        common = device if len(devices) > 1 else None
-        self.input_spec = stack_specs([each.input_spec.to(common) for each in described])
-        self.output_spec = stack_specs([each.output_spec.to(common) for each in described])
-        self._allow_done_after_reset = any(each.allows_done_after_reset for each in described)
-        self._primed = first.primed_keys
-        has_layout = all(each.has_layout for each in described)
-        if use_buffers and not has_layout:
-            raise ValueError("use_buffers=True needs specs that describe every entry as an array on the CPU.")
-        self._columns: Frame = {}
-        if has_layout and use_buffers is not False:
-            layout = Layout.of({key: spec.zero().numpy() for key, spec in leaf_specs(self).items()})
-            self._use_columns(layout.view(self._attach(layout).lease()))
-        self.device = first.device if device is None else device
-
-    def _use_columns(self, columns: Frame) -> None:
-        inputs = leaf_specs(self, "action", "state").items()
-        self._inputs = [(key, columns[key], spec) for key, spec in inputs]
-        self._outputs = [item for item in columns.items() if item[0] not in self.action_keys]
-        self._columns = columns
-
-    def _fits_arrays(self) -> bool:
-        return bool(self._columns)
-
-    def _latest_masks(self) -> dict[Path, Any] | None:
-        if self._has_masks is False:
-            return {}
-        each = self._each(operator.methodcaller("_latest_masks"))
-        if any(masks is None for masks in each):
-            return None
-        self._has_masks = self._has_masks or any(each)
-        return stack_masks(each)
-
-    def _primed_keys(self) -> list[Key]:
-        return self._primed
-
-    def _ask_simulators(self, function: Callable[[Any], Any]) -> Any:
-        return self._each(operator.methodcaller("_ask_simulators", function))
-
-    def _step_arrays(self, now: Frame) -> Frame:
-        for key, column, spec in self._inputs:
-            value = now.get(key)
-            if value is not None:
-                fits = value.shape == column.shape and value.dtype == column.dtype
-                column[...] = value if fits else _fitted(key, value, column, spec)
-        running = now.get("_step")
-        if running is None:
-            self._tick()
-        else:
-            self._on("step_some", {i: (part,) for i, part in self._selected(running)})
-        return {key: column.copy() for key, column in self._outputs}
-
-    def _selected(self, mask: np.ndarray) -> Iterable[tuple[int, np.ndarray]]:
-        return ((i, mask[i, ...]) for i in range(self.num_workers) if mask[i].any())
-
-    def _reset_arrays(self, mask: np.ndarray | None, **kwargs: Any) -> Frame:
-        if mask is None:
-            self._on_all("reset", None, kwargs)
-        else:
-            self._on("reset", {i: (None if part.all() else part, kwargs) for i, part in self._selected(mask)})
-        return {key: column.copy() for key, column in self._outputs if key not in self.reward_keys}
-
-    def _stacked(self, method: str, calls: _Calls) -> TensorDictBase:
-        parts = self._on(method, calls)
-        if self.device is None:
-            return stack(parts, 0)
-        if len({part.device for part in parts}) > 1:
-            parts = [moved(part, self.device) for part in parts]
-        return moved(stack(parts, 0), self.device)
-
-    def _parts(self, tensordict: TensorDictBase) -> list[TensorDictBase]:
-        """Each member's input. For members on the host or in workers, all of them leave a device together."""
-        if not is_host(self.device) and (isinstance(self, ParallelEnv) or is_host(self._common_device)):
-            tensordict = moved(tensordict, CPU)
-        return [part.clone() for part in tensordict]
-
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        if self._columns:
-            return super()._step(tensordict)
-        return self._stacked(
-            "step_tensordict", {i: (part,) for i, part in enumerate(self._parts(tensordict))}
-        )
-
-    def _reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
-        if self._columns:
-            return super()._reset(tensordict, **kwargs)
-        parts = [None] * self.num_workers if tensordict is None else self._parts(tensordict)
-        return self._stacked("reset_tensordict", {i: (part, kwargs) for i, part in enumerate(parts)})
-
-    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
-        """Seed the first environment with ``seed``, and each other with what the one before returns."""
-        for index in range(self.num_workers):
-            (seed,) = self._on("apply", {index: (operator.methodcaller("set_seed", seed, static_seed),)})
-        return seed
-
-    def _set_seed(self, seed: int | None) -> None:
-        self.set_seed(seed)
-
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
-        """Each environment's, under "worker0" and so on."""
-        destination = OrderedDict() if destination is None else destination
-        for index, state in enumerate(self._each(operator.methodcaller("state_dict"))):
-            if state:
-                destination[f"{prefix}worker{index}"] = state
-        return destination
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        states = {index: state_dict.get(f"{prefix}worker{index}") for index in range(self.num_workers)}
-        if not any(states.values()):  # The state of a single environment goes to all.
-            own = {
-                key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)
-            }
-            states = dict.fromkeys(states, own)
-        load = functools.partial(operator.methodcaller, "load_state_dict")
-        self._on("apply", {index: (load(state),) for index, state in states.items() if state})
-
-    def __getattr__(self, name: str) -> Any:
-        """A list of the environments' attributes; for a method, a function that calls it on each."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name in ("set_info_dict_reader", "auto_register_info_dict"):
-                raise AttributeError(
-                    f"The specs of a batch are fixed. Call {name} where each environment is made."
-                ) from None
-            if name.startswith("_") or "_columns" not in self.__dict__ or self.is_closed:
-                raise
-            sent = isinstance(self, ParallelEnv)
-            found = self._each(functools.partial(_attribute, name, sent))
-            if any(kind == "missing" for kind, _ in found):
-                raise
-        if found[0][0] == "method":
-            return lambda *args, **kwargs: self._each(operator.methodcaller(name, *args, **kwargs))
-        for kind, reason in found:
-            if kind == "unsendable":
-                raise AttributeError(f"{name!r} cannot be pickled, so it stays in its worker: {reason}.")
-        return [cloudpickle.loads(value) if sent else value for _, value in found]
-
-    def close(self, *, raise_if_closed: bool = True) -> None:
-        if not self.is_closed:
-            self._stop(self._options["shutdown_timeout"])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy starts environments of its own.
-        make = functools.partial(
-            type(self), create_env_kwargs=self._maker_kwargs, device=self.device, **self._options
-        )
-        return make, (self.num_workers, self._makers)
-
-
-class SerialEnv(_BatchedEnv):
+class SerialEnv(Batch):
     """A batch of environments stepped in turn, in this process. Its arguments are those of ``ParallelEnv``.
 
     >>> from rlrs.envs import GymEnv
@@ -333,7 +43,7 @@ class SerialEnv(_BatchedEnv):
         self._on("attach", {index: (block, layout, index) for index in range(self.num_workers)})
         return block
 
-    def _on(self, method: str, calls: _Calls) -> list[Any]:
+    def _on(self, method: str, calls: Calls) -> list[Any]:
         self._check_open()
         return [getattr(self._members[index], method)(*args) for index, args in calls.items()]
 
@@ -343,7 +53,7 @@ class SerialEnv(_BatchedEnv):
             member.tick()
 
 
-class ParallelEnv(_BatchedEnv):
+class ParallelEnv(Batch):
     """A batch of environments, each in its own process. Actions and outputs pass through shared memory.
 
     If a worker raises or dies, or Ctrl-C interrupts a step, all workers are ended and the error is raised.
@@ -356,8 +66,8 @@ class ParallelEnv(_BatchedEnv):
         num_threads: If given, torch's number of threads in this process.
         num_sub_threads: torch's number of threads in each worker.
         serial_for_single: With one worker, return a ``SerialEnv`` instead.
-        mp_start_method: "fork", "spawn" or "forkserver". By default the last on Linux without CUDA, and
-            otherwise "spawn".
+        mp_start_method: "fork", "spawn" or "forkserver". By default the one given to
+            ``set_start_method``; or else the last on Linux without CUDA, and otherwise "spawn".
         use_buffers: If False, pass whole TensorDicts, with any entries that have no spec. That is the default
             where the specs do not describe arrays.
         metadata_from_workers: The specs always come from the workers, so both values are accepted.
@@ -366,6 +76,7 @@ class ParallelEnv(_BatchedEnv):
     """
 
     _MOST_WORKERS = 2**10
+    _is_remote = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("serial_for_single") and (args[0] if args else kwargs.get("num_workers")) == 1:
@@ -400,7 +111,7 @@ class ParallelEnv(_BatchedEnv):
             worker.receive()
         return block
 
-    def _on(self, method: str, calls: _Calls) -> list[Any]:
+    def _on(self, method: str, calls: Calls) -> list[Any]:
         self._check_open()
         try:
             for index, args in calls.items():

@@ -136,6 +136,32 @@ class EnvBase(Steppable):
         """This environment, seen through ``transform``."""
         return TransformedEnv(self, transform)
 
+    @property
+    def batch_dims(self) -> int:
+        """The same as ``ndim``, as is ``ndimension()``."""
+        return self.ndim
+
+    def ndimension(self) -> int:
+        return self.ndim
+
+    @property
+    def input_spec_unbatched(self) -> Composite:
+        return self.input_spec[(0,) * self.ndim]
+
+    @property
+    def output_spec_unbatched(self) -> Composite:
+        return self.output_spec[(0,) * self.ndim]
+
+    def cardinality(self, tensordict: TensorDictBase | None = None) -> int:
+        """The number of actions."""
+        return self.full_action_spec.cardinality()
+
+    def all_actions(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Every action that the spec and its mask allow; after a reset from ``tensordict``, if given."""
+        if tensordict is not None:
+            self.reset(tensordict)
+        return self.full_action_spec.enumerate(use_mask=True)
+
     def check_env_specs(self, *args: Any, **kwargs: Any) -> None:
         """The same as the function ``check_env_specs``."""
         check_env_specs(self, *args, **kwargs)

@@ -117,7 +117,8 @@ class Logger(abc.ABC):
         """Log several numbers, and return them as Python's. ``keys_sep`` joins a TensorDict's nested keys."""
         plain = _plain_metrics(metrics, keys_sep)
         for name, value in plain.items():
-            self.log_scalar(name, value, step=step)
+            if value is not None:  # As a progress bar's rate is, until it has first been drawn.
+                self.log_scalar(name, value, step=step)
         return plain
 
     def _tell_writer(self, method: str) -> None:

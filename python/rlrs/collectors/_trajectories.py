@@ -6,26 +6,16 @@ from collections.abc import Sequence
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
 
 from rlrs._arguments import positive
 from rlrs.collectors._batches import TRAJECTORY_KEY
-from rlrs.envs._frames import name_time, sibling, widen
+from rlrs.data._padding import pad_runs
+from rlrs.envs._frames import name_time, sibling
 from rlrs.envs._time_order import flag
 
 #: The pieces of one episode, in order.
 Episode = list[TensorDictBase]
 OPTIONS = ("trajs_per_batch", "traj_format", "replay_write_mode")
-
-
-def pad(
-    steps: TensorDictBase, order: Tensor, firsts: Tensor, lengths: Tensor
-) -> tuple[TensorDictBase, Tensor]:
-    """Runs of ``steps[order]`` as ``[runs, longest]``, padded with zeros, and which of those are real."""
-    offsets = torch.arange(int(lengths.max()), device=lengths.device)
-    mask = offsets < lengths[:, None]
-    index = order[(firsts[:, None] + offsets) * mask]
-    return steps[index].apply(lambda value: value.masked_fill(widen(~mask, value.ndim), 0)), mask
 
 
 def _joined(episodes: Sequence[Episode]) -> TensorDictBase:
@@ -82,9 +72,7 @@ class Assembler:
         if self._is_padded:
             device = batch.get(TRAJECTORY_KEY).device
             lengths = torch.tensor([sum(map(len, episode)) for episode in episodes], device=device)
-            batch, mask = pad(
-                batch, torch.arange(len(batch), device=device), lengths.cumsum(0) - lengths, lengths
-            )
+            batch, mask = pad_runs(batch, lengths)
             batch.set(sibling(TRAJECTORY_KEY, "mask"), mask)
         name_time(batch)
         return batch

@@ -8,7 +8,7 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from rlrs._tensordict import make
-from rlrs.collectors._trajectories import pad
+from rlrs.data._padding import pad_runs
 from rlrs.envs._frames import Key, path, sibling
 from rlrs.envs._time_order import flag, testimony, twins
 
@@ -89,13 +89,11 @@ def split_trajectories(
     which = starts.cumsum(0) - 1
     if ids is None:
         steps.set(trajectory_key, which.reshape(steps.batch_size))
-    by_first_step = order[starts].argsort()
-    firsts, lengths = starts.nonzero()[by_first_step, 0], which.bincount()[by_first_step]
+    first_steps = order[starts]
+    lengths = which.bincount()[first_steps.argsort()]
+    order = order[first_steps[which].argsort(stable=True)]
     if as_nested:
-        runs = order.split(which.bincount().tolist())
-        steps = steps.reshape(-1)[torch.cat([runs[each] for each in by_first_step.tolist()])]
-        return _nested(
-            steps, lengths.tolist(), as_nested if isinstance(as_nested, torch.layout) else torch.strided
-        )
-    padded, mask = pad(steps.reshape(-1), order, firsts, lengths)
+        layout = as_nested if isinstance(as_nested, torch.layout) else torch.strided
+        return _nested(steps.reshape(-1)[order], lengths.tolist(), layout)
+    padded, mask = pad_runs(steps.reshape(-1), lengths, order)
     return padded.set(sibling(trajectory_key, "mask"), mask)

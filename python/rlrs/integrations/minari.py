@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 
 from rlrs.data import LazyTensorStorage, ReplayBuffer, TensorDictReplayBuffer
+from rlrs.data.datasets._minari import episode_steps
 from rlrs.envs._frames import Frame, Key, path
 from rlrs.envs.libs._spaces import gym_codec
 from rlrs.envs.libs.gym import _RESERVED, _is_image
@@ -24,16 +24,6 @@ __all__ = ["load_episodes", "load_replay_buffer"]
 
 def _open(dataset: str | minari.MinariDataset, download: bool) -> minari.MinariDataset:
     return minari.load_dataset(dataset, download=download) if isinstance(dataset, str) else dataset
-
-
-def _steps(name: str, values: Any, steps: slice, dtype: torch.dtype | None) -> Any:
-    if isinstance(values, (dict, tuple)):
-        items = values.items() if isinstance(values, dict) else enumerate(values)
-        return {str(key): _steps(f"{name}.{key}", each, steps, dtype) for key, each in items}
-    array = np.asarray(values)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"The dataset's {name} hold {array.dtype}, but only numbers can be loaded.")
-    return torch.tensor(array[steps], dtype=dtype if array.dtype.kind == "f" else None)
 
 
 def _as_in_env(values: Any, space: Any, key: str, count: int) -> dict[Key, Any]:
@@ -58,25 +48,7 @@ def _episode(episode: Any, dtype: torch.dtype | None, spaces: tuple[Any, Any] | 
                 f"The observations or actions {sorted(clashes, key=path)} have the names of other entries. "
                 "Load them with env_keys=False."
             )
-    terminated = torch.tensor(episode.terminations, dtype=torch.bool).reshape(length, 1)
-    truncated = torch.tensor(episode.truncations, dtype=torch.bool).reshape(length, 1)
-    # An episode whose recording just stops must not run on into the next.
-    truncated[-1:] |= ~terminated[-1:]
-    steps = {
-        **{key: _steps("observations", each, slice(length), dtype) for key, each in observations.items()},
-        **{key: _steps("actions", each, slice(length), dtype) for key, each in actions.items()},
-        "episode": torch.full((length,), int(episode.id)),
-        "next": {
-            **{
-                key: _steps("observations", each, slice(1, None), dtype) for key, each in observations.items()
-            },
-            "reward": torch.tensor(episode.rewards, dtype=dtype or torch.float64).reshape(length, 1),
-            "terminated": terminated,
-            "truncated": truncated,
-            "done": terminated | truncated,
-        },
-    }
-    return TensorDict(steps, [length])
+    return episode_steps(episode, observations, actions, dtype)
 
 
 def load_episodes(

@@ -94,3 +94,8 @@ def test_compiling_starts_after_the_warmup(warmup):
 
     assert [shifted(torch.zeros(())).item() for _ in range(warmup + 2)] == [0] * warmup + [1, 1]
     assert shifted.__name__ == "shifted"
+
+
+def test_seeds_follow_each_other_as_torchrls_do():
+    theirs = pytest.importorskip("torchrl._utils").seed_generator
+    assert [_utils.seed_generator(seed) for seed in (0, 7, 2**40)] == [theirs(seed) for seed in (0, 7, 2**40)]

@@ -23,6 +23,7 @@ LACKING: Any = object()
 
 #: Our module for each name that the rule above does not find.
 _ELSEWHERE = {
+    "_utils:implement_for": "pyvers",  # It is theirs in TorchRL too, and tensordict installs it.
     "envs.transforms._base:_apply_to_composite": "rlrs.envs.transforms._by_key",
     "envs.transforms._base:_apply_to_composite_inv": "rlrs.envs.transforms._by_key",
     "trainers.helpers.models:ACTIVATIONS": "rlrs.modules._activations",

@@ -41,8 +41,9 @@ class _Lacking(abc.ABCMeta):
         cls._refuse()
 
     def __getattr__(cls, name: str) -> NoReturn:
-        if name.startswith("_"):  # Python and its libraries probe classes for these.
-            raise AttributeError(f"{cls.__qualname__} has no attribute {name!r}")
+        # Libraries probe any class for the first kind, and `dataclass` probes a subclass for its fields.
+        if name.startswith("_") or "_lacking" not in vars(cls):
+            raise AttributeError(f"{cls.__qualname__} has no attribute {name!r}. {cls._lacking}")
         cls._refuse()
 
     def __getitem__(cls, parameters: Any) -> _Lacking:

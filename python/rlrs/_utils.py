@@ -1,19 +1,25 @@
-"""Timers, the package's logger, and two shortcuts. Private in name only: scripts import them."""
+"""Timers, the package's logger, and some shortcuts. Private in name only: scripts import them."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import logging
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable
+from math import prod
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
-__all__ = ["compile_with_warmup", "get_available_device", "logger", "timeit"]
+__all__ = ["VERBOSE", "compile_with_warmup", "get_available_device", "logger", "prod", "seed_generator", "timeit"]
+
+#: Whether the environment variable of this name asks a script to say more. rlrs itself does not read it.
+VERBOSE = os.environ.get("VERBOSE", "").lower() in ("1", "on", "t", "true", "y", "yes")
 
 
 class _Console(logging.Handler):
@@ -149,6 +155,11 @@ def get_available_device(return_str: bool = False) -> torch.device | str:
     found = (f"{kind}:0" for kind, backend in backends.items() if backend and backend.is_available())
     name = next(found, "cpu")
     return name if return_str else torch.device(name)
+
+
+def seed_generator(seed: int) -> int:
+    """The seed that follows ``seed``, as the environments of a batch get them."""
+    return int.from_bytes(np.random.default_rng(seed).bytes(8), "big") % (2**32 - 1)
 
 
 def compile_with_warmup(model: Callable[..., Any] | None = None, *, warmup: int = 1, **kwargs: Any) -> Any:

@@ -40,6 +40,7 @@ class Source:
         self.is_package = parts[-1] == "__init__"
         self.name = ".".join(parts[1 : -1 if self.is_package else None])
         self.defined, self.values, self.imported, self.listed = set(), set(), {}, set()
+        self.other_names = {}
         for node in statements(ast.parse(file.read_text()).body):
             if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
                 self.defined.add(node.name)
@@ -55,31 +56,43 @@ class Source:
                         self.listed = {n.value for n in ast.walk(node) if isinstance(n, ast.Constant)}
                     elif isinstance(node.value, ast.Name) and node.value.id in self.imported:
                         self.imported[name] = self.imported[node.value.id]
+                    elif isinstance(node.value, ast.Name) and node.value.id in self.defined:
+                        self.other_names[name] = node.value.id
                     else:
                         self.values.add(name)
+
+    @property
+    def names(self):
+        return {*self.defined, *self.values, *self.imported, *self.other_names}
 
 
 def table():
     found = importlib.machinery.PathFinder.find_spec("torchrl", [p for p in sys.path if p != FOLDER])
     root = Path(found.origin).parent
     sources = {source.name: source for source in (Source(file, root) for file in root.rglob("*.py"))}
+    for source in sources.values():
+        if package := source.imported.pop("*", [None])[0]:
+            starred = [name for name in sources[package.removeprefix("torchrl.")].defined if name[0] != "_"]
+            source.imported |= {name: (package, name) for name in starred}
 
     def origin(module, name):
         """The last of TorchRL's modules that a name has come through, and its name there."""
         source = sources[module]
+        if name in source.other_names:
+            return module, source.other_names[name]
         package, before = source.imported.get(name, ("", ""))
         inner = package.removeprefix("torchrl").lstrip(".")
         if name in source.defined or not package.startswith("torchrl") or inner not in sources:
             return module, name
-        if inner != module and before in sources[inner].imported.keys() | sources[inner].defined:
+        if inner != module and before in sources[inner].names:
             return origin(inner, before)
         return None if f"{inner}.{before}".lstrip(".") in sources else (inner, before)  # None for a module.
 
     rows = {module: ([], [], [], []) for module in sources}
     origins = {}
     for module, source in sources.items():
-        for name in source.defined | source.values | source.imported.keys():
-            exported = source.is_package or name in source.listed or not source.defined
+        for name in source.names:
+            exported = source.is_package or name in {*source.listed, *source.other_names} or not source.defined
             ours = source.imported.get(name, ("torchrl",))[0].startswith("torchrl")
             private = name.startswith("_") and name not in source.defined and not exported
             if not (ours or name in source.listed) or private or name.startswith("__"):

@@ -62,7 +62,7 @@ def _placeholder(origin: str, way_out: str = "Do without it, or run the program 
 def _value(path: str, name: str) -> Any:
     origin = _paths.row(path).names.get(name)
     if origin is None:
-        return _paths.listed(path, name)
+        return _paths.LACKING if _paths.is_path(_paths.below(path, name)) else _paths.listed(path, name)
     try:
         value = _paths.find(origin)
     except ModuleNotFoundError as error:

@@ -16,7 +16,15 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-__all__ = ["VERBOSE", "compile_with_warmup", "get_available_device", "logger", "prod", "seed_generator", "timeit"]
+__all__ = [
+    "VERBOSE",
+    "compile_with_warmup",
+    "get_available_device",
+    "logger",
+    "prod",
+    "seed_generator",
+    "timeit",
+]
 
 #: Whether the environment variable of this name asks a script to say more. rlrs itself does not read it.
 VERBOSE = os.environ.get("VERBOSE", "").lower() in ("1", "on", "t", "true", "y", "yes")

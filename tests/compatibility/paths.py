@@ -88,11 +88,14 @@ def table():
             return origin(inner, before)
         return None if f"{inner}.{before}".lstrip(".") in sources else (inner, before)  # None for a module.
 
-    rows = {module: ([], [], [], []) for module in sources}
+    folders = {module.rpartition(".")[0] for module in sources}  # Not all have an __init__.py.
+    rows = {module: ([], [], [], []) for module in sources.keys() | folders}
     origins = {}
     for module, source in sources.items():
         for name in source.names:
-            exported = source.is_package or name in {*source.listed, *source.other_names} or not source.defined
+            exported = (
+                source.is_package or name in {*source.listed, *source.other_names} or not source.defined
+            )
             ours = source.imported.get(name, ("torchrl",))[0].startswith("torchrl")
             private = name.startswith("_") and name not in source.defined and not exported
             if not (ours or name in source.listed) or private or name.startswith("__"):

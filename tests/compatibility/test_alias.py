@@ -155,7 +155,9 @@ def test_a_program_runs_as_under_python_and_its_children_have_the_alias(words, a
     arguments = ["--help", "-m", "a b", "--", "x=1"]
     done = subprocess.run([sys.executable, *words, *arguments], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 7, done.stderr
-    place = [str(tmp_path), "folder.program"] if "folder.program" in words else [str(tmp_path / "folder"), None]
+    place = (
+        [str(tmp_path), "folder.program"] if "folder.program" in words else [str(tmp_path / "folder"), None]
+    )
     child = ["Own", "rlrs._torchrl"]
     assert json.loads(done.stdout) == [arguments, *place, child, child, "rlrs._torchrl"]
 

@@ -15,7 +15,9 @@ from rlrs.data import Bounded, Categorical
 from rlrs.modules import (
     MLP,
     Actor,
+    BatchRenorm1d,
     ConvNet,
+    DistributionalQValueActor,
     NormalParamExtractor,
     ProbabilisticActor,
     QValueActor,
@@ -25,14 +27,30 @@ from rlrs.modules import (
 from rlrs.objectives.deprecated import REDQLoss_deprecated
 
 OBSERVATION, ACTION, ROWS = 8, 4, 128
-SPEC = Bounded(-1, 1, (ACTION,))
+SPEC, CHOICE = Bounded(-1, 1, (ACTION,)), Categorical(ACTION)
 # Enough calls that the comparisons with an eager call, which come at doubling intervals, have become rare.
 WARM_CALLS = 1100
 
 
 def make_loss(name, cells):
-    def mlp(inputs, outputs):
-        return MLP(inputs, outputs, num_cells=[cells, cells], activation_class=nn.ReLU)
+    def mlp(inputs, outputs, **options):
+        return MLP(inputs, outputs, num_cells=[cells, cells], activation_class=nn.ReLU, **options)
+
+    def each_action(key):
+        return TensorDictModule(mlp(OBSERVATION, ACTION), ["observation"], [key])
+
+    def chooser():
+        kind = torch.distributions.Categorical
+        return ProbabilisticActor(each_action("logits"), ["logits"], spec=CHOICE, distribution_class=kind)
+
+    def renormalized():
+        norm = {"norm_class": BatchRenorm1d, "norm_kwargs": {"num_features": cells}}
+        return ValueOperator(mlp(OBSERVATION + ACTION, 1, **norm), ["observation", "action"])
+
+    def distributional():
+        return DistributionalQValueActor(
+            mlp(OBSERVATION, (51, ACTION)), torch.linspace(-10, 10, 51), spec=CHOICE
+        )
 
     head = TensorDictModule(
         nn.Sequential(mlp(OBSERVATION, 2 * ACTION), NormalParamExtractor()), ["observation"], ["loc", "scale"]
@@ -57,11 +75,22 @@ def make_loss(name, cells):
         "PPO": lambda: objectives.ClipPPOLoss(actor, v),
         "REINFORCE": lambda: objectives.ReinforceLoss(actor, v),
         "IQL": lambda: objectives.IQLLoss(actor, q, v),
+        "DiscreteSAC": lambda: objectives.DiscreteSACLoss(
+            chooser(), each_action("action_value"), num_actions=ACTION
+        ),
+        "DiscreteIQL": lambda: objectives.DiscreteIQLLoss(chooser(), each_action("state_action_value"), v),
+        "DiscreteCQL": lambda: objectives.DiscreteCQLLoss(mlp(OBSERVATION, ACTION), action_space=CHOICE),
+        "CrossQ": lambda: objectives.CrossQLoss(actor, renormalized()),
+        "TD3BC": lambda: objectives.TD3BCLoss(fixed, q, action_spec=SPEC),
+        "C51": lambda: objectives.DistributionalDQNLoss(distributional(), gamma=0.99),
     }[name]()
 
 
 NAMES = ["DQN", "DDPG", "SAC", "REDQ", "REDQ_deprecated", "TD3", "CQL", "A2C", "PPO", "REINFORCE", "IQL"]
-ON_POLICY = ("A2C", "PPO", "REINFORCE")
+# These are no part of the geometric mean.
+VARIANTS = ["DiscreteSAC", "DiscreteIQL", "DiscreteCQL", "CrossQ", "TD3BC", "C51"]
+DISCRETE = ("DQN", "DiscreteSAC", "DiscreteIQL", "DiscreteCQL", "C51")
+WITHOUT_TARGET = ("A2C", "PPO", "REINFORCE", "CrossQ")
 
 
 def make_batch(discrete, observe=lambda: torch.randn(ROWS, OBSERVATION)):
@@ -110,14 +139,14 @@ def contestants(make, warm_calls=WARM_CALLS):
 
 def updating(name, cells=64):
     return lambda wrap: make_update(
-        make_loss(name, cells), make_batch(name == "DQN"), wrap, name not in ON_POLICY
+        make_loss(name, cells), make_batch(name in DISCRETE), wrap, name not in WITHOUT_TARGET
     )
 
 
 _seconds = {}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + VARIANTS)
 def test_small_networks(race, name):
     _seconds[name] = race(
         f"captured {name} update, 64 cells", contestants(updating(name)), targets={"eager": 2}
@@ -125,11 +154,9 @@ def test_small_networks(race, name):
 
 
 def test_geometric_mean(report):
-    if len(_seconds) < len(NAMES) or not all(_seconds.values()):
+    if not all(map(_seconds.get, NAMES)):
         pytest.skip("needs the time of every loss")
-    means = {
-        who: statistics.geometric_mean(each[who] for each in _seconds.values()) for who in _seconds["DQN"]
-    }
+    means = {who: statistics.geometric_mean(_seconds[name][who] for name in NAMES) for who in _seconds["DQN"]}
     report("geometric mean of the eleven captured updates", means, {"eager": 5})
 
 

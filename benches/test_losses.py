@@ -1,4 +1,4 @@
-"""The eleven losses beside TorchRL's, and DQN, SAC and PPO beside the same mathematics in plain torch.
+"""The losses beside TorchRL's, and DQN, SAC and PPO beside the same mathematics in plain torch.
 
 Batch 128, observation 8, action 4. An actor or critic is a trunk of three layers of 128 cells and a head of
 two; each library runs its own networks and distribution. ``-k "not compiled"`` skips the slow compilations.
@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-BATCH, OBSERVATION, ACTION, CELLS, FEATURES = 128, 8, 4, 128, 64
+BATCH, OBSERVATION, ACTION, CELLS, FEATURES, ATOMS = 128, 8, 4, 128, 64, 51
 GAMMA = 0.99
 
 CLASSES = {
@@ -34,6 +34,16 @@ CLASSES = {
     "REINFORCE": "reinforce.ReinforceLoss",
     "IQL": "iql.IQLLoss",
 }
+# These are timed eagerly alone, and are no part of the geometric mean.
+VARIANTS = {
+    "DiscreteSAC": "DiscreteSACLoss",
+    "DiscreteIQL": "DiscreteIQLLoss",
+    "DiscreteCQL": "DiscreteCQLLoss",
+    "CrossQ": "CrossQLoss",
+    "TD3BC": "TD3BCLoss",
+    "C51": "DistributionalDQNLoss",
+}
+DISCRETE = ("DQN", "DiscreteSAC", "DiscreteIQL", "DiscreteCQL", "C51")
 ON_POLICY = ("A2C", "PPO", "REINFORCE")
 PASSES = {"forward": False, "with backward": True}
 COMPILE_OPTIONS = {"fullgraph": {"fullgraph": True}, "reduce-overhead": {"mode": "reduce-overhead"}}
@@ -41,8 +51,8 @@ COMPILE_OPTIONS = {"fullgraph": {"fullgraph": True}, "reduce-overhead": {"mode":
 
 def make_loss(name, library):
     modules, objectives = (importlib.import_module(f"{library}.{part}") for part in ("modules", "objectives"))
-    module, cls = CLASSES[name].split(".")
-    cls = getattr(importlib.import_module(f"{library}.objectives.{module}"), cls)
+    module, cls = f"{library}.objectives.{(CLASSES | VARIANTS)[name]}".rsplit(".", 1)
+    cls = getattr(importlib.import_module(module), cls)
     torch.manual_seed(0)
 
     def mlp(inputs, outputs, depth):
@@ -65,12 +75,23 @@ def make_loss(name, library):
 
     if name in ON_POLICY:
         return cls(stochastic, v)
-    if name == "DQN":
+    if name == "CrossQ":
+        return cls(stochastic, q, target_entropy=-float(ACTION))
+    if name in ("DQN", "DiscreteCQL"):
         actor = modules.QValueActor(mlp(OBSERVATION, ACTION, 3), action_space="one_hot")
         loss = cls(actor, action_space="one_hot")
+    elif name == "C51":
+        logits, support = mlp(OBSERVATION, (ATOMS, ACTION), 3), torch.linspace(-10, 10, ATOMS)
+        loss = cls(modules.DistributionalQValueActor(logits, support, action_space="one_hot"), gamma=GAMMA)
+    elif name in DISCRETE:
+        key = "action_value" if name == "DiscreteSAC" else "state_action_value"
+        logits, q = (network(mlp(FEATURES, ACTION, 2), [], [each]) for each in ("logits", key))
+        actor = modules.ProbabilisticActor(logits, ["logits"], distribution_class=modules.OneHotCategorical)
+        options = {"num_actions": ACTION} if name == "DiscreteSAC" else {"value_network": v}
+        loss = cls(actor, q, action_space="one_hot", **options)
     elif name == "DDPG":
         loss = cls(deterministic, q)
-    elif name == "TD3":
+    elif name in ("TD3", "TD3BC"):
         loss = cls(deterministic, q, bounds=(-1.0, 1.0))
     elif name == "IQL":
         loss = cls(stochastic, q, v)
@@ -87,7 +108,7 @@ def make_batch(name):
     following |= {"done": terminated.clone(), "terminated": terminated}
     batch = TensorDict(observation=torch.randn(BATCH, OBSERVATION), next=following, batch_size=[BATCH])
     batch["action"] = 0.9 * torch.randn(BATCH, ACTION).tanh()
-    if name == "DQN":
+    if name in DISCRETE:
         batch["action"] = functional.one_hot(torch.randint(ACTION, (BATCH,)), ACTION)
     if name in ON_POLICY:
         batch["action_log_prob"] = -3 + 0.3 * torch.randn(BATCH)
@@ -288,7 +309,7 @@ def report(report, measured):
     return add
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", CLASSES | VARIANTS)
 @pytest.mark.parametrize("passes", PASSES)
 def test_eager(race, report, request, measured, name, passes):
     backward, racers = PASSES[passes], libraries(request)
@@ -296,8 +317,8 @@ def test_eager(race, report, request, measured, name, passes):
     if name in PLAIN:
         contestants["plain torch"] = plain_contestant(name, backward)
     labels = {each: f"{each} loss, {passes}, eager" for each in CLASSES}
-    race(labels[name], contestants, {"TorchRL": 1})
-    if all(label in measured for label in labels.values()):
+    race(f"{name} loss, {passes}, eager", contestants, {"TorchRL": 1})
+    if name in CLASSES and all(label in measured for label in labels.values()):
         means = {
             racer: statistics.geometric_mean(measured[label][racer] for label in labels.values())
             for racer in racers

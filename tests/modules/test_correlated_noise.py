@@ -57,7 +57,7 @@ ENVS = {
 
 
 @pytest.mark.parametrize("kind", ENVS)
-@pytest.mark.parametrize("tracked", [True])
+@pytest.mark.parametrize("tracked", [True, False])
 @pytest.mark.parametrize("random_frames", [0, 1])
 def test_each_episode_starts_afresh_and_a_batchs_end_changes_nothing(kind, tracked, random_frames):
     env = TransformedEnv(ENVS[kind](), InitTracker()) if tracked else ENVS[kind]()

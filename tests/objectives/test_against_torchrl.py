@@ -89,6 +89,7 @@ def assert_same(ours, theirs, batch, *, moved=True):
 
     assert got.batch_size == expected.batch_size
     assert set(got.keys(True, True)) == set(expected.keys(True, True))
+    assert list(loss_terms(got)) == list(loss_terms(expected))  # Programs step optimizers in this order.
     for key, value in expected.items(True, True):
         close(got[key], value, key)
     if "td_error" in their_batch:

@@ -133,7 +133,11 @@ class CQLLoss(LossModule):
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        batch, losses = tensordict.copy(), {}
+        batch = tensordict.copy()
+        # A program may step an optimizer for each in this order, and the actor needs the critics unchanged.
+        losses: dict[str, Any] = dict.fromkeys(
+            ("loss_actor", "loss_actor_bc", "loss_qvalue", "loss_cql", "loss_alpha")
+        )
         # The actor runs once at s and once at s'. A subclass's own method is given the batch alone.
         methods = "qvalue_loss", "q_loss", "cql_loss", "actor_bc_loss", "actor_loss"
         shares = not self.is_overridden(CQLLoss, *methods)

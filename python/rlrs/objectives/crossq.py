@@ -96,9 +96,9 @@ class CrossQLoss(LossModule):
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        losses = {}
-        losses["loss_qvalue"], critics = self.qvalue_loss(tensordict)
-        losses["loss_actor"], actor = self.actor_loss(tensordict)
+        loss_qvalue, critics = self.qvalue_loss(tensordict)
+        loss_actor, actor = self.actor_loss(tensordict)
+        losses = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}
         losses["loss_alpha"] = self.alpha_loss(actor["log_prob"], tensordict)
         self.write_priority(tensordict, critics["td_error"])
         entropy = -actor["log_prob"].mean()

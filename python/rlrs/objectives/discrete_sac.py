@@ -121,9 +121,9 @@ class DiscreteSACLoss(LossModule):
 
     @dispatch
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        losses = {}
-        losses["loss_qvalue"], critics = self.qvalue_loss(tensordict)
-        losses["loss_actor"], actor = self.actor_loss(tensordict)
+        loss_qvalue, critics = self.qvalue_loss(tensordict)
+        loss_actor, actor = self.actor_loss(tensordict)
+        losses = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}
         losses["loss_alpha"] = self.reduce_rows(self.alpha_loss(actor["log_prob"]), tensordict)
         self.write_priority(tensordict, critics["td_error"])
         return self.make_outputs(losses, tensordict, alpha=self._alpha, entropy=-actor["log_prob"].mean())

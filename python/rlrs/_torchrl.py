@@ -60,6 +60,8 @@ def _placeholder(origin: str, way_out: str = "Do without it, or run the program 
 
 
 def _value(path: str, name: str) -> Any:
+    if name.startswith("__"):  # `inspect` asks every module for these, even in the midst of an import.
+        return _paths.LACKING
     origin = _paths.row(path).names.get(name)
     if origin is None:
         return _paths.LACKING if _paths.is_path(_paths.below(path, name)) else _paths.listed(path, name)

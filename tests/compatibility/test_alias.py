@@ -94,6 +94,13 @@ def test_a_probe_gets_the_answer_of_torchrl_0_15(torchrl):
         assert not hasattr(torchrl.data, name)
 
 
+def test_looking_over_all_modules_imports_nothing(torchrl, monkeypatch):
+    importlib.import_module("torchrl.objectives.utils")
+    monkeypatch.delitem(sys.modules, "rlrs.objectives.utils", raising=False)
+    assert not hasattr(torchrl.objectives.utils, "__file__")
+    assert "rlrs.objectives.utils" not in sys.modules
+
+
 @pytest.mark.parametrize("path", ["envs.libs.brax:_has_brax", "_utils:BATCHED_PIPE_TIMEOUT"])
 def test_a_constant_has_no_placeholder(torchrl, path):
     module, name = path.split(":")

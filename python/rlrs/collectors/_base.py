@@ -24,7 +24,7 @@ _NOT_IMPLEMENTED = {
     **dict.fromkeys(("backend", "backend_options", "num_collectors", "collector_class")),
     **dict.fromkeys(("weight_updater", "weight_sync_schemes", "weight_recv_schemes")),
     **dict.fromkeys(("trajs_per_write", "interruptor", "preemptive_threshold", "worker_idx", "init_fn")),
-    **dict.fromkeys(("use_buffers", "auto_register_policy_transforms")),
+    "use_buffers": None,
     **dict.fromkeys(("return_same_td", "no_cuda_sync", "compact_obs"), False),
     **dict.fromkeys(("reset_when_done", "extend_buffer"), True),
 }

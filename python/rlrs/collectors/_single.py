@@ -34,6 +34,7 @@ from rlrs.envs._steppable import episode_ends
 from rlrs.envs._steppers import make_stepper, truncate_last_step
 from rlrs.envs.env_creator import make_env
 from rlrs.envs.transforms import StepCounter, TransformedEnv
+from rlrs.envs.transforms._recurrent import with_policy_transforms
 from rlrs.envs.utils import ExplorationType, set_exploration_type
 
 # How long a write waits for a rate limiter before it looks whether the collector is being shut down.
@@ -110,6 +111,8 @@ class Collector(BaseCollector):
             the CPU that is made of known modules is.
         track_policy_version: Put the version of the weights that acted at ``"policy_version"``, also under
             ``"next"``. It starts at 0, and each ``update_policy_weights_`` adds one.
+        auto_register_policy_transforms: Give the environment the ``InitTracker`` and the primers that a
+            recurrent policy needs, where it lacks them.
         pre_collect_hook: Called before each batch.
         post_collect_hook: Called with each batch.
         trajs_per_batch: Yield this many whole episodes at a time, instead. Steps are still taken, counted and
@@ -156,6 +159,7 @@ class Collector(BaseCollector):
         post_collect_hook: Callable[[TensorDictBase], Any] | None = None,
         capture_policy: bool | None = None,
         track_policy_version: bool = False,
+        auto_register_policy_transforms: bool | None = None,
         trajs_per_batch: int | None = None,
         traj_format: str | None = None,
         replay_write_mode: str | None = None,
@@ -196,7 +200,7 @@ class Collector(BaseCollector):
                     "The environment has a StepCounter already. Set its max_steps, not max_frames_per_traj."
                 )
             env = TransformedEnv(env, StepCounter(self.max_frames_per_traj), auto_unwrap=False)
-        self.env = env
+        self.env = with_policy_transforms(env, self.policy) if auto_register_policy_transforms else env
         self._steps = -(-self.requested_frames_per_batch // env.numel())
         self._set_frames_per_batch(self._steps * env.numel(), f"{env.numel()} environments")
 

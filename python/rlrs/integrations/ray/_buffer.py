@@ -101,7 +101,7 @@ class RayReplayBuffer(TensorDictReplayBuffer):
         self._adds_keys = isinstance(local, TensorDictReplayBuffer)
         self.__setstate__(local.__getstate__())
         require(self._parts().needs(self._options(), self._steps, self._prefetch), LACKS)
-        if len(local) or local.storage.scratch_dir is not None:
+        if len(local) or getattr(local.storage, "scratch_dir", None) is not None:
             raise ValueError(
                 "The storage only describes each shard, so it must be empty and have no scratch_dir. "
                 "Give scratch_dir to RayReplayBuffer itself."

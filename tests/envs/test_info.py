@@ -37,7 +37,7 @@ from rlrs.envs import (
     default_info_dict_reader,
 )
 from rlrs.envs.gym_like import BaseInfoDictReader
-from tests.envs.toys import assert_same, general, seeded_rollout
+from tests.envs.toys import Walk, assert_same, general, seeded_rollout
 
 STEPS = 8
 # What stands for each entry where it is missing.
@@ -270,6 +270,26 @@ def test_a_reset_of_some_leaves_the_others_infos():
         now = env.step_mdp(env.rand_step(env.reset()))
         now = env.reset(now.set("_reset", torch.tensor([[False], [True]])))
         assert (now["level"].tolist(), now["speed"].tolist()) == ([0, 3], [1 / 7, 0])
+
+
+class Costly(Walk):
+    """Its steps have a cost, and its resets do not."""
+
+    def __init__(self, length=2):
+        super().__init__(length)
+        self.observation_spec["cost"] = Unbounded(())
+
+    def _step(self, tensordict):
+        return super()._step(tensordict).set("cost", float(self.steps))
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, transformed])
+@pytest.mark.parametrize("use_buffers", ["alone", None, False])
+def test_what_a_reset_lacks_is_not_taken_from_the_last_episode(wrap, use_buffers):
+    batch = functools.partial(SerialEnv, 2, [Costly, lambda: Costly(3)], use_buffers=use_buffers)
+    steps = wrap(Costly() if use_buffers == "alone" else batch()).rollout(5, break_when_any_done=False)
+    steps = steps[0] if steps.ndim > 1 else steps
+    assert [float(step["cost"]) for step in steps.unbind(0)[1:]] == [1, 0, 1, 0]
 
 
 def test_the_fast_path_is_kept():

@@ -79,7 +79,10 @@ class Member:
         frame = to_frame(tensordict, self._row)
         for key in needed:
             if key not in frame:
-                raise KeyError(f"The specs have {key!r}, but {type(self.env).__name__} did not return it.")
+                raise KeyError(
+                    f"The specs have {key!r}, but {type(self.env).__name__} did not return it. For entries "
+                    "that only some steps have, pass use_buffers=False."
+                )
         for key, value in frame.items():
             if value.shape != self._row[key].shape:
                 raise ValueError(wrong_shape(key, value.shape, self._row[key].shape))
@@ -111,7 +114,10 @@ class Member:
         env = self.env
         if self._has_arrays:
             self._write(env._reset_arrays(mask, **kwargs))
-        elif mask is None:
+            return
+        for key in env._absent_at_reset():
+            self._row[key][... if mask is None else mask] = 0
+        if mask is None:
             self._write_tensordict(env.reset(**kwargs), [])
         else:
             given = self._tensordict().set("_reset", torch.from_numpy(mask)[..., None])

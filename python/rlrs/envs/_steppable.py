@@ -252,6 +252,9 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
             if (ended if mask is None else ended & mask).any():
                 raise RuntimeError(ENDED_AT_RESET)
         if tensordict is None:
+            self._derived_value(
+                "absent_at_reset", lambda: [key for key in self.observation_keys if key not in fresh]
+            )
             return fresh
         # Without a flag at the root, each group resets alone, and so does each of its agents.
         nested = [] if "_reset" in tensordict else [key for key in self.reset_keys if key in tensordict]
@@ -267,6 +270,10 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
         if type(fresh) is not type(tensordict) or fresh.batch_size != tensordict.batch_size:
             return fresh if mask is not None or tensordict.is_empty() else tensordict.copy().update(fresh)
         return tensordict.update(fresh)
+
+    def _absent_at_reset(self) -> list[Key]:
+        """Observations that only steps return. A new episode has zeros for them, and not the last one's."""
+        return self._derived_values.get("absent_at_reset", [])
 
     def _reset_as_part(self, given: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         """A reset inside a batch or under transforms, which do the rest of what ``reset`` does."""
@@ -298,7 +305,7 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
             done = tensordict.get(sibling(key, "done"), None)
             if done is not None:
                 tensordict.set(key, done.clone())
-        forget(tensordict, self._policy_state(), self.reset_keys)
+        forget(tensordict, [*self._policy_state(), *self._absent_at_reset()], self.reset_keys)
         return tensordict
 
     def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:

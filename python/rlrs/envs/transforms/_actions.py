@@ -46,6 +46,9 @@ class ActionMask(_EpisodeTransform, arrays=True):
             )
         return spec
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_mask": None}  # A clone must not write into this one's.
+
     def _latest_masks(self) -> dict[Key, Tensor | None]:
         return {self.in_keys[0]: self._mask}
 
@@ -69,10 +72,11 @@ class ActionMask(_EpisodeTransform, arrays=True):
         mask = self._read(data, spec)
         if among is not None and self._mask is not None:
             mask = torch.where(widen(among, mask.ndim).to(mask.device), mask, self._mask.to(mask.device))
-        if self._mask is not None and spec.mask is self._mask:
-            self._mask.copy_(mask)  # In place, so that a captured policy that holds the spec follows it.
-        else:
-            self._mask = spec.mask = mask
+        if self._mask is None or (self._mask.shape, self._mask.device) != (mask.shape, mask.device):
+            with torch.inference_mode(False):
+                self._mask = torch.empty_like(mask)
+        # In place, so that a captured policy follows it, and so does one that holds an earlier spec.
+        spec.mask = self._mask.copy_(mask)
         return data
 
     def _call(self, next_tensordict: Any) -> Any:

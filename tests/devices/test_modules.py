@@ -47,6 +47,14 @@ NETWORKS = {
 }
 NETWORKS[modules.NoisyLinear] = (3,), {"in_features": 3, "out_features": 2, "use_exploration_type": False}
 NETWORKS[modules.NoisyLazyLinear] = (3,), {"out_features": 2, "use_exploration_type": False}
+NETWORKS[modules.MultiAgentMLP] = (
+    (2, 3),
+    {"n_agent_inputs": 3, "n_agent_outputs": 2, "n_agents": 2, "centralized": True, "share_params": False},
+)
+NETWORKS[modules.MultiAgentConvNet] = (
+    (2, 2, 5, 5),
+    {"n_agents": 2, "centralized": False, "share_params": True, "in_features": 2, **CONVOLUTIONS},
+)
 NETWORKS[MLP][1]["norm_kwargs"] = {"normalized_shape": 4}
 
 
@@ -97,6 +105,14 @@ def correlated(device):
     return modules.OrnsteinUhlenbeckProcessModule(bounded(device), x0=LOW, sigma_min=0.1, is_init_key="mask")
 
 
+def mixing(mixer, *state):
+    values = nn.Unflatten(-1, (2, 1))
+    return modules.SafeSequential(
+        TensorDictModule(values, ["action"], ["values"]),
+        TensorDictModule(mixer, ["values", *state], ["mixed"]),
+    )
+
+
 # Each makes its module on a device.
 POLICIES = [
     (Actor, lambda d: Actor(linear(2, d), spec=bounded(d), safe=True)),
@@ -113,6 +129,8 @@ POLICIES = [
     (AdditiveGaussianModule, lambda d: AdditiveGaussianModule(bounded(CPU), 0.5, safe=True, device=d)),
     (modules.OrnsteinUhlenbeckProcessModule, correlated),
     (modules.DistributionalQValueActor, distributional),
+    (modules.VDNMixer, lambda d: mixing(modules.VDNMixer(2, d))),
+    (modules.QMixer, lambda d: mixing(modules.QMixer((3,), 4, 2, d), "observation")),
     (modules.Delta, lambda d: drawing(modules.Delta, ["param"], 2, d)),
     (
         modules.TanhDelta,
@@ -133,9 +151,10 @@ def rows(device, count=6):
 def test_no_module_is_left_out():
     by_themselves = [EGreedyModule, NormalParamExtractor, OneHotCategorical, RandomPolicy, TanhNormal]
     by_themselves += [modules.IndependentNormal, modules.MaskedCategorical, modules.MaskedOneHotCategorical]
-    parts = {type(part) for _, make in POLICIES for part in make(CPU).modules()} | {modules.SafeSequential}
+    parts = {type(part) for _, make in POLICIES for part in make(CPU).modules()}
     tested = {*NETWORKS, *(kind for kind, _ in POLICIES), *by_themselves, modules.reset_noise, *parts}
-    assert {getattr(modules, name) for name in modules.__all__} <= tested
+    elsewhere = modules._recurrent.__all__  # In test_recurrent.py.
+    assert {getattr(modules, name) for name in modules.__all__ if name not in elsewhere} <= tested
 
 
 @pytest.mark.parametrize("kind", NETWORKS)

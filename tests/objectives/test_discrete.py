@@ -4,12 +4,13 @@ import math
 
 import pytest
 import torch
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
 from rlrs.data import Categorical, MultiOneHot
 from rlrs.modules import MLP, DistributionalQValueActor, MaskedCategorical, ProbabilisticActor, QValueActor
 from rlrs.objectives import (
+    CrossQLoss,
     DiscreteCQLLoss,
     DiscreteIQLLoss,
     DiscreteSACLoss,
@@ -17,6 +18,7 @@ from rlrs.objectives import (
     DQNLoss,
 )
 from tests.capture.twins import replayed, snapshot
+from tests.recurrent import plain
 
 from .algorithms import ATOMS, OBSERVATION, ROWS, loss_terms, make_batch, make_loss, networks, nudge, total
 
@@ -138,6 +140,41 @@ def test_discrete_sac_skips_what_follows_an_episodes_end():
     expected = loss_terms(loss(batch))
     batch["next", "observation"].masked_fill_(batch["next", "done"], math.nan)
     torch.testing.assert_close(loss_terms(loss(batch)), expected)
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_recurrent_networks_give_over_sequences_what_they_gave_step_by_step(name):
+    def recurrent(key, outputs=3):
+        return TensorDictSequential(plain.core("gru", key), plain.head(outputs, key, key))
+
+    options = {"action_space": "categorical", "num_qvalue_nets": 1}
+    if name == "discrete_sac":
+        parts = [plain.actor(), recurrent("action_value")]
+        loss = DiscreteSACLoss(parts[0], parts[1:], num_actions=3, skip_done_states=True, **options)
+    elif name == "discrete_iql":
+        parts = [plain.actor(), recurrent("state_action_value"), plain.critic()]
+        loss = DiscreteIQLLoss(*parts, **options)
+    elif name == "discrete_cql":
+        parts = [plain.q_network()]
+        loss = DiscreteCQLLoss(*parts)
+    else:
+        body = TensorDictSequential(
+            plain.core(), TensorDictModule(MLP(5, (4, 3)), "features", "action_value")
+        )
+        parts = [DistributionalQValueActor(body, torch.arange(4.0), action_space="categorical")]
+        loss = DistributionalDQNLoss(*parts, gamma=0.9)
+    steps = plain.collected(TensorDictSequential(*parts), batches=2, capture_policy=False)
+    expected = loss_terms(loss(steps.reshape(-1, 1).clone()))
+    for key, state in list(steps.items()):
+        if state.ndim == 4:  # Within an episode, a sequence has no use for the stored states.
+            steps["next", key] = torch.zeros_like(state)
+            state[:, 1:] *= steps["is_init"][:, 1:, None]
+    plain.close(loss_terms(loss(steps)), expected)
+
+
+def test_crossq_refuses_a_recurrent_critic():
+    with pytest.raises(NotImplementedError, match="recurrent"):
+        CrossQLoss(plain.actor(), plain.critic())
 
 
 def test_what_is_not_one_choice_among_actions_is_refused():

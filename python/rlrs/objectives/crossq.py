@@ -11,9 +11,9 @@ from tensordict import NestedKey, TensorDictBase
 from tensordict.nn import dispatch
 from torch import Tensor, nn
 
+from rlrs.objectives import batches, max_entropy
 from rlrs.objectives import functional as F
-from rlrs.objectives import max_entropy
-from rlrs.objectives.batches import TransitionKeys, declare_transitions, recorded, require_rows, select
+from rlrs.objectives.batches import TransitionKeys, declare_transitions, recorded, select
 from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators
 from rlrs.objectives.critics import evaluate_each, frozen
 from rlrs.objectives.policies import require_stochastic, sample
@@ -79,11 +79,7 @@ class CrossQLoss(LossModule):
 
         self.register_network("actor_network", actor_network)
         self.register_network("qvalue_network", qvalue_network, num_qvalue_nets, borrow=separate_losses)
-        if "is_init" in self.qvalue_network.in_keys:
-            raise NotImplementedError(
-                "CrossQLoss joins steps and next steps in one batch, which a recurrent critic (it reads "
-                '"is_init") would take for one sequence. Use SACLoss, or give the memory to the actor alone.'
-            )
+        batches.require_no_memory(self.qvalue_network, "CrossQLoss, for its critics,")
         max_entropy.register_temperature(
             self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
         )
@@ -107,7 +103,7 @@ class CrossQLoss(LossModule):
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The critics' loss, and ``{"td_error": ...}``."""
         keys, actor, critics = self.tensor_keys, self.actor_network, self.qvalue_network
-        require_rows(tensordict)
+        batches.require_rows(tensordict)
         now = select(critics.in_keys, recorded(tensordict, actor, keys.action))
         with torch.no_grad():
             acted, log_prob = sample(actor, tensordict, keys.action, at_next=True)

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from rlrs import envs
-from rlrs.data import Binary, Categorical, LazyTensorStorage, ReplayBuffer, SliceSampler
+from rlrs.data import Binary, Categorical, LazyTensorStorage, ReplayBuffer, SliceSampler, Unbounded
 from rlrs.envs import EnvCreator, TransformedEnv, check_env_specs, transforms
-from rlrs.record import VideoRecorder
+from rlrs.modules import GRUModule
+from rlrs.record import PixelRenderTransform, VideoRecorder
 from tests.devices.device import CPU, DEVICE, assert_on, syncs
 from tests.devices.worlds import Fleet, MaskedFleet, actor, assert_matches, pendulum, run
 
@@ -57,6 +58,9 @@ TRANSFORMS = {
     "RewardSum": envs.RewardSum,
     "SignTransform": lambda: envs.SignTransform(["reward"]),
     "StepCounter": lambda: envs.StepCounter(3),
+    "TensorDictPrimer": lambda: envs.TensorDictPrimer(
+        memory=Unbounded(2), default_value=0.5, expand_specs=True
+    ),
     "ToTensorImage": envs.ToTensorImage,
     "Transform": Shift,
     "UnsqueezeTransform": lambda: envs.UnsqueezeTransform(-1, in_keys=["clock"]),
@@ -71,7 +75,7 @@ NEED_AN_ENVIRONMENT = {"FrameSkipTransform", "InitTracker", "StepCounter"}
 
 
 def test_every_transform_is_here():
-    tested_alone = {"ActionMask", "TransformedEnv"}
+    tested_alone = {"ActionMask", "BurnInTransform", "RandomCropTensorDict", "TransformedEnv"}
     assert {name.split()[0] for name in TRANSFORMS | SINGLE} == set(transforms.__all__) - tested_alone
 
 
@@ -147,6 +151,31 @@ def test_in_a_buffer(name):
         return buffer[:3]
 
     assert_matches(read(DEVICE), read(CPU))
+
+
+def test_state_is_burnt_in_on_the_device():
+    rows = run(TransformedEnv(Fleet(), envs.InitTracker()), actor(), 6)
+    rows["recurrent_state"] = torch.rand(3, 6, 1, 2)
+    burn_in = envs.BurnInTransform(GRUModule(3, 2, in_key="observation", out_key="embedding"), 2)
+    expected = burn_in(rows.clone())
+    assert_matches(burn_in.to(DEVICE)(rows.to(DEVICE)), expected)
+
+
+def test_crops_are_taken_on_the_device():
+    rows = run(Fleet(), actor(), 6).set("t", torch.arange(6).expand(3, 6))
+    crops = envs.RandomCropTensorDict(2)(rows.to(DEVICE))
+    times = crops["t"].cpu()
+    assert times.diff().tolist() == [[1]] * 3
+    assert_matches(crops.exclude("t"), rows.exclude("t").gather(1, times))
+
+
+def test_an_image_is_rendered_to_the_device():
+    def play(device):
+        base = Fleet(device)
+        base.render = lambda: base._observe()["pixels"].cpu().numpy()
+        return run(TransformedEnv(base, PixelRenderTransform("image")), actor(device))
+
+    assert_matches(play(DEVICE), play(None))
 
 
 def test_frames_are_stacked_in_drawn_slices():

@@ -90,9 +90,11 @@ def test_bad_input_is_refused_and_writes_nothing(tmp_path, monkeypatch):
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
-def test_a_metric_that_is_none_is_left_out(tmp_path):
-    CSVLogger("run", tmp_path).log_metrics({"rate": None, "loss": 1})
-    assert [path.name for path in tmp_path.rglob("*.csv")] == ["loss.csv"]
+def test_a_metric_that_is_none_is_left_out_of_the_folder(tmp_path, capsys):
+    logger = CSVLogger("run", tmp_path)
+    logger.log_metrics({"rate": None, "loss": 1})
+    logger.print_log_dir()
+    assert capsys.readouterr().out.splitlines() == [str(tmp_path / "run/scalars/loss.csv")]
 
 
 def test_tensorboard_reads_back_what_was_logged(tmp_path):

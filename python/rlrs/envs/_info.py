@@ -96,7 +96,7 @@ def learn_specs(keys: list[Key] | None, samples: list[Any], ignore_private: bool
         for key, value in _flat(info).items():
             seen.setdefault(key, []).append(value)
     public = [key for key in seen if not (ignore_private and any(name[:1] == "_" for name in path(key)))]
-    specs = {}
+    specs: dict[Key, Any] = {}
     for key in public if keys is None else keys:
         below = (
             [key] if key in seen else [each for each in public if path(each)[: len(path(key))] == path(key)]

@@ -315,7 +315,7 @@ class Composite(TensorSpec):
         chosen = {name: each[at] for (name, each), at in zip(values.items(), picks.T, strict=True)}
         return TensorDict(chosen, (len(picks), *self.shape), device=self.device)
 
-    def type_check(self, value: Any, selected_keys: Any = None) -> None:  # type: ignore[override]
+    def type_check(self, value: Any, selected_keys: Any = None) -> None:
         """Raise ``TypeError`` unless the entries of ``value``, or ``selected_keys``, have these dtypes."""
         if isinstance(selected_keys, str):
             value = {selected_keys: value} if isinstance(value, torch.Tensor) else value

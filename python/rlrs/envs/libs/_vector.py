@@ -183,7 +183,8 @@ class Vector:
     def keep_infos(self) -> None:
         if self.infos is not None:
             return
-        self.infos, self._first_infos = ([{}] * self.env.num_envs for _ in range(2))
+        self._first_infos: list[Any] = [{}] * self.env.num_envs
+        self.infos = list(self._first_infos)
         if self._wrappers and self.mode is AutoresetMode.SAME_STEP:
             self._noted = self._wrappers[-1].env = _NoteKeys(self._wrappers[-1].env)
 

@@ -116,3 +116,7 @@ class CSVLogger(Logger):
         lines = (f"{name}: {value}" for name, value in sorted(_plain_settings(cfg).items()))
         number = self.experiment.step("texts", "hparams", None)
         self.experiment.path("texts", f"hparams{number}.txt").write_text("\n".join(lines), encoding="utf-8")
+
+    def print_log_dir(self) -> None:
+        """Print the path of each file under ``log_dir``."""
+        print(*sorted(path for path in Path(self.log_dir).rglob("*") if path.is_file()), sep="\n")

@@ -60,6 +60,9 @@ class Source:
                         self.other_names[name] = node.value.id
                     else:
                         self.values.add(name)
+        # What it lists and does not bind, its `__getattr__` imports on demand.
+        on_demand = self.listed - self.names if "__getattr__" in self.defined else ()
+        self.defined.update(name for name in on_demand if not name.isupper())
 
     @property
     def names(self):

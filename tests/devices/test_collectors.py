@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModule
 
 from rlrs.collectors import AsyncCollector, Collector, MultiSyncCollector
 from rlrs.collectors._placement import bound_for
-from rlrs.data import Bounded, DeviceStorage, LazyTensorStorage, ReplayBuffer, SliceSampler
+from rlrs.data import Bounded, DeviceStorage, LazyTensorStorage, MultiStep, ReplayBuffer, SliceSampler
 from rlrs.envs import TransformedEnv, VecNorm
 from rlrs.envs._processes import current_gpu
 from tests.devices.device import CPU, DEVICE, IS_CUDA, assert_on, copies, syncs
@@ -60,6 +60,14 @@ def test_devices(make, made_on, options, stored):
     assert_on(policy, made_on)
 
 
+@pytest.mark.parametrize("layout", ["padded", "cat"])
+def test_whole_trajectories_of_n_step_transitions(layout):
+    options = {"max_frames_per_traj": 3, "postproc": MultiStep(0.9, 2), "traj_format": layout}
+    ours = collect(Fleet, actor(DEVICE), device=DEVICE, trajs_per_batch=2, **options)
+    assert ours
+    assert_all_match(ours, collect(Fleet, actor(), trajs_per_batch=2, **options))
+
+
 OPTIONS = {
     "max_frames_per_traj": 3,
     "reset_at_each_iter": True,
@@ -71,6 +79,7 @@ OPTIONS = {
     "trust_policy": True,
     "compile_policy": {"warmup": 99},
     "capture_policy": False,
+    "auto_register_policy_transforms": True,
     "post_collect_hook": lambda batch: batch["score"].add_(1),
 }
 
@@ -78,11 +87,12 @@ OPTIONS = {
 def test_every_option_is_here():
     elsewhere = {
         *("device", "storing_device", "policy_device", "env_device", "init_random_frames", "replay_buffer"),
-        "cudagraph_policy",
+        *("cudagraph_policy", "trajs_per_batch", "traj_format"),
     }
     without_tensors = {
         *("self", "create_env_fn", "create_env_kwargs", "policy", "policy_factory", "kwargs"),
-        *("frames_per_batch", "total_frames", "exploration_type", "pre_collect_hook"),
+        *("frames_per_batch", "total_frames", "exploration_type", "pre_collect_hook", "replay_write_mode"),
+        *("backend", "backend_options", "num_collectors", "sync"),
     }
     assert set(inspect.signature(Collector.__init__).parameters) == {*OPTIONS, *elsewhere, *without_tensors}
 

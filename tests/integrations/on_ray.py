@@ -345,9 +345,8 @@ def test_workers_write_to_their_own_node_and_a_lost_node_costs_only_its_rows(rb,
         gamma=0.5,
     )
     directories = [Path(each) for each in steps._cluster._directories]
-    collector = RayCollector(
-        lambda: GymEnv("CartPole-v1"), frames_per_batch=40, num_collectors=2, replay_buffer=steps, sync=True
-    )
+    options = {"frames_per_batch": 40, "num_collectors": 2, "replay_buffer": steps, "sync": True}
+    collector = Collector(lambda: GymEnv("CartPole-v1"), backend="ray", **options)
     # With the shards' actors stopped, only shared memory can take the rows.
     pids = [actor_pid(steps, shard) for shard in range(2)]
     for pid in pids:

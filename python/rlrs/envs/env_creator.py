@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -77,3 +78,14 @@ class EnvCreator:
         for norm, shared in zip(_running_statistics(env), self._shared, strict=False):
             norm._attach(*shared)
         return env
+
+    def state_dict(self) -> dict[str, Any]:
+        """That of an environment made now: a copy, with the shared statistics as they stand."""
+        with contextlib.closing(self()) as env:
+            return env.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Start later environments from it. Shared statistics change in those that exist, too."""
+        with contextlib.closing(self()) as env:
+            env.load_state_dict(state_dict)
+            self._state = env.state_dict()

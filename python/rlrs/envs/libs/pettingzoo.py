@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib
 import importlib.util
 import pkgutil
@@ -259,9 +260,10 @@ class PettingZooEnv(PettingZooWrapper):
         tasks = _tasks()
         found = [module for name, module in tasks.items() if task in (name, name.partition("/")[2])]
         if not found:
+            near = difflib.get_close_matches(str(task), tasks, cutoff=0)
             raise ValueError(
-                f"PettingZoo has no task {task!r}. It has {', '.join(tasks)}. The particle environments, "
-                "such as simple_spread_v3, need the package mpe2."
+                f"No task {task!r} is installed. The nearest of PettingZooEnv.available_envs are {near}. "
+                "The particle environments, such as simple_spread, come with the package mpe2."
             )
         make = getattr(importlib.import_module(found[0]), "parallel_env" if parallel else "env", None)
         if make is None:

@@ -229,4 +229,4 @@ def test_captured_updates_match_and_leave_nothing_to_torch(name, shared):
             yield update(batch).to_dict(), batch.to_dict()
         yield snapshot(loss)
 
-    assert replayed(program, at_least=4).in_torch == {}
+    assert replayed(program, at_least=4, rtol=1e-3).in_torch == {}

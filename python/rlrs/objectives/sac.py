@@ -105,6 +105,8 @@ class SACLoss(LossModule):
         self.register_network(
             "qvalue_network", qvalue_network, num_qvalue_nets, target=delay_qvalue, borrow=separate_losses
         )
+        if skip_done_states:
+            batches.require_no_memory(actor_network, "skip_done_states=True")
         max_entropy.register_temperature(
             self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
         )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import multiprocessing
 from typing import Any
 
-_settings: Any = multiprocessing.context._default_context  # type: ignore[attr-defined]
+_settings: Any = multiprocessing.context._default_context
 _UNCHOSEN = _settings._default_context = type(_settings._default_context)()
 
 

@@ -119,7 +119,7 @@ _FINDER = _Finder()
 def copy_in(folder: str) -> str | None:
     """The file of a ``torchrl`` that ``folder`` holds, if it does."""
     spec = PathFinder.find_spec("torchrl", [folder])
-    return spec and spec.origin
+    return None if spec is None else spec.origin
 
 
 def pass_on() -> None:

@@ -17,6 +17,7 @@ from rlrs._arguments import require_defaults
 from rlrs.collectors._trajectories import Assembler, assembler_for
 from rlrs.collectors.utils import split_trajectories
 from rlrs.data.replay_buffers._clocks import pass_on
+from rlrs.envs._frames import Key, path
 from rlrs.envs._processes import current_gpu, use_gpu
 
 # TorchRL's other arguments, and the values at which they are accepted.
@@ -48,6 +49,8 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
     _policy_version, _tracks_version = 0, False
     trajs_per_batch: int | None = None
     _assembler: Assembler | None = None
+    #: The entries of the first batch whose names start with an underscore. No batch is delivered with them.
+    _private_keys: list[Key] | None = None
 
     def __init__(
         self,
@@ -135,7 +138,12 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
     def _postprocess(self, batch: TensorDictBase) -> TensorDictBase:
         if self.split_trajs:
             batch = split_trajectories(batch)
-        return batch if self.postproc is None else pass_on(batch, self.postproc)
+        if self.postproc is not None:
+            batch = pass_on(batch, self.postproc)
+        if self._private_keys is None:
+            keys = batch.keys(include_nested=True) if isinstance(batch, TensorDictBase) else ()
+            self._private_keys = [key for key in keys if path(key)[-1].startswith("_")]
+        return batch.exclude(*self._private_keys) if self._private_keys else batch
 
     def _check_idle(self) -> None:
         self._raise_failure()

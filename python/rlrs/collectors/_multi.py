@@ -164,11 +164,12 @@ class MultiCollector(BaseCollector):
         sizes = [actor.frames_per_batch for actor in self._actors]
         self._set_frames_per_batch(sum(sizes) if self._in_step else max(sizes), "The environments")
 
-    @functools.wraps(__init__, assigned=())  # For the signature.
     def __new__(cls, *args: Any, sync: bool | None = None, **kwargs: Any) -> Any:
         if cls is not MultiCollector:
             return super().__new__(cls)
         return super().__new__(MultiSyncCollector if sync else MultiAsyncCollector)
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # For the signature.
 
     @property
     def procs(self) -> list[Any]:

@@ -81,7 +81,8 @@ class Collector(BaseCollector):
     """Runs a policy in an environment, in this process, and yields batches of size ``[*envs, time]``.
 
     Episodes continue from one batch into the next. ``("collector", "traj_ids")`` numbers them. A batch is
-    its holder's: nothing overwrites it while any of its tensors is alive.
+    its holder's: nothing overwrites it while any of its tensors is alive. Entries whose names start with an
+    underscore are for the policy and ``postproc`` alone, and are left out.
 
     Args:
         create_env_fn: An environment, or a function that makes one.
@@ -220,7 +221,6 @@ class Collector(BaseCollector):
         self._gives_up: Callable[[], Any] = self._stopping.is_set
         self._write_waits = replay_buffer is not None and _takes_timeout(replay_buffer.extend)
 
-    @functools.wraps(__init__, assigned=())  # For the signature.
     def __new__(
         cls,
         *args: Any,
@@ -234,6 +234,8 @@ class Collector(BaseCollector):
         if cls is Collector and (name := backend_named(backend, *choices)) != "direct":
             return build(name, args, kwargs, *choices)
         return super().__new__(cls)
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # For the signature.
 
     def _adopt_policy(self, own_copy: bool) -> None:
         trusted, compile_policy, cudagraph_policy, capture = self._policy_options

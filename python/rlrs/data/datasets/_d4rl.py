@@ -91,7 +91,8 @@ def _read(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         opened.visititems(take)
     if missing := [name for name in _REQUIRED if name not in found]:
         raise ValueError(f"{file} lacks D4RL's {missing}. It has {sorted(found)[:20]}.")
-    columns, metadata, count = {}, {}, len(np.atleast_1d(found["rewards"]))
+    metadata: dict[str, Any] = {}
+    columns, count = {}, len(np.atleast_1d(found["rewards"]))
     for name in list(found):
         value = found.pop(name)
         fits = isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.shape[:1] == (count,)

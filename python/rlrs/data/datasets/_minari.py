@@ -64,7 +64,7 @@ def _infos(
     infos: Mapping[str, Any], length: int, above: tuple[str, ...] = ("info",)
 ) -> dict[Any, np.ndarray]:
     """Those that are numbers, with one for each observation. One that the reset lacks is zero there."""
-    found = {}
+    found: dict[Any, np.ndarray] = {}
     for name, values in infos.items():
         if isinstance(values, Mapping):
             found |= _infos(values, length, (*above, name))

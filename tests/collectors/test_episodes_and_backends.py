@@ -222,3 +222,18 @@ def test_the_default_that_a_lock_settles_on_is_no_choice(choose):
     env = ParallelEnv(1, counter)
     assert env._each(lambda _: os.getppid()) != [os.getpid()]
     env.close()
+
+
+@pytest.mark.parametrize("workers", [None, 1])
+def test_private_entries_reach_the_next_step_but_no_batch(make, workers):
+    def policy(step):
+        count = step.get(("memory", "_count"), torch.zeros(1))
+        step["action"], step["seen"], step["_scratch", "x"] = torch.tensor(1), count, count
+        return step.set(("next", "memory", "_count"), count + 1)
+
+    options = {"frames_per_batch": 2, "num_collectors": workers, "trust_policy": True}
+    collector = make(Collector, lambda: counter(9), policy, **options)
+    batches = torch.cat([collector.next() for _ in range(3)])
+    assert batches["seen"].flatten().tolist() == list(range(6))
+    assert batches.names == ["time"]
+    assert [key for key in batches.flatten_keys().keys() if "._" in f".{key}"] == []  # noqa: SIM118

@@ -26,8 +26,8 @@ def test_noisy_layers_are_torchrls(same_as_torchrl, inputs, options):
     same_as_torchrl(run)
 
 
-def test_a_lazy_noisy_layer_keeps_the_weights_that_it_loaded():
-    trained, lazy = (MLP(inputs, 2, layer_class=NoisyLinear) for inputs in (4, None))
+def test_a_lazy_noisy_layer_can_be_copied_and_keeps_the_weights_that_it_loaded():
+    trained, lazy = (copy.deepcopy(MLP(inputs, 2, layer_class=NoisyLinear)) for inputs in (4, None))
     lazy.load_state_dict(trained.state_dict())
     with set_exploration_type(ExplorationType.RANDOM):
         assert torch.equal(lazy(data(0)), trained(data(0)))

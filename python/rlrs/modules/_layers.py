@@ -103,6 +103,14 @@ class NoisyLinear(nn.Linear):
         return self.bias_mu + self.bias_sigma * self.bias_epsilon if is_noisy else self.bias_mu
 
 
+class _LazyNoise(nn.UninitializedBuffer):
+    """torch's class cannot be copied, as a loss does to make a target network."""
+
+    def __deepcopy__(self, memo: Any) -> _LazyNoise:
+        kind: Any = type(self)
+        return kind(device=self.device, dtype=self.dtype)
+
+
 class NoisyLazyLinear(LazyModuleMixin, NoisyLinear):
     """A ``NoisyLinear`` that takes ``in_features`` from its first call."""
 
@@ -120,7 +128,7 @@ class NoisyLazyLinear(LazyModuleMixin, NoisyLinear):
         super().__init__(0, out_features, bias, device, dtype, std_init, use_exploration_type)
 
     def _blank(self, shape: tuple[int, ...], part: str, device: Device, dtype: torch.dtype | None) -> Any:
-        kind: Any = nn.UninitializedBuffer if part == "epsilon" else nn.UninitializedParameter
+        kind: Any = _LazyNoise if part == "epsilon" else nn.UninitializedParameter
         return kind(device=device, dtype=dtype)
 
     def initialize_parameters(self, input: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
-from tensordict.nn import TensorDictModule, TensorDictModuleBase, dispatch
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential, dispatch
 from torch import Tensor
 
 from rlrs import _torch, data
@@ -321,7 +321,7 @@ class DistributionalQValueActor(QValueActor):
         greedy = DistributionalQValueModule(
             action_space, support, key, action_mask_key, None, var_nums, spec, safe
         )
-        SafeSequential.__init__(self, *stages, greedy)
+        TensorDictSequential.__init__(self, *stages, greedy)
         self.action_space, self.action_value_key = greedy.action_space, key
         self.make_log_softmax = make_log_softmax
         self.register_buffer("support", greedy.support)

@@ -121,14 +121,15 @@ class CrossQLoss(LossModule):
         keys, critics = self.tensor_keys, self.qvalue_network
         acted, log_prob = sample(self.actor_network, tensordict, keys.action)
         max_entropy.count_action(self, acted, log_prob)
-        training = [layer for layer in critics.modules() if layer.training]
+        modes = [(layer, layer.training) for layer in critics.modules()]
         try:
             critics.eval()
             with frozen(critics):
                 q = evaluate_each(critics, keys.state_action_value, tensordict, acted).min(0).values
         finally:
-            for layer in training:
-                layer.training = True
+            for layer, was_training in modes:
+                if layer.training != was_training:
+                    layer.train(was_training)
         loss = -F.soft_value(q, log_prob, self._alpha)  # α log π - Q
         return self.reduce_rows(loss, tensordict), {"log_prob": log_prob.detach()}
 

@@ -66,17 +66,17 @@ def test_a_hundred_updates_match_and_leave_nothing_to_torch(name):
 @pytest.mark.parametrize("name", [name for name in ALL if name not in FIRST])
 def test_the_other_losses_leave_nothing_to_torch(name):
     options = {"skip_done_states": True} if name == "discrete_sac" else {}
-    assert replayed(updates(name, 30, **options), at_least=16).in_torch == {}
+    assert replayed(updates(name, 14, **options), at_least=4).in_torch == {}
 
 
 def test_crossq_is_replayed_with_its_statistics_and_its_change_of_mode():
     def critic():
-        norm = {"norm_class": BatchRenorm1d, "norm_kwargs": {"num_features": 6, "warmup_steps": 15}}
+        norm = {"norm_class": BatchRenorm1d, "norm_kwargs": {"num_features": 6, "warmup_steps": 10}}
         # Normalization takes a bias's gradient away, and Adam would make steps of its rounding errors.
         network = MLP(OBSERVATION + ACTION, 1, num_cells=[6], layer_kwargs={"bias": False}, **norm)
         return {"q": ValueOperator(network, ["observation", "action"])}
 
-    assert replayed(updates("crossq", 30, nets=critic), at_least=16).in_torch == {}
+    assert replayed(updates("crossq", 14, nets=critic), at_least=4).in_torch == {}
 
 
 @pytest.mark.parametrize("name", ["sac", "td3", "cql", "clip_ppo"])

@@ -218,17 +218,10 @@ class OrnsteinUhlenbeckProcessModule(_AnnealedExploration):
         ou: Any = nn.Module()
         ou.register_buffer("_empty_tensor_device", self.eps.new_zeros(0))
         ou.noise_key, ou.steps_key = (unravel_key((*group, name)) for name in ("_ou_prev_noise", "_ou_steps"))
-        ou.dt, ou.sigma_min, ou.n_steps_annealing = (
-            dt,
-            sigma_min,
-            positive("n_steps_annealing", n_steps_annealing),
-        )
-        for name, value in {
-            "theta": theta,
-            "mu": mu,
-            "sigma": sigma,
-            "x0": 0.0 if x0 is None else x0,
-        }.items():
+        ou.dt, ou.sigma_min = dt, sigma_min
+        ou.n_steps_annealing = positive("n_steps_annealing", n_steps_annealing)
+        constants = {"theta": theta, "mu": mu, "sigma": sigma, "x0": 0.0 if x0 is None else x0}
+        for name, value in constants.items():
             if isinstance(value, (int, float)):
                 setattr(ou, name, value)
             else:
@@ -244,10 +237,8 @@ class OrnsteinUhlenbeckProcessModule(_AnnealedExploration):
             offset, steps = torch.zeros_like(action), action.new_zeros(rows, dtype=torch.int64)
         is_init = tensordict.get(self.is_init_key, None)
         if is_init is not None:
-            starts = (
-                is_init.bool() if is_init.ndim <= len(rows) else is_init.bool().flatten(len(rows)).any(-1)
-            )
-            starts = starts.squeeze(-1) if starts.ndim > 1 and starts.shape[-1] == 1 else starts
+            starts = is_init.bool()
+            starts = starts.flatten(len(rows)).any(-1) if starts.ndim > len(rows) else starts
             offset = offset.masked_fill(expand_right(starts, offset.shape), 0)
             steps = steps.masked_fill(expand_right(starts, rows), 0)
 

@@ -1,7 +1,9 @@
+import pytest
 import torch
 from tensordict import TensorDict
 
-from rlrs.data import Bounded, Categorical, Composite, Unbounded
+from rlrs.collectors import Collector
+from rlrs.data import Bounded, Categorical, Composite, LazyTensorStorage, TensorDictReplayBuffer, Unbounded
 from rlrs.envs import Compose, EnvBase, InitTracker, RewardSum, StepCounter, TransformedEnv
 
 
@@ -31,3 +33,27 @@ def test_an_agent_goes_on_when_another_resets():
     last = env.rollout(3, break_when_any_done=False)[-1]["agents"]
     assert last["step_count"].tolist() == last["episode_reward"].tolist() == [[0], [2]]
     assert last["is_init"].tolist() == [[True], [False]]
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_without_a_flag_at_the_root_links_end_with_any_agents_episode(has_ids):
+    steps = next(iter(Collector(Pair(), frames_per_batch=6)))
+    steps["next", "agents", "done"][:, 0, 0] = torch.tensor([0, 0, 1, 0, 1, 0])
+    steps["next", "agents", "terminated"] = steps["next", "agents", "done"].clone()
+    steps["collector", "traj_ids"], steps["t"] = torch.tensor([0, 0, 0, 1, 1, 2]), torch.arange(6)
+    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(10), n_step=3, gamma=0.5)
+    rb.extend(steps if has_ids else steps.exclude("collector"))
+    rows = rb.sample(100)
+    found = set(zip(rows["t"].tolist(), rows["next", "agents", "reward"][:, 1, 0].tolist(), strict=True))
+    assert found == {(0, 1.75), (1, 1.5), (2, 1), (3, 1.5), (4, 1)}
+    assert (rows["next", "agents", "terminated"][..., 0] == torch.tensor([True, False])).all()
+    restored = TensorDictReplayBuffer(storage=LazyTensorStorage(10), n_step=3, gamma=0.5)
+    restored.load_state_dict(rb.state_dict())
+    assert set(restored.sample(100)["t"].tolist()) == set(range(5))
+
+
+def test_n_step_refuses_rows_without_any_reward():
+    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(10), n_step=3, gamma=0.5)
+    with pytest.raises(ValueError, match='a "reward" in a group'):
+        rb.extend(Pair().rollout(1).exclude(("next", "agents", "reward")))
+    assert len(rb) == 0

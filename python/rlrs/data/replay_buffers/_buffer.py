@@ -306,6 +306,7 @@ class ReplayBuffer:
             priority, stream = as_numbers(priority), as_numbers(stream)
         if not self._has_written:
             self._steps.check_time(rows, batch_dims, self._backend, stream is not None)
+            self._steps.meet_groups(rows, self._backend)
             note_first_rows(self._storage, rows)
             self._has_written = True
         try:

@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from rlrs._arguments import positive
 from rlrs.data.replay_buffers._backend import Backend, Links, Settings
 from rlrs.data.replay_buffers._context import holding
-from rlrs.data.replay_buffers._indexing import Key, KeyPath, as_path
+from rlrs.data.replay_buffers._indexing import Key, KeyPath, as_path, is_batch
 
 #: The ``gamma`` of each of this process's buffers that sums rewards, for a loss to compare with its own.
 DISCOUNTS: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
@@ -25,6 +25,14 @@ _MOST_FRAMES = 2**16
 def writing_as(source: int) -> contextlib.AbstractContextManager[Any]:
     """Rows written in this block continue only the episodes of ``source``, a number from 1 to 2**64 - 1."""
     return holding(SOURCE, source)
+
+
+def _paths_in(rows: Any) -> list[KeyPath]:
+    """Where rows have entries. No value of a batch is read, since a ragged one cannot be."""
+    if is_batch(rows):
+        return [as_path(key) for key in rows.keys(True, True)]
+    named = [key for key in rows if isinstance(key, str)] if isinstance(rows, Mapping) else []
+    return [(name, *rest) for name in named for rest in _paths_in(rows[name]) or [()]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,13 +97,30 @@ class Steps:
                 f"names {names}. Transpose it to [envs, time]. Nothing was written."
             )
 
+    def meet_groups(self, rows: Any, backend: Backend) -> None:
+        """Looks at a handle's first rows, whose rewards and end flags may be in groups of agents."""
+        if isinstance(rows, list) and not rows:
+            return
+        paths = [path for path in _paths_in(rows[0] if isinstance(rows, list) else rows) if path[0] == "next"]
+        if self.n_step and not any("reward" in path for path in paths):
+            raise ValueError(
+                'n_step needs ("next", "reward") in the rows, or a "reward" in a group under "next". '
+                "They lack it. Nothing was written."
+            )
+        # Without a flag for the whole environment, an episode ends with any agent's, as in a collector.
+        flags = [path for path in paths if ("next", path[-1]) in Links.end_keys]
+        if flags and set(flags).isdisjoint(Links.end_keys):
+            found = backend.settings()
+            if not found.sealed and found.links is not None and found.links.end_keys == Links.end_keys:
+                links = dataclasses.replace(found.links, end_keys=(*Links.end_keys, *flags))
+                backend.configure(dataclasses.replace(found, links=links))
+
     def links(self, sampler: dict[str, Any] | None) -> dict[str, Any] | None:
         """What this buffer chooses about links, given its sampler's choices. None if it needs no links."""
         if sampler is None and not self:
             return None
         links = dict(sampler or {})
-        required = [path for path, _ in self.frame_stack] + ([("next", "reward")] if self.n_step else [])
-        links["required"] = (*links.get("required", ()), *required)
+        links["required"] = (*links.get("required", ()), *(path for path, _ in self.frame_stack))
         return links | ({"store_once": self.store_once} if self.store_once else {})
 
 

@@ -112,6 +112,9 @@ class CQLLoss(LossModule):
 
         self.register_network("actor_network", actor_network, target=delay_actor)
         self.register_network("qvalue_network", qvalue_network, copies=2, target=delay_qvalue, borrow=True)
+        batches.require_no_memory(self.qvalue_network, "CQLLoss")
+        if getattr(actor_network, "return_composite", True):
+            batches.require_no_memory(actor_network, "CQLLoss with return_composite=True")
         max_entropy.register_temperature(
             self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
         )

@@ -2,9 +2,9 @@
 
     python examples/recurrent.py --seeds 0 1 2
 
-An episode shows a cue at its first step, and asks for it 5 to 10 steps later. The right answer earns 1 and the
-wrong one -1, so without memory the expected return is 0. The DQN is R2D2's: it replays prioritized slices from
-their stored state, after a burn-in.
+An episode shows a cue at its first step, and asks for it 5 to 10 steps later. The right answer earns 1 and
+the wrong one -1, so without memory the expected return is 0. The DQN replays prioritized slices as R2D2 does:
+from their stored state, after a burn-in.
 """
 
 import sys
@@ -184,7 +184,7 @@ RUNS = {
 
 
 def main(settings):
-    """Prints the returns, and gives the runs that are not as claimed: above 0.9 with memory, below 0.3 without."""
+    """Prints the returns. Gives the runs that are not above 0.9 with memory, or below 0.3 without."""
     torch.set_num_threads(1)
     print(f"{'seed':<20}" + "".join(f"{seed:>7}" for seed in settings.seeds))
     failed = []

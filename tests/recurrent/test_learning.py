@@ -8,11 +8,20 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
+from rlrs import objectives
 from rlrs.collectors import Collector
 from rlrs.collectors.utils import split_trajectories
 from rlrs.data import LazyTensorStorage, PrioritizedSliceSampler, SliceSampler, TensorDictReplayBuffer
 from rlrs.envs import BurnInTransform, RandomCropTensorDict
-from rlrs.modules import QValueModule, recurrent_mode, set_recurrent_mode
+from rlrs.modules import (
+    MLP,
+    NormalParamExtractor,
+    ProbabilisticActor,
+    QValueModule,
+    TanhNormal,
+    recurrent_mode,
+    set_recurrent_mode,
+)
 from rlrs.objectives import ClipPPOLoss, DDPGLoss, DQNLoss, SoftUpdate
 from rlrs.objectives.value import GAE, TD0Estimator, VTrace
 from tests.capture.twins import replayed, snapshot
@@ -20,6 +29,7 @@ from tests.capture.twins import replayed, snapshot
 from .plain import (
     KINDS,
     actor,
+    advance,
     close,
     collected,
     core,
@@ -99,7 +109,75 @@ def test_a_critics_memory_is_of_the_actions_that_were_taken():
     seen = joined(steps.clone()).set("next", joined(policy(steps["next"].clone())))
     next_q = value[2].module(unrolled(value, seen)[1])
     target = steps["next", "reward"] + 0.99 * next_q * ~steps["next", "terminated"]
-    close(loss(steps)["target_value"], target[..., 0])
+    terms = loss(steps)
+    close(terms["target_value"], target[..., 0])
+
+    # The actor's own action is tried at each step, after those that were taken before it.
+    values, tried = [], joined(policy(steps.clone()))["x"]
+    state = None
+    for first, taken, own in zip(
+        steps["is_init"].flatten(), seen["x"].flatten(0, 1), tried.flatten(0, 1), strict=True
+    ):
+        state = None if first else state
+        values.append(value[2].module(advance(value[1].gru, own, state)[0]))
+        state = advance(value[1].gru, taken, state)[1]
+    pair = terms["loss_actor"], -torch.stack(values).mean()
+    close(*pair)
+    close(*(torch.autograd.grad(each, [*policy.parameters()]) for each in pair))
+
+
+def off_policy_networks(discrete):
+    """An actor and a critic, each with a memory of its own."""
+    if discrete:
+        return actor(), TensorDictSequential(core("gru", "critic_"), head(3, "action_value", "critic_"))
+    body = TensorDictSequential(
+        core(),
+        TensorDictModule(
+            nn.Sequential(nn.Linear(5, 2), NormalParamExtractor()), ["features"], ["loc", "scale"]
+        ),
+    )
+    value = TensorDictModule(MLP(6, 1, num_cells=[4]), ["critic_features", "action"], ["state_action_value"])
+    return ProbabilisticActor(body, ["loc", "scale"], distribution_class=TanhNormal), TensorDictSequential(
+        core("gru", "critic_"), value
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SACLoss", {"target_entropy": -1}),
+        ("REDQLoss", {"num_qvalue_nets": 2, "target_entropy": -1}),
+        ("TD3Loss", {"bounds": (-1, 1)}),
+        ("DiscreteSACLoss", {"action_space": "categorical", "num_actions": 3}),
+    ],
+)
+def test_other_losses_give_the_same_for_episodes_in_rows_and_end_to_end(name, options):
+    policy, value = off_policy_networks("Discrete" in name)
+    steps = collected(None, 6)
+    steps["action"] = steps["action"] if "Discrete" in name else torch.rand(3, 6, 1)
+    loss, results = getattr(objectives, name)(policy, value, **options), []
+    SoftUpdate(loss, tau=0.1)
+    for batch in (steps, steps.reshape(-1)):
+        torch.manual_seed(1)
+        terms = loss(batch.clone())
+        results.append([terms["loss_actor"], terms["loss_qvalue"]])
+    close(*results)
+    sum(results[0]).backward()
+    assert all(each.grad.any() for key, each in loss.named_parameters() if "weight_hh" in key)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("CQLLoss", {}),
+        ("CrossQLoss", {}),
+        ("SACLoss", {"skip_done_states": True}),
+        ("DiscreteSACLoss", {"action_space": "categorical", "num_actions": 3, "skip_done_states": True}),
+    ],
+)
+def test_losses_that_take_rows_out_of_their_sequences_refuse_a_memory(name, options):
+    with pytest.raises(NotImplementedError, match="out of their sequences"):
+        getattr(objectives, name)(*off_policy_networks("Discrete" in name), **options)
 
 
 @every_kind

@@ -43,6 +43,7 @@ def _step_cell(cell: Any, step: Any, x: Tensor, state: State | None, parts: int)
 class LSTMCell(nn.LSTMCell):
     """``torch.nn.LSTMCell`` in plain operations, for any number of batch dimensions and for ``vmap``.
 
+    >>> import torch
     >>> hidden, cell = LSTMCell(3, 5)(torch.zeros(2, 3))
     >>> hidden.shape
     torch.Size([2, 5])

@@ -17,7 +17,7 @@ def transforms() -> Any:
     return importlib.import_module("rlrs.envs.transforms")
 
 
-def primers_of(module: nn.Module, strict: bool = True) -> Iterator[Any]:
+def primers_of(module: Any, strict: bool = True) -> Iterator[Any]:
     """The primer of each submodule that has a ``make_tensordict_primer``."""
     for part in module.modules():
         if hasattr(part, "make_tensordict_primer"):

@@ -55,21 +55,20 @@ def _unroll(rnn: Any, x: Tensor, sizes: list[int], enter: _Enter) -> tuple[Tenso
     return (_unroll_by_calls if _is_changed(rnn) else _unroll_by_equations)(rnn, x, sizes, enter)
 
 
+def _weight(rnn: Any, name: str, layer: int) -> Any:
+    """None for a bias or a projection that the layers lack."""
+    return getattr(rnn, f"{name}_l{layer}", None)
+
+
 def _unroll_by_equations(rnn: Any, x: Tensor, sizes: list[int], enter: _Enter) -> tuple[Tensor, State]:
     step, layers = lstm_step if rnn.mode == "LSTM" else gru_step, []
     for layer in range(rnn.num_layers):
         if layer and rnn.dropout:
             x = dropout(x, rnn.dropout, rnn.training)
-        w_ih, w_hh, b_ih, b_hh, w_hr = [
-            getattr(rnn, f"{name}_l{layer}") if is_there else None
-            for name, is_there in (
-                ("weight_ih", True),
-                ("weight_hh", True),
-                ("bias_ih", rnn.bias),
-                ("bias_hh", rnn.bias),
-                ("weight_hr", rnn.proj_size),
-            )
-        ]
+        w_ih, w_hh, b_ih, b_hh, w_hr = (
+            _weight(rnn, name, layer)
+            for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
+        )
         state: State = ()
         history = []
         for t, from_input in enumerate(linear(x, w_ih, b_ih).split(sizes)):
@@ -126,7 +125,8 @@ def run_by_run(rnn: Any, x: Tensor, starts: Tensor, stored: State, keep: bool) -
     firsts, lasts, places, sources = together.split([len(each) for each in indices])
 
     x, initial = x.flatten(0, 1), tuple(part[firsts // shape[1], firsts % shape[1]] for part in stored)
-    if keep:
+    # torch's kernels give no state but the last, and are certain to exist only on these devices.
+    if keep or not (x.is_cpu or x.is_cuda):
         counts = sizes.tolist()
 
         def enter(layer: int, t: int, state: State) -> State:
@@ -135,17 +135,18 @@ def run_by_run(rnn: Any, x: Tensor, starts: Tensor, stored: State, keep: bool) -
             return state if counts[t] == counts[t - 1] else tuple(part[: counts[t]] for part in state)
 
         y, states = _unroll(rnn, x.index_select(0, sources), counts, enter)
-        y, *parts = (each.index_select(0, places) for each in (y, *states))
+        y, wanted = y.index_select(0, places), places if keep else places[lasts]
+        states = tuple(part.index_select(0, wanted) for part in states)
+    elif sizes[0] == sizes[-1]:
+        y, states = _fused(rnn, x.unflatten(0, (len(first), -1)), initial)
+        y = y.flatten(0, 1)
     else:
-        if sizes[0] == sizes[-1]:
-            y, states = _fused(rnn, x.unflatten(0, (len(first), -1)), initial)
-            y = y.flatten(0, 1)
-        else:
-            packed = PackedSequence(x.index_select(0, sources), torch.from_numpy(sizes))
-            packed, states = _fused(rnn, packed, initial)
-            y = packed.data.index_select(0, places)
-        parts = [part.new_zeros(len(x), *part.shape[1:]).index_copy_(0, lasts, part) for part in states]
-    return y.unflatten(0, shape), tuple(part.unflatten(0, shape) for part in parts)
+        packed = PackedSequence(x.index_select(0, sources), torch.from_numpy(sizes))
+        packed, states = _fused(rnn, packed, initial)
+        y = packed.data.index_select(0, places)
+    if not keep:
+        states = tuple(part.new_zeros(len(x), *part.shape[1:]).index_copy_(0, lasts, part) for part in states)
+    return y.unflatten(0, shape), tuple(part.unflatten(0, shape) for part in states)
 
 
 def _each(state: Any, change: Callable[[Tensor], Tensor]) -> Any:

@@ -58,6 +58,7 @@ class Memory:
             self._only_sequences = any(getattr(part, "recurrent_mode", None) is True for part in parts)
         written = [*getattr(network, "out_keys", ()), *(unravel_key(("next", key)) for key in self.computed)]
         self._states = [key for key in network.in_keys if unravel_key(("next", key)) in written]
+        self._actions = [key for key in network.in_keys if key == "action" or key[-1] == "action"]
         self._observed = [key for key in (*network.in_keys, "step_count") if key not in (INIT, *self._states)]
 
     def _breaks(self) -> Tensor | None:
@@ -84,13 +85,13 @@ class Memory:
 
     def ends(self) -> Tensor:
         """The steps that come just before a start, in the shape of the batch."""
-        starts: Any = self.starts()
-        return starts.reshape(*self._batch.shape, -1).any(-1).roll(-1, self._dim)
+        return self._per_step(self.starts()).roll(-1, self._dim)
 
     def as_sequences(self, inputs: TensorDictBase) -> TensorDictBase:
         """Mark in ``inputs`` where sequences start, and which dimension is time."""
         if (starts := self.starts()) is not None:
-            inputs.set(INIT, starts)
+            own = inputs.get(INIT, None)
+            inputs.set(INIT, starts if own is None or own is starts else starts.bool() | own.bool())
         if self._dim != time_dim(inputs):
             inputs.names = ["time" if dim == self._dim else None for dim in range(inputs.ndim)]
         return inputs
@@ -99,6 +100,31 @@ class Memory:
         """``run`` on the steps, as sequences, with the state after each left under ``inputs["next"]``."""
         with set_recurrent_mode(True), keeping_states():
             return run(self.as_sequences(inputs))
+
+    def at_steps(self, run: Callable[[TensorDictBase], Any], inputs: TensorDictBase) -> Any:
+        """``run`` on the steps. Actions other than the batch's were never taken, so they enter no memory."""
+        taken = {key: self._batch.get(key, None) for key in self._actions if self.computed}
+        taken = {key: each for key, each in taken.items() if each is not None and each is not inputs.get(key)}
+        if not taken:
+            return run(self.as_sequences(inputs))
+        history = inputs.copy().update({key: each.detach() for key, each in taken.items()})
+        self.remember(run, history)
+        dim, starts = self._dim, self._per_step(history[INIT])
+        is_first = torch.arange(starts.shape[dim], device=starts.device) == 0
+        starts = starts | _widen(is_first, starts[(0,) * dim])
+        for key in self.computed:
+            before = history["next", key].roll(1, dim)
+            inputs.set(key, torch.where(_widen(starts, before), history.get(key, 0), before))
+        return self._one_step(run, inputs)
+
+    def _per_step(self, flags: Any) -> Tensor:
+        return flags.reshape(*self._batch.shape, -1).any(-1)
+
+    def _one_step(self, run: Callable[[TensorDictBase], Any], inputs: TensorDictBase) -> Any:
+        if self.computed:
+            inputs.set(INIT, torch.zeros_like(self._batch.get(INIT)))
+        with set_recurrent_mode(False):
+            return run(inputs)
 
     def at_next(
         self, run: Callable[[TensorDictBase], Any], inputs: TensorDictBase, history: TensorDictBase | None
@@ -111,10 +137,7 @@ class Memory:
             # With no state to step from, they are a sequence too, which starts where that of the steps does.
             with set_recurrent_mode(True):
                 return run(self.as_sequences(inputs))
-        if self.computed:
-            inputs.set(INIT, torch.zeros_like(self._batch.get(INIT)))
-        with set_recurrent_mode(False):
-            return run(inputs)
+        return self._one_step(run, inputs)
 
     def _before_next(self, key: NestedKey, history: Any) -> Tensor:
         """The state that each next observation meets, which for n-step rows is that after a later step."""
@@ -132,7 +155,7 @@ class Memory:
         now = torch.arange(length, device=after.device).view(length, *[1] * (batch.ndim - 1 - dim))
         later = now + steps.reshape(*batch.shape, -1)[..., 0].long() - 1
         index = later.clamp(0, length - 1)
-        run = history[INIT].reshape(*batch.shape, -1).any(-1).cumsum(dim)
+        run = self._per_step(history[INIT]).cumsum(dim)
         is_inside = (later < length) & (run.gather(dim, index) == run)
         found = after.gather(dim, _widen(index, after).expand(after.shape))
         return torch.where(_widen(is_inside, after), found, stored)

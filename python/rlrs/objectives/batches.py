@@ -181,14 +181,21 @@ def apply(
     inputs, absent = gather(network.in_keys, batch, given, at_next)
     if INIT not in network.in_keys:
         return _attempt(call, network, batch, absent, inputs), inputs
-    memory, here = Memory(network, batch), functools.partial(_attempt, call, network, batch, absent)
+    memory = Memory(network, batch)
+
+    def attempt(lacking: list[NestedKey]) -> Callable[[TensorDictBase], Any]:
+        states = [*memory.computed, *map(next_key, memory.computed)]
+        return functools.partial(
+            _attempt, call, network, batch, [key for key in lacking if key not in states]
+        )
+
     if not at_next:
-        return here(memory.as_sequences(inputs)), inputs
+        return memory.at_steps(attempt(absent), inputs), inputs
     history = None
     if memory.computed:
         history, unknown = gather(network.in_keys, batch, None, False)
-        memory.remember(functools.partial(_attempt, call, network, batch, unknown), history)
-    return memory.at_next(here, inputs, history), inputs
+        memory.remember(attempt(unknown), history)
+    return memory.at_next(attempt(absent), inputs, history), inputs
 
 
 def _attempt(

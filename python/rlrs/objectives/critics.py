@@ -94,7 +94,7 @@ class _WithWeights:
             wanted = index == i
             weights = {name: torch.where(wanted, state[name], held) for name, held in weights.items()}
         self.network, self.weights, self.in_keys = network, weights, network.in_keys
-        self.modules = network.modules
+        self.modules, self.out_keys = network.modules, network.out_keys
 
     def __call__(self, inputs: TensorDictBase) -> TensorDictBase:
         return torch.func.functional_call(self.network, self.weights, (inputs,))

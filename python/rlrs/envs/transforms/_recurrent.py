@@ -92,7 +92,7 @@ class TensorDictPrimer(Transform, arrays=True):
         elif not (single_default_value and callable(default_value)):
             default_value = dict.fromkeys(keys, 0.0 if default_value is None else default_value)
         self.primers, self.random, self.expand_specs = primers, random, expand_specs
-        self.__dict__["default_value"] = default_value
+        self.default_value: Any = default_value
         self.reset_key = None if reset_key is None else unravel_key(reset_key)
         self.single_default_value, self.call_before_env_reset = single_default_value, call_before_env_reset
 
@@ -273,7 +273,9 @@ class BurnInTransform(_SequenceTransform):
     """
 
     def __init__(self, modules: Any, burn_in: int, out_keys: Iterable[Key] | None = None) -> None:
-        networks = list(modules) if isinstance(modules, (list, tuple, nn.ModuleList)) else [modules]
+        networks: list[Any] = (
+            list(modules) if isinstance(modules, (list, tuple, nn.ModuleList)) else [modules]
+        )
         for network in networks:
             if not isinstance(network, TensorDictModuleBase):
                 raise ValueError(
@@ -287,7 +289,7 @@ class BurnInTransform(_SequenceTransform):
         in_keys = [key for each in networks for key in each.in_keys]
         super().__init__(list(dict.fromkeys(in_keys)), list(dict.fromkeys(states)))
         # No submodules: a buffer would put them in evaluation mode, and in its checkpoints.
-        self._networks = tuple(networks)
+        self._networks: tuple[Any, ...] = tuple(networks)
         self.burn_in = burn_in and positive("burn_in", burn_in)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -27,12 +27,20 @@ def writing_as(source: int) -> contextlib.AbstractContextManager[Any]:
     return holding(SOURCE, source)
 
 
-def _paths_in(rows: Any) -> list[KeyPath]:
-    """Where rows have entries. No value of a batch is read, since a ragged one cannot be."""
-    if is_batch(rows):
-        return [as_path(key) for key in rows.keys(True, True)]
-    named = [key for key in rows if isinstance(key, str)] if isinstance(rows, Mapping) else []
-    return [(name, *rest) for name in named for rest in _paths_in(rows[name]) or [()]]
+def _paths_under_next(row: Any) -> list[KeyPath]:
+    """No value of a batch is read, since a ragged one cannot be. Dicts may hold themselves."""
+    paths: list[KeyPath] = []
+    groups: list[tuple[Any, Any]] = [((), row)]
+    seen = set()
+    for above, group in groups:
+        if is_batch(group):
+            paths += [(*above, *as_path(key)) for key in group.keys(True, True)]
+        elif not isinstance(group, Mapping):
+            paths.append(above)
+        elif id(group) not in seen:
+            seen.add(id(group))
+            groups += [((*above, key), each) for key, each in group.items() if above or key == "next"]
+    return [path for path in paths if path[:1] == ("next",)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +109,7 @@ class Steps:
         """Looks at a handle's first rows, whose rewards and end flags may be in groups of agents."""
         if isinstance(rows, list) and not rows:
             return
-        paths = [path for path in _paths_in(rows[0] if isinstance(rows, list) else rows) if path[0] == "next"]
+        paths = _paths_under_next(rows[0] if isinstance(rows, list) else rows)
         if self.n_step and not any("reward" in path for path in paths):
             raise ValueError(
                 'n_step needs ("next", "reward") in the rows, or a "reward" in a group under "next". '

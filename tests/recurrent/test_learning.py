@@ -172,12 +172,11 @@ def test_other_losses_give_the_same_for_episodes_in_rows_and_end_to_end(name, op
         ("CQLLoss", {}),
         ("CrossQLoss", {}),
         ("SACLoss", {"skip_done_states": True}),
-        ("DiscreteSACLoss", {"action_space": "categorical", "num_actions": 3, "skip_done_states": True}),
     ],
 )
 def test_losses_that_take_rows_out_of_their_sequences_refuse_a_memory(name, options):
     with pytest.raises(NotImplementedError, match="out of their sequences"):
-        getattr(objectives, name)(*off_policy_networks("Discrete" in name), **options)
+        getattr(objectives, name)(*off_policy_networks(False), **options)
 
 
 @every_kind

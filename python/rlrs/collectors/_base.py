@@ -14,10 +14,10 @@ from tensordict import TensorDictBase
 from torch.utils.data import IterableDataset
 
 from rlrs._arguments import require_defaults
+from rlrs.collectors._batches import private_keys
 from rlrs.collectors._trajectories import Assembler, assembler_for
 from rlrs.collectors.utils import split_trajectories
 from rlrs.data.replay_buffers._clocks import pass_on
-from rlrs.envs._frames import Key, path
 from rlrs.envs._processes import current_gpu, use_gpu
 
 # TorchRL's other arguments, and the values at which they are accepted.
@@ -49,8 +49,8 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
     _policy_version, _tracks_version = 0, False
     trajs_per_batch: int | None = None
     _assembler: Assembler | None = None
-    #: The entries of the first batch whose names start with an underscore. No batch is delivered with them.
-    _private_keys: list[Key] | None = None
+    #: The private entries of the first batch. No batch is delivered with them.
+    _left_out: list[tuple[str, ...]] | None = None
 
     def __init__(
         self,
@@ -140,10 +140,9 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
             batch = split_trajectories(batch)
         if self.postproc is not None:
             batch = pass_on(batch, self.postproc)
-        if self._private_keys is None:
-            keys = batch.keys(include_nested=True) if isinstance(batch, TensorDictBase) else ()
-            self._private_keys = [key for key in keys if path(key)[-1].startswith("_")]
-        return batch.exclude(*self._private_keys) if self._private_keys else batch
+        if self._left_out is None:
+            self._left_out = private_keys(batch)
+        return batch.exclude(*self._left_out) if self._left_out else batch
 
     def _check_idle(self) -> None:
         self._raise_failure()

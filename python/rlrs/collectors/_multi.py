@@ -20,7 +20,15 @@ from rlrs.collectors._placement import bound_for, first_device, first_given, sto
 from rlrs.collectors._single import Collector, one_policy
 from rlrs.collectors._trajectories import OPTIONS
 from rlrs.collectors._weights import SharedWeights
-from rlrs.collectors._workers import Actor, Answer, Board, Place, SharedBatches
+from rlrs.collectors._workers import (
+    Actor,
+    Answer,
+    Board,
+    Place,
+    SharedBatches,
+    check_on_host,
+    with_own_workers,
+)
 from rlrs.data import ReplayBuffer
 from rlrs.data.replay_buffers._clocks import mark
 from rlrs.envs._frames import stack
@@ -33,29 +41,12 @@ from rlrs.envs._processes import (
     stop_with,
     with_news,
 )
-from rlrs.envs.batched_envs import ParallelEnv
 from rlrs.envs.env_creator import one_each
 
 _FOR_EACH_WORKER = ("device", "storing_device", "policy_device", "env_device", "create_env_kwargs")
 _CHOOSING = {"backend", "backend_options", "num_collectors"}
 # Of workers, and of the threads of one process.
 _MOST = 4096
-
-
-def _check_on_host(buffer: Any) -> None:
-    device = getattr(getattr(buffer, "storage", None), "device", None)
-    if device not in (None, "auto") and torch.device(device).type != "cpu":
-        raise ValueError(
-            f"This replay buffer keeps its rows on {device}, so each worker would fill a copy of its own. "
-            "Leave out replay_buffer, and extend it with the batches that the collector yields."
-        )
-
-
-def _with_own_workers(env: Any) -> Any:
-    """A fork would inherit the pipes of a ``ParallelEnv``. A pickle of one starts workers of its own."""
-    if isinstance(env, nn.Module) and any(isinstance(part, ParallelEnv) for part in env.modules()):
-        return functools.partial(cloudpickle.loads, cloudpickle.dumps(env))
-    return env
 
 
 class MultiCollector(BaseCollector):
@@ -122,7 +113,7 @@ class MultiCollector(BaseCollector):
         if replay_buffer is not None:
             # Other libraries' buffers keep their rows in tensors, and count on being shared as those are.
             if not isinstance(replay_buffer, ReplayBuffer):
-                _check_on_host(replay_buffer)
+                check_on_host(replay_buffer)
                 replay_buffer = WithSharedTensors(replay_buffer)
             kwargs |= {"replay_buffer": replay_buffer, "postproc": postproc}
         # Batches cross in host memory, and are moved here. Before a buffer, only a postproc would notice.
@@ -149,7 +140,7 @@ class MultiCollector(BaseCollector):
         }
         method = start_method(may_fork=not isinstance(replay_buffer, WithSharedTensors))
         if method == "fork":
-            each["create_env_fn"] = list(map(_with_own_workers, each["create_env_fn"]))
+            each["create_env_fn"] = list(map(with_own_workers, each["create_env_fn"]))
         starting = {"method": method, "threads": num_sub_threads}
         with self._ending_on_failure():
             for index in range(num_workers):

@@ -9,9 +9,11 @@ import pickle
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch import nn
 
 from rlrs._transfer import CPU
 from rlrs.collectors._batches import KEPT_BLOCKS, TrajectoryIds, as_arrays
@@ -22,9 +24,26 @@ from rlrs.envs._frames import Frame, Key, is_host, to_tensordict
 from rlrs.envs._processes import Worker, WorkerDied, seed_everything, stop
 from rlrs.envs._shared_memory import Block, Layout
 from rlrs.envs._specs import home_of
+from rlrs.envs.batched_envs import ParallelEnv
 
 # A worker that dies this often in a row, with no batch between, would die for ever.
 _RESTARTS_IN_A_ROW = 3
+
+
+def check_on_host(buffer: Any) -> None:
+    device = getattr(getattr(buffer, "storage", None), "device", None)
+    if device not in (None, "auto") and torch.device(device).type != "cpu":
+        raise ValueError(
+            f"This replay buffer keeps its rows on {device}, so each worker would fill a copy of its own. "
+            "Leave out replay_buffer, and extend it with the batches that the collector yields."
+        )
+
+
+def with_own_workers(env: Any) -> Any:
+    """A fork would inherit the pipes of a ``ParallelEnv``. A pickle of one starts workers of its own."""
+    if isinstance(env, nn.Module) and any(isinstance(part, ParallelEnv) for part in env.modules()):
+        return functools.partial(cloudpickle.loads, cloudpickle.dumps(env))
+    return env
 
 
 class Board:

@@ -12,6 +12,7 @@ from tensordict import TensorDictBase, is_tensor_collection
 
 from rlrs._arguments import require_defaults
 from rlrs._transfer import CPU
+from rlrs._utils import seed_generator
 from rlrs.data.tensor_specs import TensorSpec
 from rlrs.envs._casts import wrong_shape
 from rlrs.envs._frames import (
@@ -48,10 +49,6 @@ def fits_numpy(spec: Any) -> bool:
         and spec.device.type == "cpu"
         and all(size >= 0 for size in spec.shape)
     )
-
-
-def _next_seed(seed: int) -> int:
-    return int.from_bytes(np.random.default_rng(seed).bytes(8), "big") % (2**32 - 1)
 
 
 def episode_ends(env: EnvSpecs, tensordict: TensorDictBase) -> torch.Tensor:
@@ -334,7 +331,7 @@ class Steppable(EnvSpecs, metaclass=abc.ABCMeta):
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
         """Seed the environment. Return a seed for the next one: the same with ``static_seed``."""
         self._set_seed(seed)
-        return seed if seed is None or static_seed else _next_seed(seed)
+        return seed if seed is None or static_seed else seed_generator(seed)
 
 
 class ArrayEnv(MayTakeArrays, Steppable):

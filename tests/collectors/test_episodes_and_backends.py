@@ -8,14 +8,14 @@ import sys
 
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 
 from rlrs.collectors import Collector, MultiAsyncCollector, MultiCollector, MultiSyncCollector
 from rlrs.collectors.utils import split_trajectories
 from rlrs.data import LazyTensorStorage, TensorDictReplayBuffer
 from rlrs.envs import ParallelEnv, SerialEnv
 from tests.collectors.policies import assert_episodes_are_whole, fill, stamp
-from tests.envs.toys import Copied, assert_same, counter
+from tests.envs.toys import Chat, Copied, assert_same, counter
 
 IDS, MASK = ("collector", "traj_ids"), ("collector", "mask")
 
@@ -184,10 +184,18 @@ def test_nested_trajectories_are_the_padded_ones(as_nested):
 def test_text_is_padded_but_not_nested():
     steps = TensorDict(traj_ids=[4, 4, 7], batch_size=3)
     steps["text"] = ["a", "b", "c"]
-    padded = split_trajectories(steps)
-    assert padded[padded["mask"]]["text"] == ["a", "b", "c"]
+    for padded in map(split_trajectories, (steps, lazy_stack(steps.unbind(0)))):
+        assert padded[padded["mask"]]["text"] == ["a", "b", "c"]
     with pytest.raises(TypeError, match="'text'"):
         split_trajectories(steps, as_nested=True)
+
+
+def test_ragged_steps_are_joined_but_not_padded():
+    options = {"frames_per_batch": 3, "trajs_per_batch": 2}
+    batch = Collector(Chat(2), traj_format="cat", **options).next()
+    assert [len(step["next", "tokens"]) for step in batch] == [2, 3, 2, 3]
+    with pytest.raises(ValueError, match='traj_format="cat"'):
+        Collector(Chat(2), **options).next()
 
 
 @pytest.fixture

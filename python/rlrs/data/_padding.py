@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
 from tensordict.utils import expand_as_right
 from torch import Tensor
 
@@ -12,6 +12,13 @@ def pad_runs(
     steps: TensorDictBase, lengths: Tensor, order: Tensor | None = None
 ) -> tuple[TensorDictBase, Tensor]:
     """The runs of flat ``steps[order]`` as ``[runs, longest]``, with zeros after each; and a mask."""
+    if isinstance(steps, LazyStackedTensorDict):
+        try:
+            steps = steps.contiguous()
+        except RuntimeError as error:
+            raise ValueError(
+                'Steps whose entries differ in shape cannot be padded. Collect them with traj_format="cat".'
+            ) from error
     offsets = torch.arange(int(lengths.max()), device=lengths.device)
     mask = offsets < lengths[:, None]
     index = ((lengths.cumsum(0) - lengths)[:, None] + offsets) * mask

@@ -42,3 +42,12 @@ def test_a_torchrl_script_trains_with_only_its_imports_changed(algorithm, librar
     assert logged["train/reward"]
     assert [int(step) for step, _ in logged["eval/reward"]] == [300]
     assert all(math.isfinite(float(value)) for rows in logged.values() for _, value in rows)
+
+
+def test_the_mappo_example_trains():
+    pytest.importorskip("vmas")
+    main = runpy.run_path(str(EXAMPLES / "mappo.py"))["main"]
+    with torch.random.fork_rng():
+        ((before, after),) = main(["--batches=1", "--envs=4", "--steps=5"])
+    assert math.isfinite(after)
+    assert after != before

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 from rlrs.collectors import Collector
-from rlrs.data import LazyTensorStorage, TensorDictReplayBuffer
+from rlrs.data import LazyTensorStorage, TensorDictReplayBuffer, Unbounded
 from rlrs.envs import (
     Compose,
     InitTracker,
@@ -53,6 +53,7 @@ class Relay(pettingzoo.ParallelEnv):
         agents = [agent for agent, (first, last) in self.lives.items() if first <= self.t <= last]
         self.agents = [agent for agent in agents if self.t < self.lives[agent][1]]
         info = {"action_mask": np.arange(3) == self.t % 3, "time": {"left": 9 - self.t}, "name": "relay"}
+        info |= {"lap": self.t, "place": [self.t, 0]} if self.t else {}
         return dict.fromkeys(agents, "t" * self.t if self.text else [self.t + 1]), dict.fromkeys(agents, info)
 
     def reset(self, seed=None, options=None):
@@ -181,6 +182,19 @@ def test_vector_rewards_and_text_pass_through():
     steps = relay(TwoGoals(text=True)).rollout(2)
     assert steps["next", "runner", "reward"][1].tolist() == [[0, 0], [2, -1], [2, -1]]
     assert steps["next", "runner", "observation"] == [["t", "t", "t"], ["", "tt", "tt"]]
+
+
+def test_info_keys_add_text_and_what_only_steps_have():
+    assert list(relay().observation_spec["runner", "info"].keys()) == ["time"]
+    env = relay(info_keys=["name", "lap"])
+    env.check_env_specs()
+    info = env.rollout(2)["next", "runner", "info"]
+    assert info["lap"].tolist() == [[1, 1, 1], [0, 2, 2]]
+    assert info["name"] == [["relay"] * 3, ["", "relay", "relay"]]
+    steps = relay(info_keys={"place": Unbounded((2,), dtype=torch.int64)}).rollout(1)
+    assert steps["next", "runner", "info", "place"].tolist() == [[[1, 0]] * 3]
+    with pytest.raises(ValueError, match="'place' does not fit its spec"):
+        relay(info_keys="place").rollout(1)
 
 
 def runners(lives, done_on_any):

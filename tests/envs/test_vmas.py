@@ -207,7 +207,7 @@ def step_with(action):
             lambda: VmasEnv(
                 "simple_speaker_listener", num_envs=1, group_map=MarlGroupMapType.ALL_IN_ONE_GROUP
             ),
-            "differ in .*observation.*ONE_GROUP_PER_AGENT",
+            "(?s)'agents' differ.*observation.*ONE_GROUP_PER_AGENT",
         ),
         (lambda: check_marl_grouping({"g": ["a"]}, ["a", "b"]), r"in no group: \['b'\]"),
         (lambda: check_marl_grouping({"g": ["a"], "h": ["a"]}, ["a"]), "more than once"),

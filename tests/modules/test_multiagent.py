@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from rlrs.modules import MLP, ConvNet, MultiAgentConvNet, MultiAgentMLP, QMixer, VDNMixer
+from tests.capture.twins import replayed, snapshot
 
 AGENTS = 3
 FORMS = pytest.mark.parametrize(("centralized", "shared"), list(itertools.product((False, True), repeat=2)))
@@ -183,3 +184,25 @@ def test_mixers_follow_their_equations_and_torchrl(same_as_torchrl):
 def test_a_mistake_is_named(call, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", ["layer norm", "convolutions"])
+def test_training_steps_of_other_unshared_layers_are_replayed(kind):
+    def program(wrap):
+        if kind == "layer norm":
+            net, shape = mlp(**OPTIONS[kind]), (4,)
+        else:
+            net, shape = MultiAgentConvNet(AGENTS, False, False, in_features=2, **CONVOLUTIONS), (2, 6, 5)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+        @wrap
+        def update(x):
+            optimizer.zero_grad()
+            net(x).square().mean().backward()
+            optimizer.step()
+
+        for _ in range(8):
+            update(torch.randn(5, AGENTS, *shape))
+        return snapshot(net)
+
+    replayed(program, at_least=3)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rlrs.data.tensor_specs import Bounded, Composite
+from rlrs.data.tensor_specs import Composite
 from rlrs.envs._frames import Key
 
 GroupMap = dict[str, list[Any]]
@@ -77,30 +77,13 @@ def checked_group_map(given: Any, agents: Sequence[Any]) -> GroupMap:
     return {name: list(group) for name, group in groups.items()}
 
 
-def _stacked(specs: Sequence[Any]) -> Any:
-    """One spec for these, or None if they differ in more than their bounds."""
-    first = specs[0]
-    if any(each is None for each in specs):
-        return None
-    if all(each == first for each in specs):
-        return first.expand(len(specs), *first.shape)
-    if all(
-        isinstance(each, Bounded) and (each.shape, each.dtype) == (first.shape, first.dtype) for each in specs
-    ):
-        low, high = torch.stack([each.low for each in specs]), torch.stack([each.high for each in specs])
-        return Bounded(low, high, low.shape, dtype=first.dtype)
-    return None
-
-
-def group_spec(group: str, agents: Mapping[Any, Mapping[Key, Any]]) -> Composite:
+def group_spec(group: str, agents: Sequence[Mapping[Key, Any]]) -> Any:
     """The spec of a group, from the leaf specs of each of its agents."""
-    spec = Composite(shape=(len(agents),))
-    for key in dict.fromkeys(key for leaves in agents.values() for key in leaves):
-        each = {agent: leaves.get(key) for agent, leaves in agents.items()}
-        if (leaf := _stacked(list(each.values()))) is None:
-            raise ValueError(
-                f"The agents of the group {group!r} differ in {key!r}, so they cannot be stacked: {each}. "
-                "Pass a group_map that keeps them apart, such as MarlGroupMapType.ONE_GROUP_PER_AGENT."
-            )
-        spec[key] = leaf
-    return spec
+    specs: Any = [Composite(dict(leaves)) for leaves in agents]
+    try:
+        return torch.stack(specs)
+    except ValueError as error:
+        raise ValueError(
+            f"The agents of the group {group!r} differ. {error} Pass a group_map that keeps them apart, "
+            "such as MarlGroupMapType.ONE_GROUP_PER_AGENT."
+        ) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,7 +13,8 @@ from gymnasium import spaces
 from rlrs.data.tensor_specs import Categorical, Composite, MultiCategorical, MultiOneHot, OneHot, Unbounded
 from rlrs.envs._agent_groups import group_spec
 from rlrs.envs._casts import cast, shaped
-from rlrs.envs._frames import Frame, Key, path
+from rlrs.envs._frames import Frame, Key, as_keys, path
+from rlrs.envs._info import Fields, learn_specs
 from rlrs.envs._masks import MASK, mask_parts
 from rlrs.envs._specs import flag_spec
 from rlrs.envs.libs._spaces import Codec, Group, gym_codec, numbers
@@ -30,21 +32,27 @@ def codec_of(space: Any, key: tuple[str, ...], indices: bool, without: str | Non
     )
 
 
-def _numbers_in(value: Any, key: tuple[str, ...] = ("info",)) -> dict[Key, np.ndarray]:
-    """The numbers in an agent's ``info``, but for its action mask."""
-    if isinstance(value, Mapping):
-        parts = (_numbers_in(value[name], (*key, str(name))) for name in value if name != MASK)
-        return {at: leaf for part in parts for at, leaf in part.items()}
-    try:
-        array = np.asarray(value)
-    except ValueError:  # It is ragged.
-        return {}
-    return {key: array} if array.dtype.kind in "biuf" and array.size else {}
+def _info_specs(infos: list[Any], wanted: Any) -> dict[Key, Any]:
+    """One agent's specs: float32 for each array of numbers in ``infos``, and those of the keys ``wanted``."""
+    specs = {
+        key: Unbounded(spec.shape, dtype=torch.float32)
+        for key, spec in learn_specs(None, infos, ignore_private=False).items()
+        if spec.dtype is not None and spec.shape.numel() and path(key)[0] != MASK
+    }
+    if isinstance(wanted, (Mapping, Composite)):
+        return specs | dict(Composite(dict(wanted.items())).items(True, True))
+    return specs | learn_specs(as_keys(wanted), infos, ignore_private=False)
 
 
 def _mask_of(observation: Any, info: Any) -> Any:
     holders = (each for each in (observation, info) if isinstance(each, Mapping) and MASK in each)
     return next((each[MASK] for each in holders), None)
+
+
+def _allowed(mask: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """A mask, or one for each choice of a ``MultiDiscrete``, as one boolean array."""
+    flat = cast(MASK, np.concatenate(list(mask_parts(mask).values()), None), np.dtype(bool))
+    return shaped(MASK, flat, (math.prod(shape),)).reshape(shape)
 
 
 def _options(spec: Any) -> tuple[int, ...] | None:
@@ -66,10 +74,18 @@ class AgentGroup:
         infos: What a reset gave, by agent.
         indices: Discrete actions are indices, and not one-hot.
         use_mask: Add ``"mask"``, which marks the agents that act.
+        info_keys: As in ``PettingZooWrapper``.
     """
 
     def __init__(
-        self, name: str, agents: list[Any], env: Any, infos: Any, indices: bool, use_mask: bool
+        self,
+        name: str,
+        agents: list[Any],
+        env: Any,
+        infos: Any,
+        indices: bool,
+        use_mask: bool,
+        info_keys: Any,
     ) -> None:
         self.name, self.agents, self._use_mask = name, agents, use_mask
         size = (len(agents),)
@@ -80,17 +96,13 @@ class AgentGroup:
         # Multi-objective environments declare a vector.
         reward = env.reward_space(agents[0]).shape if hasattr(env, "reward_space") else (1,)
         self._rewards = numbers(("reward",), -np.inf, np.inf, reward, _FLOAT32)
-        self.observation_spec = group_spec(
-            name, {at: each.specs() for at, each in self._observations.items()}
-        )
-        self.action_spec = group_spec(name, {agent: each.specs() for agent, each in self._actions.items()})
+        self.observation_spec = group_spec(name, [each.specs() for each in self._observations.values()])
+        self.action_spec = group_spec(name, [each.specs() for each in self._actions.values()])
         self.reward_spec = Composite(reward=Unbounded((*size, *reward), dtype=torch.float32), shape=size)
         self.done_spec = Composite({flag: flag_spec((*size, 1)) for flag in FLAGS}, shape=size)
         self._action_shapes = {path(key): spec.shape for key, spec in self.action_spec.items(True, True)}
 
-        self._info = {key: each for agent in agents for key, each in _numbers_in(infos.get(agent)).items()}
-        for key, value in self._info.items():
-            self.observation_spec[key] = Unbounded((*size, *value.shape), dtype=torch.float32)
+        self._info = Fields(_info_specs([infos.get(agent) for agent in agents], info_keys), size)
         declared = [getattr(env.observation_space(agent), "spaces", None) for agent in agents]
         self.has_action_mask = any(
             _mask_of(space, infos.get(agent)) is not None
@@ -110,6 +122,8 @@ class AgentGroup:
             path(key): np.full(spec.shape, "", object) if spec.dtype is None else spec.zero().numpy()
             for key, spec in self.observation_spec.items(True, True)
         }
+        if self._info.specs:
+            self.observation_spec["info"] = self._info.batched_specs()
 
     def observe(
         self, observations: Mapping[Any, Any], infos: Mapping[Any, Any], acting: Collection[Any]
@@ -123,19 +137,15 @@ class AgentGroup:
             observation, info = observations.get(agent), infos.get(agent)
             if observation is not None:
                 self._observations[agent].write(observation, own)
-            for key, value in _numbers_in(info).items() if self._info else ():
-                if key in self._info:
-                    own[key] = shaped(key, cast(key, value, _FLOAT32), self._info[key].shape)
             if self.has_action_mask and agent in acting and (mask := _mask_of(observation, info)) is not None:
-                allowed, blank = np.concatenate(list(mask_parts(mask).values()), None), self._blank[MASK,][0]
-                own[MASK,] = shaped(MASK, cast(MASK, allowed, blank.dtype), (blank.size,)).reshape(
-                    blank.shape
-                )
+                own[MASK,] = _allowed(mask, frame[MASK,].shape[1:])
             if self._use_mask:
                 own["mask",] = np.array(agent in acting)
             for key, value in own.items():
                 frame[key][index, ...] = value
-        return frame
+        stored: Frame = {}
+        self._info.write([infos.get(agent) for agent in self.agents], stored)
+        return frame | {("info", *path(key)): value for key, value in stored.items()}
 
     def rewards(self, rewards: Mapping[Any, Any]) -> np.ndarray:
         """An agent without a reward has zero."""

@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from rlrs.envs.common import EnvBase
 
 _READ_HOOKS = ("read_action", "read_obs", "read_reward", "read_done", "_output_transform", "_build_env")
-
-
-class OfTheClass:
-    """A property that is read from a class, or from an instance."""
-
-    def __init__(self, compute: Callable[[], Any]) -> None:
-        self._compute = compute
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self._compute()
 
 
 class Wrapper(EnvBase):

@@ -20,9 +20,9 @@ from rlrs.envs._frames import Frame, moved, path, set_end_flags, to_frame, to_te
 from rlrs.envs._masks import MASK
 from rlrs.envs._specs import flag_spec
 from rlrs.envs.libs._pettingzoo_group import FLAGS, AgentGroup, codec_of
-from rlrs.envs.libs._simulator import BASE_ARGUMENTS
+from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Listed
 from rlrs.envs.libs._spaces import numbers
-from rlrs.envs.libs._wrapper import OfTheClass, Wrapper
+from rlrs.envs.libs._wrapper import Wrapper
 
 __all__ = ["PettingZooEnv", "PettingZooWrapper"]
 
@@ -68,6 +68,8 @@ class PettingZooWrapper(Wrapper):
         categorical_actions: Discrete actions are indices, and not one-hot.
         seed: Seeds the simulator.
         done_on_any: The episode ends with any agent's, and not with the last. By default, if it is parallel.
+        info_keys: More entries of ``info`` to store, such as text or those that only steps have: a list of
+            keys, or a dict of one agent's specs. One that a reset does not show is by default one float64.
         **kwargs: ``device`` and the other arguments of ``EnvBase``.
 
     Attributes:
@@ -75,7 +77,7 @@ class PettingZooWrapper(Wrapper):
         group_map: The agents of each group, in the order in which they are stacked.
     """
 
-    available_envs = OfTheClass(lambda: list(_tasks()))
+    available_envs = Listed(lambda: list(_tasks()))
 
     def __init__(
         self,
@@ -86,6 +88,8 @@ class PettingZooWrapper(Wrapper):
         categorical_actions: bool = True,
         seed: int | None = None,
         done_on_any: bool | None = None,
+        *,
+        info_keys: Any = None,
         **kwargs: Any,
     ) -> None:
         if not hasattr(env, "possible_agents"):
@@ -107,7 +111,7 @@ class PettingZooWrapper(Wrapper):
 
         observations, infos = self._restart(seed=seed)
         self._groups = groups = [
-            AgentGroup(name, members, env, infos, categorical_actions, use_mask)
+            AgentGroup(name, members, env, infos, categorical_actions, use_mask, info_keys)
             for name, members in self.group_map.items()
         ]
         self.has_action_mask = {group.name: group.has_action_mask for group in groups}
@@ -240,7 +244,7 @@ class PettingZooEnv(PettingZooWrapper):
         task: Its name, with or without its family, as in "mpe/simple_spread_v3".
         parallel: Agents act together, and not in turn.
         return_state, group_map, use_mask, categorical_actions, seed, done_on_any: As in the wrapper.
-        **kwargs: ``device`` and the other arguments of ``EnvBase``; the rest go to the task.
+        **kwargs: ``info_keys``, ``device`` and the other arguments of ``EnvBase``; the rest go to the task.
     """
 
     def __init__(
@@ -268,7 +272,7 @@ class PettingZooEnv(PettingZooWrapper):
         make = getattr(importlib.import_module(found[0]), "parallel_env" if parallel else "env", None)
         if make is None:
             raise ValueError(f"In {task!r} agents take turns. Pass parallel=False and use_mask=True.")
-        ours = {name: kwargs.pop(name) for name in BASE_ARGUMENTS if name in kwargs}
+        ours = {name: kwargs.pop(name) for name in (*BASE_ARGUMENTS, "info_keys") if name in kwargs}
         options = return_state, group_map, use_mask, categorical_actions, seed, done_on_any
         super().__init__(make(**kwargs), *options, **ours)
         self.task_name = task

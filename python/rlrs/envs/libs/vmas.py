@@ -25,7 +25,8 @@ from rlrs.envs._agent_groups import GroupMap, MarlGroupMapType, checked_group_ma
 from rlrs.envs._casts import wrong_shape
 from rlrs.envs._frames import Key, nest
 from rlrs.envs._specs import flag_spec
-from rlrs.envs.libs._wrapper import OfTheClass, Wrapper
+from rlrs.envs.libs._simulator import Listed
+from rlrs.envs.libs._wrapper import Wrapper
 
 __all__ = ["VmasEnv", "VmasWrapper"]
 
@@ -66,6 +67,10 @@ def _of_agent(observation: Any, info: Any) -> dict[Key, Tensor]:
     return _leaves(observation, ("observation",)) | infos
 
 
+def _specs_of(leaves: dict[Key, Tensor]) -> dict[Key, Any]:
+    return {key: Unbounded(leaf.shape[1:], dtype=leaf.dtype) for key, leaf in leaves.items()}
+
+
 class VmasWrapper(Wrapper):
     """A VMAS environment, with batch size ``[num_envs]``.
 
@@ -87,7 +92,7 @@ class VmasWrapper(Wrapper):
         group_map: The agents of each group, in the order in which they are stacked.
     """
 
-    available_envs = OfTheClass(_scenarios)
+    available_envs = Listed(_scenarios)
 
     def __init__(
         self,
@@ -115,16 +120,10 @@ class VmasWrapper(Wrapper):
         spaces = dict(zip(names, map(env.get_agent_action_space, env.agents), strict=True))
         observed, actions, rewards = Composite(), Composite(), Composite()
         for group, agents in self.group_map.items():
-            seen = {agent: _of_agent(observations[agent], infos[agent]) for agent in agents}
-            info = {key: leaf for each in seen.values() for key, leaf in each.items() if key[0] == "info"}
-            specs = {
-                agent: {
-                    key: Unbounded(leaf.shape[1:], dtype=leaf.dtype) for key, leaf in (info | each).items()
-                }
-                for agent, each in seen.items()
-            }
-            observed[group] = group_spec(group, specs)
-            specs = {agent: {"action": _action_spec(spaces[agent], categorical_actions)} for agent in agents}
+            seen = [_of_agent(observations[agent], infos[agent]) for agent in agents]
+            info = {key: leaf for each in seen for key, leaf in each.items() if key[0] == "info"}
+            observed[group] = group_spec(group, [_specs_of(info | each) for each in seen])
+            specs = [{"action": _action_spec(spaces[agent], categorical_actions)} for agent in agents]
             actions[group] = group_spec(group, specs)
             rewards[group] = Composite(reward=Unbounded((len(agents), 1)), shape=(len(agents),))
         self.full_observation_spec_unbatched = observed

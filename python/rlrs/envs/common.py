@@ -272,6 +272,12 @@ class TransformedEnv(ArrayEnv, EnvBase, arrays=True):
         super().__setstate__(state)
         self.transform.__dict__["_container"] = self
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        for key in self.transform.state_dict():  # TorchRL and ``EnvCreator`` give just the transform's.
+            if prefix + key in state_dict:
+                state_dict.setdefault(f"{prefix}transform.{key}", state_dict.pop(prefix + key))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def _seen_by(self, predecessors: list[Transform]) -> TransformedEnv:
         """The base through some of the transforms. They are the same objects, and stay this environment's."""
         view = TransformedEnv(self.base_env, auto_unwrap=False)

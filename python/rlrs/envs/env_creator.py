@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rlrs.envs.common import EnvBase
+from rlrs.envs.common import EnvBase, TransformedEnv
 from rlrs.envs.transforms import VecNorm
 
 __all__ = ["EnvCreator"]
@@ -80,9 +80,14 @@ class EnvCreator:
         return env
 
     def state_dict(self) -> dict[str, Any]:
-        """That of an environment made now: a copy, with the shared statistics as they stand."""
+        """That of an environment made now, in TorchRL's layout. Shared statistics are not copied."""
         with contextlib.closing(self()) as env:
-            return env.state_dict()
+            state = env.state_dict()
+        for name, module in env.named_modules():
+            if isinstance(module, VecNorm):
+                state[f"{name}._extra_state"] = module._named_sums()
+        prefix = "transform." if isinstance(env, TransformedEnv) else ""
+        return {key.removeprefix(prefix): value for key, value in state.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Start later environments from it. Shared statistics change in those that exist, too."""

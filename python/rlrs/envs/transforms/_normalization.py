@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rlrs._arguments import require_defaults
 from rlrs._torch import buffers_of, version
 from rlrs._transfer import beside
-from rlrs.envs._frames import Key, to_array, widen
+from rlrs.envs._frames import Key, path, to_array, widen
 from rlrs.envs._shared_memory import Block, Layout
 from rlrs.envs._specs import leaf_specs
 from rlrs.envs._transform import Compose, Transform
@@ -181,6 +181,10 @@ class ObservationNorm(ValueTransform, arrays=True):
 
 def _on_host(sums: Any) -> np.ndarray:
     return sums if type(sums) is np.ndarray else to_array(sums)
+
+
+def _names_of_sums(key: Key) -> list[str]:
+    return [f"{'-<.>-'.join(path(key))}_{name}" for name in ("count", "sum", "ssq")]
 
 
 class VecNorm(ValueTransform, arrays=True):
@@ -391,7 +395,20 @@ class VecNorm(ValueTransform, arrays=True):
         with self._locked():
             return {key: torch.tensor(_on_host(sums)) for key, sums in self._sums.items()}
 
+    def _named_sums(self) -> dict[str, Tensor]:
+        """The sums themselves, under TorchRL's names."""
+        return {
+            name: torch.from_numpy(self._sums_of(key, ())[row, ...])
+            for key in self._sums
+            for row, name in enumerate(_names_of_sums(key))
+        }
+
     def set_extra_state(self, state: dict[Key, Tensor]) -> None:
+        """Take what ``get_extra_state`` gave, or the sums under TorchRL's names."""
+        state = dict(state)
+        for key in self.in_keys:
+            if state.keys() >= set(names := _names_of_sums(key)):
+                state[key] = torch.stack(torch.broadcast_tensors(*[state.pop(name) for name in names]))
         with self._locked():
             for key, sums in state.items():
                 self._sums_of(key, tuple(sums.shape[1:]))[...] = to_array(sums)

@@ -176,6 +176,24 @@ def test_a_vector_env_that_cannot_reset_one_episode_is_refused():
         GymWrapper(gymnasium.make_vec("CartPole-v1", 3, vectorization_mode="vector_entry_point"))
 
 
+@pytest.mark.parametrize("wrap", [lambda env: env, general], ids=["fast", "general"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda **kwargs: GymEnv("CartPole-v1", **kwargs),
+        lambda **kwargs: GymEnv("CartPole-v1", num_envs=3, **kwargs),
+        lambda **kwargs: SerialEnv(3, lambda: GymEnv("CartPole-v1", **kwargs)),
+        lambda **kwargs: SerialEnv(3, lambda: GymEnv("CartPole-v1", **kwargs), use_buffers=False),
+    ],
+)
+def test_a_one_hot_environment_takes_indices(make, wrap):
+    def policy(td):
+        return td.set("action", (td["observation"][..., 2] > 0).long())
+
+    each = [wrap(make(categorical_action_encoding=indices)) for indices in (False, True)]
+    assert_same(*[seeded_rollout(env, 6, policy=policy) for env in each])
+
+
 def test_num_envs_makes_a_batch():
     env = GymEnv("CartPole-v1", num_envs=3)
     check_env_specs(env)
@@ -186,7 +204,9 @@ def test_num_envs_makes_a_batch():
 @pytest.mark.parametrize(
     ("env", "action", "message"),
     [
-        (lambda: GymEnv("CartPole-v1"), torch.tensor(1), "categorical_action_encoding=True"),
+        (lambda: GymEnv("CartPole-v1"), torch.tensor(1.0), "categorical_action_encoding=True"),
+        (lambda: GymEnv("CartPole-v1"), torch.tensor(2), "options are 0 to 1"),
+        (lambda: GymEnv("CartPole-v1", num_envs=2), torch.tensor([0, 1]), "categorical_action_encoding=True"),
         (counter, torch.tensor([0, 1, 0]), "categorical_action_encoding=False"),
         (counter, torch.tensor(0.7), "whole number"),
         (lambda: GymEnv("Pendulum-v1"), torch.zeros(2), r"shape \[2\]"),

@@ -19,7 +19,7 @@ from rlrs._arguments import positive, require_defaults
 from rlrs._transfer import CPU
 from rlrs.data.tensor_specs import MultiOneHot, OneHot
 from rlrs.data.tensor_specs._base import stack as stack_specs
-from rlrs.envs._casts import cast, shaped
+from rlrs.envs._casts import cast, holds_indices, shaped
 from rlrs.envs._frames import Frame, Key, is_host, moved, stack
 from rlrs.envs._masks import Path, stack_masks
 from rlrs.envs._members import Description
@@ -51,8 +51,10 @@ def _attribute(name: str, sent: bool, env: Any) -> tuple[str, Any]:
         return "unsendable", repr(error)
 
 
-def _fitted(key: Key, value: np.ndarray, column: np.ndarray, spec: Any) -> np.ndarray:
+def _fitted(key: Key, value: np.ndarray, column: np.ndarray, spec: Any, batch: Any) -> np.ndarray:
     """An input of another shape or dtype than its column, read as a single environment would read it."""
+    if isinstance(spec, OneHot) and column.shape[:-1] == batch and holds_indices(key, value, batch, spec.n):
+        return value[..., None] == np.arange(spec.n)
     value = shaped(key, value, column.shape)
     if isinstance(spec, (OneHot, MultiOneHot)):
         parts = np.split(value, np.cumsum(getattr(spec, "nvec", ()), dtype=int)[:-1], -1)
@@ -240,7 +242,7 @@ class Batch(ArrayEnv, EnvBase, arrays=True):
             value = now.get(key)
             if value is not None:
                 fits = value.shape == column.shape and value.dtype == column.dtype
-                column[...] = value if fits else _fitted(key, value, column, spec)
+                column[...] = value if fits else _fitted(key, value, column, spec, self.batch_size)
         running = now.get("_step")
         if running is None:
             self._tick()

@@ -70,6 +70,15 @@ def shaped(key: Any, value: np.ndarray, shape: tuple[int, ...], hint: str = "") 
     return value.reshape(shape)
 
 
+def holds_indices(key: Any, value: np.ndarray, batch: tuple[int, ...], n: int) -> bool:
+    """Whether ``value`` has an index for each environment, and could not be one vector of ``n`` options."""
+    if value.dtype.kind not in "iu" or value.shape != batch or n in (value.size, *batch[-1:]):
+        return False
+    if ((value < 0) | (value >= n)).any():
+        raise ValueError(f"{key!r} got the indices {value.tolist()}, but its options are 0 to {n - 1}.")
+    return True
+
+
 def flag(key: str, value: Any) -> bool:
     """One end flag. None is false."""
     return value is not None and bool(cast(key, value, _BOOL))

@@ -24,7 +24,7 @@ from rlrs.data.tensor_specs import (
     Unbounded,
 )
 from rlrs.data.tensor_specs._base import as_size
-from rlrs.envs._casts import cast, shaped
+from rlrs.envs._casts import cast, holds_indices, shaped
 from rlrs.envs._frames import Frame, Key, path, to_non_tensor
 
 Shape = tuple[int, ...]
@@ -137,6 +137,9 @@ class _Choices(_Leaf):
     def read(self, frame: Frame) -> Any:
         array = frame[self.key]
         if array.shape != self.shape:
+            is_one_vector = not (self._indices or self._counts.ndim)
+            if is_one_vector and holds_indices(self.key, array, self._native_shape, self.shape[-1]):
+                return self.read({self.key: array[..., None] == np.arange(self.shape[-1])})
             other = "one-hot" if self._indices else "index"
             hint = f" For {other} actions, pass categorical_action_encoding={not self._indices}."
             array = shaped(self.key, array, self.shape, hint)

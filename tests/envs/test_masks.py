@@ -121,6 +121,16 @@ def test_every_source_of_random_actions_obeys_the_mask(where, make):
     assert len(torch.cat(batches, -1)["action"].argmax(-1).unique()) > 2
 
 
+@WHERE
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_the_dropped_steps_of_an_ended_member_obey_its_mask(where, mode):
+    env = GymWrapper(
+        SyncVectorEnv([lambda n=n: Strict(where, length=n) for n in (2, 12)], autoreset_mode=mode)
+    )
+    steps = env.rollout(20, break_when_all_done=True)
+    assert steps["next", "done"].sum((1, 2)).tolist() == [11, 1]
+
+
 def test_a_mask_in_info_comes_from_worker_processes():
     env = ParallelEnv(1, lambda: GymWrapper(Strict("info")))
     env.rollout(20, break_when_any_done=False)

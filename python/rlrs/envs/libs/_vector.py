@@ -113,6 +113,19 @@ class InTurn(SyncVectorEnv):
         self._env_obs = list(observations)
         return self._join(observations), rewards, terminated, truncated, infos
 
+    def step_some(self, actions: Any, running: np.ndarray, ended: np.ndarray, masks: Any) -> Any:
+        """Those that are not ``running`` stay as they are: ``ended`` or not, and with their ``masks``."""
+        each = list(iterate(self.action_space, actions))
+        taken = {i: self.envs[i].step(each[i]) for i in np.flatnonzero(running).tolist()}
+        zero = np.zeros_like(next((step[1] for step in taken.values()), 0.0))
+        steps = [
+            taken.get(i, (observation, zero, ended[i], False, {MASK: masks[i]} if masks else {}))
+            for i, observation in enumerate(self._env_obs)
+        ]
+        observations, *rest = zip(*steps, strict=True)
+        self._env_obs = list(observations)
+        return self._join(observations), *rest
+
 
 def _normalized_reset(wrapper: Any, mask: np.ndarray, **kwargs: Any) -> Any:
     """The partial reset that ``NormalizeObservation`` lacks. Its statistics see each observation once."""
@@ -160,7 +173,7 @@ class Vector:
     _noted: Any = None
 
     def __init__(self, env: VectorEnv) -> None:
-        self.env = env
+        self.env: Any = env
         # Environments of one class may share their metadata, which then tells the mode of the last one made.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", None) or declared)
@@ -279,15 +292,22 @@ class Vector:
         with _sparing_others(self._wrappers, mask) if self._wrappers else contextlib.nullcontext():
             return self.env.reset(**kwargs)
 
+    def idle(self, running: np.ndarray) -> np.ndarray:
+        """The environments that have ended and are not ``running``."""
+        return self._ended & ~running
+
     def step(self, actions: Any, running: np.ndarray | None) -> tuple[Any, Any, Any, Any]:
-        if 1 in self._ended.tobytes():
-            if running is None or (self._ended & running).any():
-                raise RuntimeError(
-                    f"The episodes of environments {np.flatnonzero(self._ended).tolist()} have ended. Reset "
-                    "them before the next step, as step_and_maybe_reset does."
-                )
-            self.reset(self._ended)
-        observations, reward, terminated, truncated, info = self.env.step(actions)
+        """Only an ``InTurn`` may be told which environments are ``running``."""
+        if 1 in self._ended.tobytes() and (running is None or (self._ended & running).any()):
+            raise RuntimeError(
+                f"The episodes of environments {np.flatnonzero(self._ended).tolist()} have ended. Reset "
+                "them before the next step, as step_and_maybe_reset does."
+            )
+        observations, reward, terminated, truncated, info = (
+            self.env.step(actions)
+            if running is None
+            else self.env.step_some(actions, running, self._ended, self.masks)
+        )
         self._check_casts()
         terminated, truncated = _flags("terminated", terminated), _flags("truncated", truncated)
         self._ended = terminated | truncated

@@ -19,7 +19,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlrs._arguments import positive, require_defaults
 from rlrs.data.tensor_specs import Composite
-from rlrs.envs._frames import Frame, path, set_end_flags
+from rlrs.envs._casts import shaped
+from rlrs.envs._frames import Frame, path, set_end_flags, to_array, widen
 from rlrs.envs._masks import MASK, Path, mask_parts, stack_masks
 from rlrs.envs.common import MOST_ENVIRONMENTS
 from rlrs.envs.gym_like import default_info_dict_reader
@@ -251,9 +252,19 @@ class GymWrapper(ReadsInfo):
             frame |= {key: np.zeros((*self.batch_size, 1), bool) for key in self.done_keys}
         return self._read_info(frame) if self._info_writers else frame
 
+    def _for_all(self, vector: Vector, now: Frame, running: np.ndarray) -> Frame:
+        """Most vectors step all or none. Those not ``running`` get an episode, and actions that it allows."""
+        if (idle := vector.idle(running)).any():
+            self._observe(vector.reset(idle))
+        now = dict(now)
+        for key, drawn in self._action_masks().draw(None).items():
+            allowed = to_array(drawn)
+            now[key] = np.where(widen(running, allowed.ndim), shaped(key, now[key], allowed.shape), allowed)
+        return now
+
     def _step_arrays(self, now: Frame) -> Frame:
-        action = self._actions.read(now)
         if self._vector is None:
+            action = self._actions.read(now)
             observation, reward, terminated, truncated, self._latest["info"] = self._env.step(action)
             frame = self._observe(observation)
             if self._has_one_reward and (
@@ -264,7 +275,10 @@ class GymWrapper(ReadsInfo):
                 self._rewards.write(reward, frame)
             set_end_flags(frame, terminated, truncated)
         else:
-            observation, reward, terminated, truncated = self._vector.step(action, now.get("_step"))
+            running = now.get("_step")
+            if running is not None and not isinstance(self._env, InTurn):
+                now, running = self._for_all(self._vector, now, running), None
+            observation, reward, terminated, truncated = self._vector.step(self._actions.read(now), running)
             frame = self._observe(observation)
             self._rewards.write(reward, frame)
             frame["terminated"], frame["truncated"] = terminated[:, None], truncated[:, None]

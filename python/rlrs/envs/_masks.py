@@ -73,12 +73,14 @@ def _draw(spec: Any, mask: Tensor, ndim: int) -> Tensor | None:
         if mask.dtype is torch.bool:  # It says which may be set.
             return (torch.randint(2, mask.shape, device=mask.device) * mask).reshape(shape)
         return torch.where(mask == 2, torch.randint(2, mask.shape, device=mask.device), mask).reshape(shape)
+    if spec._mask_key is not None:  # ``ActionMask`` keeps it, and the spec's may be another step's.
+        mask = mask != 0
     allowed = mask == 1
     if mask.dtype is not torch.bool and not (allowed | (mask == 0)).all():
         return None
     if width == sum(counts) or set(counts) == {width}:
         allowed = allowed.tile(sum(counts) // width)
-        if getattr(spec, "mask", None) is not None:
+        if spec.mask is not None and spec._mask_key is None:
             allowed = allowed & spec.mask.reshape(*spec.shape[:ndim], -1).to(mask.device)
         indices = [_pick(part) for part in allowed.split(counts, -1)]
     elif width == math.prod(counts):  # One option for each combination.
@@ -119,8 +121,8 @@ class ActionMasks:
         }
         self._places: dict[Key, list[Path]] = {}
         named = named or {}
-        for key in self._specs:
-            places = [_place_of(key)]
+        for key, spec in self._specs.items():
+            places = [_place_of(key)] if spec._mask_key is None else [path(spec._mask_key), _place_of(key)]
             if len(self._specs) == 1:
                 places += [path(sibling(key, MASK)), (MASK,)]
             self._places[key] = list(dict.fromkeys([path(named[key])] if key in named else places))

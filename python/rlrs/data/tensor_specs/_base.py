@@ -153,6 +153,10 @@ class TensorSpec(ABC):
         if not self.is_in(value):
             raise AssertionError(f"The value {value!r} is not in {self!r}.")
 
+    def _at_step(self, step: Any, shape: torch.Size) -> Any:
+        """This spec for a value of ``shape`` in the TensorDict ``step``, which may hold its mask."""
+        return self
+
     def type_check(self, value: Any, key: Any = None) -> None:
         """Raise ``TypeError`` unless ``value`` has this dtype."""
         if value.dtype != self.dtype:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from tensordict import NestedKey, is_tensor_collection
 from torch import Tensor
 
 from rlrs._transfer import beside
@@ -72,6 +74,8 @@ class Choice(TensorSpec):
     """One choice or several, of whose options a mask may forbid some."""
 
     mask: Tensor | None = None
+    # Where a step holds the mask, if ``ActionMask`` keeps it. Copies of the spec then find it there too.
+    _mask_key: NestedKey | None = None
 
     @property
     def n(self) -> Any:
@@ -100,6 +104,28 @@ class Choice(TensorSpec):
                 )
             mask = (mask.to(self.device) if mask.is_cpu else mask).expand(shape)
         self.mask = mask
+
+    def _observed_mask(self, given: Any, key: NestedKey) -> Tensor:
+        """The observation ``given`` as a mask. Where it allows nothing, the first option is allowed."""
+        if is_tensor_collection(given):
+            given = torch.cat(list(given.values(True, True)), -1)
+        mask, shape = torch.as_tensor(given != 0), self._mask_shape()
+        if mask.numel() not in (shape[-1], math.prod(shape)):
+            raise ValueError(
+                f"{key!r} has shape {list(mask.shape)}, but the action's options need {list(shape)}."
+            )
+        mask = mask.reshape(-1 if mask.numel() == shape[-1] else shape).to(self.device).expand(shape)
+        parts = mask.split(self._counts(), -1)
+        filled = [(part[..., :1] | ~part.any(-1, keepdim=True), part[..., 1:]) for part in parts]
+        return torch.cat([piece for pair in filled for piece in pair], -1)
+
+    def _at_step(self, step: Any, shape: torch.Size) -> Any:
+        given = None if self._mask_key is None else step.get(self._mask_key, None)
+        if given is None or shape[len(shape) - self.ndim :] != self.shape:
+            return self
+        out = copy.copy(self) if shape == self.shape else self.expand(shape)
+        out.mask = out._observed_mask(given, self._mask_key)
+        return out
 
     def cardinality(self) -> int:
         """The number of values that one row can take, whatever the mask."""

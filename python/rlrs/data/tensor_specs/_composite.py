@@ -353,6 +353,12 @@ class Composite(TensorSpec):
     def clone(self) -> Composite:
         return self._mapped(lambda spec: spec.clone(), self.shape, self.device)
 
+    def _at_step(self, step: Any, shape: torch.Size) -> Composite:
+        if all(getattr(spec, "_mask_key", None) is None for spec in self.values(True, True)):
+            return self
+        out = self.expand(shape)
+        return out._mapped(lambda spec: spec._at_step(step, spec.shape), shape, self.device)
+
     def _sharing_leaves(self) -> Composite:
         """A copy of the Composites alone."""
         return self._mapped(

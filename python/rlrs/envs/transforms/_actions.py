@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rlrs._arguments import positive
-from rlrs.data.tensor_specs._choices import Choice
-from rlrs.envs._frames import Key, choose, is_group, widen
-from rlrs.envs._masks import mask_parts
+from rlrs.data.tensor_specs import Composite
+from rlrs.data.tensor_specs._choices import Choice, unmasked
+from rlrs.envs._frames import Key, choose, widen
 from rlrs.envs._steppable import episode_ends
 from rlrs.envs.transforms._arrays import reset_mask
 from rlrs.envs.transforms._episodes import _EpisodeTransform
@@ -19,6 +19,8 @@ from rlrs.envs.transforms._episodes import _EpisodeTransform
 
 class ActionMask(_EpisodeTransform, arrays=True):
     """Keeps the environment's action spec masked by an observation, so that ``spec.rand()`` obeys it.
+
+    Modules that are given that spec, or any copy, read the mask from their input. A forbidden action warns.
 
     Args:
         action_key: A discrete action.
@@ -52,24 +54,35 @@ class ActionMask(_EpisodeTransform, arrays=True):
     def _latest_masks(self) -> dict[Key, Tensor | None]:
         return {self.in_keys[0]: self._mask}
 
-    def _read(self, data: Any, spec: Any) -> Tensor:
-        given, shape = self._entry(data, self.in_keys[1]), spec._mask_shape()
-        if is_group(given):
-            given = torch.cat(list(mask_parts(given).values()), -1)
-        mask = torch.from_numpy(given != 0) if type(given) is np.ndarray else given != 0
-        if mask.numel() not in (shape[-1], np.prod(shape)):
-            raise ValueError(
-                f"{self.in_keys[1]!r} has shape {list(mask.shape)}, but the options of {self.in_keys[0]!r} "
-                f"need {list(shape)}."
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        if isinstance(spec := action_spec.get(self.in_keys[0], None), Choice):
+            spec._mask_key = self.in_keys[1]
+        return action_spec
+
+    def _inv_call(self, tensordict: Any) -> Any:
+        action = tensordict.get(self.in_keys[0], None)
+        if action is not None and self._mask is not None and self._mask.is_cpu:  # No device is waited for.
+            self._check(torch.as_tensor(action), self._mask, tensordict.get("_step", None))
+        return tensordict
+
+    def _check(self, action: Tensor, mask: Tensor, running: Any) -> None:
+        spec = self.action_spec
+        if action.numel() != spec.shape.numel():  # The environment says what is wrong with it.
+            return
+        counts = spec._counts()
+        chosen = spec.to_categorical(action.cpu().reshape(spec.shape)).reshape(*mask.shape[:-1], len(counts))
+        pairs = zip(chosen.unbind(-1), mask.split(counts, -1), strict=True)
+        allowed = torch.stack([unmasked(index, part) for index, part in pairs], -1)
+        if not (allowed if running is None else allowed[torch.as_tensor(running)]).all():
+            warnings.warn(
+                f"The policy chose an {self.in_keys[0]!r} that {self.in_keys[1]!r} forbids. Give its modules "
+                "the mask, as with action_mask_key or MaskedCategorical.",
+                stacklevel=1,
             )
-        mask = mask.reshape(-1 if mask.numel() == shape[-1] else shape).to(spec.device).expand(shape)
-        parts = mask.split(spec._counts(), -1)
-        filled = [(part[..., :1] | ~part.any(-1, keepdim=True), part[..., 1:]) for part in parts]
-        return torch.cat([piece for pair in filled for piece in pair], -1)
 
     def _update(self, data: Any, among: Tensor | None) -> Any:
-        spec = self.action_spec
-        mask = self._read(data, spec)
+        spec, key = self.action_spec, self.in_keys[1]
+        mask = spec._observed_mask(self._entry(data, key), key)
         if among is not None and self._mask is not None:
             mask = torch.where(widen(among, mask.ndim).to(mask.device), mask, self._mask.to(mask.device))
         if self._mask is None or (self._mask.shape, self._mask.device) != (mask.shape, mask.device):

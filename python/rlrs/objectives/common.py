@@ -358,18 +358,23 @@ class LossModule(NetworkOwner):
 
         A ``stacked`` loss is ``[n, *batch]``. ``reduction`` is by default the loss's own.
         """
-        shape, mask, weights = loss.shape[1:] if stacked else loss.shape, None, None
+        shape, weights = loss.shape[1:] if stacked else loss.shape, None
         if batch is not None and self.use_prioritized_weights:
             key = self._tensor_keys.priority_weight
             weights = lookup(batch, key)
             weights = None if weights is None else per_row(weights.detach(), key, shape)
+        return reduce_loss(loss, reduction or self.reduction, self.row_mask(batch, shape), weights)
+
+    def row_mask(self, batch: TensorDictBase | None, shape: torch.Size) -> Tensor | None:
+        """True on the rows of ``batch`` that count, lined up with ``shape``. None if it has no mask."""
+        mask = None
         if batch is not None and self.loss_mask_key is not None:
             for key in _MASK_KEYS if self.loss_mask_key == "auto" else (self.loss_mask_key,):
                 entry = lookup(batch, key)
                 if entry is not None:
                     entry = per_row(entry, key, shape).bool()
                     mask = entry if mask is None else mask & entry
-        return reduce_loss(loss, reduction or self.reduction, mask, weights)
+        return mask
 
     def write_priority(self, batch: TensorDictBase, td_error: Tensor) -> None:
         """Put ``td_error`` in the batch, where a buffer's ``update_tensordict_priority`` finds it."""

@@ -232,12 +232,12 @@ class RecurrentModule(TensorDictModuleBase):
         def as_given(value: Tensor) -> Tensor:
             return value.reshape(*shape, *value.shape[2:]).transpose(time, last)
 
-        run = in_lockstep if isinstance(rnn, PlainLayers) or _is_traced(x) else run_by_run
+        run = in_lockstep if isinstance(rnn, PlainLayers) or is_traced(x) else run_by_run
         y, state = run(rnn, as_rows(x), as_rows(starts), tuple(map(as_rows, state)), current.keeps_states)
         return as_given(y), tuple(map(as_given, state))
 
 
-def _is_traced(x: Tensor) -> bool:
+def is_traced(x: Tensor) -> bool:
     """Whether the operations are being made into a graph, whose shapes cannot depend on values."""
     if torch.compiler.is_compiling() or is_recording() or _torch.is_transforming():
         return True

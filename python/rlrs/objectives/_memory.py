@@ -15,26 +15,7 @@ from torch import Tensor
 
 from rlrs.modules._recurrent import INIT, RecurrentModule, time_dim
 from rlrs.modules._recurrent_mode import keeping_states, require_mode_followed, set_recurrent_mode
-
-_STEPS = "steps_to_next_obs"
-
-
-def _widen(flags: Tensor, like: Tensor) -> Tensor:
-    return flags.reshape((*flags.shape, *[1] * (like.ndim - flags.ndim)))
-
-
-def _differ(batch: TensorDictBase, one: Any, other: Any, dim: int) -> Tensor | None:
-    """Whether ``one`` at each step is not ``other`` at the step before. None if they cannot be compared."""
-    if not (isinstance(one, Tensor) and isinstance(other, Tensor) and one.shape == other.shape):
-        return None
-    return (one != other.roll(1, dim)).reshape(*batch.shape, -1).any(-1)
-
-
-def _any_jump(batch: TensorDictBase, keys: list[NestedKey], dim: int) -> Tensor | None:
-    """Whether each step has, at any of ``keys``, something else than the step before had under "next"."""
-    jumps = [_differ(batch, batch.get(key, None), batch.get(("next", key), None), dim) for key in keys]
-    found = [each for each in jumps if each is not None]
-    return torch.stack(found).any(0) if found else None
+from rlrs.objectives._row_order import Rows, widen
 
 
 class Memory:
@@ -59,37 +40,21 @@ class Memory:
         written = [*getattr(network, "out_keys", ()), *(unravel_key(("next", key)) for key in self.computed)]
         self._states = [key for key in network.in_keys if unravel_key(("next", key)) in written]
         self._actions = [key for key in network.in_keys if key == "action" or key[-1] == "action"]
-        self._observed = [key for key in (*network.in_keys, "step_count") if key not in (INIT, *self._states)]
-
-    def _breaks(self) -> Tensor | None:
-        """The steps that do not follow the one before them, as in shuffled rows or flattened environments.
-
-        Either a state or an observation may have been changed since it was stored, so it takes both.
-        """
-        batch, dim = self._batch, self._dim
-        ids = batch.get(("collector", "traj_ids"), None)
-        breaks = _differ(batch, ids, ids, dim)
-        states = None if batch.get(_STEPS, None) is not None else _any_jump(batch, self._states, dim)
-        observed = None if states is None else _any_jump(batch, self._observed, dim)
-        if states is None or observed is None:
-            return breaks
-        return states & observed if breaks is None else breaks | (states & observed)
-
-    def starts(self) -> Tensor | None:
-        """``"is_init"``, also set wherever else a sequence has to start again from the stored state."""
-        flags = self._batch.get(INIT, None)
-        if flags is None or self._dim < 0 or not (self.computed or self._only_sequences):
-            return flags
-        breaks = self._breaks()
-        return flags if breaks is None else flags.bool() | _widen(breaks, flags)
+        observed = [key for key in (*network.in_keys, "step_count") if key not in (INIT, *self._states)]
+        # "is_init", also set wherever else a sequence has to start again from the stored state.
+        self._rows, self._starts = Rows(batch, self._dim), batch.get(INIT, None)
+        if self._starts is not None and self._dim >= 0 and (self.computed or self._only_sequences):
+            breaks = self._rows.breaks(self._states, observed) if batch.numel() else None
+            if breaks is not None:
+                self._starts = self._starts.bool() | widen(breaks, self._starts)
 
     def ends(self) -> Tensor:
         """The steps that come just before a start, in the shape of the batch."""
-        return self._per_step(self.starts()).roll(-1, self._dim)
+        return self._rows.any(self._starts).roll(-1, self._dim)
 
     def as_sequences(self, inputs: TensorDictBase) -> TensorDictBase:
         """Mark in ``inputs`` where sequences start, and which dimension is time."""
-        if (starts := self.starts()) is not None:
+        if (starts := self._starts) is not None:
             own = inputs.get(INIT, None)
             inputs.set(INIT, starts if own is None or own is starts else starts.bool() | own.bool())
         if self._dim != time_dim(inputs):
@@ -109,16 +74,13 @@ class Memory:
             return run(self.as_sequences(inputs))
         history = inputs.copy().update({key: each.detach() for key, each in taken.items()})
         self.remember(run, history)
-        dim, starts = self._dim, self._per_step(history[INIT])
+        dim, starts = self._dim, self._rows.any(history[INIT])
         is_first = torch.arange(starts.shape[dim], device=starts.device) == 0
-        starts = starts | _widen(is_first, starts[(0,) * dim])
+        starts = starts | widen(is_first, starts[(0,) * dim])
         for key in self.computed:
             before = history["next", key].roll(1, dim)
-            inputs.set(key, torch.where(_widen(starts, before), history.get(key, 0), before))
+            inputs.set(key, torch.where(widen(starts, before), history.get(key, 0), before))
         return self._one_step(run, inputs)
-
-    def _per_step(self, flags: Any) -> Tensor:
-        return flags.reshape(*self._batch.shape, -1).any(-1)
 
     def _one_step(self, run: Callable[[TensorDictBase], Any], inputs: TensorDictBase) -> Any:
         if self.computed:
@@ -141,24 +103,17 @@ class Memory:
 
     def _before_next(self, key: NestedKey, history: Any) -> Tensor:
         """The state that each next observation meets, which for n-step rows is that after a later step."""
-        batch, dim, after = self._batch, self._dim, history["next", key]
-        steps = batch.get(_STEPS, None)
-        if steps is None:
+        rows, after = self._rows, history["next", key]
+        if rows.steps is None:
             return after
-        stored = batch.get(("next", key), None)
+        stored = self._batch.get(("next", key), None)
         if stored is None:
             raise KeyError(
                 "These rows look several steps ahead, past the end of their sequence, so the batch needs "
                 f"the stored state {('next', key)!r}. Run this network in the collector's policy."
             )
-        length = batch.shape[dim]
-        now = torch.arange(length, device=after.device).view(length, *[1] * (batch.ndim - 1 - dim))
-        later = now + steps.reshape(*batch.shape, -1)[..., 0].long() - 1
-        index = later.clamp(0, length - 1)
-        run = self._per_step(history[INIT]).cumsum(dim)
-        is_inside = (later < length) & (run.gather(dim, index) == run)
-        found = after.gather(dim, _widen(index, after).expand(after.shape))
-        return torch.where(_widen(is_inside, after), found, stored)
+        place, is_inside = rows.ahead(rows.any(history[INIT]), rows.steps - 1)
+        return torch.where(widen(is_inside, after), rows.at(after, place), stored)
 
 
 def memory_of(network: Any, batch: TensorDictBase, dim: int) -> Memory | None:

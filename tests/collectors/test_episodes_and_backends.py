@@ -12,8 +12,8 @@ from tensordict import TensorDict, lazy_stack
 
 from rlrs.collectors import Collector, MultiAsyncCollector, MultiCollector, MultiSyncCollector
 from rlrs.collectors.utils import split_trajectories
-from rlrs.data import LazyTensorStorage, TensorDictReplayBuffer
-from rlrs.envs import ParallelEnv, SerialEnv
+from rlrs.data import LazyTensorStorage, TensorDictReplayBuffer, Unbounded
+from rlrs.envs import ParallelEnv, SerialEnv, TensorDictPrimer
 from tests.collectors.policies import assert_episodes_are_whole, fill, stamp
 from tests.envs.toys import Chat, Copied, assert_same, counter
 
@@ -232,16 +232,22 @@ def test_the_default_that_a_lock_settles_on_is_no_choice(choose):
     env.close()
 
 
-@pytest.mark.parametrize("workers", [None, 1])
-def test_private_entries_reach_the_next_step_but_no_batch(make, workers):
+@pytest.mark.parametrize(("workers", "is_batched"), [(None, False), (None, True), (1, True)])
+def test_only_private_state_that_is_primed_is_left_out_of_batches(make, workers, is_batched):
     def policy(step):
-        count = step.get(("memory", "_count"), torch.zeros(1))
-        step["action"], step["seen"], step["_scratch", "x"] = torch.tensor(1), count, count
+        count = step["memory", "_count"]
+        step["action"], step["_seen"] = torch.ones(step.shape, dtype=torch.int64), count
         return step.set(("next", "memory", "_count"), count + 1)
 
-    options = {"frames_per_batch": 2, "num_collectors": workers, "trust_policy": True}
-    collector = make(Collector, lambda: counter(9), policy, **options)
-    batches = torch.cat([collector.next() for _ in range(3)])
-    assert batches["seen"].flatten().tolist() == list(range(6))
-    assert batches.names == ["time"]
-    assert [key for key in batches.flatten_keys().keys() if "._" in f".{key}"] == []  # noqa: SIM118
+    def primed():
+        specs = {("memory", "_count"): Unbounded(1), "public": Unbounded(1)}
+        return counter(9).append_transform(TensorDictPrimer(specs))
+
+    options = {"frames_per_batch": 2, "num_collectors": workers, "trust_policy": True, "no_cuda_sync": True}
+    collector = make(Collector, lambda: SerialEnv(1, primed) if is_batched else primed(), policy, **options)
+    batches = torch.cat([collector.next() for _ in range(3)], -1)
+    assert batches["_seen"].flatten().tolist() == list(range(6))
+    assert batches.names[-1] == "time"
+    for side in (batches, batches["next"]):
+        assert "public" in side
+        assert "memory" not in side

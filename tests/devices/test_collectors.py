@@ -104,10 +104,9 @@ def test_options(world, name):
     assert_all_match(collect(make, actor(DEVICE), device=DEVICE, **option), collect(make, actor(), **option))
 
 
-@pytest.mark.parametrize("name", ["no_cuda_sync", "return_same_td"])
-def test_options_that_are_not_implemented_are_refused(name):
-    with pytest.raises(NotImplementedError, match=name):
-        collect(Fleet, None, device=DEVICE, **{name: True})
+def test_an_option_that_is_not_implemented_is_refused():
+    with pytest.raises(NotImplementedError, match="return_same_td"):
+        collect(Fleet, None, device=DEVICE, return_same_td=True)
 
 
 @each_world

@@ -14,7 +14,6 @@ from tensordict import TensorDictBase
 from torch.utils.data import IterableDataset
 
 from rlrs._arguments import require_defaults
-from rlrs.collectors._batches import private_keys
 from rlrs.collectors._trajectories import Assembler, assembler_for
 from rlrs.collectors.utils import split_trajectories
 from rlrs.data.replay_buffers._clocks import pass_on
@@ -26,7 +25,7 @@ _NOT_IMPLEMENTED = {
     **dict.fromkeys(("weight_updater", "weight_sync_schemes", "weight_recv_schemes")),
     **dict.fromkeys(("trajs_per_write", "interruptor", "preemptive_threshold", "worker_idx", "init_fn")),
     "use_buffers": None,
-    **dict.fromkeys(("return_same_td", "no_cuda_sync", "compact_obs"), False),
+    **dict.fromkeys(("return_same_td", "compact_obs"), False),
     **dict.fromkeys(("reset_when_done", "extend_buffer"), True),
 }
 
@@ -49,8 +48,6 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
     _policy_version, _tracks_version = 0, False
     trajs_per_batch: int | None = None
     _assembler: Assembler | None = None
-    #: The private entries of the first batch. No batch is delivered with them.
-    _left_out: list[tuple[str, ...]] | None = None
 
     def __init__(
         self,
@@ -138,11 +135,7 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
     def _postprocess(self, batch: TensorDictBase) -> TensorDictBase:
         if self.split_trajs:
             batch = split_trajectories(batch)
-        if self.postproc is not None:
-            batch = pass_on(batch, self.postproc)
-        if self._left_out is None:
-            self._left_out = private_keys(batch)
-        return batch.exclude(*self._left_out) if self._left_out else batch
+        return batch if self.postproc is None else pass_on(batch, self.postproc)
 
     def _check_idle(self) -> None:
         self._raise_failure()

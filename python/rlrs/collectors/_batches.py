@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
 from rlrs.data import ReplayBuffer
-from rlrs.envs._frames import Frame, Key, dense_leaves, path
+from rlrs.envs._frames import Frame, Key, dense_leaves
 from rlrs.envs._shared_memory import Block
 
 TRAJECTORY_KEY = ("collector", "traj_ids")
@@ -57,16 +57,6 @@ def as_arrays(batch: TensorDictBase) -> Frame | None:
 def _groups(batch: TensorDictBase) -> list[TensorDictBase]:
     found = [value for value in batch.values() if type(value) is TensorDict]
     return found + [inner for group in found for inner in _groups(group)]
-
-
-def private_keys(batch: Any) -> list[tuple[str, ...]]:
-    """The entries whose names start with an underscore, and the groups that hold nothing else."""
-    keys = list(map(path, batch.keys(include_nested=True))) if isinstance(batch, TensorDictBase) else []
-    private = {key for key in keys if key[-1].startswith("_")}
-    for group in sorted(keys, key=len, reverse=True) if private else ():
-        if (members := {key for key in keys if key[:-1] == group}) and members <= private:
-            private.add(group)
-    return sorted(key for key in private if key[:-1] not in private)
 
 
 def frames_written(buffer: Any) -> int:

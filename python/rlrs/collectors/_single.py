@@ -23,6 +23,7 @@ from rlrs.collectors._backends import backend_named, build, only_one
 from rlrs.collectors._base import BaseCollector, refuse_others
 from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds, frames_written
 from rlrs.collectors._placement import as_current, first_device, stored_on
+from rlrs.collectors._private import Paths, private_state, without
 from rlrs.collectors._weights import SharedWeights
 from rlrs.data.replay_buffers._clocks import Clock, Tick, mark
 from rlrs.data.replay_buffers._episodes import writing_as
@@ -81,8 +82,8 @@ class Collector(BaseCollector):
     """Runs a policy in an environment, in this process, and yields batches of size ``[*envs, time]``.
 
     Episodes continue from one batch into the next. ``("collector", "traj_ids")`` numbers them. A batch is
-    its holder's: nothing overwrites it while any of its tensors is alive. Entries whose names start with an
-    underscore are for the policy and ``postproc`` alone, and are left out.
+    its holder's: nothing overwrites it while any of its tensors is alive. What a ``TensorDictPrimer`` adds under a
+    name that starts with an underscore is for the policy alone, and is left out.
 
     Args:
         create_env_fn: An environment, or a function that makes one.
@@ -124,6 +125,7 @@ class Collector(BaseCollector):
         num_collectors: Its workers. Given alone, the backend is "process".
         sync: Whether they all share in each batch.
         backend_options: More of its arguments.
+        no_cuda_sync: No effect: a collector waits only for the values that it needs.
 
     >>> from rlrs.envs import GymEnv
     >>> collector = Collector(GymEnv("CartPole-v1"), frames_per_batch=50, total_frames=100)
@@ -168,6 +170,7 @@ class Collector(BaseCollector):
         backend_options: dict[str, Any] | None = None,
         num_collectors: int | None = None,
         sync: bool | None = None,
+        no_cuda_sync: bool = False,
         **kwargs: Any,
     ) -> None:
         refuse_others("Collector", kwargs)
@@ -212,6 +215,7 @@ class Collector(BaseCollector):
         # Of the last batch, and of the last that went to make whole trajectories.
         self._tick = self._assembled = Tick(0, -1)
         self._observed: set[Key] = set()
+        self._private: Paths = set()
         # The frames that the buffer was last seen to have, which tells nothing once postproc has added some.
         self._buffered, self._adds_frames = 0, False
         # A batch that a rate limiter held back, and its number of frames. It is written before any other.
@@ -271,7 +275,7 @@ class Collector(BaseCollector):
         self._ids.restart()
         self._has_restarted = True
         start = self.env.reset()
-        self._observed = set(leaves(start))
+        self._observed, self._private = set(leaves(start)), private_state(self.env)
         self._stepper = make_stepper(self.env, start)
 
     def _publish(self, weights: Any) -> None:
@@ -319,6 +323,8 @@ class Collector(BaseCollector):
             with self._clear_of_graphs():
                 batch = stepper.run(policy, self._steps, allocate=allocate)
             self._stepper = stepper  # After a failure, the environment is reset before it is used again.
+        if self._private:
+            batch = without(batch, self._private)
         if self.track_traj_ids:
             batch.set(TRAJECTORY_KEY, self._ids.label(self._ends(batch)))
         if self.set_truncated:

@@ -8,7 +8,7 @@ from tensordict.nn import TensorDictSequential
 from rlrs.collectors import Collector
 from rlrs.data import Bounded
 from rlrs.envs import ExplorationType, GymEnv, InitTracker, SerialEnv, TransformedEnv, set_exploration_type
-from rlrs.modules import MLP, Actor, OrnsteinUhlenbeckProcessModule
+from rlrs.modules import Actor, OrnsteinUhlenbeckProcessModule
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (3,), (3, 2)])
@@ -63,7 +63,7 @@ def test_each_episode_starts_afresh_and_a_batchs_end_changes_nothing(kind, track
     env = TransformedEnv(ENVS[kind](), InitTracker()) if tracked else ENVS[kind]()
     # Without randomness, the noise is a function of the episode's steps alone.
     noise = OrnsteinUhlenbeckProcessModule(env.action_spec, theta=0.5, mu=1.0, sigma=0.0, dt=1.0)
-    policy = TensorDictSequential(Actor(MLP(3, 1)), noise)
+    policy = TensorDictSequential(Actor(lambda observation: 0 * observation[..., :1]), noise)
     frames = 7 * env.numel()
     collector = Collector(env, policy, frames_per_batch=frames, init_random_frames=random_frames * frames)
     steps = torch.cat([collector.next().reshape(-1, 7) for _ in range(4)], 1)[:, 7 * random_frames :]
@@ -71,8 +71,7 @@ def test_each_episode_starts_afresh_and_a_batchs_end_changes_nothing(kind, track
         count = 0
         for step in row:
             count += 1
-            assert step["_ou_steps"] == count
-            assert step["_ou_prev_noise"].item() == pytest.approx(1 - 0.5**count)
+            assert step["action"].item() == pytest.approx(1 - 0.5**count)
             count *= not step["next", "done"]
 
 
@@ -84,6 +83,8 @@ def test_each_group_of_agents_has_its_own_state():
     step = TensorDict(
         {name: TensorDict(action=torch.zeros(2, n, 2), batch_size=[2, n]) for name, n in groups.items()}, [2]
     )
+    untracked = policy(step.clone())
+    assert [untracked["next", name].batch_size for name in groups] == [(2, 2), (2, 3)]
     policy(policy(step.set("is_init", torch.tensor([[True], [False]]))))
     for name, agents in groups.items():
         assert step[name, "_ou_steps"].tolist() == [[1] * agents, [2] * agents]

@@ -46,7 +46,7 @@ def _project_outputs(module: Any, inputs: Any, output: Any) -> Any:
     for key, spec in module.spec.items(True, True):
         value = None if spec is None else output.get(key, None)
         if value is not None:
-            output.set(key, spec.project(value))
+            output.set(key, spec._at_step(output, value.shape).project(value))
     return output
 
 

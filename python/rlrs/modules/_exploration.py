@@ -58,6 +58,7 @@ class _AnnealedExploration(HasSpec, ScheduledModule):
             if spec is None:
                 raise RuntimeError(f"{type(self).__name__} has no spec for {self.action_key!r}. Pass spec=.")
             action = required(tensordict, self.action_key, self)
+            spec = spec._at_step(tensordict, action.shape)
             tensordict.set(self.action_key, self._perturb(action, spec, tensordict))
         return tensordict
 
@@ -249,10 +250,9 @@ class OrnsteinUhlenbeckProcessModule(_AnnealedExploration):
         x = offset + x0
         x = x + (mu - x) * (theta * ou.dt) + torch.randn_like(action) * (sigma * math.sqrt(ou.dt))
 
-        for name, value in ((ou.noise_key, x - x0), (ou.steps_key, steps + 1)):
-            tensordict.set(name, value)
-            if is_init is None:
-                tensordict.set(("next", name), value)
+        tensordict.set(ou.noise_key, x - x0).set(ou.steps_key, steps + 1)
+        if is_init is None:  # A selection keeps a group's batch size.
+            tensordict.update({"next": tensordict.select(ou.noise_key, ou.steps_key)})
         return torch.addcmul(action, x, beside(self.eps, action))
 
 
@@ -286,5 +286,7 @@ class RandomPolicy:
                 "RandomPolicy has no spec. Pass action_spec, or call set_action_spec_from_env."
             )
         # A spec that lacks the batch's dimensions describes one row.
-        action = spec.rand(None if spec.shape[: len(batch)] == batch else batch)
+        rows = torch.Size() if spec.shape[: len(batch)] == batch else batch
+        spec, ndim = spec._at_step(td, rows + spec.shape), len(rows) + spec.ndim
+        action = spec.rand(rows[: ndim - spec.ndim])
         return td.update(action) if isinstance(spec, Composite) else td.set(self.action_key, action)

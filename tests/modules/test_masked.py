@@ -67,6 +67,16 @@ def test_a_row_that_allows_nothing_can_be_scored_but_not_played(kind):
             act()
 
 
+@pytest.mark.parametrize("shape", [(3, 4), (4,)])
+def test_the_entropy_is_among_the_allowed_actions_and_rows_may_share_logits(same_as_torchrl, shape):
+    def run(modules, data):
+        logits = torch.randn(shape, requires_grad=True)
+        dist = modules.MaskedCategorical(logits, mask=MASK, neg_inf=-2.0)
+        return dist.probs, dist.entropy(), torch.autograd.grad(dist.entropy().sum(), logits)
+
+    same_as_torchrl(run)
+
+
 def test_a_mask_may_be_of_integers_and_shared_by_the_rows():
     logits = torch.randn(3, 4)
     expected = MaskedCategorical(logits, mask=MASK[0].expand(3, 4)).probs
@@ -80,6 +90,7 @@ def test_a_mask_may_be_of_integers_and_shared_by_the_rows():
         {"mask": MASK, "indices": MASK.long()},
         {"mask": MASK.float()},
         {"mask": MASK[:, :1]},
+        {"mask": MASK[:, None]},
         {"mask": MASK, "probs": MASK / 2},
     ],
 )

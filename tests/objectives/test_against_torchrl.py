@@ -133,11 +133,12 @@ def test_critic_that_reads_the_actors_features(name, separate_losses):
     assert_same(*both(name, trunk="actor", separate_losses=separate_losses), batch)
 
 
-@pytest.mark.parametrize("name", [name for name in OFF_POLICY if name != "td3_bc"])  # Its means ignore both.
+@pytest.mark.parametrize("name", OFF_POLICY)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_priority_weights_and_mask(name, reduction):
     batch = make_batch(name).set("priority_weight", torch.rand(ROWS))
-    batch["collector", "mask"] = torch.arange(ROWS) % 3 > 0
+    if name != "td3_bc":  # TorchRL's clones masked rows too.
+        batch["collector", "mask"] = torch.arange(ROWS) % 3 > 0
     assert_same(*both(name, reduction=reduction), batch)
 
 

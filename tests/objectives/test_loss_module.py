@@ -393,9 +393,10 @@ def test_a_loss_that_rearranges_rows_asks_for_a_batch_size(name):
 def test_a_network_that_is_held_out_passes_gradients_on_and_is_as_it_was_afterwards():
     layer, x = nn.Linear(2, 1), torch.ones(2, requires_grad=True)
     layer.bias.requires_grad = False
-    with hold_out_net(layer):
+    held = hold_out_net(layer)
+    with held, held:
         y = layer(x)
-    (y + hold_out_net(layer)(layer.forward)(x)).backward()
+    (y + held(layer.forward)(x)).backward()
     torch.testing.assert_close(x.grad, 2 * layer.weight[0].detach())
     assert layer.weight.grad is None
     assert (layer.weight.requires_grad, layer.bias.requires_grad) == (True, False)

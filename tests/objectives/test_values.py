@@ -72,7 +72,7 @@ def test_every_off_policy_loss_weighs_its_rows_alike(name, weights, shape):
     batch["priority_weight"] = weights.reshape(shape)
     weighted = seeded(make_loss(name), batch)
     ignored = seeded(make_loss(name, use_prioritized_weights=False), batch)
-    for key, term in row_wise(name, rows):
+    for key, term in rows.items():
         torch.testing.assert_close(weighted[key], (term * weights).sum(-1).mean() / weights.sum())
         torch.testing.assert_close(ignored[key], term.mean())
 
@@ -100,13 +100,10 @@ def test_masked_rows_do_not_count(name):
         torch.testing.assert_close(masked[key], term[..., keep].mean())
 
 
-def test_td3_bcs_two_means_count_a_row_by_its_weight_and_its_mask():
-    loss, batch, counts = make_loss("td3_bc"), make_batch("td3_bc"), torch.tensor([2, 1, 3, 1, 1, 2, 1, 1])
-    real = torch.arange(ROWS) % 3 > 0
-    repeated = batch[torch.arange(ROWS).repeat_interleave(counts * real)]
-    batch.update({"priority_weight": counts / 3, "collector": {"mask": real}})
+def test_td3_bcs_two_means_leave_out_masked_rows():
+    loss, batch, real = make_loss("td3_bc"), make_batch("td3_bc"), torch.arange(ROWS) % 3 > 0
     found = []
-    for rows in (batch, repeated):
+    for rows in (batch[real], batch.set(("collector", "mask"), real)):
         term, more = loss.actor_loss(rows)
         found.append((term, more["lmbd"], torch.autograd.grad(term, list(loss.actor_network.parameters()))))
     torch.testing.assert_close(*found)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from tensordict.utils import expand_right
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
@@ -168,6 +171,7 @@ class BatchRenorm1d(nn.Module):
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor
+    _rows: Tensor | None = None  # See ``counting_only``.
 
     def __init__(
         self,
@@ -211,9 +215,23 @@ class BatchRenorm1d(nn.Module):
                 f"BatchRenorm1d needs two or more values of each feature to train, but got {count}. "
                 "To act on one observation, call eval() first."
             )
-        mean = x.mean(dims)
-        centred = x - mean
-        variance = centred.square().mean(dims)
+        correction: Tensor | float
+        if self._rows is None:
+            mean = x.mean(dims)
+            centred = x - mean
+            variance, correction = centred.square().mean(dims), count / (count - 1)
+        else:
+            if self._rows.shape != x.shape[:1]:
+                raise ValueError(
+                    f"BatchRenorm1d got {len(x)} rows, but the batch's mask has {len(self._rows)}. Remove "
+                    "the masked rows from the batch, or set loss.loss_mask_key = None to count them."
+                )
+            real = expand_right(self._rows, x.shape)
+            counted = real.sum(dims).clamp_min(1)
+            mean = torch.where(real, x, 0.0).sum(dims) / counted
+            centred = x - mean
+            variance = torch.where(real, centred, 0.0).square().sum(dims) / counted
+            correction = counted / (counted - 1).clamp_min(1)
         std = (variance + self.eps).sqrt()
         with torch.no_grad():
             r = (std / running_std).clamp(1 / self.max_r, self.max_r)
@@ -223,6 +241,22 @@ class BatchRenorm1d(nn.Module):
                 share = (seen / steps).clamp_max(1) if self.smooth else seen >= steps
                 r, d = 1 + (r - 1) * share, d * share
             self.running_mean.add_(mean - self.running_mean, alpha=self.momentum)
-            self.running_var.add_(variance * (count / (count - 1)) - self.running_var, alpha=self.momentum)
+            self.running_var.add_(variance * correction - self.running_var, alpha=self.momentum)
             self.num_batches_tracked.add_(1)
         return torch.addcmul(d, centred, r / std)
+
+
+@contextlib.contextmanager
+def counting_only(rows: Tensor | None, network: nn.Module) -> Iterator[None]:
+    """A context in which each ``BatchRenorm1d`` of ``network`` takes its statistics where ``rows`` is true.
+
+    ``rows`` has one bool for each row of such a layer's input, in any shape. With None, all of them count.
+    """
+    layers = [] if rows is None else [each for each in network.modules() if isinstance(each, BatchRenorm1d)]
+    try:
+        for layer in layers:
+            layer._rows = rows.reshape(-1)  # type: ignore[union-attr]
+        yield
+    finally:
+        for layer in layers:
+            del layer._rows

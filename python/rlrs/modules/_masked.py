@@ -68,7 +68,7 @@ class MaskedCategorical(distributions.Categorical):
             logits = logits.gather(-1, self.indices)
         elif mask is None or indices is not None:
             raise ValueError(f"{name} takes exactly one of mask and indices.")
-        elif mask.is_floating_point() or mask.shape[-1:] != logits.shape[-1:] or mask.ndim > logits.ndim:
+        elif mask.is_floating_point() or mask.shape[-1:] != logits.shape[-1:] or mask.ndim > logits.ndim > 1:
             raise ValueError(
                 f"{name} needs a mask of bools or integers that broadcasts to the logits' shape, "
                 f"{list(logits.shape)}, but got {mask.dtype} of shape {list(mask.shape)}."
@@ -120,7 +120,12 @@ class MaskedCategorical(distributions.Categorical):
         return found.masked_fill(~is_listed.any(-1) & self._has_choice.squeeze(-1), self.neg_inf)
 
     def entropy(self) -> Tensor:
-        return -(self.probs * self.logits.masked_fill(self.probs == 0, 0)).sum(-1)
+        """That of the choice among the allowed actions, even if ``neg_inf`` leaves the others a chance."""
+        logits, probs = self.logits, self.probs
+        if self.neg_inf != -math.inf:
+            logits = logits.masked_fill(~self._allowed & self._has_choice, -math.inf).log_softmax(-1)
+            probs = logits.exp()
+        return -(probs * logits.masked_fill(probs == 0, 0)).sum(-1)
 
 
 class MaskedOneHotCategorical(MaskedCategorical):

@@ -17,6 +17,7 @@ from rlrs.objectives.batches import TransitionKeys, declare_transitions, recorde
 from rlrs.objectives.common import TD_ESTIMATORS, LossModule, ValueEstimators
 from rlrs.objectives.critics import evaluate_each, frozen
 from rlrs.objectives.policies import require_stochastic, sample
+from rlrs.objectives.utils import counting_only
 
 __all__ = ["CrossQLoss"]
 
@@ -29,7 +30,8 @@ class CrossQLoss(LossModule):
         loss_alpha  = -log α * (log π(ã|s) + target_entropy)
 
     A critic values ``(s, a)`` and ``(s', a')`` in one batch, so that its ``BatchRenorm1d`` treats both
-    alike. For the actor's loss it is in evaluation mode. There are no targets, and so there is no updater.
+    alike. For the actor's loss it is in evaluation mode. Masked rows enter no ``BatchRenorm1d``'s statistics.
+    There are no targets, and so there is no updater.
 
     Also returns ``"alpha"``, ``"entropy"``, and each row's ``"log_prob"`` and ``"td_error"``, the critics'
     largest absolute error, which it writes to the batch too.
@@ -79,6 +81,7 @@ class CrossQLoss(LossModule):
 
         self.register_network("actor_network", actor_network)
         self.register_network("qvalue_network", qvalue_network, num_qvalue_nets, borrow=separate_losses)
+        self.qvalue_network.train()  # Copies of a critic in evaluation mode would never normalize.
         batches.require_no_memory(self.qvalue_network, "CrossQLoss, for its critics,")
         max_entropy.register_temperature(
             self, alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, action_spec
@@ -105,10 +108,12 @@ class CrossQLoss(LossModule):
         keys, actor, critics = self.tensor_keys, self.actor_network, self.qvalue_network
         batches.require_rows(tensordict)
         now = select(critics.in_keys, recorded(tensordict, actor, keys.action))
-        with torch.no_grad():
+        real = self._real_rows(tensordict)
+        with torch.no_grad(), counting_only(real, actor):
             acted, log_prob = sample(actor, tensordict, keys.action, at_next=True)
         both: Any = [now, select(critics.in_keys, tensordict, acted, at_next=True).detach()]
-        with self.frozen_borrowed("qvalue_network"):
+        real = None if real is None else torch.cat([real, real])
+        with self.frozen_borrowed("qvalue_network"), counting_only(real, critics):
             q, next_q = evaluate_each(critics, keys.state_action_value, torch.cat(both)).chunk(2, 1)
         with torch.no_grad():
             next_value = F.soft_value(next_q.amin(0), log_prob, self._alpha)  # Q - α log π
@@ -119,7 +124,8 @@ class CrossQLoss(LossModule):
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """The actor's loss, and ``{"log_prob": ...}`` for ``alpha_loss``."""
         keys, critics = self.tensor_keys, self.qvalue_network
-        acted, log_prob = sample(self.actor_network, tensordict, keys.action)
+        with counting_only(self._real_rows(tensordict), self.actor_network):
+            acted, log_prob = sample(self.actor_network, tensordict, keys.action)
         max_entropy.count_action(self, acted, log_prob)
         modes = [(layer, layer.training) for layer in critics.modules()]
         try:
@@ -136,3 +142,8 @@ class CrossQLoss(LossModule):
     def alpha_loss(self, log_prob: Tensor, tensordict: TensorDictBase | None = None) -> Tensor:
         """The temperature's loss, reduced with the mask and weights of ``tensordict`` if that is given."""
         return self.reduce_rows(F.temperature_loss(self.log_alpha, log_prob, self.target_entropy), tensordict)
+
+    def _real_rows(self, batch: TensorDictBase) -> Tensor | None:
+        """The batch's mask, if any. It may have an entry for each agent, where the reward has."""
+        reward = batches.lookup(batch, batches.next_key(self.tensor_keys.reward))
+        return self.row_mask(batch, batch.batch_size if reward is None else reward.shape[:-1])

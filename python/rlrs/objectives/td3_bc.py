@@ -31,7 +31,7 @@ class TD3BCLoss(LossModule):
         bc_loss     = mean (μ(s) - a)²
         loss_actor  = -lmbd * Q_1(s, μ(s)) + bc_loss
 
-    The two means are over the batch, with its mask and weights. Also returns them, ``"pred_value"``,
+    The two means are over the rows that are not masked, unweighted. Also returns them, ``"pred_value"``,
     ``"state_action_value_actor"``, ``"next_state_value"`` and ``"target_value"``, and writes the critics'
     largest squared error to the batch's ``"td_error"``. To delay the actor's updates, call ``qvalue_loss``
     and ``actor_loss`` separately.
@@ -130,10 +130,10 @@ class TD3BCLoss(LossModule):
         acted = run(self.actor_network, tensordict)
         with frozen(critic):
             q = evaluate(critic, keys.state_action_value, tensordict, acted)
-        scale = self.reduce_rows(q.detach().abs(), tensordict, reduction="mean")
+        scale = F.reduce_loss(q.detach().abs(), mask=self.row_mask(tensordict, q.shape))
         lmbd = self.alpha / scale.clamp_min(_LEAST_SCALE)
         action, stored = output(acted, keys.action), read(tensordict, keys.action).detach()
         F.require_same_shape(stored, keys.action, action, "the actor's action")
-        bc_loss = self.reduce_rows((action - stored).square(), tensordict, reduction="mean")
+        bc_loss = F.reduce_loss((action - stored).square(), mask=self.row_mask(tensordict, action.shape))
         loss = self.reduce_rows(bc_loss - lmbd * q, tensordict)
         return loss, {"state_action_value_actor": q.detach(), "bc_loss": bc_loss.detach(), "lmbd": lmbd}

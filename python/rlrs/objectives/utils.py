@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 
 from rlrs import _torch
 from rlrs._capture import call_at_each_replay
-from rlrs.objectives._networks import frozen
+from rlrs.modules._layers import counting_only
+from rlrs.objectives._networks import Frozen, frozen
 from rlrs.objectives.common import LossModule, ValueEstimators, default_value_kwargs
 from rlrs.objectives.functional import distance_loss
 
@@ -22,6 +23,7 @@ __all__ = [
     "SoftUpdate",
     "TargetNetUpdater",
     "ValueEstimators",
+    "counting_only",
     "default_value_kwargs",
     "distance_loss",
     "group_optimizers",
@@ -148,14 +150,21 @@ class HardUpdate(TargetNetUpdater):
         self.counter = state_dict["counter"]
 
 
-@contextlib.contextmanager
-def hold_out_net(network: torch.nn.Module) -> Iterator[None]:
+class hold_out_net(contextlib.ContextDecorator):
     """A context, or a decorator, in which gradients pass through ``network`` but reach no parameter of it.
 
     Afterwards each parameter is as trainable as it was.
     """
-    with frozen(network):
-        yield
+
+    def __init__(self, network: torch.nn.Module) -> None:
+        self.network, self._entered = network, list[Frozen]()
+
+    def __enter__(self) -> None:
+        self._entered.append(frozen(self.network))
+        self._entered[-1].__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._entered.pop().__exit__(*exception)
 
 
 def group_optimizers(*optimizers: Optimizer | None) -> Optimizer:

@@ -251,3 +251,21 @@ def test_only_private_state_that_is_primed_is_left_out_of_batches(make, workers,
     for side in (batches, batches["next"]):
         assert "public" in side
         assert "memory" not in side
+
+
+def test_a_buffer_that_was_written_and_emptied_gets_the_fields_that_it_has(make):
+    buffer, sample = TensorDictReplayBuffer(storage=LazyTensorStorage(9)), counter(9).rollout(1)
+    buffer.extend(sample)
+    buffer.empty()
+    collector = make(Collector, lambda: counter(9), frames_per_batch=4, total_frames=4, replay_buffer=buffer)
+    with pytest.warns(UserWarning, match="traj_ids"):
+        collector.next()
+    assert set(buffer[:].exclude("index").keys(True, True)) == set(sample.keys(True, True))
+    assert len(buffer) == 4
+    assert torch.equal(buffer[:]["observation"][1:], buffer[:]["next", "observation"][:-1])
+
+
+def test_whole_trajectories_refuse_a_storage_with_a_dimension_for_environments():
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(9, ndim=2))
+    with pytest.raises(ValueError, match="ndim=1, not 2"):
+        Collector(counter, frames_per_batch=4, trajs_per_batch=1, replay_buffer=buffer)

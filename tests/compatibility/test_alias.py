@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import importlib
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -50,6 +51,11 @@ def test_it_serves_our_own_classes(torchrl):
     assert ProbabilisticActor is rlrs.modules.ProbabilisticActor
     assert torchrl.envs.libs.gym.GymEnv is rlrs.envs.GymEnv
     assert torchrl.__version__ == "0.15.0"
+
+
+def test_its_version_is_found_where_torchrl_is_not_installed(torchrl, monkeypatch):
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if not each.endswith("site-packages")])
+    assert importlib.metadata.version("torchrl") == torchrl.__version__
 
 
 def test_every_module_of_torchrl_imports_with_its_classes_and_functions(torchrl):

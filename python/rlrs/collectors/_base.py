@@ -98,6 +98,9 @@ class BaseCollector(IterableDataset, metaclass=abc.ABCMeta):
     def _assemble(self, trajs_per_batch: int | None, *options: Any, **facts: Any) -> None:
         self.trajs_per_batch, has_buffer = trajs_per_batch, self.replay_buffer is not None
         self._assembler = assembler_for(trajs_per_batch, *options, has_buffer=has_buffer, **facts)
+        ndim = getattr(getattr(self.replay_buffer, "storage", None), "ndim", 1)
+        if self._assembler is not None and ndim != 1:
+            raise ValueError(f"Whole trajectories are written flat, so the storage needs ndim=1, not {ndim}.")
 
     def _forget_episodes(self, running: bool = True) -> None:
         """Drop the whole trajectories that have not been yielded, and those that are ``running``."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
 from rlrs.data import ReplayBuffer
-from rlrs.envs._frames import Frame, Key, dense_leaves
+from rlrs.envs._frames import Frame, Key, dense_leaves, path
 from rlrs.envs._shared_memory import Block
 
 TRAJECTORY_KEY = ("collector", "traj_ids")
@@ -57,6 +58,24 @@ def as_arrays(batch: TensorDictBase) -> Frame | None:
 def _groups(batch: TensorDictBase) -> list[TensorDictBase]:
     found = [value for value in batch.values() if type(value) is TensorDict]
     return found + [inner for group in found for inner in _groups(group)]
+
+
+def fields_of_emptied(buffer: Any) -> set[tuple[Any, ...]]:
+    """What a buffer can hold, if it was given a row only to fix that, and then emptied."""
+    if not isinstance(buffer, ReplayBuffer) or len(buffer) or buffer.transform.on_write:
+        return set()
+    return set(buffer._backend.fields(False))
+
+
+def fitted(batch: TensorDictBase, fields: set[tuple[Any, ...]]) -> TensorDictBase:
+    extra = [key for key in batch.keys(True, True) if path(key) not in fields]
+    if extra:
+        warnings.warn(
+            f"The replay buffer's fields were fixed before it was emptied, so {extra} are not stored. To "
+            "keep them, leave out that first write: an empty buffer can be shared.",
+            stacklevel=2,
+        )
+    return batch.select(*fields, strict=False) if extra else batch
 
 
 def frames_written(buffer: Any) -> int:

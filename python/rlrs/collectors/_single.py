@@ -21,14 +21,21 @@ from rlrs._capture._branches import GRAPHING
 from rlrs._utils import compile_with_warmup
 from rlrs.collectors._backends import backend_named, build, only_one
 from rlrs.collectors._base import BaseCollector, refuse_others
-from rlrs.collectors._batches import TRAJECTORY_KEY, Recycler, TrajectoryIds, frames_written
+from rlrs.collectors._batches import (
+    TRAJECTORY_KEY,
+    Recycler,
+    TrajectoryIds,
+    fields_of_emptied,
+    fitted,
+    frames_written,
+)
 from rlrs.collectors._placement import as_current, first_device, stored_on
 from rlrs.collectors._private import Paths, private_state, without
 from rlrs.collectors._weights import SharedWeights
 from rlrs.data.replay_buffers._clocks import Clock, Tick, mark
 from rlrs.data.replay_buffers._episodes import writing_as
 from rlrs.envs._columns import Allocator
-from rlrs.envs._frames import Key, leaves, name_time, path, to_array
+from rlrs.envs._frames import Key, name_time, path, to_array
 from rlrs.envs._policies import Policy, RandomActions, as_tensordict_policy, device_of, prepare, stand_in
 from rlrs.envs._specs import home_of
 from rlrs.envs._steppable import episode_ends
@@ -82,8 +89,8 @@ class Collector(BaseCollector):
     """Runs a policy in an environment, in this process, and yields batches of size ``[*envs, time]``.
 
     Episodes continue from one batch into the next. ``("collector", "traj_ids")`` numbers them. A batch is
-    its holder's: nothing overwrites it while any of its tensors is alive. What a ``TensorDictPrimer`` adds under a
-    name that starts with an underscore is for the policy alone, and is left out.
+    its holder's: nothing overwrites it while any of its tensors is alive. What a ``TensorDictPrimer`` adds
+    under a name that starts with an underscore is for the policy alone, and is left out.
 
     Args:
         create_env_fn: An environment, or a function that makes one.
@@ -223,6 +230,7 @@ class Collector(BaseCollector):
         # It keeps this collector's episodes apart from those of others that write to the same buffer.
         self._source, self._has_restarted = secrets.randbits(63) + 1, False
         self._gives_up: Callable[[], Any] = self._stopping.is_set
+        self._fields = fields_of_emptied(replay_buffer)
         self._write_waits = replay_buffer is not None and _takes_timeout(replay_buffer.extend)
 
     def __new__(
@@ -275,7 +283,7 @@ class Collector(BaseCollector):
         self._ids.restart()
         self._has_restarted = True
         start = self.env.reset()
-        self._observed, self._private = set(leaves(start)), private_state(self.env)
+        self._observed, self._private = set(start.keys(include_nested=True)), private_state(self.env)
         self._stepper = make_stepper(self.env, start)
 
     def _publish(self, weights: Any) -> None:
@@ -368,7 +376,7 @@ class Collector(BaseCollector):
             if (batch := self._assembler.take_all()) is None:
                 self._count(frames)
                 return None
-        self._write(batch, frames)
+        self._write(fitted(batch, self._fields) if self._fields else batch, frames)
         return None
 
     def _write(self, batch: TensorDictBase, frames: int) -> None:

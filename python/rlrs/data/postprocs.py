@@ -74,7 +74,7 @@ class MultiStep(nn.Module):
             return self.forward(tensordict.transpose(time, -1)).transpose(time, -1)
         goes_on, time = _goes_on(tensordict), tensordict.ndim - 1
         following = tensordict.get("next")
-        rewards = {key: value for key, value in following.items(True, True) if as_path(key)[-1] == "reward"}
+        rewards = {key: following[key] for key in following.keys(True, True) if as_path(key)[-1] == "reward"}
         if not rewards:
             raise KeyError("MultiStep needs ('next', 'reward'), or a 'reward' in a group under 'next'.")
 

@@ -261,6 +261,31 @@ def test_two_modules_with_one_state_are_refused():
     network = TensorDictSequential(first, second, head(1, "state_value"))
     with pytest.raises(ValueError, match="keys of its own"):
         GAE(gamma=0.9, lmbda=1, value_network=network)(collected(None))
+    with pytest.raises(ValueError, match="keys of its own"):
+        collected(TensorDictSequential(core("gru"), actor("gru")))
+
+
+def test_a_network_that_hides_its_state_is_refused():
+    network = TensorDictSequential(*critic().module, selected_out_keys=["state_value"])
+    with pytest.raises(ValueError, match="leave out"):
+        GAE(gamma=0.9, lmbda=1, value_network=network)(collected(None))
+
+
+def test_shifted_values_are_right_for_nested_keys():
+    x, h = ("agents", "x"), ("agents", "h")
+    module = KINDS["gru"](2, 5, in_keys=[x, h], out_keys=["features", ("next", *h)])
+    network, steps = TensorDictSequential(module, head(1, "state_value")), collected(None)
+    steps[x], steps["next", x] = steps["observation"], steps["next", "observation"]
+    expected = outputs(network, steps)[0]
+    close(GAE(gamma=0.9, lmbda=1, value_network=network, shifted=True)(steps)["state_value"], expected)
+
+
+def test_a_head_that_reads_the_state_gets_it_at_every_step():
+    reader = TensorDictModule(lambda h: h[..., 0, :], [("next", "h")], ["features"])
+    plain = q_network("gru")
+    steps = collected(plain)
+    networks = plain, TensorDictSequential(plain[0], reader, *plain[1:])
+    close(*(DQNLoss(each, delay_value=False)(steps)["loss"] for each in networks))
 
 
 def filled(network, sampler, **options):

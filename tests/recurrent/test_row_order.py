@@ -8,10 +8,11 @@ from rlrs.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 from rlrs.data.postprocs import MultiStep
 from rlrs.envs import BurnInTransform
 from rlrs.modules import set_recurrent_mode
-from rlrs.objectives import DQNLoss
+from rlrs.objectives import ClipPPOLoss, DQNLoss
+from rlrs.objectives.value import GAE
 
-from .plain import advance, close, collected, q_network, unrolled
-from .test_learning import nudged
+from .plain import actor, advance, close, collected, critic, q_network, unrolled
+from .test_learning import nudged, outputs
 
 
 def cued(network, lengths):
@@ -94,3 +95,29 @@ def test_a_call_that_wrote_over_the_stored_states_cuts_no_sequence(mode, flat):
     with torch.no_grad(), set_recurrent_mode(mode):
         network[0](steps)
     close(errors(network, steps.reshape(-1) if flat else steps).flatten(), expected.flatten())
+
+
+@pytest.mark.parametrize("has_primer", [False, True])
+def test_a_critic_that_did_not_act_has_the_estimators_memory_in_any_minibatch(has_primer):
+    policy, network = actor("gru"), critic("gru")
+    steps = collected(policy, 12)
+    if has_primer:
+        steps["critic_h"] = steps["next", "critic_h"] = torch.zeros(3, 12, 1, 5)
+    steps["expected"] = outputs(network, steps)[0].detach()
+    GAE(gamma=0.9, lmbda=0.9, value_network=network)(steps)
+    loss = ClipPPOLoss(policy, network, loss_critic_type="l1", reduction="none")
+    for batch in (steps, steps.reshape(3, 3, 4), steps.reshape(-1)[torch.randperm(36)]):
+        close(loss(batch)["loss_critic"], (batch["expected"] - batch["value_target"]).abs()[..., 0])
+
+
+def test_flattened_environments_without_ids_or_states_stay_apart():
+    network, steps = critic("gru"), collected(None, 10, 2).exclude("collector")
+    values = GAE(gamma=0.9, lmbda=0.9, value_network=network)(steps.reshape(-1))["state_value"]
+    close(values, outputs(network, steps)[0].flatten(0, 1))
+
+
+def test_shuffled_rows_without_next_states_are_told_by_their_ids():
+    network = q_network("gru")
+    steps = collected(network, 10, 2).reshape(-1)
+    order = torch.cat([torch.tensor([22, 21]), torch.arange(30).view(3, 10).T.flatten()])
+    close(errors(network, steps.exclude(("next", "h"))[order]), errors(network, steps)[order])

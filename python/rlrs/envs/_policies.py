@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
-from tensordict.nn import TensorDictModule, TensorDictModuleBase
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import nn
 
 from rlrs._transfer import to_device
@@ -24,6 +24,7 @@ from rlrs.envs._overrides import overrides
 from rlrs.envs._specs import home_of
 from rlrs.envs._steppable import Steppable
 from rlrs.modules import RandomPolicy, _direct, set_recurrent_mode
+from rlrs.modules._recurrent import INIT, require_own_states
 
 _DRAWS_AT_ONCE = 256
 
@@ -198,6 +199,13 @@ def replaying(actions: Iterable[Any], key: Key) -> Policy:
     return policy
 
 
+def _stages(module: Any) -> Iterator[Any]:
+    """The modules that a call of ``module`` is certain to run."""
+    if not isinstance(module, TensorDictSequential):
+        return iter([module])
+    return itertools.chain.from_iterable(map(_stages, module.module.children()))
+
+
 def prepare(
     policy: Any,
     env: Steppable,
@@ -223,6 +231,8 @@ def prepare(
     if (policy is None or is_random) and (random := _random_actions(policy, env)) is not None:
         return random
     module = as_tensordict_policy(policy, env, trusted)
+    if isinstance(module, TensorDictSequential) and INIT in module.in_keys:
+        require_own_states(_stages(module))
     captures = capture or (capture is None and has_only_known_modules(module))
     call = _captured(policy, module, env, bool(capture)) if captures else _updating(module)
     device, home = None if device is None else as_device(device), home_of(env)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -210,7 +210,7 @@ class RecurrentModule(TensorDictModuleBase):
             flat = tuple(part.reshape(-1, *part.shape[-2:]) for part in state)
             y, state = one_step(rnn, x.reshape(-1, x.shape[-1]), flat)
             y, state = y.view(*rows, y.shape[-1]), tuple(part.view(*rows, *part.shape[1:]) for part in state)
-        for key, value in zip(self.out_keys_source, (y, *state), strict=True):
+        for key, value in zip(self.out_keys_source, (y, *state), strict=bool(state)):
             if key != "_":
                 tensordict.set(key, value)
         return tensordict
@@ -233,8 +233,19 @@ class RecurrentModule(TensorDictModuleBase):
             return value.reshape(*shape, *value.shape[2:]).transpose(time, last)
 
         run = in_lockstep if isinstance(rnn, PlainLayers) or is_traced(x) else run_by_run
-        y, state = run(rnn, as_rows(x), as_rows(starts), tuple(map(as_rows, state)), current.keeps_states)
+        y, state = run(rnn, as_rows(x), as_rows(starts), tuple(map(as_rows, state)), current.kept)
         return as_given(y), tuple(map(as_given, state))
+
+
+def require_own_states(parts: Iterable[Any]) -> None:
+    """Refuse recurrent modules among ``parts``, which all run at each step, that keep a state at one key."""
+    ours = dict.fromkeys(part for part in parts if isinstance(part, RecurrentModule))
+    keys = [key for part in ours for _, key in part.state_keys if key != "_"]
+    if len(set(keys)) < len(keys):
+        raise ValueError(
+            f"The network's recurrent modules write their states at {keys}, and so overwrite each other's. "
+            "Give each keys of its own."
+        )
 
 
 def is_traced(x: Tensor) -> bool:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 _NAMES = {"recurrent": True, "sequential": False}
+#: The states that a module writes over sequences: those after every step, after each run's last, or none.
+Kept = Literal["all", "last", "none"]
 
 
 class _Thread(threading.local):
     mode: bool | None = None
-    #: Over sequences, modules write their state after every step, and not only after the last.
-    keeps_states = False
+    kept: Kept = "last"
 
 
 current = _Thread()
@@ -69,13 +70,16 @@ class set_recurrent_mode:
 
 
 class keeping_states:
-    """While it is entered, modules that run over sequences write the state that follows every step."""
+    """While it is entered, modules that run over sequences write the states ``kept``."""
+
+    def __init__(self, kept: Kept) -> None:
+        self._kept = kept
 
     def __enter__(self) -> None:
-        self._outer, current.keeps_states = current.keeps_states, True
+        self._outer, current.kept = current.kept, self._kept
 
     def __exit__(self, *exception: object) -> None:
-        current.keeps_states = self._outer
+        current.kept = self._outer
 
 
 @set_recurrent_mode(True)

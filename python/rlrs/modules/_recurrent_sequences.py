@@ -18,9 +18,12 @@ from torch.nn.utils.rnn import PackedSequence
 from rlrs import _torch
 from rlrs._arguments import require_defaults
 from rlrs.modules._recurrent_cells import State, gru_step, lstm_step
+from rlrs.modules._recurrent_mode import Kept
 
 #: ``enter(layer, t, state)`` gives the state that time ``t`` starts from, given that of the time before.
 _Enter = Callable[[int, int, State], State]
+# Padding may multiply the steps by this much, and the fused kernel still beats a loop.
+_MOST_PADDED = 5
 
 
 def _is_changed(rnn: Any) -> bool:
@@ -86,10 +89,10 @@ def one_step(rnn: Any, x: Tensor, state: State) -> tuple[Tensor, State]:
     return _unroll(rnn, x, [len(x)], lambda layer, t, _: tuple(part[:, layer] for part in state))
 
 
-def in_lockstep(rnn: Any, x: Tensor, starts: Tensor, stored: State, keep: bool) -> tuple[Tensor, State]:
+def in_lockstep(rnn: Any, x: Tensor, starts: Tensor, stored: State, kept: Kept) -> tuple[Tensor, State]:
     """All rows advance together, and no operation depends on a value, so this can be recorded.
 
-    With ``keep`` the states are those after every step. Otherwise they are zeros but at each run's end.
+    The states that are not ``kept`` are zeros. If none is, the tuple is empty.
     """
     rows, steps = starts.shape
     restarts = starts.unsqueeze(-1).unbind(1)
@@ -101,32 +104,56 @@ def in_lockstep(rnn: Any, x: Tensor, starts: Tensor, stored: State, keep: bool) 
         )
 
     y, states = _unroll(rnn, x.transpose(0, 1).flatten(0, 1), [rows] * steps, enter)
+    states = () if kept == "none" else states
     y, *parts = (each.unflatten(0, (steps, rows)).transpose(0, 1).contiguous() for each in (y, *states))
-    if not keep:
+    if kept == "last":
         ends = pad(starts[:, 1:], (0, 1), value=True)[..., None, None]
         parts = [torch.where(ends, part, 0) for part in parts]
     return y, tuple(parts)
 
 
-def run_by_run(rnn: Any, x: Tensor, starts: Tensor, stored: State, keep: bool) -> tuple[Tensor, State]:
+def _beside(x: Tensor, *indices: np.ndarray) -> tuple[Tensor, ...]:
+    together = torch.from_numpy(np.concatenate(indices)).to(x.device, non_blocking=True)
+    return together.split([len(each) for each in indices])
+
+
+def run_by_run(rnn: Any, x: Tensor, starts: Tensor, stored: State, kept: Kept) -> tuple[Tensor, State]:
     """``in_lockstep`` with the runs side by side, in as many steps as the longest has. It reads flags."""
     shape, flags = starts.shape, starts.numpy(force=True).copy()
+    # torch's kernels give no state but the last, and are certain to exist only on these devices.
+    can_fuse = kept != "all" and (x.is_cpu or x.is_cuda)
     flags[:, 0] = True
     first = np.flatnonzero(flags)
     lengths = np.diff(first, append=flags.size)
-    # Longest first, so that the runs that are still going at any time are the first ones.
-    order = np.argsort(-lengths, kind="stable")
+    longest, x = int(lengths.max()), x.flatten(0, 1)
+    if can_fuse and len(first) * longest == len(x):
+        initial = tuple(part[:, ::longest].flatten(0, 1) for part in stored)
+        y, states = _fused(rnn, x.unflatten(0, (-1, longest)), initial)
+        states = tuple(pad(part[:, None], (0, 0, 0, 0, longest - 1, 0)) for part in states if kept == "last")
+        return y.reshape(*shape, -1), tuple(part.reshape(*shape, *part.shape[2:]) for part in states)
+
     run = flags.cumsum() - 1
     age = np.arange(flags.size) - first[run]
-    sizes = np.bincount(age)
-    place = (sizes.cumsum() - sizes)[age] + np.argsort(order)[run]
-    indices = first[order], (first + lengths - 1)[order], place, np.argsort(place)
-    together = torch.from_numpy(np.concatenate(indices)).to(x.device, non_blocking=True)
-    firsts, lasts, places, sources = together.split([len(each) for each in indices])
+    # On the CPU only the LSTM has a fused kernel, for runs of one length. Padding spoils the last states.
+    is_worth_padding = x.is_cpu and rnn.mode == "LSTM" and len(first) * longest <= _MOST_PADDED * len(x)
+    if kept == "none" and is_worth_padding:
+        rows, times, places = _beside(x, *np.divmod(first, shape[1]), run * longest + age)
+        padded = x.new_zeros(len(first) * longest, x.shape[1]).index_copy_(0, places, x)
+        y, _ = _fused(rnn, padded.unflatten(0, (-1, longest)), tuple(part[rows, times] for part in stored))
+        return y.flatten(0, 1).index_select(0, places).unflatten(0, shape), ()
 
-    x, initial = x.flatten(0, 1), tuple(part[firsts // shape[1], firsts % shape[1]] for part in stored)
-    # torch's kernels give no state but the last, and are certain to exist only on these devices.
-    if keep or not (x.is_cpu or x.is_cuda):
+    # Longest first, so that the runs that are still going at any time are the first ones.
+    order, sizes = np.argsort(-lengths, kind="stable"), np.bincount(age)
+    place = (sizes.cumsum() - sizes)[age] + np.argsort(order)[run]
+    rows, times, lasts, places, sources = _beside(
+        x, *np.divmod(first[order], shape[1]), (first + lengths - 1)[order], place, np.argsort(place)
+    )
+    x, initial = x.index_select(0, sources), tuple(part[rows, times] for part in stored)
+    # On the CPU, the backward pass of packed runs takes time that grows with the square of their length.
+    if can_fuse and (x.is_cuda or not torch.is_grad_enabled()):
+        packed, states = _fused(rnn, PackedSequence(x, torch.from_numpy(sizes)), initial)
+        y = packed.data
+    else:
         counts = sizes.tolist()
 
         def enter(layer: int, t: int, state: State) -> State:
@@ -134,19 +161,13 @@ def run_by_run(rnn: Any, x: Tensor, starts: Tensor, stored: State, keep: bool) -
                 return tuple(part[:, layer] for part in initial)
             return state if counts[t] == counts[t - 1] else tuple(part[: counts[t]] for part in state)
 
-        y, states = _unroll(rnn, x.index_select(0, sources), counts, enter)
-        y, wanted = y.index_select(0, places), places if keep else places[lasts]
-        states = tuple(part.index_select(0, wanted) for part in states)
-    elif sizes[0] == sizes[-1]:
-        y, states = _fused(rnn, x.unflatten(0, (len(first), -1)), initial)
-        y = y.flatten(0, 1)
-    else:
-        packed = PackedSequence(x.index_select(0, sources), torch.from_numpy(sizes))
-        packed, states = _fused(rnn, packed, initial)
-        y = packed.data.index_select(0, places)
-    if not keep:
+        y, states = _unroll(rnn, x, counts, enter)
+        wanted = places if kept == "all" else places[lasts]
+        states = tuple(part.index_select(0, wanted) for part in states if kept != "none")
+    if kept == "last":
         states = tuple(part.new_zeros(len(x), *part.shape[1:]).index_copy_(0, lasts, part) for part in states)
-    return y.unflatten(0, shape), tuple(part.unflatten(0, shape) for part in states)
+    y = y.index_select(0, places).unflatten(0, shape)
+    return y, tuple(part.unflatten(0, shape) for part in states if kept != "none")
 
 
 def _each(state: Any, change: Callable[[Tensor], Tensor]) -> Any:

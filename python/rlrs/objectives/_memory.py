@@ -13,7 +13,7 @@ import torch
 from tensordict import NestedKey, TensorDictBase, unravel_key
 from torch import Tensor
 
-from rlrs.modules._recurrent import INIT, RecurrentModule, time_dim
+from rlrs.modules._recurrent import INIT, RecurrentModule, require_own_states, time_dim
 from rlrs.modules._recurrent_mode import keeping_states, require_mode_followed, set_recurrent_mode
 from rlrs.objectives._row_order import Rows, widen
 
@@ -29,15 +29,14 @@ class Memory:
             part.require_state_under_next()
         #: The keys of the states that can be computed anew for each step.
         self.computed = [key for part in ours for key, _ in part.state_keys]
-        if len(set(self.computed)) < len(self.computed):
-            raise ValueError(
-                f"The network's recurrent modules have their states at {self.computed}, and so overwrite "
-                "each other's. Give each keys of its own."
-            )
+        require_own_states(ours)
         require_mode_followed(parts)
         with set_recurrent_mode(False):  # Another library's modules may have a mode of their own switched on.
             self._only_sequences = any(getattr(part, "recurrent_mode", None) is True for part in parts)
-        written = [*getattr(network, "out_keys", ()), *(unravel_key(("next", key)) for key in self.computed)]
+        following = [unravel_key(("next", key)) for key in self.computed]
+        self._reads_states = any(key in following for part in parts for key in getattr(part, "in_keys", ()))
+        self._hidden = [key for key in following if key not in getattr(network, "out_keys", following)]
+        written = [*getattr(network, "out_keys", ()), *following]
         self._states = [key for key in network.in_keys if unravel_key(("next", key)) in written]
         self._actions = [key for key in network.in_keys if key == "action" or key[-1] == "action"]
         observed = [key for key in (*network.in_keys, "step_count") if key not in (INIT, *self._states)]
@@ -63,7 +62,12 @@ class Memory:
 
     def remember(self, run: Callable[[TensorDictBase], Any], inputs: TensorDictBase) -> Any:
         """``run`` on the steps, as sequences, with the state after each left under ``inputs["next"]``."""
-        with set_recurrent_mode(True), keeping_states():
+        if self._hidden:
+            raise ValueError(
+                f"The network's out_keys leave out {self._hidden}, the state that a next observation meets. "
+                "Add that to the keys that it selects."
+            )
+        with set_recurrent_mode(True), keeping_states("all"):
             return run(self.as_sequences(inputs))
 
     def at_steps(self, run: Callable[[TensorDictBase], Any], inputs: TensorDictBase) -> Any:
@@ -71,16 +75,38 @@ class Memory:
         taken = {key: self._batch.get(key, None) for key in self._actions if self.computed}
         taken = {key: each for key, each in taken.items() if each is not None and each is not inputs.get(key)}
         if not taken:
-            return run(self.as_sequences(inputs))
+            with keeping_states("all" if self._reads_states else "none"):
+                return run(self.as_sequences(inputs))
         history = inputs.copy().update({key: each.detach() for key, each in taken.items()})
         self.remember(run, history)
+        for key in self.computed:
+            inputs.set(key, self._before(key, history))
+        return self._one_step(run, inputs)
+
+    def _before(self, key: NestedKey, history: TensorDictBase) -> Tensor:
+        """The state that each step met in ``remember``."""
         dim, starts = self._dim, self._rows.any(history[INIT])
         is_first = torch.arange(starts.shape[dim], device=starts.device) == 0
-        starts = starts | widen(is_first, starts[(0,) * dim])
-        for key in self.computed:
-            before = history["next", key].roll(1, dim)
-            inputs.set(key, torch.where(widen(starts, before), history.get(key, 0), before))
-        return self._one_step(run, inputs)
+        starts, before = starts | widen(is_first, starts[(0,) * dim]), history["next", key].roll(1, dim)
+        return torch.where(widen(starts, before), history.get(key, 0), before)
+
+    def store_if_lacking(self, history: TensorDictBase) -> None:
+        """Give the batch the states from ``remember`` where it has none, or nothing but a primer's zeros.
+
+        A network that did not run in the collector then has its memory in any minibatch of these steps.
+        """
+        for key in self.computed if self._rows.steps is None else ():
+            own, after = self._batch.get(key, None), self._batch.get(("next", key), None)
+            found = self._before(key, history).detach(), history["next", key].detach()
+            if own is not None and after is not None:
+                is_stored = own.any() | after.any()
+                found = (
+                    torch.where(is_stored, own, found[0].to(own)),
+                    torch.where(is_stored, after, found[1].to(after)),
+                )
+            elif own is not None or after is not None:
+                continue
+            self._batch.set(key, found[0]).set(("next", key), found[1])
 
     def _one_step(self, run: Callable[[TensorDictBase], Any], inputs: TensorDictBase) -> Any:
         if self.computed:

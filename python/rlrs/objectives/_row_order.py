@@ -64,12 +64,10 @@ class Rows:
         return self.any(one != other)
 
     def breaks(self, state_keys: list[NestedKey], observed_keys: list[NestedKey]) -> Tensor | None:
-        """The rows that do not follow the one before. None if nothing in the batch could show that."""
+        """The rows that do not follow the one before. None stands for no row."""
         batch, dim = self._batch, self._dim
         ids, states = batch.get(("collector", "traj_ids"), None), self._twins(state_keys)
         new_id = self._differ(ids, ids.roll(1, dim)) if isinstance(ids, Tensor) else None
-        if not states:
-            return new_id
         firsts, real = self.any(batch.get(INIT)), batch.get(("collector", "mask"), None)
         starts = firsts if real is None else firsts | ~self.any(real)
         place, checked = self.ahead(starts, 1)
@@ -89,13 +87,20 @@ class Rows:
         def either(flags: Iterable[Tensor]) -> Tensor:
             return checked & functools.reduce(torch.logical_or, flags, torch.zeros_like(checked))
 
+        def is_usual(flags: Tensor) -> Tensor:
+            return 2 * (checked & flags).sum() >= checked.sum()
+
+        if not states and new_id is not None:  # Where most ids change, the rows are shuffled.
+            return new_id | (checked.any() & is_usual(new_id.roll(-1, dim)))
         states = [(expected(own, after), after) for own, after in states]
         jumps = either(self._differ(*pair) for pair in states)
-        if jumps.is_cpu and not is_traced(jumps) and checked.any() and not jumps.any():
+        if states and jumps.is_cpu and not is_traced(jumps) and checked.any() and not jumps.any():
             return new_id
 
         observed = self._twins(observed_keys)
         denied = either(self._differ(expected(own, after), after) for own, after in observed)
+        if not states:  # Observations that seldom fit have been changed, as by an augmentation.
+            return (denied & ~is_usual(denied)).roll(1, dim)
         denied = denied if new_id is None else denied | (checked & new_id.roll(-1, dim))
         # Zeros say nothing: a call in recurrent mode leaves them under "next", as do random frames.
         is_known = either(self.any(one) & self.any(other) for one, other in states)
@@ -109,7 +114,5 @@ class Rows:
             foretold.sum() > 4 * (denied.sum() + sudden.narrow(dim, 1, sudden.shape[dim] - 1).sum()) + 3
         )
         shuffled = jumps if self.steps is None else torch.ones_like(jumps)
-        ends = torch.where(
-            2 * ends.sum() < checked.sum(), ends, torch.where(is_in_order, jumps & denied, shuffled)
-        )
+        ends = torch.where(is_usual(ends), torch.where(is_in_order, jumps & denied, shuffled), ends)
         return ends.roll(1, dim) if new_id is None else ends.roll(1, dim) | new_id

@@ -216,7 +216,8 @@ def run(
     """What ``network`` reads and writes, in a new TensorDict. It sees its ``in_keys`` and nothing else.
 
     They come from ``given`` where it has them, else from ``batch``, or from its ``"next"`` with ``at_next``.
-    A recurrent network meets each next observation with the state that it has itself after that step.
+    A recurrent network meets each next observation with the state that it has itself after that step. Over
+    the steps themselves it writes its outputs, but no state.
     """
     return apply(_direct.call, network, batch, given, at_next)[0]
 

@@ -222,13 +222,20 @@ class TensorDictPrimer(Transform, arrays=True):
         return f"keys={self.primers.keys(True, True)}"
 
 
+def needs_transforms(policy: Any) -> bool:
+    """Whether ``policy`` reads "is_init", or has a part that offers a primer."""
+    return isinstance(policy, nn.Module) and (
+        INIT in getattr(policy, "in_keys", ())
+        or any(hasattr(part, "make_tensordict_primer") for part in policy.modules())
+    )
+
+
 def with_policy_transforms(env: Any, policy: Any) -> Any:
     """``env`` with the ``InitTracker`` and the primers that ``policy`` needs, where it lacks them."""
-    if not isinstance(policy, nn.Module):
+    if not needs_transforms(policy):
         return env
     known, primers = leaf_specs(env, "observation", "state"), list(primers_of(policy, strict=False))
-    needs_flag = primers or INIT in getattr(policy, "in_keys", ())
-    missing = [InitTracker()] if needs_flag and all(path(key)[-1] != INIT for key in known) else []
+    missing = [InitTracker()] if all(path(key)[-1] != INIT for key in known) else []
     for primer in primers:
         if not (
             isinstance(primer, TensorDictPrimer) and known.keys() >= set(primer.primers.keys(True, True))

@@ -281,7 +281,10 @@ class ValueEstimatorBase(ScheduledModule):
         memory = memory_of(self.value_network, tensordict, dim)
         next_params = params if target_params is None else target_params
         if memory is not None and (memory.computed or not self.shifted):
-            value, next_value = self._recurrent_values(memory, now, following, params, next_params, dim)
+            value, next_value, history = self._recurrent_values(
+                memory, now, following, params, next_params, dim
+            )
+            memory.store_if_lacking(history)
             if self.shifted:
                 apart = trace_ends(self._apart(tensordict, dim) | memory.ends(), dim)
                 next_value = torch.where(expand_right(apart, value.shape), next_value, value.roll(-1, dim))
@@ -302,21 +305,23 @@ class ValueEstimatorBase(ScheduledModule):
 
     def _recurrent_values(
         self, memory: Memory, now: Any, following: Any, params: Any, next_params: Any, dim: int
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, TensorDictBase]:
+        """The values, the next values, and the steps with the states that ``params`` gave."""
         if self.shifted:  # The batch need not have every input under "next".
-            following = now.exclude(self.tensor_keys.value).update(following)
+            following = now.copy().exclude(self.tensor_keys.value).update(following)
         if memory.computed and self._chunks(now)[0].shape[dim] < now.shape[dim]:
             raise ValueError(
                 "Chunks along time would cut a recurrent network's memory. Give the batch as [rows, time], "
                 "and cut the rows with value_chunk_dim."
             )
         states = [("next", key) for key in memory.computed]
-        history = now.copy()
+        history = target_history = now.copy()
         value = memory.remember(lambda data: self._run(data, params, states), history)
         if next_params is not params and states:
-            history = now.copy()
-            memory.remember(lambda data: self._run(data, next_params, states), history)
-        return value, memory.at_next(lambda data: self._run(data, next_params), following, history)
+            target_history = now.copy()
+            memory.remember(lambda data: self._run(data, next_params, states), target_history)
+        next_value = memory.at_next(lambda data: self._run(data, next_params), following, target_history)
+        return value, next_value, history
 
     def _next_values(self, tensordict: TensorDictBase, params: Any, time_dim: int | None) -> Tensor:
         """The network's values of the ``next`` entry alone."""

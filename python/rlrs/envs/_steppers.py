@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from rlrs.envs._captured_policy import CapturedPolicy, other_entries
 from rlrs.envs._columns import Allocator, Columns, allocate_fresh, check_batch_fits
@@ -43,6 +43,12 @@ def _initial_state(step: dict[Key, Any]) -> dict[Key, Any]:
     """Zeros for the state that a policy wrote under ``"next"`` and did not find at the root."""
     state = state_in(step)
     return {key: torch.zeros_like(each) for key, each in state.items() if is_dense(each) and key not in step}
+
+
+def _host_bytes(step: TensorDictBase) -> int:
+    if isinstance(step, LazyStackedTensorDict):  # Its entries may be ragged.
+        return sum(map(_host_bytes, step.tensordicts))
+    return sum(each.nbytes for each in leaves(step).values() if is_dense(each) and each.is_cpu)
 
 
 class Stepper:
@@ -119,8 +125,7 @@ class Stepper:
         """Add step ``t`` to ``batch``, and say whether it ends an episode."""
         batch.append(self._take(policy))
         if not t and self._must_fit:
-            sizes = (each.nbytes for each in leaves(batch[0]).values() if is_dense(each) and each.is_cpu)
-            check_batch_fits(self._must_fit, sum(sizes))
+            check_batch_fits(self._must_fit, _host_bytes(batch[0]))
         return self._has_ended()
 
     def _finish(self, policy: Policy, batch: Any, taken: int) -> TensorDictBase:

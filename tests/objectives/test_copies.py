@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlrs
-from rlrs.objectives import LossModule, SoftUpdate
+from rlrs.objectives import LossModule, QMixerLoss, SoftUpdate
 from rlrs.objectives.llm import GRPOLoss
 from rlrs.objectives.value import GAE, ValueEstimatorBase
 from tests.capture.twins import replayed, snapshot
@@ -21,7 +21,7 @@ from tests.capture.twins import replayed, snapshot
 from . import algorithms
 from .algorithms import ALL, WITH_TARGETS, loss_class, loss_terms, make_batch, make_loss, total
 
-LOSSES = list(dict.fromkeys([*map(loss_class, ALL), GRPOLoss]))
+LOSSES = list(dict.fromkeys([*map(loss_class, ALL), QMixerLoss, GRPOLoss]))
 
 
 @pytest.fixture

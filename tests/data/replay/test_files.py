@@ -358,3 +358,13 @@ def test_forked_children_that_open_a_table_draw_different_batches(tmp_path):
     on_disk(tmp_path, 1000).extend(numbered(0, 1000))
     first, second = (in_child(lambda: rlrs.open(tmp_path).sample(16)["x"].tolist()) for _ in range(2))
     assert first != second
+
+
+def test_under_the_alias_only_a_storage_in_a_directory_has_a_scratch_dir(tmp_path, monkeypatch):
+    """Programs written for TorchRL remove the directory of any storage that has the attribute."""
+    in_memory, on_disk = LazyTensorStorage(4), LazyMemmapStorage(4, scratch_dir=tmp_path)
+    assert in_memory.scratch_dir is None
+    monkeypatch.syspath_prepend(rlrs._torchrl.FOLDER)
+    assert not hasattr(in_memory, "scratch_dir")
+    assert on_disk.scratch_dir == tmp_path
+    assert repr(in_memory) == "LazyTensorStorage(max_size=4, len=0)"

@@ -213,7 +213,7 @@ class PettingZooWrapper(Wrapper):
         }
         groups = self._observe(observations, infos)
         for group in self._groups:
-            flags = np.array([ends.get(agent, (False, False)) for agent in group.agents])
+            flags: Any = np.array([ends.get(agent, (False, False)) for agent in group.agents])
             groups[group.name].update(
                 reward=group.rewards(rewards),
                 done=flags.any(1, keepdims=True),

@@ -166,7 +166,7 @@ class VmasWrapper(Wrapper):
         return self._outcome(observations, None, ends, infos)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        actions = {}
+        actions: dict[str, Tensor] = {}
         for group, spec in self._action_specs.items():
             key, shape = (group, "action"), self.batch_size + spec.shape
             action = tensordict.get(key, None)

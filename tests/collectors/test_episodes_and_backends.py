@@ -14,6 +14,7 @@ from rlrs.collectors import Collector, MultiAsyncCollector, MultiCollector, Mult
 from rlrs.collectors.utils import split_trajectories
 from rlrs.data import LazyTensorStorage, TensorDictReplayBuffer, Unbounded
 from rlrs.envs import ParallelEnv, SerialEnv, TensorDictPrimer
+from rlrs.envs._processes import start_method
 from tests.collectors.policies import assert_episodes_are_whole, fill, stamp
 from tests.envs.toys import Chat, Copied, assert_same, counter
 
@@ -223,6 +224,13 @@ def test_a_chosen_fork_is_used_by_batches_and_collectors(make, choose):
     env.close()
 
 
+def test_a_chosen_fork_is_passed_over_once_cuda_has_started(choose, monkeypatch):
+    choose("fork")
+    assert start_method() == "fork"
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    assert start_method() != "fork"
+
+
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="the default is spawn")
 def test_the_default_that_a_lock_settles_on_is_no_choice(choose):
     choose(None)
@@ -269,3 +277,13 @@ def test_whole_trajectories_refuse_a_storage_with_a_dimension_for_environments()
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(9, ndim=2))
     with pytest.raises(ValueError, match="ndim=1, not 2"):
         Collector(counter, frames_per_batch=4, trajs_per_batch=1, replay_buffer=buffer)
+
+
+def test_a_batch_of_environments_may_be_ragged_from_its_reset_on():
+    class Prompted(Chat):
+        def _reset(self, tensordict):
+            return TensorDict(text="<", tokens=torch.zeros(self.length - 1))
+
+    env = SerialEnv(2, Prompted, create_env_kwargs=[{"length": 2}, {"length": 4}])
+    steps = Collector(env, frames_per_batch=6).next()
+    assert [[len(step["next", "tokens"]) for step in row] for row in steps] == [[2, 3, 2], [4, 5, 4]]

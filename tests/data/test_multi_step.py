@@ -6,7 +6,7 @@ from tensordict import TensorDict
 
 from rlrs.collectors import Collector
 from rlrs.data import LazyTensorStorage, MultiStep, TensorDictReplayBuffer
-from tests.envs.toys import assert_same, counter
+from tests.envs.toys import Chat, assert_same, counter
 
 FLAGS = [("next", name) for name in ("done", "terminated", "truncated")]
 
@@ -92,3 +92,8 @@ def test_bad_input_is_refused():
     for arguments, message in [((0, 2), "gamma"), ((3, 0.9), "gamma"), ((0.9, 0), "n_steps")]:
         with pytest.raises(ValueError, match=message):
             MultiStep(*arguments)
+
+
+def test_steps_may_be_ragged():
+    steps = MultiStep(0.9, 2)(Chat(3).rollout(4, break_when_any_done=False))
+    assert [len(step["next", "tokens"]) for step in steps] == [3, 4, 4, 2]

@@ -129,8 +129,11 @@ class _Recipe:
 
 
 def start_method(may_fork: bool = True) -> str:
-    """The one that the process has chosen, or else the quickest that is safe."""
-    chosen = _start_method.chosen()
+    """The one that the process has chosen, or else the quickest that is safe.
+
+    Once CUDA has started here, a fork could not use it, so that choice is passed over.
+    """
+    chosen, may_fork = _start_method.chosen(), may_fork and not torch.cuda.is_initialized()
     if chosen is not None and (may_fork or chosen != "fork"):
         return chosen
     return "forkserver" if _can_preload() else "spawn"

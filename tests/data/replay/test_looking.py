@@ -85,3 +85,14 @@ def test_keys_and_repr_show_what_is_stored():
     varied = TensorDictReplayBuffer(storage=LazyStackStorage(4))
     varied.extend([TensorDict(a=torch.ones(2), text="x"), TensorDict({"a": 1, ("b", "c"): 2})])
     assert varied.keys() == ["a", "text", ("b", "c")]
+
+
+@pytest.mark.parametrize("name", ["LazyTensorStorage", "ListStorage"])
+def test_a_storage_contains_the_slots_that_torchrls_does(name):
+    ours, theirs = (getattr(package.data, name)(5) for package in (rlrs, torchrl))
+    for storage in (ours, theirs):
+        for slot in range(3):
+            storage.set(slot, torch.ones(2))
+    slots = range(-5, 6)
+    expected = [theirs.contains(slot) for slot in slots]
+    assert [ours.contains(slot) for slot in slots] == ours.contains(torch.tensor(slots)).tolist() == expected

@@ -113,6 +113,11 @@ class Storage:
     def shape(self) -> torch.Size:
         return torch.Size([len(self)])
 
+    def contains(self, item: Any) -> Any:
+        """Whether a slot is among those used so far; for a tensor of slots, whether each is."""
+        used = len(self)
+        return (-used <= item) & (item < used)
+
     def __getitem__(self, index: Any) -> Any:
         return self.get(index)
 

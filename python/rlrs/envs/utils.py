@@ -196,5 +196,5 @@ def _check_step(env: Any, step: TensorDictBase, check_dtype: bool) -> None:
             raise AssertionError(wrong_shape(key, value.shape, leading + spec.shape))
         if check_dtype and value.dtype != spec.dtype:
             raise AssertionError(f"{key!r} has dtype {value.dtype}, but its spec says {spec.dtype}.")
-        if not spec.is_in(value.to(spec.dtype)):
+        if not spec._at_step(step, value.shape).is_in(value.to(spec.dtype)):
             raise AssertionError(f"{key!r} is {value}, which is outside its spec, {spec}.")

@@ -82,7 +82,8 @@ class Parts(NamedTuple):
         if is_taken and not moves and _python.calls_writer(storage, writer):
             raise ValueError(f"This {type(writer).__name__} already writes another storage. Build a new one.")
         if options.batch_size is not None:
-            chooser._options(options).units(options.batch_size)
+            own = chooser._options(options)
+            own.units(own.batch_size or options.batch_size)
         chosen = options.hindsight.links(chooser._links()) if options.hindsight else chooser._links()
         found, wanted = table.settings(), steps.links(chosen)
         ranking = self._ranking(found, bool(found.links) or wanted is not None)

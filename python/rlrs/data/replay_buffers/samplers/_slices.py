@@ -149,6 +149,11 @@ class SliceSampler(EngineSampler):
         return self._slicing["slice_len"]
 
     @property
+    def traj_key(self) -> Key | None:
+        """The key that was given. None stands for whichever of the default ones the rows have."""
+        return self._slicing["traj_key"]
+
+    @property
     def span(self) -> tuple[bool | int, bool | int]:
         return tuple(self._slicing.get("span", (False, False)))
 

@@ -1,6 +1,7 @@
 """Transforms that mask and repeat actions, cast, flatten and render."""
 
 import functools
+import pickle
 
 import gymnasium
 import numpy as np
@@ -12,7 +13,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 
 from rlrs import envs
 from rlrs.collectors import Collector
-from rlrs.data import Bounded, Composite, Unbounded
+from rlrs.data import Bounded, Composite, LazyTensorStorage, ReplayBuffer, Unbounded
 from rlrs.envs import (
     ActionMask,
     Compose,
@@ -28,8 +29,9 @@ from rlrs.envs import (
     TransformedEnv,
     check_env_specs,
 )
+from rlrs.envs.libs._vector import InTurn
 from rlrs.envs.transforms._by_key import _apply_to_composite, _apply_to_composite_inv
-from rlrs.modules import EGreedyModule, QValueModule
+from rlrs.modules import EGreedyModule, QValueModule, RandomPolicy
 from rlrs.record import PixelRenderTransform, VideoRecorder
 from tests.envs.toys import Copied, Counter, Nothing, Walk, assert_same, counter, general, seeded_rollout
 
@@ -101,6 +103,53 @@ def test_a_captured_policy_follows_the_masked_spec(capture):
     assert all(torch.equal(batch["action"], batch["legal"].argmax(-1)) for batch in batches)
 
 
+@pytest.mark.parametrize("place", ["single", "inside a batch"])
+@pytest.mark.parametrize(("counts", "indices"), [((4,), True), ((4,), False), ((2, 3), True)])
+def test_a_copy_of_a_masked_spec_reads_each_steps_mask(place, counts, indices):
+    make = functools.partial(picky, counts=counts, indices=indices)
+    other = pickle.loads(pickle.dumps(used(masked(make())).full_action_spec))
+    env = MASKED[place](make)
+    for spec in (other, env.full_action_spec.clone()):
+        explore, random = EGreedyModule(spec["action"], 1.0, 1.0), RandomPolicy(spec)
+        for policy in (lambda td, f=explore: f(td.update(env.full_action_spec.zero())), random.__call__):
+            assert env.rollout(5, policy, break_when_any_done=False)["next", "done"].any()
+
+
+@pytest.mark.parametrize("capture", [None, True])
+def test_a_safe_policy_that_was_made_for_another_environment_follows_the_mask(capture):
+    spec = used(masked(picky())).action_spec
+    policy = TensorDictSequential(
+        TensorDictModule(torch.nn.Linear(4, 4), ["legal"], ["action_value"]),
+        QValueModule(spec=spec, safe=True),
+        EGreedyModule(spec, eps_init=0.5, eps_end=0.5),
+    )
+    steps = Collector(masked(picky()), policy, frames_per_batch=30, capture_policy=capture).next()
+    assert torch.equal(steps["action"], steps["legal"].argmax(-1))
+
+
+@pytest.mark.parametrize("indices", [True, False])
+def test_a_forbidden_action_warns(indices):
+    env = masked(picky(counts=(2, 3), indices=indices))
+    step = env.reset().set("action", env.action_spec.encode([1, 2]))
+    with pytest.warns(UserWarning, match="'legal' forbids"), pytest.raises(AssertionError):
+        env.step(step)
+
+
+def test_an_ended_member_of_our_vector_takes_no_step():
+    lengths = iter([2, 5])
+    vector = InTurn(lambda: Picky(next(lengths)), 2)
+    steps = masked(GymWrapper(vector, True)).rollout(9, break_when_all_done=True)
+    assert [each.steps for each in vector.envs] == [2 + 2, 5 + 5]
+    assert steps["action"].tolist() == [[2, 3, 3, 3, 3], [1, 2, 3, 0, 1]]
+
+
+def test_earlier_steps_are_held_to_their_own_masks():
+    env = masked(picky())
+    check_env_specs(env)
+    steps = env.rollout(7, break_when_any_done=False)
+    assert torch.equal(env.rand_action(steps.clone())["action"], steps["action"])
+
+
 def test_the_allowed_actions_are_listed():
     env = masked(picky(counts=(2, 3)))
     assert env.all_actions(TensorDict())["action"].tolist() == [[1, 0]]
@@ -135,6 +184,29 @@ def test_each_of_a_batch_stops_skipping_at_its_own_end(use_buffers):
     ours = TransformedEnv(batch, FrameSkipTransform(3)).rollout(5, twice, break_when_any_done=False)
     each = [GymWrapper(Counter(length), True, frame_skip=3) for length in (4, 5)]
     assert_same(ours, torch.stack([env.rollout(5, twice, break_when_any_done=False) for env in each]))
+
+
+def test_skipping_in_our_vector_equals_skipping_in_each_environment():
+    ours = TransformedEnv(GymEnv("CartPole-v1", num_envs=3), FrameSkipTransform(4))
+    assert_same(
+        seeded_rollout(ours, 12), seeded_rollout(general(GymEnv("CartPole-v1", num_envs=3, frame_skip=4)), 12)
+    )
+
+
+@pytest.mark.parametrize("padding", ["same", "constant"])
+def test_a_buffer_of_single_frames_gives_the_stacks_that_the_policy_saw(padding):
+    frames = envs.CatFrames(3, -1, ["observation"], ["stack"], padding)
+    steps = seeded_rollout(TransformedEnv(counter(5), frames), 20).set("row", torch.arange(20))
+    transform, sampler = frames.make_rb_transform_and_sampler(50, traj_key=("collector", "traj_ids"))
+    rb = ReplayBuffer(storage=LazyTensorStorage(20), sampler=sampler, transform=transform, batch_size=50)
+    rb.extend(steps)
+    drawn = rb.sample()
+    assert drawn.shape == (50,)
+    assert "stack" not in rb.storage[:]
+    assert set((drawn["row"] % 5).tolist()) == {2, 3, 4}
+    assert (drawn == steps[drawn["row"]]).all()
+    with pytest.raises(ValueError, match="whole slice"):
+        frames.make_rb_transform_and_sampler(50, strict_length=False)
 
 
 class Line(EnvBase):

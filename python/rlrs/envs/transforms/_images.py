@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,13 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rlrs._arguments import require_defaults
+from rlrs.data.replay_buffers import SliceSampler
 from rlrs.data.tensor_specs import Bounded
 from rlrs.envs._frames import Key, path, sibling, to_tensor, widen
 from rlrs.envs._time_order import flag, steps_before
+from rlrs.envs._transform import Compose
 from rlrs.envs.transforms._arrays import ValueTransform, reset_mask, spec_between, unbounded_like
+from rlrs.envs.transforms._keys import ExcludeTransform
 
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "nearest-exact")
 LONGEST_SIDE = 2**14
@@ -164,6 +168,24 @@ def _group_reset_mask(tensordict: Any, parent: Any, key: Key, shape: torch.Size)
     return reset_mask(tensordict, parent)
 
 
+class _SliceForEachRow(SliceSampler):
+    """Its batch size counts slices."""
+
+    def _options(self, options: Any) -> Any:
+        size = options.batch_size and options.batch_size * self._slicing["slice_len"]
+        return super()._options(dataclasses.replace(options, batch_size=size))
+
+    def can_sample(self, storage: Any, batch_size: int) -> bool:
+        return super().can_sample(storage, batch_size * self._slicing["slice_len"])
+
+    def sample(self, storage: Any, batch_size: int) -> Any:
+        return super().sample(storage, batch_size * self._slicing["slice_len"])
+
+
+def _last_of_each_slice(stack: CatFrames, steps: TensorDictBase) -> TensorDictBase:
+    return stack(steps.reshape(-1, stack.N))[:, -1]
+
+
 class CatFrames(ValueTransform, arrays=True):
     """Concatenates an entry's last ``N`` values along ``dim``, oldest first.
 
@@ -222,6 +244,36 @@ class CatFrames(ValueTransform, arrays=True):
         twin = super().clone()
         twin.__dict__.update(_history={}, _due={})
         return twin
+
+    def make_rb_transform_and_sampler(
+        self, batch_size: int, **sampler_kwargs: Any
+    ) -> tuple[Compose, SliceSampler]:
+        """A buffer's transform and sampler, with which it stores single frames and gives stacks.
+
+        A row is the last of a slice of ``N``, so an episode's first ``N - 1`` steps are never drawn. A
+        buffer's ``frame_stack`` draws those too.
+
+        Args:
+            batch_size: Unused: the buffer's applies.
+            **sampler_kwargs: Those of ``SliceSampler``. Slices must be whole.
+        """
+        if sampler_kwargs.get("traj_key") == ("collector", "traj_ids"):  # The default, which rows may lack.
+            del sampler_kwargs["traj_key"]
+        unmarked: dict[str, Any] = {"truncated_key": None, "init_key": None}  # A row keeps its own flags.
+        sampler = _SliceForEachRow(slice_len=self.N, **unmarked | sampler_kwargs)
+        if any(sampler.span) or not sampler_kwargs.get("strict_length", True):
+            raise ValueError(
+                f"A stack needs a whole slice, but got {sampler_kwargs}. Give the buffer frame_stack instead."
+            )
+        ins, outs = (
+            [*keys, *[("next", *path(key)) for key in keys]] for keys in (self.in_keys, self.out_keys)
+        )
+        stack = CatFrames(
+            self.N, self.dim, ins, outs, self.padding, self.padding_value, done_key=self.done_key
+        )
+        return Compose(
+            functools.partial(_last_of_each_slice, stack), ExcludeTransform(*outs, inverse=True)
+        ), sampler
 
     def _started(self, frame: Tensor) -> list[Tensor]:
         pad = frame if self.padding == "same" else torch.full_like(frame, self.padding_value)

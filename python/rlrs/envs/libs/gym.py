@@ -28,6 +28,7 @@ from rlrs.envs.libs._reading import ReadsInfo
 from rlrs.envs.libs._simulator import BASE_ARGUMENTS, Listed, check_frame_skip
 from rlrs.envs.libs._spaces import gym_codec, numbers
 from rlrs.envs.libs._vector import CopyFinal, InTurn, Vector, layers
+from rlrs.envs.transforms._recurrent import needs_transforms, with_policy_transforms
 
 __all__ = ["GymEnv", "GymWrapper", "gym_backend", "set_gym_backend"]
 
@@ -125,6 +126,7 @@ class GymWrapper(ReadsInfo):
         frame_skip: Repeat each action this many times, or until the episode ends, and sum the rewards.
         convert_actions_to_numpy: Not implemented.
         info_keys: Entries of ``info`` to store as observations: a list of keys, or a dict of their specs.
+        policy: If it is recurrent, the result is a ``TransformedEnv`` with its ``InitTracker`` and primers.
         **kwargs: ``device`` and the other arguments of ``EnvBase``.
     """
 
@@ -138,6 +140,7 @@ class GymWrapper(ReadsInfo):
         frame_skip: int = 1,
         convert_actions_to_numpy: bool = True,
         info_keys: Any = None,
+        policy: Any = None,
         **kwargs: Any,
     ) -> None:
         require_defaults(type(self).__name__, convert_actions_to_numpy=(convert_actions_to_numpy, True))
@@ -188,6 +191,15 @@ class GymWrapper(ReadsInfo):
             self.set_info_dict_reader(
                 default_info_dict_reader(*((None, info_keys) if named else (info_keys,)))
             )
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        env: Any = super().__new__(cls)
+        if not needs_transforms(kwargs.get("policy")):
+            return env
+        env.__init__(*args, **kwargs)
+        return with_policy_transforms(env, kwargs["policy"])
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # For the signature.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -316,8 +328,8 @@ class GymEnv(GymWrapper):
         env_name: A registered name, such as "CartPole-v1" or "ALE/Pong-v5".
         num_envs: If given, a batch of that many, stepped in turn in this process.
         frame_skip: As in ``GymWrapper``. It replaces an Atari game's own ``frameskip``.
-        from_pixels: As in ``GymWrapper``, and likewise ``pixels_only``, ``categorical_action_encoding`` and
-            ``info_keys``.
+        from_pixels: As in ``GymWrapper``, and likewise ``pixels_only``, ``categorical_action_encoding``,
+            ``info_keys`` and ``policy``.
         **kwargs: ``device`` and the other arguments of ``EnvBase``; the rest go to ``gymnasium.make``.
 
     >>> GymEnv("Pendulum-v1").rollout(5)["next", "observation"].shape
@@ -338,6 +350,7 @@ class GymEnv(GymWrapper):
         num_workers: int = 1,
         backend: str | None = None,
         info_keys: Any = None,
+        policy: Any = None,
         **kwargs: Any,
     ) -> None:
         require_defaults("GymEnv", num_workers=(num_workers, 1))

@@ -13,6 +13,7 @@ from rlrs.envs import (
     CatTensors,
     EnvBase,
     GymEnv,
+    GymWrapper,
     InitTracker,
     SerialEnv,
     TensorDictPrimer,
@@ -20,7 +21,7 @@ from rlrs.envs import (
     check_env_specs,
 )
 from rlrs.modules import get_primers_from_module, set_recurrent_mode
-from tests.envs.toys import assert_same, counter, general, seeded_rollout
+from tests.envs.toys import Counter, assert_same, counter, general, seeded_rollout
 
 from .plain import KINDS, actor, close, q_network, three_envs, tracked, unrolled
 
@@ -252,3 +253,13 @@ def test_a_collector_adds_the_transforms_that_a_policy_lacks():
         assert [type(each) for each in collector.env.transform] == [InitTracker, TensorDictPrimer]
         steps = collector.next()
         close(steps["features"], unrolled(policy, steps[None])[0][0])
+
+
+def test_a_gym_env_adds_the_transforms_of_a_recurrent_policy():
+    policy = q_network()
+    env = GymWrapper(Counter(), categorical_action_encoding=True, policy=policy)
+    assert [type(each) for each in env.transform] == [InitTracker, TensorDictPrimer]
+    steps = env.rollout(9, policy, break_when_any_done=False)
+    close(steps["features"], unrolled(policy, steps[None])[0][0])
+    assert "h" in GymEnv("CartPole-v1", policy=policy).reset()
+    assert all(type(GymEnv("CartPole-v1", policy=each)) is GymEnv for each in (None, policy[1], counts))

@@ -15,10 +15,13 @@ from rlrs.data import LazyTensorStorage, PrioritizedSliceSampler, SliceSampler, 
 from rlrs.envs import BurnInTransform, RandomCropTensorDict
 from rlrs.modules import (
     MLP,
+    GRUModule,
     NormalParamExtractor,
+    OneHotCategorical,
     ProbabilisticActor,
     QValueModule,
     TanhNormal,
+    ValueOperator,
     recurrent_mode,
     set_recurrent_mode,
 )
@@ -450,3 +453,18 @@ def test_a_recurrent_loss_compiles_as_one_graph():
     steps, loss = collected(network, 3, 2), DQNLoss(nudged(network), delay_value=False)
     close(torch.compile(loss, fullgraph=True, backend="eager")(steps.clone())["loss"], loss(steps)["loss"])
     torch.compiler.reset()
+
+
+@pytest.mark.parametrize("memory", ["shared", "own keys", "the actor's keys"])
+def test_a_critic_that_would_start_from_the_actors_state_is_warned_of(memory, recwarn):
+    trunk = GRUModule(3, 4, in_key="observation", out_key="features")
+    head = TensorDictModule(torch.nn.Linear(4, 2), ["features"], ["logits"])
+    actor = ProbabilisticActor(
+        TensorDictSequential(trunk, head), in_keys=["logits"], distribution_class=OneHotCategorical
+    )
+    if memory != "shared":
+        state = "critic_h" if memory == "own keys" else "recurrent_state"
+        trunk = GRUModule(3, 4, in_keys=["observation", state], out_keys=["features", ("next", state)])
+    ClipPPOLoss(actor, TensorDictSequential(trunk, ValueOperator(torch.nn.Linear(4, 1), ["features"])))
+    warned = any("the actor's state 'recurrent_state'" in str(each.message) for each in recwarn)
+    assert warned == (memory == "the actor's keys")

@@ -59,6 +59,7 @@ class NetworkOwner(ScheduledModule):
         _networks.require_keys(network, name)
         if (actor := getattr(self, "actor_network", None)) is not None:
             _networks.warn_of_overwritten_inputs(actor, network, name)
+            _networks.warn_of_borrowed_states(actor, network, name)
         self._register(name, network, target, borrowed)
 
     def _register(self, name: str, network: nn.Module, target: bool, borrowed: Sequence[Tensor]) -> None:

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from rlrs import _torch
 from rlrs.modules._actors import ValueOnSharedTrunk
+from rlrs.modules._recurrent import RecurrentModule
 
 # Where a parameter is kept: its layer and its name there. This outlives the parameter being replaced.
 Slot = tuple[nn.Module, str]
@@ -46,6 +47,22 @@ def warn_of_overwritten_inputs(actor: Any, network: Any, name: str) -> None:
             return warnings.warn(
                 f"The actor and {name} both overwrite their input {both.pop()!r}, so {name} will change what "
                 "the actor has changed already. Give that output a key of its own.",
+                stacklevel=4,
+            )
+
+
+def warn_of_borrowed_states(actor: nn.Module, network: nn.Module, name: str) -> None:
+    """The state that a collector stored is the actor's, and means nothing to a module with other weights."""
+    theirs, ours = (
+        [part for part in each.modules() if isinstance(part, RecurrentModule)] for each in (actor, network)
+    )
+    stored, weights = {key for part in theirs for key, _ in part.state_keys}, set(actor.parameters())
+    for part in ours:
+        both = [key for key, _ in part.state_keys if key in stored]
+        if both and weights.isdisjoint(part.parameters()):
+            return warnings.warn(
+                f"{name} has a recurrent module of its own, but reads the actor's state {both[0]!r}, so its "
+                "sequences would start from the actor's memory. Give that module state keys of its own.",
                 stacklevel=4,
             )
 

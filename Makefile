@@ -9,7 +9,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: test-python test-rust lint-python lint-rust
-.PHONY: build demo test lint bench bench-compare bench-runs learn stress fuzz gpu-bundle gpu-check
+.PHONY: build demo test lint bench bench-compare bench-runs learn learn-recurrent learn-agents stress fuzz gpu-bundle gpu-check
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -72,6 +72,12 @@ bench-runs: build $(VENV)/all.stamp
 
 learn: build
 	$(BIN)/python benches/learn.py $(ARGS)
+
+learn-recurrent: build
+	$(BIN)/python examples/recurrent.py $(ARGS)
+
+learn-agents: build $(VENV)/all.stamp
+	$(BIN)/python examples/mappo.py $(ARGS)
 
 # All that gpu-check installs, for a machine with this Python and these packages, and no network.
 GPU_PYTHON ?= 3.12

@@ -22,6 +22,7 @@ from rlrs.envs import (
     StepCounter,
     TransformedEnv,
 )
+from rlrs.modules import EGreedyModule, RandomPolicy
 
 pettingzoo = pytest.importorskip("pettingzoo")
 from pettingzoo.utils import parallel_to_aec  # noqa: E402
@@ -168,6 +169,32 @@ def test_an_agent_that_is_yet_to_come_has_not_ended():
     steps = relay(Relay([(0, 3), (2, 4)]), done_on_any=True).rollout(9)
     assert by_agent(steps["runner", "mask"]) == [[1, 1, 1], [0, 0, 1]]
     assert by_agent(steps["next", "runner", "done"]) == [[0, 0, 1], [0, 0, 0]]
+
+
+class Crowd(Relay):
+    """Its dicts also have an entry that is no agent's, as PettingZoo allows, and one of an agent to come."""
+
+    def step(self, actions):
+        observations, *rest = super().step(actions)
+        return {"common": [0], "runner_1": [0]} | observations, *rest
+
+
+def test_only_agents_that_have_come_can_end_an_episode():
+    steps = relay(Crowd([(0, 3), (2, 4)]), done_on_any=True).rollout(9)
+    assert by_agent(steps["next", "runner", "done"]) == [[0, 0, 1], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("indices", [True, False])
+@pytest.mark.parametrize("members", [0, 3])
+def test_modules_that_have_the_spec_draw_only_what_the_mask_allows(indices, members):
+    make, key = functools.partial(relay, categorical_actions=indices), ("runner", "action")
+    env = SerialEnv(members, make) if members else make()
+    spec = env.full_action_spec_unbatched
+    explore = EGreedyModule(spec, 1.0, 1.0, action_key=key)
+    for policy in (lambda td: explore(td.update(env.full_action_spec.zero())), RandomPolicy(spec).__call__):
+        steps = env.rollout(4, policy)
+        chosen = steps[key] if indices else steps[key].argmax(-1)
+        assert (chosen[..., -1] == torch.arange(4) % 3).all()
 
 
 def test_in_turns_an_agent_that_has_ended_is_passed_over():

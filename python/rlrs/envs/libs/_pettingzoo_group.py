@@ -116,6 +116,7 @@ class AgentGroup:
                     f"but its actions are {env.action_space(agents[0])}."
                 )
             self.observation_spec[MASK] = flag_spec((*size, *options))
+            self.action_spec["action"]._mask_key = (name, MASK)
         if use_mask:
             self.observation_spec["mask"] = flag_spec(size)
         self._blank = {

@@ -205,10 +205,11 @@ class PettingZooWrapper(Wrapper):
         result = self._env.step(actions) if self.parallel else self._take_turn(*actions.values())
         observations, rewards, terminations, truncations, infos = result
 
-        self._met.update(observations)
+        present = set(self._env.agents)
+        self._met |= present
         # Each agent's (terminated, truncated). One that has left has both, and one yet to come has neither.
         ends = {
-            agent: (bool(terminations.get(agent, True)), bool(truncations.get(agent, True)))
+            agent: [bool(each.get(agent, agent not in present)) for each in (terminations, truncations)]
             for agent in self._met
         }
         groups = self._observe(observations, infos)

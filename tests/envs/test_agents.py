@@ -3,7 +3,15 @@ import torch
 from tensordict import TensorDict
 
 from rlrs.collectors import Collector
-from rlrs.data import Bounded, Categorical, Composite, LazyTensorStorage, TensorDictReplayBuffer, Unbounded
+from rlrs.data import (
+    Bounded,
+    Categorical,
+    Composite,
+    LazyTensorStorage,
+    SliceSampler,
+    TensorDictReplayBuffer,
+    Unbounded,
+)
 from rlrs.envs import Compose, EnvBase, InitTracker, RewardSum, StepCounter, TransformedEnv
 
 
@@ -50,6 +58,28 @@ def test_without_a_flag_at_the_root_links_end_with_any_agents_episode(has_ids):
     restored = TensorDictReplayBuffer(storage=LazyTensorStorage(10), n_step=3, gamma=0.5)
     restored.load_state_dict(rb.state_dict())
     assert set(restored.sample(100)["t"].tolist()) == set(range(5))
+
+
+def two_episodes(**marks):
+    agents = TensorDict(
+        reward=torch.ones(6, 2, 1), done=torch.zeros(6, 2, 1, dtype=torch.bool), batch_size=[6, 2]
+    )
+    agents["done"][[2, 5]] = True
+    return TensorDict(t=torch.arange(6), next={"agents": agents}, **marks, batch_size=6)
+
+
+def test_rows_that_were_written_with_flags_only_in_groups_give_slices_but_no_windows():
+    plain = TensorDictReplayBuffer(storage=LazyTensorStorage(10))
+    plain.extend(two_episodes(episode=torch.arange(6) // 3))
+    with pytest.raises(ValueError, match="only in groups"):
+        TensorDictReplayBuffer(storage=plain.storage, n_step=3, gamma=0.5)
+    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(10), n_step=3, gamma=0.5)
+    with pytest.raises(ValueError, match="only in groups"):
+        rb.load_state_dict(plain.state_dict())
+    rb.extend(plain[:])
+    assert set(rb.sample(200)["t"].tolist()) == set(range(6))
+    plain.set_sampler(SliceSampler(slice_len=2))
+    assert set(plain.sample(200)["t"][::2].tolist()) == {0, 1, 3, 4}
 
 
 def test_n_step_refuses_rows_without_any_reward():

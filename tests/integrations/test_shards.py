@@ -26,6 +26,7 @@ from rlrs.data import (
     TensorDictReplayBuffer,
 )
 from tests.data.replay.rows import episode
+from tests.envs.test_agents import two_episodes
 
 _buffer = pytest.importorskip("rlrs.integrations.ray._buffer", exc_type=ModuleNotFoundError)
 
@@ -100,6 +101,21 @@ def test_rows_that_one_shard_cannot_link_are_loaded_by_none(sharded):
     with pytest.raises(ValueError, match="do not decide"):
         rb.load_state_dict(plain.state_dict())
     assert rb["x"].tolist() == [50, 51]
+
+
+def test_flags_only_in_groups_are_refused_unless_something_else_ends_the_links(sharded):
+    plain, windows = sharded(TensorDictReplayBuffer), sharded(TensorDictReplayBuffer, n_step=2, gamma=0.5)
+    rows = two_episodes(episode=torch.arange(6) // 3)
+    plain.extend(rows)
+    for write in (lambda: windows.extend(rows), lambda: windows.load_state_dict(plain.state_dict())):
+        with pytest.raises(ValueError, match="only in groups"):
+            write()
+    for marks in ({"episode": rows["episode"]}, {"is_init": torch.arange(6) % 3 == 0}):
+        slices = sharded(TensorDictReplayBuffer, sampler=SliceSampler(slice_len=2))
+        with pytest.raises(ValueError, match="only in groups"):
+            slices.extend(two_episodes())
+        slices.extend(two_episodes(**marks))
+        assert set(slices.sample(200)["t"][::2].tolist()) == {0, 1, 3, 4}
 
 
 def test_an_episode_that_comes_back_to_a_shard_is_not_linked_over_the_gap(sharded):

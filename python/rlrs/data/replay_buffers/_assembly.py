@@ -12,7 +12,7 @@ from rlrs.data.replay_buffers._backend import Backend, Feature, Links, Options, 
 from rlrs.data.replay_buffers._compression import merge_compression
 from rlrs.data.replay_buffers._consumption import Use, agree_on_consumption
 from rlrs.data.replay_buffers._engine import EngineBackend
-from rlrs.data.replay_buffers._episodes import Steps, agree_on_links
+from rlrs.data.replay_buffers._episodes import Steps, agree_on_links, require_ends
 from rlrs.data.replay_buffers._indexing import KeyPath
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers._storage import Storage, backend_of
@@ -87,6 +87,8 @@ class Parts(NamedTuple):
         chosen = options.hindsight.links(chooser._links()) if options.hindsight else chooser._links()
         found, wanted = table.settings(), steps.links(chosen)
         ranking = self._ranking(found, bool(found.links) or wanted is not None)
+        if found.sealed and wanted is not None:
+            require_ends(table.fields(False), found.links or Links(**wanted), steps.n_step)
         links, compress = agree_on_links(table, found, wanted), merge_compression(found, options.compress)
         # A buffer that has only opened the table must not describe it: its creator may be about to.
         described = found.notes if json.loads(found.notes) or storage._opened else json.dumps(notes)

@@ -235,6 +235,8 @@ class Saved(NamedTuple):
     #: Its links are None if it has no rows.
     settings: Settings
     holds_pickles: bool
+    #: Of its fixed fields.
+    paths: list[KeyPath]
     #: Checks all of it, and then replaces the rows. The first epoch given gets the state of the second.
     restore: Callable[[list[int]], Any]
     #: Makes the checks of ``restore`` that opening has not, and changes nothing.

@@ -22,7 +22,7 @@ from rlrs.data.replay_buffers._backend import Backend, Saved
 from rlrs.data.replay_buffers._calls import CALL, Call
 from rlrs.data.replay_buffers._context import ONLY_CHECKING, holding, overrides
 from rlrs.data.replay_buffers._engine import EngineBackend
-from rlrs.data.replay_buffers._episodes import merge_links
+from rlrs.data.replay_buffers._episodes import merge_links, require_ends
 from rlrs.data.replay_buffers._objects import PICKLE_REFUSAL
 from rlrs.data.replay_buffers._seeds import Seeds
 from rlrs.data.replay_buffers._storage import Storage, TableStorage, backend_of, keeps_own_rows, load_state
@@ -83,7 +83,12 @@ class Handle:
 
 
 def _restore(
-    handle: Handle, saved: Saved, state: dict[str, Any], allow_pickle: bool, folder: Path | None = None
+    backend: Backend,
+    handle: Handle,
+    saved: Saved,
+    state: dict[str, Any],
+    allow_pickle: bool,
+    folder: Path | None = None,
 ) -> None:
     """All or nothing, but for what a storage of the user's does. ``folder`` has what ``dumps`` saved."""
     storage, writer, sampler = handle.parts
@@ -97,6 +102,8 @@ def _restore(
     if saved.settings.links is not None and (wanted := handle.parts.chooser._links()) is not None:
         # Rows keep the links that they were written with, so those must be the ones that the sampler means.
         merge_links(saved.settings.links, wanted, True, "The checkpoint")
+    if (options := backend.options).links is not None:
+        require_ends(saved.paths, saved.settings.links or options.links, options.n_step)
     before, restored = copy.deepcopy(handle.state()), list[None]()
     try:
         # The handle first, since that can be undone.
@@ -133,7 +140,7 @@ def load_state_dict(backend: Backend, handle: Handle, state: dict[str, Any], all
     missing = {"table", "batch_size", "sampler", "transforms", "generator"} - set(state)
     if missing:
         raise ValueError(f"This is not the state_dict of an rlrs buffer: it lacks {sorted(missing)}.")
-    _restore(handle, backend.open_saved(state["table"]), state, allow_pickle)
+    _restore(backend, handle, backend.open_saved(state["table"]), state, allow_pickle)
 
 
 def dumps(backend: Backend, handle: Handle, path: Path) -> None:
@@ -160,8 +167,8 @@ def loads(backend: Backend, handle: Handle, path: Path, allow_pickle: bool) -> N
         sampler = handle.parts.sampler
         own = sampler.state_dict() | ({"beta": beta} if beta is not None and hasattr(sampler, "beta") else {})
         state = {"batch_size": batch_size, "sampler": own, "transforms": {}, "generator": None}
-        return _restore(handle, backend.open_saved(table), state, allow_pickle)
+        return _restore(backend, handle, backend.open_saved(table), state, allow_pickle)
     saved = backend.open_saved(path)
     encoded = (json.loads(saved.settings.notes) or {}).get("state")
     state = {} if encoded is None else load_state(io.BytesIO(base64.b64decode(encoded)), allow_pickle)
-    return _restore(handle, saved, state, allow_pickle, path)
+    return _restore(backend, handle, saved, state, allow_pickle, path)

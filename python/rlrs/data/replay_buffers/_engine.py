@@ -315,7 +315,7 @@ class EngineBackend(Backend):
         restore, check = (
             functools.partial(call, saved) for call in (self.table.restore, self.table.check_restore)
         )
-        return Saved(settings, saved.holds_pickles(), restore, check)
+        return Saved(settings, saved.holds_pickles(), list(saved.forms(False)), restore, check)
 
     def view(self, path: tuple[Any, ...]) -> Any:
         """One field of the slots used so far, over the table's own memory."""

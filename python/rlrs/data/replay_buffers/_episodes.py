@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -27,7 +27,7 @@ def writing_as(source: int) -> contextlib.AbstractContextManager[Any]:
     return holding(SOURCE, source)
 
 
-def _paths_under_next(row: Any) -> list[KeyPath]:
+def _paths(row: Any) -> list[KeyPath]:
     """No value of a batch is read, since a ragged one cannot be. Dicts may hold themselves."""
     paths: list[KeyPath] = []
     groups: list[tuple[Any, Any]] = [((), row)]
@@ -39,8 +39,28 @@ def _paths_under_next(row: Any) -> list[KeyPath]:
             paths.append(above)
         elif id(group) not in seen:
             seen.add(id(group))
-            groups += [((*above, key), each) for key, each in group.items() if above or key == "next"]
-    return [path for path in paths if path[:1] == ("next",)]
+            groups += [((*above, key), each) for key, each in group.items()]
+    return paths
+
+
+def _flags_passed_over(paths: Collection[KeyPath], links: Links | None) -> list[KeyPath]:
+    """The end flags of groups, if the rows have no others and ``links`` looks only at the root."""
+    if links is None or links.end_keys != Links.end_keys or any(key in paths for key in Links.end_keys):
+        return []
+    return [path for path in paths if path[:1] == ("next",) and ("next", path[-1]) in Links.end_keys]
+
+
+def require_ends(paths: Collection[KeyPath], links: Links | None, n_step: tuple[int, float] | None) -> None:
+    """Refuses rows whose episodes end only in groups, where it is too late for ``links`` to follow that."""
+    if links is None or not (flags := _flags_passed_over(paths, links)):
+        return
+    # Ids keep episodes apart, but a window that is cut short must also know that its episode has ended.
+    if (n_step and n_step[0] > 1) or not any(key in paths for key in (*links.id_keys, links.init_key)):
+        raise ValueError(
+            f"These rows have end flags only in groups, such as {flags[0]}. Those end episodes only in a "
+            "local storage that had its n_step, slices or frame_stack before its first write. Extend such a "
+            'buffer with the rows, or give them ("next", "done"). Nothing was changed.'
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,19 +129,19 @@ class Steps:
         """Looks at a handle's first rows, whose rewards and end flags may be in groups of agents."""
         if isinstance(rows, list) and not rows:
             return
-        paths = _paths_under_next(rows[0] if isinstance(rows, list) else rows)
-        if self.n_step and not any("reward" in path for path in paths):
+        paths = _paths(rows[0] if isinstance(rows, list) else rows)
+        if self.n_step and not any(path[:1] == ("next",) and "reward" in path for path in paths):
             raise ValueError(
                 'n_step needs ("next", "reward") in the rows, or a "reward" in a group under "next". '
                 "They lack it. Nothing was written."
             )
         # Without a flag for the whole environment, an episode ends with any agent's, as in a collector.
-        flags = [path for path in paths if ("next", path[-1]) in Links.end_keys]
-        if flags and set(flags).isdisjoint(Links.end_keys):
+        if flags := _flags_passed_over(paths, Links()):
             found = backend.settings()
             if not found.sealed and found.links is not None and found.links.end_keys == Links.end_keys:
                 links = dataclasses.replace(found.links, end_keys=(*Links.end_keys, *flags))
                 backend.configure(dataclasses.replace(found, links=links))
+            require_ends(paths, backend.settings().links, self.n_step)
 
     def links(self, sampler: dict[str, Any] | None) -> dict[str, Any] | None:
         """What this buffer chooses about links, given its sampler's choices. None if it needs no links."""

@@ -377,6 +377,11 @@ class ShardedBackend(Backend):
             source = self._directories(source)
         if not isinstance(source, list) or len(source) != count:
             raise ValueError(f"The checkpoint has more shards than this buffer's {count}, or fewer.")
-        settings, pickles = zip(*self._cluster.on_checkpoint("check", source), strict=True)
+        settings, pickles, paths = zip(*self._cluster.on_checkpoint("check", source), strict=True)
         linked = next((each for each in settings if each.links), settings[0])
-        return Saved(linked, any(pickles), lambda _: self._cluster.on_checkpoint("restore", source))
+        return Saved(
+            linked,
+            any(pickles),
+            max(paths, key=len),
+            lambda _: self._cluster.on_checkpoint("restore", source),
+        )

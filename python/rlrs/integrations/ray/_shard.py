@@ -140,15 +140,15 @@ class Shard:
     def save(self, directory: Path | None, notes: str | None) -> Any:
         return self._plain.save(directory, notes)
 
-    def check(self, source: Any) -> tuple[Settings, bool]:
-        """The settings of a checkpoint that it can load, and whether it holds pickles."""
+    def check(self, source: Any) -> tuple[Settings, bool, list[KeyPath]]:
+        """The settings of a checkpoint that it can load, whether it holds pickles, and its paths."""
         saved = self._plain.open_saved(source)
         try:
             saved.check()
         except DamagedTableError as error:
             name = source if isinstance(source, Path) else "a shard's state"
             raise DamagedTableError(f"In {name}: {error}") from None
-        return saved.settings, saved.holds_pickles
+        return saved.settings, saved.holds_pickles, saved.paths
 
     def restore(self, source: Any) -> None:
         self._plain.open_saved(source).restore([_EPOCH, _EPOCH])

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict.nn import TensorDictModule
+from torch import nn
 
 from rlrs.collectors import Collector
-from rlrs.data import LazyTensorStorage, TensorDictReplayBuffer, Unbounded
+from rlrs.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer, Unbounded
 from rlrs.envs import (
     Compose,
     InitTracker,
@@ -23,6 +25,7 @@ from rlrs.envs import (
     TransformedEnv,
 )
 from rlrs.modules import EGreedyModule, RandomPolicy
+from rlrs.objectives.value import GAE
 
 pettingzoo = pytest.importorskip("pettingzoo")
 from pettingzoo.utils import parallel_to_aec  # noqa: E402
@@ -195,6 +198,20 @@ def test_modules_that_have_the_spec_draw_only_what_the_mask_allows(indices, memb
         steps = env.rollout(4, policy)
         chosen = steps[key] if indices else steps[key].argmax(-1)
         assert (chosen[..., -1] == torch.arange(4) % 3).all()
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_an_agents_trace_ends_with_the_environments_episode_and_with_a_slice(shifted):
+    value = TensorDictModule(nn.Identity(), [("runner", "observation")], [("runner", "value")])
+    gae = GAE(gamma=1.0, lmbda=1.0, value_network=value, shifted=shifted)
+    gae.set_keys(**{name: ("runner", name) for name in ("value", "reward", "done", "terminated")})
+    steps = relay(Relay([(0, 3), (0, 9)]), done_on_any=True).rollout(6, break_when_any_done=False)
+    # The rewards are 1, 2 and 3, and the runner that is cut off is then worth 4.
+    assert by_agent(gae(steps.clone())["value_target"]) == [[6, 5, 3] * 2, [10, 9, 7] * 2]
+    rb = TensorDictReplayBuffer(storage=LazyTensorStorage(6), sampler=SliceSampler(slice_len=2))
+    rb.extend(steps)
+    targets = gae(rb.sample(60))["value_target"][:, 1].reshape(-1, 2)
+    assert set(map(tuple, targets.tolist())) == {(6, 5), (9, 7)}
 
 
 def test_in_turns_an_agent_that_has_ended_is_passed_over():

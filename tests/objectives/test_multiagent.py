@@ -46,6 +46,7 @@ def make_batch(name, seed=0, shape=(2, 5), encoding="categorical"):
         action = action if encoding == "categorical" else nn.functional.one_hot(action, ACTIONS)
     now = {"team": team.set("action", action), "state": normal(5)}
     after = {"team": group(**outcome(AGENTS, 1)), "state": normal(5), **outcome(1)}
+    after["team"]["done"] |= after["done"].unsqueeze(-2)  # Or else TorchRL's traces run on.
     return TensorDict({**now, "next": TensorDict(after, shape)}, shape)
 
 

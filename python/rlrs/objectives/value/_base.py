@@ -346,6 +346,11 @@ class ValueEstimatorBase(ScheduledModule):
     def _trace_flags(self, tensordict: TensorDictBase, dim: int) -> tuple[Tensor, Tensor]:
         """``done`` and ``terminated`` as the recurrence is to see them: no trace runs on into padding."""
         done, terminated = self._flags(tensordict)
+        if not isinstance(self.tensor_keys.done, str):
+            # An agent's trace also ends where the whole environment's episode, or a slice, does.
+            whole = lookup(tensordict, ("next", "done"))
+            if whole is not None and whole.ndim < done.ndim and whole.numel() == tensordict.numel():
+                done = done | expand_right(whole.bool().reshape(tensordict.batch_size), done.shape)
         real = tensordict.get(("collector", "mask"), None)
         if real is None:
             return done, terminated

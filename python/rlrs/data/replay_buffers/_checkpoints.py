@@ -102,8 +102,8 @@ def _restore(
     if saved.settings.links is not None and (wanted := handle.parts.chooser._links()) is not None:
         # Rows keep the links that they were written with, so those must be the ones that the sampler means.
         merge_links(saved.settings.links, wanted, True, "The checkpoint")
-    if (options := backend.options).links is not None:
-        require_ends(saved.paths, saved.settings.links or options.links, options.n_step)
+    if (own := backend.options).links is not None:
+        require_ends(saved.paths, saved.settings.links or own.links, own.n_step)
     before, restored = copy.deepcopy(handle.state()), list[None]()
     try:
         # The handle first, since that can be undone.

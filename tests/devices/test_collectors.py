@@ -92,7 +92,7 @@ def test_every_option_is_here():
     without_tensors = {
         *("self", "create_env_fn", "create_env_kwargs", "policy", "policy_factory", "kwargs"),
         *("frames_per_batch", "total_frames", "exploration_type", "pre_collect_hook", "replay_write_mode"),
-        *("backend", "backend_options", "num_collectors", "sync"),
+        *("backend", "backend_options", "num_collectors", "sync", "no_cuda_sync"),
     }
     assert set(inspect.signature(Collector.__init__).parameters) == {*OPTIONS, *elsewhere, *without_tensors}
 

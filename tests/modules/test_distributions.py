@@ -142,7 +142,6 @@ def test_bounds_with_more_dimensions_than_loc_widen_the_batch():
         ("TanhDelta", {}),
         ("TanhDelta", {"low": -torch.tensor([1.0, 3.0]), "high": torch.tensor([1.0, 3.0]), "event_dims": 2}),
     ],
-    ids=str,
 )
 def test_normal_and_deterministic_distributions_are_torchrls(same_as_torchrl, name, options):
     def run(modules, data):

@@ -229,7 +229,7 @@ def loaded(path: Path) -> Iterator[Any]:
         raise SettingsError(f"{str(path)!r} does not fit the run's settings.") from error
 
 
-def write_metrics(folder: Path, rows: list[dict[str, float]]) -> None:
+def write_metrics(folder: Path, rows: list[dict[str, Any]]) -> None:
     text, columns = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
@@ -237,7 +237,7 @@ def write_metrics(folder: Path, rows: list[dict[str, float]]) -> None:
     replace(folder / "metrics.csv", text.getvalue().encode())
 
 
-def draw_curve(folder: Path, rows: list[dict[str, float]], settings: RunSettings) -> None:
+def draw_curve(folder: Path, rows: list[dict[str, Any]], settings: RunSettings) -> None:
     """Draws curve.png, if matplotlib is installed."""
     try:
         from matplotlib.figure import Figure

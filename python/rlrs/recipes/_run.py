@@ -10,7 +10,7 @@ import importlib
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,10 @@ _WAY_OUT = "Start anew with a lower --lr, or smaller rewards and observations."
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """How a run ended. The return is that of the saved policy, over ``episodes`` new episodes."""
+    """How a run ended. ``mean_return`` is that of the best policy, over ``episodes`` new episodes.
+
+    ``last_mean_return`` is that of the policy as training left it, over the same episodes.
+    """
 
     folder: Path
     mean_return: float
@@ -45,6 +48,8 @@ class Result:
     frames: int
     updates: int
     seconds: float
+    last_mean_return: float | None = None
+    last_std_return: float | None = None
 
 
 def _refuse_diverged(path: Path, parts: Iterable[Any]) -> None:
@@ -70,8 +75,8 @@ class Run:
 
     Args:
         settings: With ``resume``, entering restores ``parts`` from the last checkpoint.
-        policy: What is evaluated. Its best weights are kept in ``policy.pt``, and what it computes in
-            ``network.pt``.
+        policy: What is evaluated. Its best weights are kept in ``policy.pt``, its last in ``last.pt``, and
+            what it computes in ``network.pt``.
         **parts: What a checkpoint holds: anything with ``state_dict`` and ``load_state_dict``.
     """
 
@@ -88,7 +93,9 @@ class Run:
         # network.pt is to be played anywhere, so it lists the CPU's operators, unless the policy must stay.
         self._records_copy = not learns_on_host(settings) and settings.act_on != "device"
         self._best = -math.inf
-        self._rows: list[dict[str, float]] = []
+        self._rows: list[dict[str, Any]] = []
+        # For each column of the training episodes, the sum and the number of values since the last row.
+        self._tallies: dict[str, tuple[float, int]] = {}
         self._losses: dict[str, Tensor] = {}
         self._saved_frames: int | None = None
 
@@ -160,8 +167,7 @@ class Run:
         if best.exists():
             # It is needed only at the end, which is too late to find it damaged.
             own = copy.deepcopy(self._policy.state_dict())
-            with _folder.loaded(best) as weights:
-                self._policy.load_state_dict(weights)
+            self._load(best)
             _refuse_diverged(best, [self._policy])
             self._check_network()
             self._policy.load_state_dict(own)
@@ -181,6 +187,7 @@ class Run:
             self._started -= last["seconds"]
         _refuse_diverged(path, self._parts.values())
         self._saved_frames = self.frames
+        self._save_last()
 
     def seed_for(self, purpose: str) -> int:
         """A seed for "collecting", say, that depends on the run's seed and on the frames so far."""
@@ -195,6 +202,33 @@ class Run:
         """Count one update. The losses of the last one before an evaluation go into the metrics."""
         self.updates += 1
         self._losses |= losses
+
+    def episodes_ended(self, returns: Any, info: Mapping[str, Any] | None = None) -> None:
+        """Note the raw ``returns`` of training episodes, and what ``info`` has of them, before ``advance``.
+
+        The next row of the metrics has their means, as ``train_return`` and ``info/KEY``. A NaN in ``info``
+        stands for a missing value.
+        """
+        columns = {"train_return": returns} | {f"info/{key}": each for key, each in (info or {}).items()}
+        for name, given in columns.items():
+            values = np.asarray(_on_host(given), np.float64)
+            if name != "train_return":
+                values = values[~np.isnan(values)]
+            total, count = self._tallies.get(name, (0.0, 0))
+            self._tallies[name] = total + float(values.sum()), count + values.size
+
+    def _training_columns(self, replaced: dict[str, Any]) -> dict[str, Any]:
+        """Those of a new row. One that replaces a row at the same frame inherits that row's episodes."""
+        tallies, self._tallies = self._tallies, {}
+        names = ["train_return", "train_episodes"]
+        names += [f"info/{key}" for key in getattr(self.settings, "log_info", ())]
+        if self._rows and not any(name in self._rows[-1] for name in names) and len(names) == 2:
+            return {}  # A run that began without these columns goes on without them.
+        columns = {name: replaced.get(name) for name in names}
+        before, (total, count) = columns["train_episodes"] or 0, tallies.get("train_return", (0.0, 0))
+        tallies["train_return"] = total + before * (columns["train_return"] or 0), count + before
+        means = {name: total / count for name, (total, count) in tallies.items() if count}
+        return columns | means | {"train_episodes": count + before}
 
     def advance(self, frames: int) -> None:
         """Note that ``frames`` have been collected in all, and evaluate if it is time."""
@@ -230,15 +264,20 @@ class Run:
             self._best = score
             self._save_network()
             _folder.save(self.folder / "policy.pt", _on_host(self._policy.state_dict()))
-        if self._rows and self._rows[-1]["frames"] == self.frames:
-            self._rows.pop()
-        row = {"frames": self.frames, "updates": self.updates, "seconds": self._seconds()}
+        self._save_last()
+        replaced = self._rows.pop() if self._rows and self._rows[-1]["frames"] == self.frames else {}
+        row: dict[str, Any] = {"frames": self.frames, "updates": self.updates, "seconds": self._seconds()}
         row |= {"return": mean, "return_std": std, "episodes": episodes}
-        self._rows.append(row | {name: loss.item() for name, loss in self._losses.items()})
+        row |= {name: loss.item() for name, loss in self._losses.items()} | self._training_columns(replaced)
+        self._rows.append(row)
         self._save()
         self._bar.set_postfix_str(f"return {mean:.1f}, best {self._best:.1f}", refresh=False)
         if self._logger is not None:
-            self._logger.log_metrics(self._rows[-1], step=self.frames)
+            known = {name: value for name, value in row.items() if value is not None}
+            self._logger.log_metrics(known, step=self.frames)
+
+    def _save_last(self) -> None:
+        _folder.save(self.folder / "last.pt", _on_host(self._policy.state_dict()))
 
     @functools.cached_property
     def _example(self) -> tuple[dict[str, Any], Any]:
@@ -280,8 +319,12 @@ class Run:
         self._saved_frames = self.frames
         _folder.write_metrics(self.folder, self._rows)
 
+    def _load(self, path: Path) -> None:
+        with _folder.loaded(path) as weights:
+            self._policy.load_state_dict(weights)
+
     def finish(self) -> Result:
-        """Stop the actors, give the policy its best weights, and evaluate it on new episodes."""
+        """Stop the actors, evaluate the last policy and the best on new episodes, and keep the best."""
         self.workers.close()
         is_current = self._saved_frames == self.frames and self._rows[-1]["updates"] == self.updates
         if (self.solved or is_current) and self._rows and (self.folder / "policy.pt").exists():
@@ -290,11 +333,18 @@ class Run:
         else:
             self._evaluate()
         self._bar.close()
-        with _folder.loaded(self.folder / "policy.pt") as weights:
-            self._policy.load_state_dict(weights)
-        episodes = self.settings.final_episodes
-        mean, std = self._play("final", episodes)
-        result = Result(self.folder, mean, std, episodes, self.frames, self.updates, self._seconds())
+        best, last, episodes = (
+            self.folder / "policy.pt",
+            self.folder / "last.pt",
+            self.settings.final_episodes,
+        )
+        self._load(best)
+        of_best = of_last = self._play("final", episodes)
+        if last.read_bytes() != best.read_bytes():
+            self._load(last)
+            of_last = self._play("final", episodes)
+            self._load(best)
+        result = Result(self.folder, *of_best, episodes, self.frames, self.updates, self._seconds(), *of_last)
         figures = {name: value for name, value in vars(result).items() if name != "folder"}
         _folder.replace(self.folder / "result.json", _folder.as_json(figures, 2).encode())
         _folder.draw_curve(self.folder, self._rows, self.settings)

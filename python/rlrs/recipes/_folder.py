@@ -157,9 +157,10 @@ def _check_usable(folder: Path, settings: RunSettings) -> None:
         raise SettingsError(f"{str(folder)!r} is not empty. {way_out} another --folder.")
     saved = read_settings(folder)
     for name, value in kept(settings).items():
-        if saved.get(name) != value:
+        # A setting that is newer than the run had its default.
+        if (found := saved.get(name, getattr(type(settings), name, None))) != value:
             raise SettingsError(
-                f"The run in {str(folder)!r} has {name}={saved.get(name)!r}, and cannot go on with "
+                f"The run in {str(folder)!r} has {name}={found!r}, and cannot go on with "
                 f"{value!r}. Keep it, or start a new run."
             )
 

@@ -9,12 +9,23 @@ from rlrs.recipes._divergence import DivergedError
 from rlrs.recipes._environments import STACKED_FRAMES, action_bounds, action_count, make_env, observation_size
 from rlrs.recipes._evaluation import evaluate
 from rlrs.recipes._experience import open_table, replay, rollouts
-from rlrs.recipes._networks import critic, deterministic_actor, gaussian_actor, half_range, mlp, with_noise
+from rlrs.recipes._networks import (
+    critic,
+    deterministic_actor,
+    gaussian_actor,
+    half_range,
+    init_orthogonal,
+    mlp,
+    normal_actor,
+    with_noise,
+)
 from rlrs.recipes._run import Result, Run
 from rlrs.recipes._settings import ReplaySettings, RunSettings, SettingsError
 from rlrs.recipes._sizes import sized_env
+from rlrs.recipes._statistics import NormalizedObservation, NormalizedRewards
 
 __all__ = ["DivergedError", "ReplaySettings", "Result", "Run", "RunSettings", "SettingsError", "command"]
 __all__ += ["STACKED_FRAMES", "action_bounds", "action_count", "make_env", "observation_size", "sized_env"]
 __all__ += ["critic", "deterministic_actor", "gaussian_actor", "half_range", "mlp", "with_noise"]
+__all__ += ["NormalizedObservation", "NormalizedRewards", "init_orthogonal", "normal_actor"]
 __all__ += ["evaluate", "open_table", "replay", "rollouts"]

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from gymnasium.wrappers import DtypeObservation, FlattenObservation
+from gymnasium.wrappers import DtypeObservation, FlattenObservation, TransformAction
 
 from rlrs.data import Bounded, Categorical
 from rlrs.envs import (
@@ -20,23 +22,39 @@ from rlrs.envs import (
     DoubleToFloat,
     EnvBase,
     GrayScale,
-    GymEnv,
     GymWrapper,
     Resize,
     SerialEnv,
     ToTensorImage,
     TransformedEnv,
 )
-from rlrs.envs.libs.gym import InTurn
+from rlrs.envs.libs.gym import InTurn, _is_atari
 from rlrs.recipes._divergence import DivergedError, FiniteSteps
-from rlrs.recipes._settings import MOST_COPIES, SettingsError
+from rlrs.recipes._episodes import NotesEpisodes, note_episode
+from rlrs.recipes._settings import MOST_COPIES, EnvSettings, SettingsError, env_settings
 
 #: The frames in an observation of images.
 STACKED_FRAMES = 4
 
 
-def _gymnasium(name: str, finite: bool) -> gymnasium.Env:
-    env = gymnasium.make(name)
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """What only a training environment does: note its episodes in a file, and perhaps clip its actions."""
+
+    episodes: Path
+    clip_actions: bool = False
+
+
+def simulator(settings: EnvSettings) -> gymnasium.Env:
+    """The Gymnasium environment, with its own observations."""
+    keywords = settings.keywords()
+    if settings.env.startswith("ALE/") and _is_atari(settings.env):
+        keywords.setdefault("frameskip", 4)
+    return gymnasium.make(settings.env, **keywords)
+
+
+def _gymnasium(settings: EnvSettings, finite: bool, training: Training | None) -> gymnasium.Env:
+    env, name = simulator(settings), settings.env
     space = env.observation_space
     if not space.is_np_flattenable:
         raise SettingsError(f"The observations of {name!r} do not fit in a vector, which the recipes need.")
@@ -45,48 +63,83 @@ def _gymnasium(name: str, finite: bool) -> gymnasium.Env:
         env = FlattenObservation(env)
     if not (is_image or env.observation_space.dtype == np.float32):
         env = DtypeObservation(env, np.float32)
-    return FiniteSteps(env, name) if finite else env
+    if finite:
+        env = FiniteSteps(env, name)
+    if training is None:
+        return env
+    if training.clip_actions:
+        bounds: Any = env.action_space
+        env = TransformAction(env, lambda action: action.clip(bounds.low, bounds.high), None)
+    return NotesEpisodes(env, training.episodes, settings.log_info)
 
 
-def _dm_control(name: str) -> EnvBase:
-    domain, _, task = name.removeprefix("dm_control/").partition("-")
-    env = DMControlEnv(domain, task)
+class _TrainingControl(DMControlEnv):
+    """Notes each episode's return. MuJoCo itself keeps actions within their bounds."""
+
+    episodes: Path
+
+    def _reset_arrays(self, mask: Any, seed: int | None = None) -> Any:  # type: ignore[override]
+        self._total = 0.0
+        return super()._reset_arrays(mask, seed)
+
+    def _step_arrays(self, now: Any) -> Any:
+        frame = super()._step_arrays(now)
+        self._total += frame["reward"].item()
+        if frame["done"]:
+            note_episode(self.episodes, self._total, {}, ())
+        return frame
+
+
+def _dm_control(settings: EnvSettings, training: Training | None) -> EnvBase:
+    if settings.log_info:
+        raise ValueError("dm_control has no info for --log-info to read.")
+    domain, _, task = settings.env.removeprefix("dm_control/").partition("-")
+    env = (DMControlEnv if training is None else _TrainingControl)(domain, task, **settings.keywords())
+    if training is not None:
+        env.episodes = training.episodes
     joined = CatTensors(list(env.observation_spec.keys()), "observation")
     return TransformedEnv(env, Compose(joined, DoubleToFloat(in_keys_inv=["action"])))
 
 
-def _simulator(name: str, copies: int, finite: bool) -> EnvBase:
-    if name.startswith("dm_control/"):
-        return SerialEnv(copies, functools.partial(_dm_control, name)) if copies else _dm_control(name)
-    if name.startswith("ALE/"):
-        return GymEnv(name, num_envs=copies, frame_skip=4, categorical_action_encoding=True)
-    make = functools.partial(_gymnasium, name, finite)
+def _batch(settings: EnvSettings, copies: int, finite: bool, training: Training | None) -> EnvBase:
+    if settings.env.startswith("dm_control/"):
+        control = functools.partial(_dm_control, settings, training)
+        return SerialEnv(copies, control) if copies else control()
+    make = functools.partial(_gymnasium, settings, finite, training)
     return GymWrapper(InTurn(make, copies) if copies else make(), True)
 
 
-def make_env(name: str, copies: int = 0, *, finite: bool = False) -> EnvBase:
-    """The environment, or a batch of ``copies``. Discrete actions are indices.
-
-    It gives a float32 vector as ``"observation"``; or, if its observations are images, the last four as
-    ``"pixels"``: uint8 ``[4, 84, 84]``, in grey. Atari games repeat each action four times. With
-    ``finite``, a Gymnasium reward or observation that is NaN or infinite raises ``DivergedError``.
-
-    >>> make_env("FrozenLake-v1", 2).reset()["observation"].shape
-    torch.Size([2, 16])
-    """
+def build_env(settings: EnvSettings, copies: int, finite: bool, training: Training | None) -> EnvBase:
     if not 0 <= copies <= MOST_COPIES:
         raise SettingsError(f"copies must be 0 or more, and at most {MOST_COPIES}, but got {copies}.")
+    # Whatever an environment makes of the arguments that it is given is the user's to correct.
+    refusals = Exception if settings.keywords() else (gymnasium.error.Error, ImportError, ValueError)
     try:
-        env = _simulator(name, copies, finite)
+        env = _batch(settings, copies, finite, training)
     except DivergedError:
         raise
-    except (gymnasium.error.Error, ImportError, ValueError) as error:
-        reason = " ".join(str(error).split())
-        raise SettingsError(f"Cannot make the environment {name!r}: {reason}") from error
+    except refusals as error:
+        reason = " ".join(str(error).partition(" was raised from the environment creator")[0].split())
+        given = f" with --env-kwargs {settings.env_kwargs}" if settings.keywords() else ""
+        raise SettingsError(f"Cannot make the environment {settings.env!r}{given}: {reason}") from error
     if "pixels" in env.observation_spec:
         grey = ToTensorImage(from_int=False, dtype=torch.uint8), GrayScale()
         env = TransformedEnv(env, Compose(*grey, Resize(84), CatFrames(STACKED_FRAMES, dim=-3)))
     return env
+
+
+def make_env(name: str | EnvSettings, copies: int = 0, *, finite: bool = False) -> EnvBase:
+    """The environment of a name or of a run's settings, or a batch of ``copies``, as evaluations play it.
+
+    It gives a float32 vector as ``"observation"``; or, if its observations are images, the last four as
+    ``"pixels"``: uint8 ``[4, 84, 84]``, in grey. Discrete actions are indices. Atari games repeat each action
+    four times. With ``finite``, a Gymnasium reward or observation that is not finite raises
+    ``DivergedError``.
+
+    >>> make_env("FrozenLake-v1", 2).reset()["observation"].shape
+    torch.Size([2, 16])
+    """
+    return build_env(env_settings(name), copies, finite, None)
 
 
 def observation_size(env: EnvBase) -> int:

@@ -28,9 +28,10 @@ from rlrs.data import (
 from rlrs.recipes import _folder
 from rlrs.recipes._acting import HOST, acts_as_copy, learns_on_host
 from rlrs.recipes._divergence import DivergedError, bad_rows, has_diverged, without_bad_rows
-from rlrs.recipes._environments import make_env
+from rlrs.recipes._environments import Training, build_env, make_env
+from rlrs.recipes._episodes import episodes_in
 from rlrs.recipes._run import Run
-from rlrs.recipes._settings import ReplaySettings, SettingsError
+from rlrs.recipes._settings import ReplaySettings, SettingsError, env_settings
 
 # How long the learner waits for rows before it looks whether the actors are still there.
 _WAIT_SECONDS = 0.2
@@ -76,7 +77,7 @@ def open_table(run: Run, **options: Any) -> Any:
         if not _folder.has_rows(path):
             raise
         raise _foreign(path) from error
-    if not isinstance(table, TensorDictReplayBuffer) or not _holds_steps_of(table, settings.env):
+    if not isinstance(table, TensorDictReplayBuffer) or not _holds_steps_of(table, settings):
         raise _foreign(path)
     return table
 
@@ -85,10 +86,10 @@ def _foreign(path: Path) -> SettingsError:
     return SettingsError(f"The table in {str(path)!r} does not fit the run's settings. {_WITHOUT_IT}")
 
 
-def _holds_steps_of(table: Any, name: str) -> bool:
+def _holds_steps_of(table: Any, settings: ReplaySettings) -> bool:
     if not len(table):
         return True
-    with contextlib.closing(make_env(name)) as env:
+    with contextlib.closing(make_env(settings)) as env:
         key = "pixels" if "pixels" in env.observation_spec else "observation"
         shapes = {key: env.observation_spec[key].shape[key == "pixels" :], "action": env.action_spec.shape}
     try:
@@ -97,9 +98,13 @@ def _holds_steps_of(table: Any, name: str) -> bool:
         return False
 
 
-def _collector(run: Run, kind: Any, copies: int, policy: nn.Module, **options: Any) -> Any:
-    settings = run.settings
-    make = functools.partial(make_env, settings.env, copies, finite=True)
+def _collector(
+    run: Run, kind: Any, copies: int, policy: nn.Module, clip_actions: bool = False, **options: Any
+) -> tuple[Any, Callable[[], None]]:
+    """A collector, and a function that tells the run of the episodes that have ended."""
+    settings, path = run.settings, run.folder.absolute() / ".episodes"
+    report = run.workers.enter_context(episodes_in(path, settings.log_info, run.episodes_ended))
+    make = functools.partial(build_env, env_settings(settings), copies, True, Training(path, clip_actions))
     options |= {"frames_per_batch": settings.frames_per_batch, "total_frames": settings.frames - run.frames}
     options["capture_policy"] = settings.capture
     if acts_as_copy(settings, policy, max(copies, 1), in_actor=settings.actors > 0):
@@ -110,7 +115,7 @@ def _collector(run: Run, kind: Any, copies: int, policy: nn.Module, **options: A
         collector = Collector(make, policy, **options)
     run.workers.callback(collector.shutdown)
     collector.set_seed(run.seed_for("collecting"))
-    return collector
+    return collector, report
 
 
 def _draw(table: Any, most: int, timeout: float) -> list[TensorDictBase]:
@@ -204,7 +209,7 @@ def _batches(
     options = {"replay_buffer": table, "init_random_frames": settings.random_frames, "postproc": postproc}
     logger.addFilter(_not_raised_too)
     run.workers.callback(logger.removeFilter, _not_raised_too)
-    collector = _collector(run, MultiAsyncCollector, 0, explorer, **options)
+    collector, report = _collector(run, MultiAsyncCollector, 0, explorer, **options)
     if settings.actors:
         collector.start()
     # What an update does to priorities, or an actor to the table, must be seen by the next draw.
@@ -216,6 +221,7 @@ def _batches(
             if anneal is not None:
                 anneal(frames - run.frames)
             collector.update_policy_weights_()
+            report()
             run.advance(frames)
             continue
         batches = _draw(table, at_once, _WAIT_SECONDS if settings.actors and collecting else 0)
@@ -227,13 +233,19 @@ def _batches(
             collector.next()
 
 
-def rollouts(run: Run, policy: nn.Module, copies: int) -> Iterator[TensorDictBase]:
-    """Batches ``[*envs, time]`` of the policy as it is now, from ``copies`` environments in each actor."""
+def rollouts(
+    run: Run, policy: nn.Module, copies: int, *, clip_actions: bool = False
+) -> Iterator[TensorDictBase]:
+    """Batches ``[*envs, time]`` of the policy as it is now, from ``copies`` environments in each actor.
+
+    With ``clip_actions`` the environments clip each action to its bounds. Batches hold it as it was drawn.
+    """
     if run.solved or run.frames >= run.settings.frames:
         return
-    collector = _collector(run, MultiSyncCollector, copies, policy)
+    collector, report = _collector(run, MultiSyncCollector, copies, policy, clip_actions)
     for batch in collector:
         yield batch.to(run.settings.device)
+        report()
         run.advance(run.frames + batch.numel())
         if run.solved:
             return

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 
@@ -11,6 +13,7 @@ from rlrs.envs import EnvBase
 from rlrs.modules import (
     MLP,
     AdditiveGaussianModule,
+    IndependentNormal,
     NormalParamExtractor,
     ProbabilisticActor,
     TanhModule,
@@ -56,6 +59,53 @@ def gaussian_actor(settings: RunSettings, env: EnvBase, **options: Any) -> Proba
         distribution_kwargs={"low": spec.space.low, "high": spec.space.high},
         **options,
     )
+
+
+class _FreeScale(nn.Module):
+    """Gives means a standard deviation that is learned, and depends on no observation. It starts at 1."""
+
+    def __init__(self, size: int, device: Any) -> None:
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.zeros(size, device=device))
+
+    def forward(self, loc: Tensor) -> tuple[Tensor, Tensor]:
+        return loc, self.log_scale.exp().expand_as(loc)
+
+
+class _ClippedNormal(IndependentNormal):
+    """Its draws are for the environment to clip. Without exploration it clips its mean."""
+
+    def __init__(self, loc: Tensor, scale: Tensor, low: Tensor, high: Tensor) -> None:
+        super().__init__(loc, scale, validate_args=False)
+        self._low, self._high = low, high
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mean.maximum(self._low).minimum(self._high)
+
+
+def normal_actor(network: nn.Module, in_keys: list[str], spec: Any, **options: Any) -> ProbabilisticActor:
+    """``π(a|s)``: a normal distribution around ``network``'s output, for ``rollouts(clip_actions=True)``."""
+    return ProbabilisticActor(
+        TensorDictModule(
+            nn.Sequential(network, _FreeScale(spec.shape[-1], spec.device)), in_keys, ["loc", "scale"]
+        ),
+        in_keys=["loc", "scale"],
+        distribution_class=_ClippedNormal,
+        distribution_kwargs={"low": spec.space.low, "high": spec.space.high},
+        **options,
+    )
+
+
+def init_orthogonal(network: nn.Module, last_gain: float) -> None:
+    """Give the layers orthogonal weights of gain √2, the last one of ``last_gain``, and biases of 0."""
+    layers = [each for each in network.modules() if isinstance(each, (nn.Linear, nn.Conv2d))]
+    for layer in layers:
+        gain = last_gain if layer is layers[-1] else math.sqrt(2)
+        with torch.no_grad():
+            layer.weight.copy_(nn.init.orthogonal_(torch.empty(layer.weight.shape), gain))
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
 
 
 def half_range(spec: Any) -> Tensor:

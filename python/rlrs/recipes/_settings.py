@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import numbers
 import re
@@ -35,6 +36,8 @@ def _plain(name: str, kind: str, value: Any) -> Any:
         if not isinstance(value, (list, tuple)):
             raise SettingsError(f"{name} must be a tuple of whole numbers, but got {value!r}.")
         return tuple(_plain(name, "int", each) for each in value)
+    if kind == "tuple[str, ...]":
+        return (value,) if isinstance(value, str) else tuple(map(str, value))
     if kind in ("int", "float", "float | None"):
         if not (isinstance(value, numbers.Real) and (kind != "int" or value % 1 == 0)):
             raise SettingsError(f"{name} must be a {'whole ' * (kind == 'int')}number, but got {value!r}.")
@@ -48,6 +51,22 @@ def _plain(name: str, kind: str, value: Any) -> Any:
     return str(value) if kind in ("str", "Positional[str]") else value
 
 
+def _as_json(keywords: Any) -> str:
+    """Keyword arguments, from a dict or from JSON, in one spelling."""
+    try:
+        found = json.loads(keywords) if isinstance(keywords, str) else keywords
+        text = json.dumps(found, sort_keys=True)
+        reason = "" if isinstance(found, dict) else "it is no object"
+    except (RecursionError, TypeError, ValueError) as error:
+        reason = str(error)
+    if reason:
+        raise SettingsError(
+            """env_kwargs must be a JSON object, such as '{"g": 9.8}', """
+            f"but got {keywords!r:.200}: {reason}."
+        )
+    return text
+
+
 def kinds_of(settings: Any) -> dict[str, str]:
     """Each setting's annotation as text, whether or not its file postpones annotations."""
     texts = {f.name: f.type if type(f.type) is str else formatannotation(f.type) for f in fields(settings)}
@@ -55,16 +74,39 @@ def kinds_of(settings: Any) -> dict[str, str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings:
+class EnvSettings:
+    """The settings that an environment is made from."""
+
+    env: Positional[str] = field(kw_only=False)
+    """A Gymnasium name, ALE/GAME-v5, or dm_control/DOMAIN-TASK."""
+    env_kwargs: str = "{}"
+    """The environment's keyword arguments, as a JSON object."""
+    log_info: tuple[str, ...] = ()
+    """Keys of info, whose values at the ends of training episodes go into the metrics."""
+
+    def keywords(self) -> dict[str, Any]:
+        """``env_kwargs`` as a dict."""
+        return json.loads(self.env_kwargs)
+
+
+def env_settings(env: str | EnvSettings) -> EnvSettings:
+    """Those of a name, or of a recipe's settings: an actor need not know the recipe's class."""
+    if not isinstance(env, EnvSettings):
+        return EnvSettings(env)
+    return EnvSettings(**{each.name: getattr(env, each.name) for each in fields(EnvSettings)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(EnvSettings):
     """What every recipe needs. A subclass is a frozen dataclass too, and each field is an option."""
 
     #: The recipe's name, which its runs' folders get.
     algorithm: ClassVar[str] = "recipe"
     #: The settings that a resumed run must keep, because its checkpoint or its table was made from them.
-    kept_on_resume: ClassVar[tuple[str, ...]] = ("env", "seed", "hidden", "gamma", "lr")
+    kept_on_resume: ClassVar[tuple[str, ...]] = ("env", "env_kwargs", "seed", "hidden", "gamma", "lr")
+    #: The options that each ``--preset`` stands for.
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}
 
-    env: Positional[str] = field(kw_only=False)
-    """A Gymnasium name, ALE/GAME-v5, or dm_control/DOMAIN-TASK."""
     seed: int = 0
     """Seeds the networks, the environments and the sampling."""
     frames: int = 100_000
@@ -109,9 +151,20 @@ class RunSettings:
     """The frames that are collected at once, with one version of the weights."""
 
     @classmethod
-    def for_env(cls: type[_Self], env: str, **options: Any) -> _Self:
-        """The settings that suit ``env``, with its usual target if it has one; then ``options``."""
-        return cls(**{"env": env, "target": _TARGETS.get(env), **cls.defaults_for(env), **options})
+    def for_env(cls: type[_Self], env: str, *, preset: str | None = None, **options: Any) -> _Self:
+        """The settings that suit ``env``, with any usual target; then the ``preset``; then ``options``."""
+        usual = {"env": env, "target": _TARGETS.get(env), **cls.defaults_for(env)}
+        return cls(**usual | cls.preset_for(preset) | options)
+
+    @classmethod
+    def preset_for(cls, name: str | None) -> dict[str, Any]:
+        """The options that a preset stands for. None stands for none."""
+        if name is None:
+            return {}
+        if (found := cls.presets.get(str(name).lower())) is None:
+            known = " and ".join(cls.presets) or "none"
+            raise SettingsError(f"{cls.algorithm} has no --preset {name}. It has {known}.")
+        return dict(found)
 
     @classmethod
     def defaults_for(cls, env: str) -> dict[str, Any]:
@@ -136,6 +189,7 @@ class RunSettings:
                     f"{type(self).__name__} sets {each.name}, but that would be ignored. Annotate it, as in "
                     "`lr: float = 3e-4`, and decorate the class with @dataclass(frozen=True, kw_only=True)."
                 )
+        object.__setattr__(self, "env_kwargs", _as_json(self.env_kwargs))
         for name, kind in kinds_of(self).items():
             object.__setattr__(self, name, _plain(name, kind, getattr(self, name)))
         self.require(0, 2**32 - 1, "seed")

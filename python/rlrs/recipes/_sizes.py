@@ -70,6 +70,6 @@ def _check(settings: RunSettings, env: EnvBase) -> None:
 @contextlib.contextmanager
 def sized_env(settings: RunSettings) -> Iterator[EnvBase]:
     """An environment to build the networks from. Raises ``SettingsError`` if the run would not fit here."""
-    with contextlib.closing(make_env(settings.env)) as env:
+    with contextlib.closing(make_env(settings)) as env:
         _check(settings, env)
         yield env

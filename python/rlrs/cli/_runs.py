@@ -38,7 +38,7 @@ def _rebuilt(given: Namespace, saved: dict[str, Any]) -> tuple[RunSettings, nn.M
     """A run of the first release has no network.pt: only its algorithm's name says what its policy is."""
     recipe = importlib.import_module(f"rlrs.recipes.{saved['algorithm']}")
     settings = _settings(recipe.Settings, saved, given)
-    with contextlib.closing(make_env(settings.env)) as env:
+    with contextlib.closing(make_env(settings)) as env:
         policy = recipe.make_policy(settings, env)
     with _folder.loaded(given.run / "policy.pt") as weights:
         policy.load_state_dict(weights)
@@ -60,7 +60,7 @@ def _trained(given: Namespace, ours: tuple[str, ...]) -> tuple[RunSettings, nn.M
             raise SettingsError(f"The policy is not saved as data, since {network['obstacle']}. {_IN_PYTHON}")
         own, made_for = set(network["settings"]) - kinds_of(RunSettings).keys(), network["interface"]
     settings = _settings(RunSettings, {name: v for name, v in saved.items() if name not in own}, given)
-    with contextlib.closing(make_env(settings.env)) as env:
+    with contextlib.closing(make_env(settings)) as env:
         if (found := interface(env)) != made_for:
             raise SettingsError(f"The policy was made for {made_for}, but {settings.env!r} has {found}.")
     with _folder.loaded(folder / "policy.pt") as weights:
@@ -75,7 +75,7 @@ def _returns(given: Namespace, ours: tuple[str, ...]) -> torch.Tensor:
         if has_diverged([policy]):
             raise DivergedError(f"{str(path)!r} has diverged: it holds NaN or infinity.")
         player = Player(policy, given.capture, finite=True)
-        return player.play(settings.env, episodes, given.seed, settings.eval_steps)
+        return player.play(settings, episodes, given.seed, settings.eval_steps)
     except DivergedError as error:
         print(f"rlrs: There is no return. {error}", file=sys.stderr)
         return torch.full((episodes,), math.nan)

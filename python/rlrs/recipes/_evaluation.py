@@ -13,7 +13,7 @@ from rlrs.envs import ExplorationType, set_exploration_type
 from rlrs.envs._policies import device_of, prepare
 from rlrs.envs._steppers import make_stepper
 from rlrs.recipes._environments import make_env
-from rlrs.recipes._settings import MOST_EPISODES, SettingsError
+from rlrs.recipes._settings import MOST_EPISODES, EnvSettings, SettingsError
 
 _SIDE_BY_SIDE = 100
 # The steps between two looks at whether every episode has ended.
@@ -39,7 +39,7 @@ class Player:
         self._act: Any = None
 
     @torch.no_grad()
-    def _play(self, name: str, episodes: int, seed: int, max_steps: int) -> Tensor:
+    def _play(self, name: str | EnvSettings, episodes: int, seed: int, max_steps: int) -> Tensor:
         returns, running = np.zeros(episodes), np.ones(episodes, bool)
         with contextlib.closing(make_env(name, episodes, finite=self._finite)) as env:
             if self._act is None:
@@ -57,7 +57,7 @@ class Player:
                     break
         return torch.from_numpy(returns)
 
-    def play(self, env: str, episodes: int, seed: int, max_steps: int) -> Tensor:
+    def play(self, env: str | EnvSettings, episodes: int, seed: int, max_steps: int) -> Tensor:
         check_episodes(episodes, seed, max_steps)
         groups = [(min(_SIDE_BY_SIDE, episodes - i), seed + i) for i in range(0, episodes, _SIDE_BY_SIDE)]
         with set_exploration_type(ExplorationType.DETERMINISTIC):
@@ -66,7 +66,7 @@ class Player:
 
 def evaluate(
     policy: nn.Module,
-    env: str,
+    env: str | EnvSettings,
     episodes: int,
     seed: int,
     max_steps: int = 10_000,

@@ -245,7 +245,7 @@ class Run:
         settings = self.settings
         if self._player.policy is not self._policy:
             self._player.policy.load_state_dict(self._policy.state_dict())
-        returns = self._player.play(settings.env, episodes, self.seed_for(purpose), settings.eval_steps)
+        returns = self._player.play(settings, episodes, self.seed_for(purpose), settings.eval_steps)
         return mean_and_std(returns)
 
     def _evaluate(self) -> None:
@@ -282,7 +282,7 @@ class Run:
     @functools.cached_property
     def _example(self) -> tuple[dict[str, Any], Any]:
         """The environment's interface, and a few observations to record and compare the policy on."""
-        with _operations.aside(), contextlib.closing(make_env(self.settings.env)) as env:
+        with _operations.aside(), contextlib.closing(make_env(self.settings)) as env:
             env.set_seed(0)
             steps = env.rollout(16, break_when_any_done=False).exclude("next", *env.action_keys)
             return interface(env), steps.rename(None).to(HOST if self._records_copy else self.settings.device)

@@ -131,6 +131,7 @@ def test_another_activation_is_neither_played_nor_resumed_as_ours(capsys):
         "return nn.functional.gelu(x.view(len(x), 2, 4).softmax(-1).flatten(1) - 0.25) * 50",
         "y = torch.zeros(len(x), 8); y[:, ::2] = 9 * x[:, 1::2]; return y * torch.tensor([1.0, -1.0] * 4)",
         "return nn.functional.layer_norm(x, [8]).double().clamp(-1, 1).float()",
+        "return x + 9 * nn.functional.one_hot(x.argmax(-1), 8)",
         "return (x * torch.linspace(-9, 9, 8)) @ torch.ones(8, 8).tril()",
     ],
 )
@@ -170,7 +171,10 @@ def test_a_policy_that_remembers_is_not_played_as_one_that_forgets(key, capsys):
     )
     with recipes.Run(settings, Remembering(4, 2)) as run:
         run.finish()
-    assert "not saved as data" in one_line(["eval", "run"], 2, capsys)
+    if key == "memory":
+        assert "not saved as data" in one_line(["eval", "run"], 2, capsys)
+    else:
+        assert played(capsys) == returns_of(lambda *_: Remembering(4, 2), settings)
 
 
 @pytest.mark.parametrize("way", ["copy_", "attribute", "data"])

@@ -18,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 from rlrs._capture._recorder import depends_on_values
 from rlrs._torch import TorchDispatchMode, tree_leaves, tree_map
 from rlrs.envs import ExplorationType, set_exploration_type
+from rlrs.envs._frames import Key, leaves
+from rlrs.envs._policy_state import state_in
 from rlrs.recipes._settings import SettingsError
 
 # A stored policy may call these, and the pointwise operators. Others can touch files or unchecked memory.
@@ -47,11 +49,18 @@ def _operator(name: str) -> Any:
     return found
 
 
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """torch's own reads the indices in Python, to check them."""
+    if num_classes < 0:
+        raise ValueError("it calls one_hot without num_classes, so that a shape depends on values")
+    return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
+
+
 class _NoReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist):
             raise ValueError("it hands a tensor to NumPy, or reads it in Python")
-        return func(*args, **kwargs or {})
+        return (_one_hot if func is nn.functional.one_hot else func)(*args, **kwargs or {})
 
 
 class _Recorder(TorchDispatchMode):
@@ -109,17 +118,26 @@ def aside() -> Iterator[None]:
         yield
 
 
-def _tensors(entries: Any) -> dict[str, Tensor]:
+def _tensors(entries: Any) -> dict[Any, Tensor]:
     return {name: each for name, each in entries.items() if torch.is_tensor(each)}
 
 
-def _outputs(policy: nn.Module, step: TensorDictBase) -> dict[str, Tensor]:
-    given = _tensors(step)
-    return {key: each for key, each in policy(step).items() if each is not given.get(key)}
+def _outputs(policy: nn.Module, step: TensorDictBase) -> dict[Key, Tensor]:
+    given = _tensors(leaves(step))
+    return {key: each for key, each in leaves(policy(step)).items() if each is not given.get(key)}
+
+
+def _remembering(observations: TensorDictBase, memory: dict[Key, Tensor]) -> TensorDictBase:
+    """The observations, with something in each part of a recurrent policy's state."""
+    step = observations.clone()
+    for key, zeros in memory.items():
+        values = torch.arange(len(step) * zeros.numel(), device=step.device).sin().abs()
+        step.set(key, values.to(zeros.dtype).reshape(len(step), *zeros.shape))
+    return step
 
 
 def _recording(policy: nn.Module, step: TensorDictBase) -> tuple[Any, dict[str, Tensor]]:
-    inputs = {f"input {key}": each for key, each in step.items()}
+    inputs = {f"input {key}": each for key, each in leaves(step).items()}
     weights = _tensors(policy.state_dict(keep_vars=True))
     recorder, addresses = _Recorder(weights | inputs), [each.data_ptr() for each in weights.values()]
     with aside(), _NoReads(), recorder:
@@ -131,7 +149,7 @@ def _recording(policy: nn.Module, step: TensorDictBase) -> tuple[Any, dict[str, 
     return [recorder.steps, tree_map(recorder.plain, outputs)], recorder.constants
 
 
-def _resized(small: Any, large: Any, rows: int) -> Any:
+def _resized(small: Any, large: Any, rows: Any) -> Any:
     return tree_map(lambda a, b: a + (b - a) * (rows - _ROWS) if type(a) is int else a, small, large)
 
 
@@ -144,16 +162,33 @@ class Operations(nn.Module):
             raise ValueError("These are another network's weights.")
         self._programs, self._device = recorded["programs"], torch.device(device)
         self._operators = [_operator(name) for name, _, _ in self._programs[0][0]]
-        self._weights, self._constants = (
-            {name: each.to(device, copy=True) for name, each in _tensors(tensors).items()}
-            for tensors in (weights, recorded["constants"])
-        )
-        self.learned = nn.ParameterList(self._weights[name] for name in recorded["learned"])
+        weights, memory = _tensors(weights), recorded.get("memory", {})
+        self._learned = recorded["learned"]
+        self.learned = nn.ParameterList(weights[name].to(device, copy=True) for name in self._learned)
+        others = {name: each for name, each in weights.items() if name not in self._learned}
+        self._others, self._constants = [*others, *recorded["constants"]], list(recorded["constants"])
+        for index, each in enumerate((others | recorded["constants"]).values()):
+            self.register_buffer(f"other_{index}", each.to(device, copy=True), persistent=False)
+        #: The shape and dtype of each part of one row's state. What follows it is written under "next".
+        self.memory = {key: (zeros.shape, zeros.dtype) for key, zeros in memory.items()}
+
+    def sized(self, rows: Any) -> Any:
+        """The program for this many rows."""
+        return _resized(self._programs[0], self._programs[1], rows)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        inputs, rows = leaves(tensordict), len(tensordict)
+        for key, (shape, dtype) in self.memory.items():
+            if key not in inputs:
+                inputs[key] = torch.zeros(rows, *shape, dtype=dtype, device=self._device)
+        return tensordict.update(self.run(self.sized(rows), inputs))
+
+    def run(self, program: Any, inputs: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        values = dict(zip(self._learned, self.learned, strict=True))
+        values |= {name: getattr(self, f"other_{index}") for index, name in enumerate(self._others)}
         # An operator may write into a constant, which the policy made anew at each call.
-        values = self._weights | {name: each.clone() for name, each in self._constants.items()}
-        values |= {f"input {key}": each for key, each in tensordict.items()}
+        values |= {name: values[name].clone() for name in self._constants}
+        values |= {f"input {key}": each for key, each in inputs.items()}
 
         def real(value: Any) -> Any:
             if not isinstance(value, dict):
@@ -162,34 +197,46 @@ class Operations(nn.Module):
                 return values[value["tensor"]]
             return found if isinstance(found := vars(torch).get(value["torch"]), _ENUMS) else self._device
 
-        steps, outputs = _resized(self._programs[0], self._programs[1], len(tensordict))
+        steps, outputs = program
         for operator, (_, (args, kwargs), names) in zip(self._operators, steps, strict=True):
             result = operator(*real(args), **{name: real(each) for name, each in kwargs.items()})
             values |= zip(names, tree_leaves(result), strict=True)
-        return tensordict.update({key: real(each) for key, each in outputs.items()})
+        return {key: real(each) for key, each in outputs.items()}
 
 
 def agrees(recorded: dict[str, Any], policy: nn.Module, observations: TensorDictBase) -> bool:
     """Whether the recorded policy, given ``policy``'s weights, has its outputs for ``observations``."""
-    outputs = []
-    for each in (Operations(recorded, policy.state_dict(), observations.device), copy.deepcopy(policy)):
-        with aside():
-            outputs.append(_outputs(each, observations.clone()))
-    old, new = outputs
-    return all(torch.allclose(old[key], new[key], 1e-4, 1e-5, True) for key in old if key in new)
+    operations, memory = (
+        Operations(recorded, policy.state_dict(), observations.device),
+        recorded.get("memory"),
+    )
+    players = operations, copy.deepcopy(policy)
+    for step in (observations, *([_remembering(observations, memory)] if memory else [])):
+        outputs = []
+        for each in players:
+            with aside():
+                outputs.append(_outputs(each, step.clone()))
+        old, new = outputs
+        if not all(torch.allclose(old[key], new[key], 1e-4, 1e-5, True) for key in old if key in new):
+            return False
+    return True
 
 
 def record(policy: nn.Module, observations: TensorDictBase) -> dict[str, Any]:
     """What ``Operations`` takes; or, under ``"obstacle"``, why the policy is more than its operators."""
     try:
         acting = copy.deepcopy(policy)  # Acting may change a module.
-        small, constants = _recording(acting, observations[:_ROWS].clone())
+        with aside():
+            state = state_in(_tensors(_outputs(copy.deepcopy(policy), observations[:_ROWS].clone())))
+        state = {key: each for key, each in state.items() if key not in observations}
+        memory = {key: torch.zeros_like(each[0], device="cpu") for key, each in state.items()}
+        small, constants = _recording(acting, _remembering(observations[:_ROWS], memory))
         # A later step also holds what the policy wrote before.
-        later = observations[-_ROWS - 1 :]
+        later = _remembering(observations[-_ROWS - 1 :], memory)
         with aside():
             later = later.clone().update(_outputs(acting, later.clone())).update(later.clone())
         large, again = _recording(acting, later)
-        recorded = {"programs": [small, large], "constants": constants}
+        recorded = {"programs": [small, large], "constants": constants, "memory": memory}
         recorded["shapes"] = {name: each.shape for name, each in _tensors(policy.state_dict()).items()}
         recorded["learned"] = [name for name, _ in policy.named_parameters()]
         is_alike = len(tree_leaves(small)) == len(tree_leaves(large))
@@ -198,7 +245,7 @@ def record(policy: nn.Module, observations: TensorDictBase) -> dict[str, Any]:
         with contextlib.suppress(RuntimeError, ValueError):  # Batch normalization takes no single row.
             repeats = repeats and agrees(recorded, policy, observations[:1])
         if not (repeats and agrees(recorded, policy, observations)):
-            raise ValueError("it remembers earlier steps, or does something else at each call")
+            raise ValueError("it keeps a state that is not under 'next', or does something else at each call")
     except Exception as error:  # Whatever the policy is, its training goes on.
         return {"obstacle": str(error).partition("\n")[0].rstrip(".")}
     return recorded

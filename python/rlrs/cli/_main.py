@@ -13,7 +13,7 @@ ALGORITHMS = ("dqn", "sac", "td3", "ddpg", "ppo")
 
 
 def _whole_number(word: str) -> int:
-    from rlrs.recipes._command import whole_number
+    from rlrs.recipes._options import whole_number
 
     try:
         return whole_number(word)

@@ -1,100 +1,23 @@
-"""A recipe's command line: options from its settings, values as people type them, mistakes in one line."""
+"""A recipe's command line: a run for each seed, and mistakes in one line."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import functools
-import itertools
+import gc
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from decimal import Decimal
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-import tyro
 
 from rlrs.data import DamagedTableError
-from rlrs.recipes import _folder
+from rlrs.recipes import _folder, _options
 from rlrs.recipes._divergence import DivergedError
 from rlrs.recipes._run import Result
 from rlrs.recipes._settings import RunSettings, SettingsError, kinds_of
-
-_NOTHING = ("none", "null")
-_POWERS = {"k": "e3", "m": "e6"}
-# Turning more digits into an int would take long.
-_MOST_DIGITS = 100
-
-
-def _number(word: str) -> float:
-    with contextlib.suppress(ValueError):
-        return float(word.replace("−", "-"))
-    raise ValueError(f"a number, such as 0.99 or 3e-4, but got {word!r}")
-
-
-def whole_number(word: str) -> int:
-    """A count, however it is written.
-
-    >>> {whole_number(word) for word in ("1500000", "1,500,000", "1_500_000", "1.5e6", "1500k", "1.5M")}
-    {1500000}
-    """
-    text = word.strip().lower()
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
-        text = text.replace(",", "")
-    elif re.fullmatch(r"[1-9]\d{0,2}\.000", text):
-        raise ValueError(f"{text[:-4]} or {text[:-4]}000, but got {word!r}, which could be either")
-    elif text[-1:] in _POWERS:
-        text = text[:-1] + _POWERS[text[-1]]
-    with contextlib.suppress(ArithmeticError, ValueError):
-        number = Decimal(text)
-        if number.adjusted() < _MOST_DIGITS and number == int(number):
-            return int(number)
-    raise ValueError(f"a whole number, such as 64, 1e6 or 500k, but got {word!r}")
-
-
-def _sizes(words: list[str]) -> list[int]:
-    text = " ".join(words)
-    if re.search(r"\d,0\d\d", text):
-        raise ValueError(f"sizes such as 1024,64, with commas only between them, but got {text!r}")
-    sizes = text.strip().strip("[]()").replace(",", " ").split()
-    return [] if text.lower() in _NOTHING else list(map(whole_number, sizes))
-
-
-def _option(flag: str, kind: str, words: list[str]) -> list[str]:
-    if kind == "tuple[int, ...]":
-        return [flag, *map(str, _sizes(words))]
-    if len(words) != 1:
-        return [flag, *words]
-    word = words[0]
-    if kind == "int":
-        return [f"{flag}={whole_number(word)}"]
-    if kind.startswith(("float", "Literal")) and kind.endswith("| None") and word.lower() in _NOTHING:
-        return [f"{flag}=None"]
-    if kind.startswith("float"):
-        return [f"{flag}={_number(word)}"]
-    return [f"{flag}={word.lower() if kind.startswith('Literal') or flag == '--device' else word}"]
-
-
-def _groups(arguments: list[str]) -> Iterator[list[str]]:
-    """Each option with the words that follow it."""
-    starts = [i for i, word in enumerate(arguments) if i == 0 or word.startswith("--") or word == "-h"]
-    return (arguments[start:end] for start, end in itertools.pairwise([*starts, len(arguments)]))
-
-
-def _respelled(arguments: list[str], kinds: dict[str, str]) -> list[str]:
-    """The arguments as tyro reads them. ``kinds`` has each setting's annotation."""
-    result = []
-    for group in _groups(arguments):
-        flag, equals, value = group[0].partition("=")
-        kind = kinds.get(flag[2:].lower().replace("-", "_")) if flag.startswith("--") else None
-        if kind is None:
-            result += group
-            continue
-        try:
-            result += _option(flag.lower(), kind, [value] * bool(equals) + group[1:])
-        except ValueError as error:
-            raise SettingsError(f"{flag} must be {error}.") from None
-    return result
 
 
 def _one_line(error: BaseException | None) -> str | None:
@@ -125,30 +48,78 @@ def exit_status(action: Callable[[], None], json: bool = False) -> int:
     return 0
 
 
-def _settings(kind: Any, arguments: list[str], prog: str) -> Any:
+def _unchecked(kind: Any) -> Any:
+    """Options need only make sense together with the settings that they end up beside."""
+    return type(kind.__name__, (kind,), {"__post_init__": lambda self: None, "__doc__": kind.__doc__})
+
+
+def _saved(kind: Any, given: RunSettings) -> dict[str, Any] | None:
+    """The settings of the run that ``given`` resume, if it has any and is this recipe's."""
+    if not given.resume or _folder.is_unused(folder := _folder.find(given)):
+        return None
+    saved = _folder.read_settings(folder)
+    if saved["algorithm"] != kind.algorithm:
+        return None
+    # The saved device is checked only if no option replaces it.
+    return vars(_folder.as_settings(kind, saved, folder)) | {"device": str(saved.get("device", "cpu"))}
+
+
+def _settings(kind: Any, env: str, options: dict[str, Any]) -> Any:
     """The options that are given, over the environment's defaults or, in a resumed run, over its own."""
+    given = _unchecked(kind).for_env(env, **options)
+    return kind(**(_saved(kind, given) or vars(given)) | options | {"env": env})
 
-    class Unchecked(kind):
-        """Options need only make sense together with the settings that they end up beside."""
 
-        def __post_init__(self) -> None:
-            pass
+def _has_folder(settings: RunSettings) -> bool:
+    try:
+        return _folder.find(settings).exists()
+    except SettingsError:
+        return False
 
-    Unchecked.__doc__ = kind.__doc__
-    arguments = _respelled(arguments, kinds_of(kind))
-    parse = functools.partial(tyro.cli, Unchecked, prog=prog, args=arguments)
-    if not arguments or arguments[0].startswith("-"):
-        if {"-h", "--help"} & set(arguments):
-            parse()
-        raise SettingsError(f"Name the environment first, as in: {prog} ENV [OPTIONS]")
-    given = parse(default=Unchecked.for_env(arguments[0]))
-    if given.resume and not _folder.is_unused(folder := _folder.find(given)):
-        saved = _folder.read_settings(folder)
-        if saved["algorithm"] == kind.algorithm:
-            # The saved device is checked only if no option replaces it.
-            own = vars(_folder.as_settings(kind, saved, folder))
-            given = parse(default=Unchecked(**own | {"device": str(saved.get("device", "cpu"))}))
-    return kind(**vars(given))
+
+def _for_each_seed(kind: Any, env: str, seeds: tuple[int, ...], options: dict[str, Any]) -> list[Any]:
+    """Settings that differ only in seed and folder. All are checked before any is trained."""
+    if "seed" in options:
+        raise SettingsError("Give either --seed or --seeds, but not both.")
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise SettingsError(f"--seeds must be different seeds, as in --seeds 1 2 3, but got {list(seeds)}.")
+    root = _unchecked(kind).for_env(env, **options).folder
+    if root is not None and Path(root, "settings.json").exists():
+        raise SettingsError(f"{str(root)!r} is one run's folder. With --seeds, choose another --folder.")
+    own = {seed: options | {"seed": seed, "folder": root and Path(root, f"seed{seed}")} for seed in seeds}
+    started = {}
+    for seed in seeds:
+        given = _unchecked(kind).for_env(env, **own[seed])
+        if (given.resume or root is not None) and _has_folder(given):
+            settings = _settings(kind, env, own[seed])
+            _folder._check_usable(_folder.find(settings), settings)
+            if _saved(kind, given) is not None:
+                started[seed] = settings
+    # An option that is not given again has its saved value, also for the seeds that have not started.
+    first = next(iter(started.values()), None) or _settings(kind, env, own[seeds[0]] | {"resume": False})
+    for settings in started.values():
+        if name := _difference(vars(first), vars(settings), "seed"):
+            raise SettingsError(
+                f"The runs in {str(first.folder)!r} and {str(settings.folder)!r} differ in {name}, so they "
+                "are not seeds of one experiment. Resume each with --seed."
+            )
+    new = functools.partial(dataclasses.replace, first, resume=False)
+    return [started.get(seed) or new(seed=seed, folder=own[seed]["folder"]) for seed in seeds]
+
+
+def _difference(one: dict[str, Any], other: dict[str, Any], *but: str) -> str | None:
+    """The first setting that differs, among those that are saved."""
+    return next(
+        (name for name in one if name not in (*_folder._NOT_SAVED, *but) and one[name] != other[name]), None
+    )
+
+
+def _is_finished(settings: RunSettings) -> bool:
+    """Whether the run has ended, and no option asks for more of it."""
+    saved = _saved(type(settings), settings)
+    if saved is None or not (saved["folder"] / "result.json").exists():
+        return False
+    return _difference(saved, vars(settings)) is None
 
 
 def summary(mean: float, std: float, episodes: int) -> str:
@@ -164,6 +135,24 @@ def _report(result: Result, target: float | None) -> None:
     print(summary(result.mean_return, result.std_return, result.episodes) + verdict)
 
 
+def _train_each(train: Callable[[Any], Result], runs: list[Any]) -> None:
+    """One seed's divergence does not keep the others from being trained."""
+    diverged = []
+    for settings in runs:
+        print(f"Seed {settings.seed}", flush=True)
+        if _is_finished(settings):
+            print(f"Already finished in {settings.folder}")
+            continue
+        try:
+            _report(train(settings), settings.target)
+        except DivergedError as error:
+            diverged.append(f"Seed {settings.seed}: {error}")
+            print(error)
+        gc.collect()  # A run's table and simulators must not outlast it.
+    if diverged:
+        raise DivergedError(f"{len(diverged)} of {len(runs)} seeds diverged. {diverged[0]}")
+
+
 def command(
     settings_class: type[RunSettings],
     train: Callable[[Any], Result],
@@ -174,13 +163,17 @@ def command(
     """Train as ``rlrs train`` does, with an option for each setting, and return the exit status.
 
     ``arguments`` are the environment's name and then options; by default those in ``sys.argv``. ``prog`` is
-    the command's name in its help.
+    the command's name in its help. With ``--seeds``, ``train`` is called for each seed in turn.
     """
 
     def run() -> None:
         words = sys.argv[1:] if arguments is None else list(arguments)
-        settings = _settings(settings_class, words, prog or sys.argv[0])
-        _report(train(settings), settings.target)
+        env, options = _options.read(_unchecked(settings_class), words, prog or sys.argv[0])
+        if "seeds" in options.keys() - kinds_of(settings_class).keys():
+            _train_each(train, _for_each_seed(settings_class, env, options.pop("seeds"), options))
+        else:
+            settings = _settings(settings_class, env, options)
+            _report(train(settings), settings.target)
 
     try:
         return exit_status(run)

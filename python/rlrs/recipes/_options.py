@@ -1,0 +1,203 @@
+"""A recipe's options, with values as people type them. tyro writes the help, and reads the rarer types."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import difflib
+import importlib
+import itertools
+import json
+import pkgutil
+import re
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import tyro
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
+
+from rlrs.recipes._settings import SettingsError
+
+_NOTHING = ("none", "null")
+_POWERS = {"k": "e3", "m": "e6"}
+# Turning more digits into an int would take long.
+_MOST_DIGITS = 100
+_SEEDS = "With --seeds 1 2 3 in place of --seed, each seed is trained in turn, in a folder of its own."
+
+
+class _Unread(list[str]):
+    """The words of an option whose type only tyro knows."""
+
+
+def _number(word: str) -> float:
+    with contextlib.suppress(ValueError):
+        return float(word.replace("−", "-"))
+    raise ValueError(f"a number, such as 0.99 or 3e-4, but got {word!r}")
+
+
+def whole_number(word: str) -> int:
+    """A count, however it is written.
+
+    >>> {whole_number(word) for word in ("1500000", "1,500,000", "1_500_000", "1.5e6", "1500k", "1.5M")}
+    {1500000}
+    """
+    text = word.strip().lower()
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
+        text = text.replace(",", "")
+    elif re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        raise ValueError(f"{text[:-4]} or {text[:-4]}000, but got {word!r}, which could be either")
+    elif text[-1:] in _POWERS:
+        text = text[:-1] + _POWERS[text[-1]]
+    with contextlib.suppress(ArithmeticError, ValueError):
+        number = Decimal(text)
+        if number.adjusted() < _MOST_DIGITS and number == int(number):
+            return int(number)
+    raise ValueError(f"a whole number, such as 64, 1e6 or 500k, but got {word!r}")
+
+
+def _whole_numbers(words: list[str]) -> tuple[int, ...]:
+    text = " ".join(words)
+    if re.search(r"\d,0\d\d", text):
+        raise ValueError(f"numbers such as 1024,64, with commas only between them, but got {text!r}")
+    numbers = text.strip().strip("[]()").replace(",", " ").split()
+    return () if text.lower() in _NOTHING else tuple(map(whole_number, numbers))
+
+
+def _keys(words: list[str]) -> tuple[str, ...]:
+    keys = [key.strip(" '\"") for key in ",".join(words).strip("[]()").split(",")]
+    return () if " ".join(words).lower() in _NOTHING else tuple(filter(None, keys))
+
+
+def _object(words: list[str]) -> dict[str, Any]:
+    text, reason = " ".join(words), ""
+    try:
+        if isinstance(value := {} if text.lower() in _NOTHING else json.loads(text), dict):
+            return value
+    except (RecursionError, ValueError) as error:
+        reason = f" ({error})"
+    raise ValueError(f"""a JSON object, as in '{{"speed": 0.2, "wind": true}}', but got {text!r}{reason}""")
+
+
+def _is_object(hint: Any) -> bool:
+    return (get_origin(hint) or hint) in (dict, Mapping)
+
+
+def _value(name: str, hint: Any, words: list[str]) -> Any:
+    """The value of a setting whose type is ``hint``. A ``ValueError`` says what the words must be."""
+    kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    kind, *others = (each for each in kinds if each is not NoneType)
+    is_name = kind in (str, Path) and name not in ("device", "preset")
+    text = " ".join(words)
+    if NoneType in kinds and (text == "None" if is_name else text.lower() in _NOTHING):
+        return None
+    if _is_object(kind):
+        return _object(words)
+    if kind == tuple[int, ...]:
+        return _whole_numbers(words)
+    if name == "log_info":
+        return _keys(words)
+    if others or not (kind in (int, float, str, Path) or get_origin(kind) is Literal):
+        return _Unread(words)
+    if len(words) != 1:
+        several = ". For several, use --seeds" if name == "seed" and words else ""
+        raise ValueError(f"followed by one value, but got {repr(text) if words else 'none'}{several}")
+    if kind in (int, float):
+        return whole_number(text) if kind is int else _number(text)
+    if kind in (str, Path):
+        return kind(text if is_name else text.lower())
+    choices = {str(choice): choice for choice in get_args(kind)}
+    for spelled, choice in choices.items():
+        if text == spelled or (text not in choices and text.lower() == spelled.lower()):
+            return choice
+    raise ValueError(f"{' or '.join([*choices, *['none'] * (NoneType in kinds)])}, but got {text!r}")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _flags(kind: Any) -> dict[str, tuple[str, Any]]:
+    """Each flag in lower case, with the name and the type of its setting."""
+    hints = get_type_hints(kind)
+    names = [each.name for each in dataclasses.fields(kind) if each.init and each.name != "env"]
+    flags = {_flag(f"no_{name}").lower(): (name, bool) for name in names if hints[name] is bool}
+    flags["--seeds"] = ("seeds", tuple[int, ...])
+    return flags | {_flag(name).lower(): (name, hints[name]) for name in names}
+
+
+def _unknown(flag: str, kind: Any, prog: str) -> SettingsError:
+    modules = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
+    recipes = (importlib.import_module(f"{__package__}.{name}") for name in modules if name[0] != "_")
+    if owners := [recipe.Settings.algorithm for recipe in recipes if flag in _flags(recipe.Settings)]:
+        way_out = f"It is one of rlrs train {', '.join(owners)}."
+    elif close := difflib.get_close_matches(flag, _flags(kind), 1, 0.75):
+        way_out = f"Did you mean {close[0]}?"
+    else:
+        way_out = "--help lists those that it has."
+    return SettingsError(f"{prog} has no option {flag}. {way_out}")
+
+
+def _groups(arguments: list[str]) -> Iterator[list[str]]:
+    """Each option with the words that follow it."""
+    starts = [i for i, word in enumerate(arguments) if word.startswith("--")]
+    return (arguments[start:end] for start, end in itertools.pairwise([*starts, len(arguments)]))
+
+
+def _tyro(defaults: Any, arguments: list[str], **options: Any) -> Any:
+    as_json = PrimitiveConstructorSpec(1, "JSON", _object, lambda _: True, lambda value: [json.dumps(value)])
+    registry = ConstructorRegistry()
+    registry.primitive_rule(lambda info: as_json if _is_object(info.type) else None)
+    with registry:
+        return tyro.cli(type(defaults), args=arguments, default=defaults, **options)
+
+
+def _read_by_tyro(kind: Any, env: str, name: str, words: list[str]) -> Any:
+    try:
+        return getattr(_tyro(kind.for_env(env), [env, _flag(name), *words], console_outputs=False), name)
+    except SystemExit:
+        raise ValueError(f"of the type that --help shows, but got {' '.join(words)!r}") from None
+
+
+def _given(kind: Any, env: str, arguments: list[str], prog: str) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    flags = _flags(kind)
+    for group in _groups(arguments):
+        flag, equals, first = group[0].partition("=")
+        flag, words = flag.lower().replace("_", "-"), [first] * bool(equals) + group[1:]
+        if flag not in flags:
+            raise _unknown(flag, kind, prog)
+        name, hint = flags[flag]
+        try:
+            if hint is bool and words:
+                both = f"{_flag(name)} or {_flag(f'no_{name}')}"
+                raise ValueError(f"without a value, as {both}, but got {' '.join(words)!r}")
+            value = flag == _flag(name).lower() if hint is bool else _value(name, hint, words)
+            if isinstance(value, _Unread):
+                value = _read_by_tyro(kind, env, name, value)
+        except ValueError as error:
+            raise SettingsError(f"{flag} must be {error}.") from None
+        options[name] = options[name] + value if name in ("seeds", "log_info") and name in options else value
+    return options
+
+
+def read(kind: Any, arguments: list[str], prog: str) -> tuple[str, dict[str, Any]]:
+    """The environment's name, and the options that are given. With ``--help``, it prints that and exits."""
+    words = [word for word in arguments if word not in ("-h", "--help")]
+    names = list(itertools.takewhile(lambda word: not word.startswith("--"), words))
+    has_env = bool(names) and not names[0].startswith("-")
+    if words != arguments:
+        # The defaults that are shown are those of the environment and the preset.
+        env = names[0] if has_env else "ENV"
+        preset = {name: value for name, value in _given(kind, env, words, prog).items() if name == "preset"}
+        defaults = kind.for_env(env, **preset)
+        _tyro(defaults, ["--help"], prog=prog, description=f"{kind.__doc__}\n\n{_SEEDS}")
+    if not has_env:
+        raise SettingsError(f"Name the environment first, as in: {prog} ENV [OPTIONS]")
+    if len(names) > 1:
+        raise SettingsError(
+            f"Expected one environment, then options that start with --, but got {names[1]!r}."
+        )
+    return names[0], _given(kind, names[0], words, prog)

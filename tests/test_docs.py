@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import collections
 import contextlib
 import doctest
 import importlib
@@ -13,12 +14,20 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SOURCES = [file for file in sorted((ROOT / "python").rglob("*.py")) if ">>> " in file.read_text()]
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def scripts():
+    """The examples of each topic. A page of the reference goes on from the guide's page of the same name."""
+    found = collections.defaultdict(list)
+    for page in sorted(PAGES, key=lambda page: page.parent.name != "guide"):
+        found[page.name] += examples(page)
+    return [pytest.param("\n".join(blocks), id=name) for name, blocks in found.items() if blocks]
 
 
 @pytest.fixture(scope="module")
@@ -48,9 +57,9 @@ def run_script():
     end()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, tmp_path, run_script):
-    (tmp_path / "example.py").write_text("\n".join(examples(page)))
+@pytest.mark.parametrize("script", scripts())
+def test_a_pages_examples_run_in_order(script, tmp_path, run_script):
+    (tmp_path / "example.py").write_text(script)
     assert run_script(tmp_path / "example.py") == 0, (tmp_path / "example.log").read_text()
 
 
@@ -60,7 +69,7 @@ def test_a_failing_example_is_noticed(tmp_path, run_script):
     assert "AssertionError: as the program" in (tmp_path / "example.log").read_text()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_a_pages_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     targets = [

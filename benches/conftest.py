@@ -1,4 +1,4 @@
-"""The ``race`` fixture: time rlrs beside its peers, interleaved, and print one table of ratios."""
+"""The ``race`` fixture: time rlrs beside its peers, interleaved, and print tables of ratios."""
 
 import gc
 import json
@@ -49,11 +49,11 @@ def _one_thread():
 def report(request):
     """``report(label, seconds, targets)`` adds a line measured by other means; see ``race``.
 
-    A label is the same in every run, but for a closing remark in brackets.
+    A label is the same in every run, and no other line has it.
     """
 
     def add(label, seconds, targets=None):
-        _lines.append((label, seconds, targets or {}))
+        _lines.append((request.path, label, seconds, targets or {}))
         if "benchmark" not in request.fixturenames:
             _reported[f"{request.node.nodeid}: {label.partition(' (')[0]}"] = seconds["rlrs"]
 
@@ -90,6 +90,14 @@ def race(benchmark, report, request):
 def pytest_addoption(parser):
     parser.addoption("--no-peers", action="store_true", help="time rlrs alone")
     parser.addoption("--reported-json", type=Path, help="save the times that --benchmark-json leaves out")
+    parser.addoption("--record", action="store_true", help="store the times, and write the manual's tables")
+
+
+def pytest_configure(config):
+    if config.getoption("--record") and any(map(config.getoption, ("--no-peers", "--benchmark-disable"))):
+        raise pytest.UsageError(
+            "--record needs every contestant timed. Drop --no-peers and --benchmark-disable."
+        )
 
 
 def pytest_sessionfinish(session):
@@ -97,19 +105,17 @@ def pytest_sessionfinish(session):
         path.write_text(json.dumps(_reported))
 
 
-def pytest_terminal_summary(terminalreporter):
-    if not _lines:
+def pytest_terminal_summary(terminalreporter, config):
+    # compare.py, which asks for that file, makes a table of its own.
+    if not _lines or config.getoption("--reported-json"):
         return
-    write = terminalreporter.write_line
-    write("")
-    write("| operation | rlrs, µs | peer | peer, µs | ratio | target | |")
-    write("| --- | ---: | --- | ---: | ---: | ---: | --- |")
-    for label, seconds, targets in _lines:
-        ours = seconds["rlrs"]
-        peers = {name: value for name, value in seconds.items() if name != "rlrs"}
-        if not peers:
-            write(f"| {label} | {ours * 1e6:,.1f} | | | | | |")
-        for name, theirs in peers.items():
-            ratio, target = theirs / ours, targets.get(name)
-            goal = "|" if target is None else f"{target:.3g}× | {'met' if ratio >= target else '**missed**'}"
-            write(f"| {label} | {ours * 1e6:,.1f} | {name} | {theirs * 1e6:,.1f} | {ratio:.2f}× | {goal} |")
+    import figures
+
+    sections = {}
+    for file, label, seconds, targets in _lines:
+        row = figures.race({name: value * 1e6 for name, value in seconds.items()}, targets)
+        sections.setdefault(figures.section_of(file), {})[label] = row
+    for section, rows in sections.items():
+        terminalreporter.write_line(f"\n{figures.table(section, rows)}")
+    if config.getoption("--record"):
+        figures.record(sections)

@@ -102,7 +102,7 @@ def report(machine: str, outcomes: list[Outcome], seconds: float) -> str:
         lines.append(f"| {x.file} | {x.passed} | {len(x.failed)} | {len(x.skipped)} | {x.seconds:.0f} |")
     tables = [re.findall(r"^\|.*", x.output, re.MULTILINE) for x in outcomes if x.file.startswith("benches")]
     if tables := [table for table in tables if table]:
-        lines += ["", "## Benchmarks", "", *tables[0][:2], *(row for table in tables for row in table[2:])]
+        lines += ["", "## Benchmarks", *(row for table in tables for row in ("", *table))]
     for outcome in outcomes:
         for name, text in outcome.failed.items():
             lines += ["", "## Failed", "", quoted(f"{outcome.file}::{name}\n\n{text[-6000:]}")]

@@ -9,6 +9,8 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import figures
+
 # The environment, and the options that differ from the defaults. DQN is run as `make demo` runs it.
 TASKS = {
     "dqn": ("CartPole-v1", {"actors": 2}),
@@ -55,11 +57,12 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     parser.add_argument("--picture", type=Path, default=PICTURE, help="where the curves go")
+    parser.add_argument(
+        "--record", action="store_true", help="store the results, and write the manual's tables"
+    )
     given = parser.parse_args()
 
-    print("| algorithm | environment | seed | return | target | frames | updates | seconds | |")
-    print("| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: | --- |")
-    runs, missed = {}, False
+    runs, rows, missed = {}, {}, False
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as root, ProcessPoolExecutor(given.jobs, spawn) as pool:
         keys = dict.fromkeys((algorithm, seed) for algorithm in given.algorithms for seed in given.seeds)
@@ -68,12 +71,17 @@ def main():
             target, result, _ = runs[algorithm, seed] = future.result()
             met = result.mean_return >= target
             missed |= not met
-            print(
-                f"| {algorithm} | {TASKS[algorithm][0]} | {seed} | {result.mean_return:.1f} | {target:g} "
-                f"| {result.frames:,} | {result.updates:,} | {result.seconds:.0f} "
-                f"| {'met' if met else '**missed**'} |",
-                flush=True,
-            )
+            rows[f"{algorithm}, {TASKS[algorithm][0]}, seed {seed}"] = {
+                "return": f"{result.mean_return:.1f}",
+                "target": f"{target:g}",
+                "frames": f"{result.frames:,}",
+                "updates": f"{result.updates:,}",
+                "seconds": f"{result.seconds:.0f}",
+                "": "met" if met else "**missed**",
+            }
+    print(figures.table(figures.LEARNING, rows))
+    if given.record:
+        figures.record({figures.LEARNING: rows})
     draw(runs, given.picture)
     return int(missed)
 

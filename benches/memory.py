@@ -1,13 +1,15 @@
-"""Prints the memory table of docs/performance.md, from the bytes that each table has allocated."""
+"""Prints what tables take, from the bytes that each has allocated."""
 
 import argparse
 import functools
 import json
 import multiprocessing
 import resource
+import sys
 from pathlib import Path
 
 import atari
+import figures
 import numpy as np
 import torch
 from replay_rows import by_priority, state_rows
@@ -99,7 +101,7 @@ def compressed(game, count, writers, players):
         sizes(rb)[0] / count,
         f"{players} environments in {writers} processes" if players > 1 else "one at a time",
     )
-    what = f"{count:,} {game} steps likewise, with `compress`, {how}, after 1.25 laps"
+    what = f"{count:,} compressed {game} steps, {how}"
     return what, f"{each:,.0f} bytes a step, so {each / 1000:.2f} GB a million", "0.6 GB"
 
 
@@ -120,12 +122,20 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--atari-steps", type=int, default=20_000, help="the rows of each compressed table")
     parser.add_argument("--only-compressed", action="store_true")
+    parser.add_argument(
+        "--record", action="store_true", help="store the sizes, and write the manual's tables"
+    )
     arguments = parser.parse_args()
     # The epoch is first, while the process's peak is still its present size.
     measures = [] if arguments.only_compressed else [epoch, fixed, heterogeneous, replays, frames]
     for game in atari.GAMES:
         for sources in [(1, 1), (4, 16)]:
             measures.append(functools.partial(compressed, game, arguments.atari_steps, *sources))
-    print("| table | takes | target |\n| --- | --- | --- |")
+    rows = {}
     for measure in measures:
-        print(f"| {' | '.join(measure())} |", flush=True)
+        what, takes, target = measure()
+        print(f"{what}: {takes}", file=sys.stderr)
+        rows[what] = {"takes": takes, "target": target}
+    print(figures.table(figures.MEMORY, rows))
+    if arguments.record:
+        figures.record({figures.MEMORY: rows})

@@ -78,7 +78,7 @@ def test_rows_a_second_through_ray(request, report):
     assert len(results) == 3 * len(BATCHES)
     if timed:
         for label, seconds in results.items():
-            report(f"Ray, one row: {label} ({1 / seconds:,.0f} rows a second)", {"rlrs": seconds})
+            report(f"Ray, one row: {label}", {"rlrs": seconds})
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import statistics
 import sys
 import time
 
+import figures
 import run_contestants
 from run_rows import ROWS
 
@@ -26,8 +27,7 @@ TRAINERS = {
     "sbx": run_contestants.sbx,
     "rltools": run_contestants.rltools,
 }
-OURS = {"rlrs": "rlrs", "eager": "rlrs, eager", "floor": "floor"}
-PEERS = {"sb3": "SB3", "sbx": "SBX", "rltools": "RLtools"}
+OURS = ("rlrs", "eager", "floor")
 NAMES = [*TRAINERS, "floor"]
 
 
@@ -137,13 +137,13 @@ def with_cycle(row, frames):
 def measure(row, names, rounds, length):
     """The frames a second of each of ``names`` that takes part in ``row``."""
     round_frames = max(round(row.round_frames * length / row.cycle_frames), 2) * row.cycle_frames
-    figures, pipes = {}, {}
+    floor, pipes = {}, {}
     with contextlib.ExitStack() as stack:
         for name in (name for name in names if takes_part(name, row)):
             print(f"{row.label}: starting {name}", file=sys.stderr)
             if name == "floor":
                 with started(name, row, round_frames) as pipe:
-                    figures[name] = answer(name, pipe)
+                    floor[name] = answer(name, pipe)
             else:
                 pipes[name] = stack.enter_context(started(name, row, round_frames))
                 answer(name, pipes[name])
@@ -154,37 +154,17 @@ def measure(row, names, rounds, length):
                 rates[name].append(answer(name, pipe))
     for name, each in rates.items():
         print(f"{row.label}: {name}, by round:", *(f"{rate:.0f}" for rate in each), file=sys.stderr)
-    return figures | {name: statistics.median(each) for name, each in rates.items()}
+    return floor | {name: statistics.median(each) for name, each in rates.items()}
 
 
-def verdict(ratio, target):
-    return f"{ratio:.2f}× ({target:g}×, {'met' if ratio >= target else '**missed**'})"
-
-
-def table(results):
-    """The lines of Markdown for a list of ``(row, figures)``. A column that nobody fills is left out."""
-    lines = []
-    for row, figures in results:
-        cells = {"run": row.label}
-        for name, title in (OURS | PEERS).items():
-            cells[title] = f"{figures[name]:,.0f}" if name in figures else ""
-            if name in PEERS:
-                compared = name in figures and "rlrs" in figures
-                ratio = verdict(figures["rlrs"] / figures[name], row.targets[name]) if compared else ""
-                cells[f"over {title} (target)"] = ratio
-        lines.append(cells)
-    titles = [title for title in lines[0] if any(cells[title] for cells in lines)]
-    rule = ["---", *["---:"] * (len(titles) - 1)]
-    for cells in (titles, rule, *([cells[title] for title in titles] for cells in lines)):
-        yield f"| {' | '.join(cells)} |"
-    for row, figures in results:
-        if "threads" in figures:
-            line = f"\n{row.label}, two threads on two cores: {figures['threads']:,.0f} frames a second"
-            if "rlrs" in figures:
-                line += (
-                    f"; over one thread, {verdict(figures['threads'] / figures['rlrs'], row.threads_target)}"
-                )
-            yield line
+def lines(row, rates):
+    """The table's rows for one run, by label. Two threads are held against one."""
+    threads = rates.pop("threads", None)
+    if rates:
+        yield row.label, figures.race(rates, row.targets, rates=True)
+    if threads:
+        pair = {"rlrs": threads} | ({"one thread": rates["rlrs"]} if "rlrs" in rates else {})
+        yield f"{row.label}, two threads", figures.race(pair, {"one thread": row.threads_target}, rates=True)
 
 
 def main():
@@ -205,7 +185,12 @@ def main():
         default=32,
         help="SAC and TD3 collect this many frames, then make as many updates; not in RLtools (default: 32)",
     )
+    parser.add_argument(
+        "--record", action="store_true", help="store the rates, and write the manual's tables"
+    )
     given = parser.parse_args()
+    if given.record and given.only != NAMES:
+        parser.error("--record needs every contestant. Drop --only, and choose rows with --runs")
     if min(given.rounds, given.length, given.cycle) <= 0:
         parser.error("--rounds, --length and --cycle must be positive")
 
@@ -213,8 +198,12 @@ def main():
     if "threads" in names and len(usable_cores()) < 2:
         print("Two threads are not timed: that takes two cores.", file=sys.stderr)
     rows = [with_cycle(ROWS[run], given.cycle) for run in given.runs]
-    results = [(row, measure(row, names, given.rounds, given.length)) for row in rows]
-    print(*table(results), sep="\n")
+    results = {}
+    for row in rows:
+        results.update(lines(row, measure(row, names, given.rounds, given.length)))
+    print(figures.table(figures.RUNS, results))
+    if given.record:
+        figures.record({figures.RUNS: results})
 
 
 if __name__ == "__main__":

@@ -67,7 +67,10 @@ def _saved(kind: Any, given: RunSettings) -> dict[str, Any] | None:
 def _settings(kind: Any, env: str, options: dict[str, Any]) -> Any:
     """The options that are given, over the environment's defaults or, in a resumed run, over its own."""
     given = _unchecked(kind).for_env(env, **options)
-    return kind(**(_saved(kind, given) or vars(given)) | options | {"env": env})
+    flags = {name: value for name, value in options.items() if name != "preset"}
+    if (saved := _saved(kind, given)) is None:
+        return kind(**vars(given) | flags)
+    return kind(**saved | kind.preset_for(options.get("preset")) | flags | {"env": env})
 
 
 def _has_folder(settings: RunSettings) -> bool:
@@ -132,6 +135,11 @@ def _report(result: Result, target: float | None) -> None:
         verdict = f", target {target:g} {'met' if result.mean_return >= target else 'missed'}"
     print(f"Trained on {result.frames:,} frames with {result.updates:,} updates in {result.seconds:.0f} s.")
     print(f"Saved in {result.folder}")
+    if result.last_mean_return is not None:
+        spread = f"standard deviation {result.last_std_return:.1f}"
+        print(
+            f"The last policy's return is {result.last_mean_return:.1f} ({spread}). The best one's follows."
+        )
     print(summary(result.mean_return, result.std_return, result.episodes) + verdict)
 
 

@@ -7,17 +7,15 @@ import dataclasses
 import difflib
 import importlib
 import itertools
-import json
 import pkgutil
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import tyro
-from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec
 
 from rlrs.recipes._settings import SettingsError
 
@@ -25,7 +23,14 @@ _NOTHING = ("none", "null")
 _POWERS = {"k": "e3", "m": "e6"}
 # Turning more digits into an int would take long.
 _MOST_DIGITS = 100
-_SEEDS = "With --seeds 1 2 3 in place of --seed, each seed is trained in turn, in a folder of its own."
+# The options that are no settings, with their types and their help.
+_OTHERS = {
+    "preset": (
+        str | None,
+        "Stands for the options of a published setup, {presets}. Those that you give beat it.",
+    ),
+    "seeds": (tuple[int, ...], "In place of --seed: trains each seed in turn, in a folder of its own."),
+}
 
 
 class _Unread(list[str]):
@@ -71,20 +76,6 @@ def _keys(words: list[str]) -> tuple[str, ...]:
     return () if " ".join(words).lower() in _NOTHING else tuple(filter(None, keys))
 
 
-def _object(words: list[str]) -> dict[str, Any]:
-    text, reason = " ".join(words), ""
-    try:
-        if isinstance(value := {} if text.lower() in _NOTHING else json.loads(text), dict):
-            return value
-    except (RecursionError, ValueError) as error:
-        reason = f" ({error})"
-    raise ValueError(f"""a JSON object, as in '{{"speed": 0.2, "wind": true}}', but got {text!r}{reason}""")
-
-
-def _is_object(hint: Any) -> bool:
-    return (get_origin(hint) or hint) in (dict, Mapping)
-
-
 def _value(name: str, hint: Any, words: list[str]) -> Any:
     """The value of a setting whose type is ``hint``. A ``ValueError`` says what the words must be."""
     kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
@@ -93,8 +84,8 @@ def _value(name: str, hint: Any, words: list[str]) -> Any:
     text = " ".join(words)
     if NoneType in kinds and (text == "None" if is_name else text.lower() in _NOTHING):
         return None
-    if _is_object(kind):
-        return _object(words)
+    if name == "env_kwargs":
+        return text  # The settings check it. Without quotes, a shell splits it.
     if kind == tuple[int, ...]:
         return _whole_numbers(words)
     if name == "log_info":
@@ -124,7 +115,7 @@ def _flags(kind: Any) -> dict[str, tuple[str, Any]]:
     hints = get_type_hints(kind)
     names = [each.name for each in dataclasses.fields(kind) if each.init and each.name != "env"]
     flags = {_flag(f"no_{name}").lower(): (name, bool) for name in names if hints[name] is bool}
-    flags["--seeds"] = ("seeds", tuple[int, ...])
+    flags |= {_flag(name): (name, hint) for name, (hint, _) in _OTHERS.items()}
     return flags | {_flag(name).lower(): (name, hints[name]) for name in names}
 
 
@@ -146,17 +137,10 @@ def _groups(arguments: list[str]) -> Iterator[list[str]]:
     return (arguments[start:end] for start, end in itertools.pairwise([*starts, len(arguments)]))
 
 
-def _tyro(defaults: Any, arguments: list[str], **options: Any) -> Any:
-    as_json = PrimitiveConstructorSpec(1, "JSON", _object, lambda _: True, lambda value: [json.dumps(value)])
-    registry = ConstructorRegistry()
-    registry.primitive_rule(lambda info: as_json if _is_object(info.type) else None)
-    with registry:
-        return tyro.cli(type(defaults), args=arguments, default=defaults, **options)
-
-
 def _read_by_tyro(kind: Any, env: str, name: str, words: list[str]) -> Any:
+    arguments = [env, _flag(name), *words]
     try:
-        return getattr(_tyro(kind.for_env(env), [env, _flag(name), *words], console_outputs=False), name)
+        return getattr(tyro.cli(kind, args=arguments, default=kind.for_env(env), console_outputs=False), name)
     except SystemExit:
         raise ValueError(f"of the type that --help shows, but got {' '.join(words)!r}") from None
 
@@ -183,21 +167,29 @@ def _given(kind: Any, env: str, arguments: list[str], prog: str) -> dict[str, An
     return options
 
 
+def _help(kind: Any, env: str, preset: str | None, prog: str) -> None:
+    """Prints the options, with the defaults of this environment and preset, and exits."""
+    presets, others = " or ".join(kind.presets), []
+    for name, (hint, text) in _OTHERS.items():
+        if not hasattr(kind, name) and (presets or name != "preset"):
+            shown = Annotated[hint, tyro.conf.arg(help=text.format(presets=presets))]
+            others.append((name, shown, () if name == "seeds" else preset))
+    whole: Any = dataclasses.make_dataclass(kind.__name__, others, bases=(kind,), frozen=True, kw_only=True)
+    defaults = whole(**vars(kind.for_env(env, preset=preset)))
+    tyro.cli(whole, prog=prog, description=kind.__doc__, args=["--help"], default=defaults)
+
+
 def read(kind: Any, arguments: list[str], prog: str) -> tuple[str, dict[str, Any]]:
     """The environment's name, and the options that are given. With ``--help``, it prints that and exits."""
     words = [word for word in arguments if word not in ("-h", "--help")]
     names = list(itertools.takewhile(lambda word: not word.startswith("--"), words))
-    has_env = bool(names) and not names[0].startswith("-")
+    env = names[0] if names and not names[0].startswith("-") else None
     if words != arguments:
-        # The defaults that are shown are those of the environment and the preset.
-        env = names[0] if has_env else "ENV"
-        preset = {name: value for name, value in _given(kind, env, words, prog).items() if name == "preset"}
-        defaults = kind.for_env(env, **preset)
-        _tyro(defaults, ["--help"], prog=prog, description=f"{kind.__doc__}\n\n{_SEEDS}")
-    if not has_env:
+        _help(kind, env or "ENV", _given(kind, env or "ENV", words, prog).get("preset"), prog)
+    if env is None:
         raise SettingsError(f"Name the environment first, as in: {prog} ENV [OPTIONS]")
     if len(names) > 1:
         raise SettingsError(
             f"Expected one environment, then options that start with --, but got {names[1]!r}."
         )
-    return names[0], _given(kind, names[0], words, prog)
+    return env, _given(kind, env, words, prog)

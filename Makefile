@@ -9,7 +9,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: test-python test-rust lint-python lint-rust
-.PHONY: build demo test lint bench bench-compare bench-runs learn learn-recurrent learn-agents stress fuzz gpu-bundle gpu-check
+.PHONY: build demo test lint docs bench bench-compare bench-runs learn learn-recurrent learn-agents stress fuzz gpu-bundle gpu-check
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -59,6 +59,10 @@ lint-python: $(VENV)/all.stamp
 lint-rust: | $(BIN)/uv
 	cargo fmt --all --check
 	cargo clippy --quiet --workspace --all-targets --features rlrs-core/failpoints -- -D warnings
+
+# Material's theme would print a notice about a later MkDocs than this one.
+docs: $(VENV)/all.stamp
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 bench: build $(VENV)/all.stamp
 	cargo bench --package rlrs-core

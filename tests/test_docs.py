@@ -6,12 +6,16 @@ import doctest
 import importlib
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import griffe
 import pytest
+
+from tests.compatibility.surface import public_modules
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -76,6 +80,14 @@ def test_a_pages_links_lead_somewhere(page):
         target.partition("#")[0] for target in re.findall(r"\]\(([^)\s]+)\)", prose) if "://" not in target
     ]
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_sees_every_public_name():
+    """`make docs` fails if a name that it sees has no entry. It reads `__all__` without running it."""
+    hooks = runpy.run_path(str(ROOT / "docs" / "hooks.py"))
+    package = griffe.load("rlrs", search_paths=[ROOT / "python"], allow_inspection=False)
+    seen = {module.path: set(map(str, module.exports)) for module in hooks["public_modules"](package)}
+    assert seen == {module.__name__: set(module.__all__) for module in public_modules()}
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda file: str(file.relative_to(ROOT / "python")))

@@ -16,8 +16,12 @@ _Directory: TypeAlias = str | PathLike[str]
 _Layout: TypeAlias = tuple[str, Any, bool] | None
 _Drawn: TypeAlias = tuple[Any, dict[Any, Any], list[int] | None]
 
-class DamagedTableError(ValueError): ...
-class NothingToSampleError(RuntimeError): ...
+class DamagedTableError(ValueError):
+    """A file is not a whole table of a known format."""
+
+class NothingToSampleError(RuntimeError):
+    """The buffer holds nothing that this sampler can draw."""
+
 class NeedsRows(ValueError): ...
 class OnDevice(ValueError): ...
 

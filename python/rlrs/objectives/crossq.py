@@ -37,8 +37,8 @@ class CrossQLoss(LossModule):
     largest absolute error, which it writes to the batch too.
 
     Args:
-        actor_network, qvalue_network, num_qvalue_nets, alpha_init, min_alpha, max_alpha, action_spec,
-            fixed_alpha, target_entropy, separate_losses: see ``SACLoss``.
+        actor_network, qvalue_network, num_qvalue_nets, action_spec: see ``SACLoss``.
+        alpha_init, min_alpha, max_alpha, fixed_alpha, target_entropy, separate_losses: see ``SACLoss``.
         loss_function, reduction, use_prioritized_weights, scalar_output_mode, deactivate_vmap: see
             ``LossModule``.
     """

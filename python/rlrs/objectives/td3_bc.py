@@ -38,8 +38,8 @@ class TD3BCLoss(LossModule):
 
     Args:
         alpha: the weight of the value against the cloning. At 0 the actor only clones the data.
-        actor_network, qvalue_network, action_spec, bounds, num_qvalue_nets, policy_noise, noise_clip,
-            delay_actor, delay_qvalue, separate_losses: see ``TD3Loss``.
+        actor_network, qvalue_network, action_spec, bounds, num_qvalue_nets: see ``TD3Loss``.
+        policy_noise, noise_clip, delay_actor, delay_qvalue, separate_losses: see ``TD3Loss``.
         loss_function, reduction, use_prioritized_weights, deactivate_vmap: see ``LossModule``.
     """
 

@@ -1,4 +1,4 @@
-"""Imports torch once, and runs each script that is named on its input as the program of a forked process.
+"""Imports torch and rlrs once, and runs each script named on its input as the program of a forked process.
 
 It answers with the exit status. A script runs in its own folder, and writes to a ``.log`` beside it.
 """
@@ -9,7 +9,8 @@ import runpy
 import sys
 from pathlib import Path
 
-import tensordict  # noqa: F401
+import rlrs.collectors
+import rlrs.objectives  # noqa: F401
 
 
 def serve():

@@ -9,7 +9,7 @@ export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: test-python test-rust lint-python lint-rust
-.PHONY: build demo test lint docs bench bench-compare bench-runs learn learn-recurrent learn-agents stress fuzz gpu-bundle gpu-check
+.PHONY: build demo test lint docs bench bench-compare bench-runs learn reproduce learn-recurrent learn-agents stress fuzz gpu-bundle gpu-check
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -76,6 +76,9 @@ bench-runs: build $(VENV)/all.stamp
 
 learn: build
 	$(BIN)/python benches/learn.py $(ARGS)
+
+reproduce: build $(VENV)/all.stamp
+	$(BIN)/python benches/reproduce.py $(ARGS)
 
 learn-recurrent: build
 	$(BIN)/python examples/recurrent.py $(ARGS)

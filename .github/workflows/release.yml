@@ -46,7 +46,7 @@ jobs:
         run: |
           for python in python3.10 python3.13; do
             "$python" -m venv --clear "$RUNNER_TEMP/smoke"
-            "$RUNNER_TEMP/smoke/bin/pip" install --no-cache-dir ${INSTALL:+"$INSTALL"} dist/*.whl
+            "$RUNNER_TEMP/smoke/bin/pip" install --no-cache-dir ${INSTALL:+"$INSTALL"} "$(echo dist/*.whl)[plot]"
             "$RUNNER_TEMP/smoke/bin/python" .ci/smoke.py ${SMOKE:+"$SMOKE"}
           done
       - uses: actions/upload-artifact@v7
@@ -69,7 +69,7 @@ jobs:
         with:
           command: sdist
           args: --out dist
-      - run: python -m pip install dist/*.tar.gz
+      - run: python -m pip install "$(echo dist/*.tar.gz)[plot]"
       - run: python .ci/smoke.py
       - uses: actions/upload-artifact@v7
         with:

@@ -2,11 +2,13 @@
 
 import os
 import shlex
+from dataclasses import dataclass
+from typing import Literal
 
 import pytest
 
 from rlrs.cli import main
-from rlrs.recipes import dqn
+from rlrs.recipes import command, dqn, ppo
 from tests.cli.commands import one_line, quick
 
 pytestmark = pytest.mark.usefixtures("_no_curve")
@@ -24,6 +26,8 @@ pytestmark = pytest.mark.usefixtures("_no_curve")
         ("logger", "tensorboard", ["TensorBoard"]),
         ("logger", None, ["none"]),
         ("device", "cpu", ["CPU"]),
+        ("log_info", ("a", "B c"), ["'a,B c'", "a 'B c'", "a --log-info 'B c'", """'["a", "B c"]'"""]),
+        ("env_kwargs", '{"G": 1}', ["""'{"G":1}'""", """'{"G":' 1}"""]),
     ],
 )
 def test_each_spelling_gives_the_same_setting(name, value, spellings, monkeypatch):
@@ -76,3 +80,91 @@ def test_bounds_that_are_never_reached_may_be_huge(capsys):
     assert main(["eval", "run", "--episodes", "1e1", "--device", "CPU", "--no-capture"]) == 0
     assert "over 10 episodes" in capsys.readouterr().out
     assert "episodes must be at most" in one_line(["eval", "run", "--episodes", "1e15"], 2, capsys)
+
+
+def parsed(kind, words):
+    def note(settings):
+        found.append(settings)
+        raise KeyboardInterrupt
+
+    found = []
+    assert command(kind, note, shlex.split(words)) == 130
+    return found[0]
+
+
+@pytest.mark.parametrize(
+    "words", ["--preset mujoco --lr 0.5 --no-anneal-lr", "--No_Anneal_LR --lr=0.5 --Preset=MuJoCo"]
+)
+def test_flags_beat_the_preset_wherever_they_stand(words):
+    settings = parsed(ppo.Settings, f"Hopper-v4 {words}")
+    assert (settings.lr, settings.anneal_lr, settings.frames_per_batch) == (0.5, False, 2048)
+    assert settings == ppo.Settings.for_env("Hopper-v4", preset="mujoco", lr=0.5, anneal_lr=False)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("sac --epochs 3", "rlrs train sac has no option --epochs. It is one of rlrs train ppo."),
+        ("ppo --capacity=5", "ddpg, dqn, sac, td3"),
+        ("ppo --frame 5", "Did you mean --frames?"),
+        ("ppo --zzz", "no option --zzz"),
+        ("ppo --no-frames", "no option --no-frames"),
+        ("ppo --preset nothing", "no --preset nothing"),
+        ("ppo --preset", "--preset must be followed by one value"),
+        ("ppo --env-kwargs {g:1}", "--env-kwargs"),
+        ("ppo --env-kwargs [1]", "--env-kwargs"),
+        ("ppo --env-kwargs", "--env-kwargs"),
+        ("ppo --frames", "--frames must be followed by one value"),
+        ("ppo --seed 1 2", "use --seeds"),
+        ("ppo --resume false", "--resume or --no-resume"),
+        ("ppo --logger csv", "tensorboard or wandb or none, but got 'csv'"),
+        ("ppo Acrobot-v1", "'Acrobot-v1'"),
+        ("ppo -seed 1", "'-seed'"),
+        ("ppo --seeds 1 2 --seed 0", "not both"),
+        ("ppo --seeds 1 2 1", "different seeds"),
+        ("ppo --seeds 1 --seeds 1", "different seeds"),
+        ("ppo --seeds", "different seeds"),
+        ("ppo --seeds 1 -2", "seed must be"),
+    ],
+)
+def test_a_mistaken_option_gets_one_line_with_the_cause(words, cause, capsys):
+    algorithm, *rest = words.split()
+    assert cause in one_line(["train", algorithm, "CartPole-v1", *rest], 2, capsys)
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("words", ["train a2c", "plot", "plot run --x days", "eval run --colour", "fit"])
+def test_a_mistaken_command_gets_one_line(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Own(ppo.Settings):
+    betas: tuple[float, float] = (0.9, 0.999)
+    optimizer: Literal["Adam", "SGD"] = "Adam"
+    limit: int | None = 3
+    preset: str = "small"
+    seeds: int = 1
+
+
+def test_a_recipes_own_settings_are_options_whatever_their_type_or_name(capsys):
+    own = parsed(Own, "CartPole-v1 --betas 0.5 0.25 --optimizer sgd --limit none --preset Big --seeds 4")
+    assert (own.betas, own.optimizer, own.limit, own.preset, own.seeds) == (
+        (0.5, 0.25),
+        "SGD",
+        None,
+        "Big",
+        4,
+    )
+    assert command(Own, print, ["CartPole-v1", "--betas", "0.5"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()[1:]
+    assert "--betas" in line
+
+
+def test_the_help_shows_a_presets_values(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "ppo", "Hopper-v4", "--preset", "mujoco", "-h"])
+    text = capsys.readouterr().out
+    assert all(word in text for word in ("--seeds", "--preset", "2048"))

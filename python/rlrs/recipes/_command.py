@@ -64,13 +64,20 @@ def _saved(kind: Any, given: RunSettings) -> dict[str, Any] | None:
     return vars(_folder.as_settings(kind, saved, folder)) | {"device": str(saved.get("device", "cpu"))}
 
 
+def _asked(kind: Any, env: str, options: dict[str, Any]) -> Any:
+    """The options over the environment's defaults, unchecked. A recipe may have a setting ``preset``."""
+    own = {name: value for name, value in options.items() if name in kinds_of(kind)}
+    passed = {name: value for name, value in options.items() if name != "preset" or name not in own}
+    return dataclasses.replace(_unchecked(kind).for_env(env, **passed), **own)
+
+
 def _settings(kind: Any, env: str, options: dict[str, Any]) -> Any:
     """The options that are given, over the environment's defaults or, in a resumed run, over its own."""
-    given = _unchecked(kind).for_env(env, **options)
-    flags = {name: value for name, value in options.items() if name != "preset"}
-    if (saved := _saved(kind, given)) is None:
-        return kind(**vars(given) | flags)
-    return kind(**saved | kind.preset_for(options.get("preset")) | flags | {"env": env})
+    asked = _asked(kind, env, options)
+    if (saved := _saved(kind, asked)) is None:
+        return kind(**vars(asked))
+    named = {"env", *options, *kind.preset_for(None if "preset" in saved else options.get("preset"))}
+    return kind(**saved | {name: value for name, value in vars(asked).items() if name in named})
 
 
 def _has_folder(settings: RunSettings) -> bool:
@@ -86,13 +93,13 @@ def _for_each_seed(kind: Any, env: str, seeds: tuple[int, ...], options: dict[st
         raise SettingsError("Give either --seed or --seeds, but not both.")
     if not seeds or len(set(seeds)) < len(seeds):
         raise SettingsError(f"--seeds must be different seeds, as in --seeds 1 2 3, but got {list(seeds)}.")
-    root = _unchecked(kind).for_env(env, **options).folder
+    root = _asked(kind, env, options).folder
     if root is not None and Path(root, "settings.json").exists():
         raise SettingsError(f"{str(root)!r} is one run's folder. With --seeds, choose another --folder.")
     own = {seed: options | {"seed": seed, "folder": root and Path(root, f"seed{seed}")} for seed in seeds}
     started = {}
     for seed in seeds:
-        given = _unchecked(kind).for_env(env, **own[seed])
+        given = _asked(kind, env, own[seed])
         if (given.resume or root is not None) and _has_folder(given):
             settings = _settings(kind, env, own[seed])
             _folder._check_usable(_folder.find(settings), settings)

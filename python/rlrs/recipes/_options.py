@@ -80,9 +80,9 @@ def _value(name: str, hint: Any, words: list[str]) -> Any:
     """The value of a setting whose type is ``hint``. A ``ValueError`` says what the words must be."""
     kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     kind, *others = (each for each in kinds if each is not NoneType)
-    is_name = kind in (str, Path) and name not in ("device", "preset")
+    is_name = kind in (str, Path) and name != "device"
     text = " ".join(words)
-    if NoneType in kinds and (text == "None" if is_name else text.lower() in _NOTHING):
+    if NoneType in kinds and (text == "None" if is_name and name != "preset" else text.lower() in _NOTHING):
         return None
     if name == "env_kwargs":
         return text  # The settings check it. Without quotes, a shell splits it.
@@ -175,7 +175,7 @@ def _help(kind: Any, env: str, preset: str | None, prog: str) -> None:
             shown = Annotated[hint, tyro.conf.arg(help=text.format(presets=presets))]
             others.append((name, shown, () if name == "seeds" else preset))
     whole: Any = dataclasses.make_dataclass(kind.__name__, others, bases=(kind,), frozen=True, kw_only=True)
-    defaults = whole(**vars(kind.for_env(env, preset=preset)))
+    defaults = whole(**vars(kind.for_env(env, preset=None if hasattr(kind, "preset") else preset)))
     tyro.cli(whole, prog=prog, description=kind.__doc__, args=["--help"], default=defaults)
 
 

@@ -147,6 +147,7 @@ class Own(ppo.Settings):
     limit: int | None = 3
     preset: str = "small"
     seeds: int = 1
+    maybe: bool | None = None
 
 
 def test_a_recipes_own_settings_are_options_whatever_their_type_or_name(capsys):
@@ -158,8 +159,11 @@ def test_a_recipes_own_settings_are_options_whatever_their_type_or_name(capsys):
         "Big",
         4,
     )
+    spellings = ("", "--maybe", "--no-maybe", "--maybe False")
+    assert [parsed(Own, f"CartPole-v1 {each}").maybe for each in spellings] == [None, True, False, False]
+    capsys.readouterr()
     assert command(Own, print, ["CartPole-v1", "--betas", "0.5"]) == 2
-    (line,) = capsys.readouterr().err.splitlines()[1:]
+    (line,) = capsys.readouterr().err.splitlines()
     assert "--betas" in line
 
 

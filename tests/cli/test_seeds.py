@@ -39,12 +39,13 @@ def test_each_seed_gives_what_it_gives_alone():
 @pytest.mark.parametrize(
     ("where", "name"), [([], "runs/ppo-CartPole-v1-seed{}-1"), (["--folder", "all"], "all/seed{}")]
 )
-def test_resuming_leaves_finished_seeds_and_starts_the_others_alike(where, name):
+def test_resuming_leaves_finished_seeds_and_starts_the_others_alike(where, name, capsys):
     assert main([*command("ppo", seeds=(1, 2), **TINY), "--no-capture", "--resume", *where]) == 0
     before, result = files(name.format(1)), Path(name.format(2), "result.json")
     result.unlink()
     assert main([*RESUME, "--seeds", "3,1,2", *where]) == 0
     assert files(name.format(1)) == before
+    assert f"Already finished in {name.format(1)}" in capsys.readouterr().out
     assert result.exists()
     assert settings(name.format(3)) == settings(name.format(1)) | {"seed": 3}
     assert main([*RESUME, "--seeds", "1", "--frames", "64", *where]) == 0

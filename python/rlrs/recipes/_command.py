@@ -101,8 +101,8 @@ def _for_each_seed(kind: Any, env: str, seeds: tuple[int, ...], options: dict[st
     for seed in seeds:
         given = _asked(kind, env, own[seed])
         if (given.resume or root is not None) and _has_folder(given):
-            settings = _settings(kind, env, own[seed])
-            _folder._check_usable(_folder.find(settings), settings)
+            settings = _settings(kind, env, own[seed] | {"folder": _folder.find(given)})
+            _folder._check_usable(settings.folder, settings)
             if _saved(kind, given) is not None:
                 started[seed] = settings
     # An option that is not given again has its saved value, also for the seeds that have not started.
@@ -119,9 +119,8 @@ def _for_each_seed(kind: Any, env: str, seeds: tuple[int, ...], options: dict[st
 
 def _difference(one: dict[str, Any], other: dict[str, Any], *but: str) -> str | None:
     """The first setting that differs, among those that are saved."""
-    return next(
-        (name for name in one if name not in (*_folder._NOT_SAVED, *but) and one[name] != other[name]), None
-    )
+    names = (name for name in one if name not in (*_folder._NOT_SAVED, *but))
+    return next((name for name in names if one[name] != other[name]), None)
 
 
 def _is_finished(settings: RunSettings) -> bool:
@@ -162,7 +161,7 @@ def _train_each(train: Callable[[Any], Result], runs: list[Any]) -> None:
             _report(train(settings), settings.target)
         except DivergedError as error:
             diverged.append(f"Seed {settings.seed}: {error}")
-            print(error)
+            print(error, flush=True)
         gc.collect()  # A run's table and simulators must not outlast it.
     if diverged:
         raise DivergedError(f"{len(diverged)} of {len(runs)} seeds diverged. {diverged[0]}")

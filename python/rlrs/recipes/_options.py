@@ -23,6 +23,7 @@ _NOTHING = ("none", "null")
 _POWERS = {"k": "e3", "m": "e6"}
 # Turning more digits into an int would take long.
 _MOST_DIGITS = 100
+_SWITCHES = (bool, bool | None)
 # The options that are no settings, with their types and their help.
 _OTHERS = {
     "preset": (
@@ -114,7 +115,7 @@ def _flags(kind: Any) -> dict[str, tuple[str, Any]]:
     """Each flag in lower case, with the name and the type of its setting."""
     hints = get_type_hints(kind)
     names = [each.name for each in dataclasses.fields(kind) if each.init and each.name != "env"]
-    flags = {_flag(f"no_{name}").lower(): (name, bool) for name in names if hints[name] is bool}
+    flags = {_flag(f"no_{name}").lower(): (name, bool) for name in names if hints[name] in _SWITCHES}
     flags |= {_flag(name): (name, hint) for name, (hint, _) in _OTHERS.items()}
     return flags | {_flag(name).lower(): (name, hints[name]) for name in names}
 
@@ -158,7 +159,8 @@ def _given(kind: Any, env: str, arguments: list[str], prog: str) -> dict[str, An
             if hint is bool and words:
                 both = f"{_flag(name)} or {_flag(f'no_{name}')}"
                 raise ValueError(f"without a value, as {both}, but got {' '.join(words)!r}")
-            value = flag == _flag(name).lower() if hint is bool else _value(name, hint, words)
+            is_switch = hint in _SWITCHES and not words
+            value = flag == _flag(name).lower() if is_switch else _value(name, hint, words)
             if isinstance(value, _Unread):
                 value = _read_by_tyro(kind, env, name, value)
         except ValueError as error:

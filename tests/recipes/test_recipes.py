@@ -224,7 +224,7 @@ def test_dqn_on_pong_stores_single_frames_and_samples_stacks(tmp_path):
     assert result.updates == 5
     assert math.isfinite(metrics(tmp_path)[-1]["loss"])
     table = rlrs.open(tmp_path / "replay", rate_limiter=None)
-    assert table.storage.view("pixels").shape == (96, 84, 84)
+    assert table["pixels"].shape == (96, 84, 84)
     batch = table.sample(32)
     assert (batch["pixels"].shape, batch["pixels"].dtype) == ((32, 4, 84, 84), torch.uint8)
     assert torch.equal(batch["pixels"][:, 1:], batch["next", "pixels"][:, :-1])

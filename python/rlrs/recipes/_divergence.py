@@ -33,7 +33,12 @@ class FiniteSteps(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, name: str) -> None:
         super().__init__(env)
-        self._name, self._floats = name, env.observation_space.dtype == np.float32
+        entries = getattr(env.observation_space, "spaces", {})
+        self._name, self._keys = name, [key for key, space in entries.items() if space.dtype == np.float32]
+        self._is_dict = bool(entries)
+
+    def _floats(self, entries: dict[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([np.zeros(1, np.float32), *(entries[key] for key in self._keys)])
 
     def _refusal(self, observation: Any, reward: Any = 0.0, action: Any = 0.0) -> DivergedError:
         if not np.isfinite(action).all():
@@ -44,14 +49,15 @@ class FiniteSteps(gymnasium.Wrapper):
 
     def reset(self, **options: Any) -> Any:
         result = self.env.reset(**options)
-        if self._floats and not _is_finite(result[0]):
-            raise self._refusal(result[0])
+        observation = self._floats(result[0]) if self._is_dict else result[0]
+        if not _is_finite(observation):
+            raise self._refusal(observation)
         return result
 
     def step(self, action: Any) -> Any:
         result: Any = self.env.step(action)
-        observation, reward = result[:2]
-        if (self._floats and not _is_finite(observation)) or not abs(reward) <= _LARGEST_REWARD:
+        observation, reward = self._floats(result[0]) if self._is_dict else result[0], result[1]
+        if not (_is_finite(observation) and abs(reward) <= _LARGEST_REWARD):
             raise self._refusal(observation, reward, action)
         return result
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
-import torch
-from gymnasium.spaces import Box
-from gymnasium.wrappers import DtypeObservation, FlattenObservation, TransformAction
+from gymnasium.spaces import Box, Dict, MultiBinary
+from gymnasium.wrappers import ClipReward, DtypeObservation, FlattenObservation, TransformAction
 
 from rlrs.data import Bounded, Categorical
 from rlrs.envs import (
@@ -21,20 +21,17 @@ from rlrs.envs import (
     DMControlEnv,
     DoubleToFloat,
     EnvBase,
-    GrayScale,
     GymWrapper,
-    Resize,
+    InitTracker,
     SerialEnv,
-    ToTensorImage,
     TransformedEnv,
 )
 from rlrs.envs.libs.gym import InTurn, _is_atari
+from rlrs.recipes._atari import EndsAtLifeLoss, game
 from rlrs.recipes._divergence import DivergedError, FiniteSteps
 from rlrs.recipes._episodes import NotesEpisodes, note_episode
+from rlrs.recipes._observations import GOALS, STACKED_FRAMES, AsInputs, Inputs
 from rlrs.recipes._settings import MOST_COPIES, EnvSettings, SettingsError, env_settings
-
-#: The frames in an observation of images.
-STACKED_FRAMES = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,32 +42,62 @@ class Training:
     clip_actions: bool = False
 
 
+def _refuse_atari_flags(settings: EnvSettings) -> None:
+    for name in ("sticky_actions", "noops", "max_pool", "life_loss"):
+        if getattr(settings, name) != getattr(EnvSettings, name):
+            raise ValueError(f"--{name.replace('_', '-')}, as in --preset atari, is for Atari games alone.")
+
+
 def simulator(settings: EnvSettings) -> gymnasium.Env:
-    """The Gymnasium environment, with its own observations."""
-    keywords = settings.keywords()
-    if settings.env.startswith("ALE/") and _is_atari(settings.env):
-        keywords.setdefault("frameskip", 4)
-    return gymnasium.make(settings.env, **keywords)
+    """The Gymnasium environment, with the observations that ``Inputs`` takes."""
+    module, _, name = settings.env.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    if _is_atari(name):
+        return game(settings)
+    _refuse_atari_flags(settings)
+    return gymnasium.make(settings.env, **settings.keywords())
+
+
+def _require_goals(env: gymnasium.Env) -> None:
+    entries = env.observation_space.spaces if isinstance(env.observation_space, Dict) else {}
+    goals = [entries.get(key) for key in GOALS]
+    if not all(isinstance(each, (Box, MultiBinary)) and each.shape == goals[0].shape for each in goals):
+        raise ValueError(
+            "--hindsight needs a Dict observation whose achieved_goal and desired_goal are arrays of one "
+            f"shape, but it has {list(entries) or type(env.observation_space).__name__}."
+        )
+    if not env.has_wrapper_attr("compute_reward"):
+        raise ValueError("--hindsight needs its compute_reward(achieved_goal, desired_goal, info).")
 
 
 def _gymnasium(settings: EnvSettings, finite: bool, training: Training | None) -> gymnasium.Env:
-    env, name = simulator(settings), settings.env
+    env = simulator(settings)
     space = env.observation_space
     if not space.is_np_flattenable:
-        raise SettingsError(f"The observations of {name!r} do not fit in a vector, which the recipes need.")
-    is_image = isinstance(space, Box) and space.dtype == np.uint8 and space.shape[2:] == (3,)
-    if not (is_image or (isinstance(space, Box) and len(space.shape) == 1)):
-        env = FlattenObservation(env)
-    if not (is_image or env.observation_space.dtype == np.float32):
-        env = DtypeObservation(env, np.float32)
+        raise ValueError("Its observations do not fit in a vector, which the recipes need.")
+    if settings.hindsight:
+        _require_goals(env)
+    inputs = Inputs(space, settings.hindsight)
+    if inputs.images or settings.hindsight:
+        env = AsInputs(env, inputs)
+    else:
+        if not (isinstance(space, Box) and len(space.shape) == 1):
+            env = FlattenObservation(env)
+        if env.observation_space.dtype != np.float32:
+            env = DtypeObservation(env, np.float32)
     if finite:
-        env = FiniteSteps(env, name)
+        env = FiniteSteps(env, settings.env)
     if training is None:
         return env
+    # What is noted lies beneath all that changes a reward or an episode's end.
+    env = NotesEpisodes(env, training.episodes, settings.log_info)
     if training.clip_actions:
         bounds: Any = env.action_space
         env = TransformAction(env, lambda action: action.clip(bounds.low, bounds.high), None)
-    return NotesEpisodes(env, training.episodes, settings.log_info)
+    if settings.clip_rewards:
+        env = ClipReward(env, -1, 1)
+    return EndsAtLifeLoss(env) if settings.life_loss else env
 
 
 class _TrainingControl(DMControlEnv):
@@ -91,8 +118,9 @@ class _TrainingControl(DMControlEnv):
 
 
 def _dm_control(settings: EnvSettings, training: Training | None) -> EnvBase:
-    if settings.log_info:
-        raise ValueError("dm_control has no info for --log-info to read.")
+    _refuse_atari_flags(settings)
+    if settings.log_info or settings.hindsight or settings.keywords().get("from_pixels"):
+        raise ValueError("--log-info, --hindsight and from_pixels need a Gymnasium environment.")
     domain, _, task = settings.env.removeprefix("dm_control/").partition("-")
     env = (DMControlEnv if training is None else _TrainingControl)(domain, task, **settings.keywords())
     if training is not None:
@@ -122,19 +150,17 @@ def build_env(settings: EnvSettings, copies: int, finite: bool, training: Traini
         reason = " ".join(str(error).partition(" was raised from the environment creator")[0].split())
         given = f" with --env-kwargs {settings.env_kwargs}" if settings.keywords() else ""
         raise SettingsError(f"Cannot make the environment {settings.env!r}{given}: {reason}") from error
-    if "pixels" in env.observation_spec:
-        grey = ToTensorImage(from_int=False, dtype=torch.uint8), GrayScale()
-        env = TransformedEnv(env, Compose(*grey, Resize(84), CatFrames(STACKED_FRAMES, dim=-3)))
-    return env
+    if images := image_keys(env):
+        env = env.append_transform(CatFrames(STACKED_FRAMES, dim=-3, in_keys=images))
+    return env.append_transform(InitTracker()) if settings.recurrent else env
 
 
 def make_env(name: str | EnvSettings, copies: int = 0, *, finite: bool = False) -> EnvBase:
     """The environment of a name or of a run's settings, or a batch of ``copies``, as evaluations play it.
 
-    It gives a float32 vector as ``"observation"``; or, if its observations are images, the last four as
-    ``"pixels"``: uint8 ``[4, 84, 84]``, in grey. Discrete actions are indices. Atari games repeat each action
-    four times. With ``finite``, a Gymnasium reward or observation that is not finite raises
-    ``DivergedError``.
+    It gives the last four frames of an image as ``"pixels"``, uint8 ``[4, 84, 84]`` in grey, those of more as
+    ``"pixels_2"`` and so on, and all else as the float32 vector ``"observation"``. Discrete actions are
+    indices. With ``finite``, a Gymnasium reward or observation that is not finite raises ``DivergedError``.
 
     >>> make_env("FrozenLake-v1", 2).reset()["observation"].shape
     torch.Size([2, 16])
@@ -142,10 +168,23 @@ def make_env(name: str | EnvSettings, copies: int = 0, *, finite: bool = False) 
     return build_env(env_settings(name), copies, finite, None)
 
 
+def image_keys(env: EnvBase) -> list[str]:
+    """The keys of the environment's stacks of frames."""
+    return sorted(key for key, _ in env.observation_spec.items() if key.startswith("pixels"))
+
+
+def observation_keys(env: EnvBase) -> list[str]:
+    """The keys that a ``network`` reads: those of images, then those of vectors."""
+    return image_keys(env) + [key for key in ("observation", *GOALS) if key in env.observation_spec]
+
+
 def observation_size(env: EnvBase) -> int:
-    """The length of an observation. Raises ``SettingsError`` for images."""
-    if "observation" not in env.observation_spec:
-        raise SettingsError("This environment's observations are images, and only dqn takes those.")
+    """The length of an observation that is one vector. Raises ``SettingsError`` for any other."""
+    if (keys := observation_keys(env)) != ["observation"]:
+        raise SettingsError(
+            f"This recipe reads one vector, but the environment's observations are {keys}: images or goals. "
+            "recipes.network reads those."
+        )
     return env.observation_spec["observation"].shape[-1]
 
 

@@ -20,16 +20,20 @@ from rlrs._utils import logger
 from rlrs.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from rlrs.data import (
     DamagedTableError,
+    HERReplayBuffer,
     LazyMemmapStorage,
     PrioritizedSampler,
+    PrioritizedSliceSampler,
     RateLimiter,
     TensorDictReplayBuffer,
 )
 from rlrs.recipes import _folder
 from rlrs.recipes._acting import HOST, acts_as_copy, learns_on_host
 from rlrs.recipes._divergence import DivergedError, bad_rows, has_diverged, without_bad_rows
-from rlrs.recipes._environments import Training, build_env, make_env
+from rlrs.recipes._environments import Training, build_env, image_keys, make_env, observation_keys
 from rlrs.recipes._episodes import episodes_in
+from rlrs.recipes._goals import GoalRewards
+from rlrs.recipes._observations import STACKED_FRAMES
 from rlrs.recipes._run import Run
 from rlrs.recipes._settings import ReplaySettings, SettingsError, env_settings
 
@@ -52,8 +56,8 @@ def _replay_settings(run: Run) -> ReplaySettings:
 def open_table(run: Run, **options: Any) -> Any:
     """The replay buffer in the run's folder: a new one, or with its rows if the run is resumed.
 
-    It gives n-step rows, at the settings' ``samples_per_frame``. ``options`` go to a new
-    ``TensorDictReplayBuffer``.
+    It gives n-step rows, at the settings' ``samples_per_frame``, and with their ``hindsight``. It keeps each
+    frame of an image once, compressed. ``options`` go to a new ``TensorDictReplayBuffer``.
     """
     settings, device, path = _replay_settings(run), run.settings.device, run.folder / "replay"
     # Room for every actor to write one batch while the learner works through the last.
@@ -63,21 +67,31 @@ def open_table(run: Run, **options: Any) -> Any:
     # A single step is the row as it is stored, which is quicker to draw.
     if settings.n_step > 1:
         ours |= {"n_step": settings.n_step, "gamma": settings.gamma}
+    kind: Any = TensorDictReplayBuffer
+    if settings.hindsight:
+        kind, options = HERReplayBuffer, {"achieved_goal_key": ("next", "achieved_goal")} | options
+        ours["reward_fn"] = run.workers.enter_context(GoalRewards(env_settings(settings)))
+    with contextlib.closing(make_env(settings)) as env:
+        images, shapes = image_keys(env), {"observation": None, "action": env.action_spec.shape}
+        shapes |= {key: env.observation_spec[key].shape for key in observation_keys(env) if key not in images}
+    if images:
+        stacks = dict.fromkeys(images, STACKED_FRAMES)
+        options = {"store_once": images, "compress": images, "frame_stack": stacks} | options
     try:
         if not _folder.has_rows(path):
             # A kill may have left a table that does not say yet how to link and draw its rows.
             storage = LazyMemmapStorage(settings.capacity, scratch_dir=path, device=device, existsok=True)
-            return TensorDictReplayBuffer(storage=storage, **ours, **options)
+            return kind(storage=storage, **ours, **options)
         table = rlrs.open(path, device=device, **ours)
     except RuntimeError as error:
         raise SettingsError(f"Cannot use {str(path)!r}. {error}") from error
     except DamagedTableError as error:
         raise DamagedTableError(f"Cannot use {str(path)!r}. {error} {_WITHOUT_IT}") from error
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         if not _folder.has_rows(path):
             raise
         raise _foreign(path) from error
-    if not isinstance(table, TensorDictReplayBuffer) or not _holds_steps_of(table, settings):
+    if not (isinstance(table, kind) and _holds_rows_of(table, shapes)):
         raise _foreign(path)
     return table
 
@@ -86,16 +100,23 @@ def _foreign(path: Path) -> SettingsError:
     return SettingsError(f"The table in {str(path)!r} does not fit the run's settings. {_WITHOUT_IT}")
 
 
-def _holds_steps_of(table: Any, settings: ReplaySettings) -> bool:
-    if not len(table):
-        return True
-    with contextlib.closing(make_env(settings)) as env:
-        key = "pixels" if "pixels" in env.observation_spec else "observation"
-        shapes = {key: env.observation_spec[key].shape[key == "pixels" :], "action": env.action_spec.shape}
-    try:
-        return all(table.storage.view(key).shape[1:] == shape for key, shape in shapes.items())
-    except KeyError:
-        return False
+def _holds_rows_of(table: Any, shapes: dict[str, Any]) -> bool:
+    """Whether a table's rows have these shapes. None stands for a key that they lack."""
+
+    def shape(key: str) -> Any:
+        with contextlib.suppress(KeyError):
+            return table.storage.view(key).shape[1:]
+
+    return not len(table) or all(shape(key) == expected for key, expected in shapes.items())
+
+
+def _as_stored(postproc: Any, images: list[str], steps: TensorDictBase) -> TensorDictBase:
+    """After ``postproc``: without a trunk's outputs, and with single frames, which the table stacks again."""
+    steps = steps if postproc is None else postproc(steps)
+    for key in (*images, *(("next", key) for key in images)):
+        if steps[key].ndim == steps.ndim + 3:
+            steps[key] = steps[key][:, -1]
+    return steps.exclude("encoded", "features")
 
 
 def _collector(
@@ -170,13 +191,22 @@ def replay(
 
 def _prioritizing(batches: Iterator[TensorDictBase], table: Any, at_once: int) -> Iterator[TensorDictBase]:
     used: list[Any] = []
+    of_slices = isinstance(table.sampler, PrioritizedSliceSampler)
 
     def write() -> None:
         keys = "index", "index_generation", "td_error"
-        rows = used[0] if len(used) == 1 else torch.cat([each.select(*keys, strict=False) for each in used])
-        used.clear()
         try:
-            table.update_tensordict_priority(rows)
+            if of_slices:
+                for each in used:
+                    table.update_slice_priority(each, each["td_error"])
+            else:
+                rows = (
+                    used[0]
+                    if len(used) == 1
+                    else torch.cat([each.select(*keys, strict=False) for each in used])
+                )
+                table.update_tensordict_priority(rows)
+            used.clear()
         except ValueError as error:
             raise DivergedError("The TD errors are not finite. Lower the rewards or --lr.") from error
 
@@ -206,6 +236,9 @@ def _batches(
     if anneal is not None:
         anneal(run.frames)
     run.workers.callback(table.flush)
+    with contextlib.closing(make_env(settings)) as env:
+        if (images := image_keys(env)) or settings.recurrent:
+            postproc = functools.partial(_as_stored, postproc, images)
     options = {"replay_buffer": table, "init_random_frames": settings.random_frames, "postproc": postproc}
     logger.addFilter(_not_raised_too)
     run.workers.callback(logger.removeFilter, _not_raised_too)
@@ -213,7 +246,7 @@ def _batches(
     if settings.actors:
         collector.start()
     # What an update does to priorities, or an actor to the table, must be seen by the next draw.
-    in_turn = settings.actors or isinstance(table.sampler, PrioritizedSampler)
+    in_turn = settings.actors or isinstance(table.sampler, (PrioritizedSampler, PrioritizedSliceSampler))
     at_once = 1 if in_turn else min(_DRAWS_AT_ONCE, _ROWS_AT_ONCE // settings.batch_size + 1)
     while not run.solved:
         collecting = collector.is_running() if settings.actors else run.frames < settings.frames

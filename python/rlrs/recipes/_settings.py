@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
-from tyro.conf import Positional
+from tyro.conf import DisallowNone, Positional
 
 MOST_COPIES, MOST_EPISODES = 2**16, 10**6
 # What a table can hold, and what a batch of it can.
@@ -44,7 +44,7 @@ def _plain(name: str, kind: str, value: Any) -> Any:
         if isinstance(value, int) and abs(value) > sys.float_info.max:
             raise SettingsError(f"{name} must be less than {sys.float_info.max:.0e}.")
         return int(value) if kind == "int" else float(value)  # type: ignore[call-overload]
-    if kind == "bool" and isinstance(value, str):
+    if kind in ("bool", "DisallowNone[bool | None]") and isinstance(value, str):
         raise SettingsError(f"{name} must be true or false, but got the string {value!r}.")
     if kind in ("Path", "Path | None") and isinstance(value, str):
         return Path(value)
@@ -83,6 +83,20 @@ class EnvSettings:
     """The environment's keyword arguments, as a JSON object."""
     log_info: tuple[str, ...] = ()
     """Keys of info, whose values at the ends of training episodes go into the metrics."""
+    recurrent: bool = False
+    """Give the policy a memory: a GRU after its first hidden layer. For dqn and ppo."""
+    hindsight: bool = False
+    """Replay steps with goals that were reached later. For the recipes that have a table."""
+    clip_rewards: DisallowNone[bool | None] = None
+    """Clip rewards to ±1 for learning. By default only dqn does, where it sees nothing but images."""
+    sticky_actions: float | None = None
+    """Atari: the probability that a frame repeats the action before. By default the game's own."""
+    noops: int = 0
+    """Atari: start each game with up to this many steps of doing nothing."""
+    max_pool: bool = False
+    """Atari: observe the maximum of the last two of an action's four frames."""
+    life_loss: bool = False
+    """Atari: learn as if an episode ended with each life. Returns are still those of whole games."""
 
     def keywords(self) -> dict[str, Any]:
         """``env_kwargs`` as a dict."""
@@ -104,6 +118,10 @@ class RunSettings(EnvSettings):
     algorithm: ClassVar[str] = "recipe"
     #: The settings that a resumed run must keep, because its checkpoint or its table was made from them.
     kept_on_resume: ClassVar[tuple[str, ...]] = ("env", "env_kwargs", "seed", "hidden", "gamma", "lr")
+    kept_on_resume += ("recurrent", "hindsight", "clip_rewards", "sticky_actions", "noops", "max_pool")
+    kept_on_resume += ("life_loss",)
+    #: Which of "recurrent" and "hindsight" the recipe implements. ``sized_env`` refuses the others.
+    implements: ClassVar[tuple[str, ...]] = ()
     #: The options that each ``--preset`` stands for.
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
 
@@ -181,6 +199,12 @@ class RunSettings(EnvSettings):
                     span = f"{low} or more" if only_low else f"from {low} to {high}"
                     raise SettingsError(f"{name} must be {span}, but got {value}.")
 
+    def require_with(self, flag: str, *names: str) -> None:
+        """Raise ``SettingsError`` if one of these settings is not its default, although ``flag`` is off."""
+        for name in names:
+            if not getattr(self, flag) and getattr(self, name) != getattr(type(self), name):
+                raise SettingsError(f"--{name} has no effect without --{flag}.".replace("_", "-"))
+
     def __post_init__(self) -> None:
         for each in fields(self):
             written = getattr(type(self), each.name, MISSING)
@@ -195,7 +219,11 @@ class RunSettings(EnvSettings):
         self.require(0, 2**32 - 1, "seed")
         self.require(0, math.inf, "lr")
         self.require(0, 1, "gamma")
-        self.require(0, 1024, "actors")
+        self.require(0, 1024, "actors", "noops")
+        if self.sticky_actions is not None:
+            self.require(0, 1, "sticky_actions")
+        if self.recurrent and self.hindsight:
+            raise SettingsError("--recurrent and --hindsight do not combine: a memory holds the old goal.")
         self.require(1, 1024, "threads")
         self.require(1, 2**24, "hidden")
         self.require(1, _MOST_ROWS, "frames_per_batch")
@@ -219,6 +247,7 @@ class ReplaySettings(RunSettings):
     """What the recipes that learn from a replay table need."""
 
     kept_on_resume = (*RunSettings.kept_on_resume, "capacity", "random_frames", "samples_per_frame", "n_step")
+    implements = ("hindsight",)
 
     capacity: int = 100_000
     """The rows that the table holds."""

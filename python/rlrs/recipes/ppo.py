@@ -14,39 +14,27 @@ from torch import Tensor, nn
 from rlrs import recipes
 from rlrs.data import Bounded, LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 from rlrs.envs import EnvBase
-from rlrs.modules import ProbabilisticActor, ValueOperator
+from rlrs.modules import (
+    ActorValueOperator,
+    ProbabilisticActor,
+    SafeProbabilisticTensorDictSequential,
+    ValueOperator,
+)
 from rlrs.objectives import ClipPPOLoss
 from rlrs.objectives.value import GAE
 
 __all__ = ["Settings", "make_policy", "train"]
 
-# What CleanRL's ppo_continuous_action.py and ppo_atari.py agree on.
-_PUBLISHED = {
-    "gamma": 0.99,
-    "lmbda": 0.95,
-    "anneal_lr": True,
-    "adam_eps": 1e-5,
-    "orthogonal": True,
-    "clip_all_grads": True,
-}
-_PUBLISHED |= {"clip_value": True, "value_loss": "squared", "value_weight": 0.5, "max_grad_norm": 0.5}
-_MUJOCO = {
-    "frames": 1_000_000,
-    "envs": 1,
-    "frames_per_batch": 2_048,
-    "batch_size": 64,
-    "epochs": 10,
-    "lr": 3e-4,
-    "clip": 0.2,
-}
-_MUJOCO |= {
-    "hidden": (64, 64),
-    "entropy": 0.0,
-    "clip_actions": True,
-    "normalize_obs": True,
-    "normalize_reward": True,
-}
-_MUJOCO |= {"target": None, "eval_every": 20_480, "eval_episodes": 5, "final_episodes": 20}
+# The settings of CleanRL's ppo_continuous_action.py and ppo_atari.py, and first those that they share.
+_BOTH: dict[str, Any] = {"gamma": 0.99, "lmbda": 0.95, "anneal_lr": True, "adam_eps": 1e-5, "target": None}
+_BOTH |= {"orthogonal": True, "clip_value": True, "value_loss": "squared", "value_weight": 0.5}
+_BOTH |= {"max_grad_norm": 0.5, "clip_all_grads": True}
+_MUJOCO = _BOTH | {"frames": 1_000_000, "envs": 1, "frames_per_batch": 2_048, "batch_size": 64, "epochs": 10}
+_MUJOCO |= {"lr": 3e-4, "clip": 0.2, "entropy": 0.0, "hidden": (64, 64), "clip_actions": True}
+_MUJOCO |= {"normalize_obs": True, "normalize_reward": True}
+_MUJOCO |= {"eval_every": 20_480, "eval_episodes": 5, "final_episodes": 20}
+_ATARI = _BOTH | {"envs": 8, "frames_per_batch": 1_024, "batch_size": 256, "epochs": 4}
+_ATARI |= {"lr": 2.5e-4, "clip": 0.1, "entropy": 0.01, "hidden": (512,), **recipes.ATARI}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +45,8 @@ class Settings(recipes.RunSettings):
     kept_on_resume = (*recipes.RunSettings.kept_on_resume, "clip", "entropy", "normalize_obs")
     kept_on_resume += ("normalize_reward", "anneal_lr", "adam_eps", "clip_actions", "clip_value")
     kept_on_resume += ("value_loss", "value_weight")
-    presets: ClassVar[dict[str, dict[str, Any]]] = {"mujoco": _PUBLISHED | _MUJOCO}
+    presets: ClassVar[dict[str, dict[str, Any]]] = {"mujoco": _MUJOCO, "atari": _ATARI}
+    implements = ("recurrent",)
 
     frames: int = 300_000
     gamma: float = 0.98
@@ -96,6 +85,8 @@ class Settings(recipes.RunSettings):
     """The norm that the policy's gradient is clipped to."""
     clip_all_grads: bool = False
     """Count the value network's gradient in that norm too."""
+    sequence: int = 16
+    """With recurrent: the steps that a gradient goes back through."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,41 +97,68 @@ class Settings(recipes.RunSettings):
                 f"value_loss must be 'huber' or 'squared', but got {self.value_loss!r}."
             )
         self.require(1, 2**16, "envs")
-        self.require(1, 2**16, "epochs")
+        self.require(1, 2**16, "epochs", "sequence")
+        self.require_with("recurrent", "sequence")
         if self.envs % max(self.actors, 1) or self.frames_per_batch % self.envs:
             raise recipes.SettingsError(
                 f"actors must divide envs, and envs frames_per_batch, but they are {self.actors}, "
                 f"{self.envs} and {self.frames_per_batch}."
             )
+        steps = self.frames_per_batch // self.envs
+        if self.recurrent and (steps % self.sequence or self.batch_size % self.sequence):
+            raise recipes.SettingsError(
+                f"--sequence must divide --batch-size and each environment's steps in a batch, but they are "
+                f"{self.sequence}, {self.batch_size} and {steps}."
+            )
+
+
+def _has_trunk(settings: Settings, env: EnvBase) -> bool:
+    """Whether the policy and the value share their first layers: convolutions, or a memory."""
+    return settings.recurrent or bool(recipes.image_keys(env))
 
 
 def make_policy(settings: Settings, env: EnvBase) -> nn.Module:
     """A categorical distribution of actions, or a normal one: squashed, or else clipped."""
-    size, continuous = (
-        recipes.observation_size(env),
-        isinstance(env.full_action_spec.get("action", None), Bounded),
-    )
-    if continuous and not settings.clip_actions:
-        actor = recipes.gaussian_actor(settings, env, return_log_prob=True)
+    on_trunk = _has_trunk(settings, env)
+    if isinstance(env.full_action_spec.get("action", None), Bounded):
+        make = recipes.normal_actor if settings.clip_actions else recipes.gaussian_actor
+        actor = make(settings, env, on_trunk=on_trunk, return_log_prob=True)
     elif settings.clip_actions:
-        spec = recipes.action_bounds(env).to(settings.device)
-        network = recipes.mlp(settings, size, spec.shape[-1], nn.Tanh)
-        actor = recipes.normal_actor(network, ["observation"], spec, return_log_prob=True)
+        raise recipes.SettingsError("--clip-actions, as in --preset mujoco, is for continuous actions alone.")
     else:
-        network = recipes.mlp(settings, size, recipes.action_count(env), nn.Tanh)
+        network = _network(settings, env, recipes.action_count(env), nn.Tanh)
         actor = ProbabilisticActor(
-            TensorDictModule(network, ["observation"], ["logits"]),
+            TensorDictModule(network, ["features" if on_trunk else "observation"], ["logits"]),
             in_keys=["logits"],
             distribution_class=torch.distributions.Categorical,
             # On a GPU its checks would wait in every update. The run finds a NaN in the loss and the weights.
             distribution_kwargs={} if settings.device.startswith("cpu") else {"validate_args": False},
             return_log_prob=True,
         )
+    if on_trunk:
+        trunk = recipes.trunk(settings, env, settings.normalize_obs)
+        actor = SafeProbabilisticTensorDictSequential(trunk, *actor.module)
+    elif settings.normalize_obs:
+        statistics = recipes.NormalizedObservation(recipes.observation_size(env), settings.device)
+        actor[0].module = nn.Sequential(statistics, actor[0].module)
     if settings.orthogonal:
         recipes.init_orthogonal(actor, 0.01)
-    if settings.normalize_obs:
-        actor[0].module = nn.Sequential(recipes.NormalizedObservation(size, settings.device), actor[0].module)
     return actor
+
+
+def _network(settings: Settings, env: EnvBase, outputs: int, activation: type[nn.Module]) -> nn.Module:
+    return recipes.network(settings, env, outputs, activation, on_trunk=_has_trunk(settings, env))
+
+
+def _make_value(settings: Settings, env: EnvBase, policy: Any) -> nn.Module:
+    """``V(s)``, after the policy's trunk, or after its statistics of the observations."""
+    network = _network(settings, env, 1, nn.Tanh)
+    if settings.orthogonal:
+        recipes.init_orthogonal(network, 1.0)
+    if _has_trunk(settings, env):
+        head = ValueOperator(network, in_keys=["features"])
+        return ActorValueOperator(policy[0], policy[1:], head, share_trunk=True).get_value_operator()
+    return ValueOperator(nn.Sequential(policy[0].module[0], network) if settings.normalize_obs else network)
 
 
 def train(settings: Settings) -> recipes.Result:
@@ -148,11 +166,8 @@ def train(settings: Settings) -> recipes.Result:
     torch.manual_seed(settings.seed)
     with recipes.sized_env(settings) as env:
         policy = make_policy(settings, env)
-        network = recipes.mlp(settings, recipes.observation_size(env), 1, nn.Tanh)
+        value = _make_value(settings, env, policy)
     statistics = [each for each in policy.modules() if isinstance(each, recipes.NormalizedObservation)]
-    value = ValueOperator(nn.Sequential(*statistics, network) if statistics else network)
-    if settings.orthogonal:
-        recipes.init_orthogonal(value, 1.0)
     advantage = GAE(gamma=settings.gamma, lmbda=settings.lmbda, value_network=value, device=settings.device)
     loss = ClipPPOLoss(
         policy,
@@ -168,15 +183,17 @@ def train(settings: Settings) -> recipes.Result:
     optimizer = torch.optim.Adam(loss.parameters(), settings.lr, eps=settings.adam_eps, fused=True)
     clipped = list((loss if settings.clip_all_grads else policy).parameters())
     rewards = {"rewards": recipes.NormalizedRewards(settings.gamma)} if settings.normalize_reward else {}
+    # A row of the table is a step, or a sequence of them.
+    row = (settings.sequence,) if settings.recurrent else ()
     table = TensorDictReplayBuffer(
-        storage=LazyTensorStorage(settings.frames_per_batch, device=settings.device),
+        storage=LazyTensorStorage(settings.frames_per_batch // math.prod(row), device=settings.device),
         sampler=SamplerWithoutReplacement(drop_last=True),
-        batch_size=min(settings.batch_size, settings.frames_per_batch),
+        batch_size=min(settings.batch_size, settings.frames_per_batch) // math.prod(row),
     )
 
     @torch.no_grad()
     def with_advantages(steps: TensorDictBase) -> TensorDictBase:
-        return advantage(steps).reshape(-1)
+        return advantage(steps).reshape(-1, *row)
 
     def update(batch: TensorDictBase) -> dict[str, Tensor]:
         terms = loss(batch)

@@ -71,7 +71,8 @@ def _draw_group(axes: Any, group: Group, statistic: str, color: Any) -> Any:
     if len(x) == 1:
         axes.plot(x, center, "o", [x[0], x[0]], [low[0], high[0]], color=color)
     for run in group.runs:
-        if (alone := run.x >= group.end if len(x) else np.isfinite(run.x)).sum() > 1 or not len(x):
+        if run.x[-1] > group.end or not len(x):
+            alone = run.x >= (group.end if len(x) else 0)
             axes.plot(run.x[alone], run.y[alone], color=color, linewidth=0.6, marker=".", markersize=2)
     return line
 
@@ -117,6 +118,8 @@ def draw(
     title = f"The {_STATISTICS[statistic]} over seeds, with its 95% bootstrap interval."
     if any(run.stopped_early and run.x[-1] < group.end for group in groups for run in group.runs):
         title += "\nDashed: runs that stopped at their target keep their last value."
+    if any(run.x[-1] > group.end for group in groups for run in group.runs):
+        title += "\nThin: single runs, beyond the end of the shortest."
     figure.suptitle(title, fontsize="small")
     return figure
 

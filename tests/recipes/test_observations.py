@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict.nn import TensorDictModule
 
 from rlrs.envs import GrayScale, Resize, ToTensorImage
 from rlrs.recipes import DivergedError, dqn, make_env
@@ -101,10 +102,9 @@ def test_an_action_shows_the_maximum_of_its_last_two_frames():
 def test_lives_end_episodes_in_training_but_returns_are_those_of_whole_games(tmp_path):
     pytest.importorskip("ale_py")
     settings = dqn.Settings.for_env("ALE/Asterix-v5", preset="atari", env_kwargs={"obs_type": "ram"})
-    runs = []
+    runs, idle = [], TensorDictModule(lambda: torch.tensor(0), [], ["action"])
     for env in (build_env(settings, 0, True, Training(tmp_path / "episodes")), make_env(settings)):
         env.set_seed(0)
-        idle = lambda step: step.set("action", torch.tensor(0))  # noqa: E731
         runs.append(env.rollout(400, idle, break_when_any_done=bool(runs))["next"])
     learned, played = runs
     steps = len(played)

@@ -103,7 +103,7 @@ def test_ppo_shares_its_environments_among_actors(tmp_path):
 
 
 def test_the_best_policy_is_kept_and_judged_on_new_episodes(tmp_path, monkeypatch):
-    scores, seen = iter([1.0, 9.0, 5.0, 7.0]), []
+    scores, seen = iter([1.0, 9.0, 5.0, 7.0, 3.0]), []
 
     def scripted(player, env, episodes, seed, max_steps):
         seen.append((seed, torch.cat([value.flatten() for value in player.policy.state_dict().values()])))
@@ -112,7 +112,7 @@ def test_the_best_policy_is_kept_and_judged_on_new_episodes(tmp_path, monkeypatc
     monkeypatch.setattr("rlrs.recipes._run.Player.play", scripted)
     assert train("ppo", "CartPole-v1", tmp_path, frames=384).mean_return == 7
     seeds, played = zip(*seen, strict=True)
-    assert [torch.equal(each, weights(tmp_path)) for each in played] == [False, True, False, True]
+    assert [torch.equal(each, weights(tmp_path)) for each in played] == [False, True, False, True, False]
     assert len(set(seeds)) == 4
 
 
@@ -123,7 +123,7 @@ def test_a_finished_run_goes_on_with_more_frames(algorithm, env, tmp_path):
     assert train(algorithm, env, tmp_path, resume=True).updates == first.updates
     second = train(algorithm, env, tmp_path, resume=True, frames=512)
     assert second.frames == 512
-    assert metrics(tmp_path)[: len(before)] == before
+    np.testing.assert_equal(metrics(tmp_path)[: len(before)], before)
     optimizer = torch.load(tmp_path / "checkpoint.pt")["parts"]["optimizer"]
     assert optimizer["state"][0]["step"] == second.updates > first.updates
     with pytest.raises(SettingsError, match=r"hidden=\(8,\)"):

@@ -1,4 +1,4 @@
-"""A copy of rlrs/recipes/ppo.py with another policy: residual blocks, whose number is a new option.
+"""rlrs/recipes/ppo.py, cut down to plain PPO, with residual blocks whose number is a new option.
 
     python examples/own_recipe.py CartPole-v1 --blocks 3
     rlrs eval runs/residual-ppo-CartPole-v1-seed0-1      # from anywhere, and without this file

@@ -105,7 +105,7 @@ def test_lives_end_episodes_in_training_but_returns_are_those_of_whole_games(tmp
     runs, idle = [], TensorDictModule(lambda: torch.tensor(0), [], ["action"])
     for env in (build_env(settings, 0, True, Training(tmp_path / "episodes")), make_env(settings)):
         env.set_seed(0)
-        runs.append(env.rollout(400, idle, break_when_any_done=bool(runs))["next"])
+        runs.append(env.rollout(800, idle, break_when_any_done=bool(runs))["next"])
     learned, played = runs
     steps = len(played)
     assert played["done"].sum() == 1

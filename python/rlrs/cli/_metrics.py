@@ -132,7 +132,8 @@ class Series:
 
 def read(folders: Sequence[Path], x: str, y: str) -> tuple[list[Series], list[str]]:
     """The runs that have a value of ``y``, and a note on each of the others."""
-    runs, notes, names = [], [], {}
+    runs, notes = [], []
+    names: dict[str, None] = {}
     for folder in folders:
         settings, path = _settings(folder), folder / "metrics.csv"
         if not path.exists():

@@ -25,7 +25,7 @@ _POWERS = {"k": "e3", "m": "e6"}
 _MOST_DIGITS = 100
 _SWITCHES = (bool, bool | None)
 # The options that are no settings, with their types and their help.
-_OTHERS = {
+_OTHERS: dict[str, tuple[Any, str]] = {
     "preset": (
         str | None,
         "Stands for the options of a published setup, {presets}. Those that you give beat it.",
@@ -174,7 +174,7 @@ def _help(kind: Any, env: str, preset: str | None, prog: str) -> None:
     presets, others = " or ".join(kind.presets), []
     for name, (hint, text) in _OTHERS.items():
         if not hasattr(kind, name) and (presets or name != "preset"):
-            shown = Annotated[hint, tyro.conf.arg(help=text.format(presets=presets))]
+            shown: Any = Annotated[hint, tyro.conf.arg(help=text.format(presets=presets))]
             others.append((name, shown, () if name == "seeds" else preset))
     whole: Any = dataclasses.make_dataclass(kind.__name__, others, bases=(kind,), frozen=True, kw_only=True)
     defaults = whole(**vars(kind.for_env(env, preset=None if hasattr(kind, "preset") else preset)))

@@ -117,6 +117,7 @@ def test_flags_beat_the_preset_wherever_they_stand(words):
         ("ppo --frames", "--frames must be followed by one value"),
         ("ppo --seed 1 2", "use --seeds"),
         ("ppo --resume false", "--resume or --no-resume"),
+        ("dqn --clip-rewards false", "--clip-rewards or --no-clip-rewards"),
         ("ppo --logger csv", "tensorboard or wandb or none, but got 'csv'"),
         ("ppo Acrobot-v1", "'Acrobot-v1'"),
         ("ppo -seed 1", "'-seed'"),

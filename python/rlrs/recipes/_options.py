@@ -155,12 +155,15 @@ def _given(kind: Any, env: str, arguments: list[str], prog: str) -> dict[str, An
         if flag not in flags:
             raise _unknown(flag, kind, prog)
         name, hint = flags[flag]
+        is_plain = flag == _flag(name).lower()
+        # tyro spells a `bool | None` with a value.
+        has_value = hint is not bool and is_plain and words in (["True"], ["False"], ["None"])
+        is_switch = hint in _SWITCHES and not has_value
         try:
-            if hint is bool and words:
+            if is_switch and words:
                 both = f"{_flag(name)} or {_flag(f'no_{name}')}"
                 raise ValueError(f"without a value, as {both}, but got {' '.join(words)!r}")
-            is_switch = hint in _SWITCHES and not words
-            value = flag == _flag(name).lower() if is_switch else _value(name, hint, words)
+            value = is_plain if is_switch else _value(name, hint, words)
             if isinstance(value, _Unread):
                 value = _read_by_tyro(kind, env, name, value)
         except ValueError as error:

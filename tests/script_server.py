@@ -3,6 +3,7 @@
 It answers with the exit status. A script runs in its own folder, and writes to a ``.log`` beside it.
 """
 
+import atexit
 import gc
 import os
 import runpy
@@ -31,3 +32,6 @@ if __name__ == "__main__":
     os.chdir(script.parent)
     sys.argv, sys.path[0] = [str(script)], str(script.parent)
     runpy.run_path(str(script), run_name="__main__")
+    # Tearing torch down takes longer than most scripts do.
+    atexit._run_exitfuncs()
+    os._exit(0)

@@ -76,10 +76,22 @@ def check_estimator(folder):
 
 
 def check_command(folder):
+    """It trains, plots and exports. Plotting needs the plot extra."""
+    import torch
+
     command = Path(sysconfig.get_path("scripts"), "rlrs")
     options = ["--frames", "1200", "--final-episodes", "2", "--no-progress", "--folder", folder]
-    subprocess.run([command, "train", "dqn", "CartPole-v1", *options], check=True, timeout=600)
-    subprocess.run([command, "verify", folder / "replay"], check=True, timeout=600)
+    for words in (
+        [command, "train", "dqn", "CartPole-v1", *options],
+        [command, "verify", folder / "replay"],
+        [command, "plot", folder, "--output", "curves.png"],
+        [command, "export", folder, "policy.pt2", "--last"],
+    ):
+        subprocess.run(words, check=True, timeout=600, cwd=folder.parent)
+    assert (folder.parent / "curves.png").read_bytes().startswith(b"\x89PNG")
+    observations = torch.randn(16, 4)
+    actions = torch.export.load(folder.parent / "policy.pt2").module()(observations)
+    assert actions.tolist() == list(map(rlrs.load_policy(folder, last=True), observations))
 
 
 def main():

@@ -247,6 +247,11 @@ def is_spent(tensor: Tensor) -> bool:
     return False
 
 
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """A check of a value that ``torch.export`` keeps."""
+    torch.ops.aten._assert_async.msg(condition, message)
+
+
 def is_composite(func: Any) -> bool:
     """Whether an operator's only kernel is one that calls other operators."""
     has, keys = func.has_kernel_for_dispatch_key, torch._C.DispatchKey

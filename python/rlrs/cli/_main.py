@@ -125,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _runs.train(given.algorithm, given.arguments)
         if given.command == "export":
             return _runs.export(given)
-        return _runs.play(given, ALGORITHMS)
+        return _runs.play(given)
     except KeyboardInterrupt:
         print("rlrs: Interrupted.", file=sys.stderr)
         return 130

@@ -102,7 +102,7 @@ def _for_each_seed(kind: Any, env: str, seeds: tuple[int, ...], options: dict[st
         given = _asked(kind, env, own[seed])
         if (given.resume or root is not None) and _has_folder(given):
             settings = _settings(kind, env, own[seed] | {"folder": _folder.find(given)})
-            _folder._check_usable(settings.folder, settings)
+            _folder.check_usable(settings.folder, settings)
             if _saved(kind, given) is not None:
                 started[seed] = settings
     # An option that is not given again has its saved value, also for the seeds that have not started.
@@ -119,7 +119,7 @@ def _for_each_seed(kind: Any, env: str, seeds: tuple[int, ...], options: dict[st
 
 def _difference(one: dict[str, Any], other: dict[str, Any], *but: str) -> str | None:
     """The first setting that differs, among those that are saved."""
-    names = (name for name in one if name not in (*_folder._NOT_SAVED, *but))
+    names = (name for name in one if name not in (*_folder.NOT_SAVED, *but))
     return next((name for name in names if one[name] != other[name]), None)
 
 

@@ -25,7 +25,7 @@ _RUNS = Path("runs")
 # A file, since NFS locks only what is open for writing. It stays, or two runs could each lock their own.
 _LOCK = ".lock"
 # These say how one command was given, not what the run is.
-_NOT_SAVED = ("folder", "resume", "progress")
+NOT_SAVED = ("folder", "resume", "progress")
 
 
 def _partial(path: Path) -> Path:
@@ -44,6 +44,18 @@ def replace(path: Path, content: bytes | memoryview) -> None:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise OSError(error.errno, f"Cannot write {str(path)!r}: {error.strerror or error}.") from error
+
+
+def check_writable(path: Path) -> None:
+    """Refuse an output that ``replace`` could not write, before the work of making it."""
+    if path.is_dir():
+        raise SettingsError(f"Cannot write {str(path)!r}: it is a folder.")
+    try:
+        _partial(path).touch()
+        _partial(path).unlink()
+    except OSError as error:
+        reason = error.strerror if path.parent.is_dir() else f"there is no folder {str(path.parent)!r}"
+        raise SettingsError(f"Cannot write {str(path)!r}: {reason}.") from error
 
 
 def save(path: Path, state: Any) -> None:
@@ -138,9 +150,13 @@ def as_settings(kind: Any, saved: dict[str, Any], folder: Path) -> Any:
 
 
 def write_settings(folder: Path, settings: RunSettings) -> None:
-    saved = {name: v for name, v in dataclasses.asdict(settings).items() if name not in _NOT_SAVED}
+    saved = {name: v for name, v in dataclasses.asdict(settings).items() if name not in NOT_SAVED}
     saved = {"algorithm": settings.algorithm, "run_format": 2, **saved}
-    replace(folder / "settings.json", json.dumps(saved, indent=2, default=_path_as_text).encode())
+    path, content = folder / "settings.json", json.dumps(saved, indent=2, default=_path_as_text).encode()
+    if path.exists() and path.read_bytes() != content:
+        # It would say that the run has finished with the new settings.
+        (folder / "result.json").unlink(missing_ok=True)
+    replace(path, content)
 
 
 def kept(settings: RunSettings) -> dict[str, Any]:
@@ -149,7 +165,7 @@ def kept(settings: RunSettings) -> dict[str, Any]:
     return _with_tuples(json.loads(json.dumps(values, default=_path_as_text)))
 
 
-def _check_usable(folder: Path, settings: RunSettings) -> None:
+def check_usable(folder: Path, settings: RunSettings) -> None:
     if _may_start_afresh(folder):
         return
     if not settings.resume:
@@ -187,7 +203,7 @@ def claim(settings: RunSettings) -> Iterator[Path]:
     folder = find(settings) if settings.resume else _new(settings)
     if not (folder / _LOCK).exists():
         # Someone else's folder gets no lock file.
-        _check_usable(folder, settings)
+        check_usable(folder, settings)
     with (folder / _LOCK).open("ab") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -195,11 +211,11 @@ def claim(settings: RunSettings) -> Iterator[Path]:
             raise SettingsError(f"The run in {str(folder)!r} is still going. Stop it first.") from None
         except OSError as error:
             raise OSError(error.errno, f"Cannot lock {lock.name!r}: {error.strerror}.") from error
-        _check_usable(folder, settings)
+        check_usable(folder, settings)
         yield folder
 
 
-def _read(path: Path) -> Any:
+def read(path: Path) -> Any:
     content = io.BytesIO(path.read_bytes())
     try:
         # torch writes checksums, unless it is told not to, but never reads them.
@@ -219,15 +235,22 @@ def _read(path: Path) -> Any:
 
 
 @contextlib.contextmanager
-def loaded(path: Path) -> Iterator[Any]:
-    """A file's tensors and plain data, so that it cannot run code, for a block that puts them in place."""
-    state = _read(path)
+def fitting(path: Path) -> Iterator[None]:
+    """For a block that puts a file's contents in place."""
     try:
-        yield state
+        yield
     except SettingsError:
         raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise SettingsError(f"{str(path)!r} does not fit the run's settings.") from error
+
+
+@contextlib.contextmanager
+def loaded(path: Path) -> Iterator[Any]:
+    """A file's tensors and plain data, so that it cannot run code, for a block that puts them in place."""
+    state = read(path)
+    with fitting(path):
+        yield state
 
 
 def write_metrics(folder: Path, rows: list[dict[str, Any]]) -> None:

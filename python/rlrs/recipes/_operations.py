@@ -20,7 +20,8 @@ from rlrs._torch import TorchDispatchMode, tree_leaves, tree_map
 from rlrs.envs import ExplorationType, set_exploration_type
 from rlrs.envs._frames import Key, leaves
 from rlrs.envs._policy_state import state_in
-from rlrs.recipes._settings import SettingsError
+from rlrs.recipes._environments import interface, make_env
+from rlrs.recipes._settings import EnvSettings, SettingsError
 
 # A stored policy may call these, and the pointwise operators. Others can touch files or unchecked memory.
 _ALLOWED = """
@@ -116,6 +117,14 @@ def aside() -> Iterator[None]:
         for generator in (torch.default_generator, *torch.cuda.default_generators):
             generator.manual_seed(0)
         yield
+
+
+def example(settings: EnvSettings) -> tuple[dict[str, Any], TensorDictBase]:
+    """The environment's interface, and a few observations to record and compare a policy on."""
+    with aside(), contextlib.closing(make_env(settings)) as env:
+        env.set_seed(0)
+        steps = env.rollout(16, break_when_any_done=False).exclude("next", *env.action_keys)
+        return interface(env), steps.rename(None).to("cpu")
 
 
 def _tensors(entries: Any) -> dict[Any, Tensor]:

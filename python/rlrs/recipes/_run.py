@@ -23,7 +23,6 @@ import rlrs
 from rlrs.recipes import _folder, _operations
 from rlrs.recipes._acting import HOST, acts_as_copy, learns_on_host, on_host
 from rlrs.recipes._divergence import DivergedError, has_diverged
-from rlrs.recipes._environments import interface, make_env
 from rlrs.recipes._evaluation import Player, mean_and_std
 from rlrs.recipes._settings import RunSettings, SettingsError, kinds_of
 from rlrs.record.loggers import get_logger
@@ -281,11 +280,8 @@ class Run:
 
     @functools.cached_property
     def _example(self) -> tuple[dict[str, Any], Any]:
-        """The environment's interface, and a few observations to record and compare the policy on."""
-        with _operations.aside(), contextlib.closing(make_env(self.settings)) as env:
-            env.set_seed(0)
-            steps = env.rollout(16, break_when_any_done=False).exclude("next", *env.action_keys)
-            return interface(env), steps.rename(None).to(HOST if self._records_copy else self.settings.device)
+        made_for, observations = _operations.example(self.settings)
+        return made_for, observations.to(HOST if self._records_copy else self.settings.device)
 
     def _recorded_policy(self) -> nn.Module:
         return on_host(self._policy) if self._records_copy else self._policy

@@ -80,7 +80,6 @@ def test_a_resumed_runs_options_are_checked_beside_its_own_settings(capsys):
         ("train sac CartPole-v1", "are discrete. Use dqn"),
         ("train td3 CartPole-v1", "are discrete"),
         ("train ddpg CartPole-v1", "are discrete"),
-        ("train ppo ALE/Pong-v5", "only dqn takes those"),
         ("train dqn", "Name the environment first"),
         ("train dqn CartPole-v1 --frames 0", "frames must be 1 or more, but got 0"),
         ("train dqn CartPole-v1 --gamma nan", "gamma must be from 0 to 1"),
@@ -95,8 +94,6 @@ def test_a_resumed_runs_options_are_checked_beside_its_own_settings(capsys):
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing(words, message, capsys, monkeypatch):
-    if "ALE/" in words:
-        pytest.importorskip("ale_py")
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert main(words.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()

@@ -131,6 +131,11 @@ def test_what_cannot_be_used_is_refused_by_name(algorithm, env, options, message
         train(algorithm, env, tmp_path, **options)
 
 
+def test_hindsight_takes_single_steps_unless_told_otherwise():
+    steps = [dqn.Settings.for_env(BITS, hindsight=True, **given).n_step for given in ({}, {"n_step": 2})]
+    assert steps == [1, 2]
+
+
 def test_a_recipe_that_reads_one_vector_does_not_overlook_a_camera():
     with pytest.raises(SettingsError, match="pixels"):
         rlrs.recipes.observation_size(make_env(dqn.Settings(CAMERA)))

@@ -101,7 +101,9 @@ def test_an_action_shows_the_maximum_of_its_last_two_frames():
 
 def test_lives_end_episodes_in_training_but_returns_are_those_of_whole_games(tmp_path):
     pytest.importorskip("ale_py")
-    settings = dqn.Settings.for_env("ALE/Asterix-v5", preset="atari", env_kwargs={"obs_type": "ram"})
+    settings = dqn.Settings.for_env(
+        "ALE/Asterix-v5", preset="atari", max_pool=False, env_kwargs={"obs_type": "ram"}
+    )
     runs, idle = [], TensorDictModule(lambda: torch.tensor(0), [], ["action"])
     for env in (build_env(settings, 0, True, Training(tmp_path / "episodes")), make_env(settings)):
         env.set_seed(0)

@@ -82,6 +82,8 @@ def game(settings: EnvSettings) -> gymnasium.Env:
     repeats = keywords.get("frameskip", _REPEATS)
     if settings.max_pool and not (type(repeats) is int and repeats > 0):
         raise ValueError("--max-pool needs a frameskip that is one whole number, 1 or more.")
+    if settings.max_pool and keywords.get("obs_type") == "ram":
+        raise ValueError("The maximum of two states of its RAM means nothing. Add --no-max-pool.")
     env = gymnasium.make(settings.env, **keywords | ({"frameskip": 1} if settings.max_pool else {}))
     if settings.noops:
         env = _Noops(env, settings.noops)

@@ -149,4 +149,6 @@ def on_page_markdown(markdown, page, **_):
         path = outside(match[0], page.file)
         return f"{'../' * page.file.src_uri.count('/')}source/{path}.md" if path else match[0]
 
+    # GitHub's tables need a bar in code to be escaped, and those of MkDocs would show the backslash.
+    markdown = re.sub(r"`[^`\n]*`", lambda code: code[0].replace("\\|", "|"), markdown)
     return LINK.sub(to_copy, markdown)

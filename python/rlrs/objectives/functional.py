@@ -2,7 +2,7 @@
 
 A value or a log-probability is ``[*batch]``, and those of an ensemble are ``[critics, *batch]``. Each loss is
 one number for each row. Nothing is broadcast, and nothing is detached unless its docstring says so. Returns
-and advantages are in :mod:`rlrs.objectives.value.functional`.
+and advantages are in ``rlrs.objectives.value.functional``.
 """
 
 from __future__ import annotations

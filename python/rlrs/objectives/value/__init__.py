@@ -1,4 +1,4 @@
-"""Value estimators: TensorDict modules here, and functions of tensors in :mod:`.functional`."""
+"""Value estimators: TensorDict modules here, and functions of tensors in ``functional``."""
 
 from . import advantages, functional
 from .advantages import *  # noqa: F403

@@ -28,7 +28,7 @@ _operator = torch.ops.rlrs.estimate.default
 
 
 def estimate(kind: str, time_dim: int, operands: tuple[Any, ...]) -> Sequence[Tensor]:
-    """The outputs of estimator ``kind``; ``operands`` are the fields of :class:`Operands`, unchecked."""
+    """The outputs of estimator ``kind``; ``operands`` are the fields of ``Operands``, unchecked."""
     # The dispatcher costs more than a short scan, so it is left out when nothing is there to observe the
     # call. The extension makes its own checks, and answers None to anything but plain CPU tensors.
     observed = is_compiling() or _torch.is_intercepted()

@@ -1,6 +1,6 @@
 """The estimators as TensorDict modules.
 
-Each takes the options of :class:`ValueEstimatorBase` besides its own. :mod:`.functional` has the equations.
+Each takes the options of ``ValueEstimatorBase`` besides its own. ``functional`` has the equations.
 """
 
 from __future__ import annotations

@@ -123,7 +123,7 @@ def td1_advantage_estimate(
     rolling_gamma: bool | None = None,
     time_dim: int = -2,
 ) -> Tensor:
-    """``G[t] - V[t]``, with ``G`` from :func:`td1_return_estimate`."""
+    """``G[t] - V[t]``, with ``G`` from ``td1_return_estimate``."""
     value = _given(state_value)
     return _td_lambda(gamma, 1.0, value, next_state_value, reward, done, terminated, rolling_gamma, time_dim)
 
@@ -157,7 +157,7 @@ def td_lambda_advantage_estimate(
     rolling_gamma: bool | None = None,
     time_dim: int = -2,
 ) -> Tensor:
-    """``G[t] - V[t]``, with ``G`` from :func:`td_lambda_return_estimate`."""
+    """``G[t] - V[t]``, with ``G`` from ``td_lambda_return_estimate``."""
     value = _given(state_value)
     return _td_lambda(
         gamma, lmbda, value, next_state_value, reward, done, terminated, rolling_gamma, time_dim

@@ -43,7 +43,9 @@ def _frame(env: Any, name: str) -> Tensor:
     try:
         (image,) = [env.physics[0].render(camera_id=0)] if name.startswith("dm_control/") else env.render()
     except Exception as error:  # Each simulator has its own, for a missing package or display.
-        raise SettingsError(f"Cannot render {name!r}: {str(error) or type(error).__name__}") from error
+        reason = str(error).rstrip(".") or type(error).__name__
+        hint = " Without a display, MuJoCo needs MUJOCO_GL=egl." * ("OpenGL" in reason)
+        raise SettingsError(f"Cannot render {name!r}: {reason}.{hint}") from error
     if not (isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,)):
         raise SettingsError(f"Cannot render {name!r}: its render_mode 'rgb_array' gives no RGB image.")
     return torch.from_numpy(image.copy())

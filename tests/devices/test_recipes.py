@@ -64,8 +64,9 @@ def runs(monkeypatch):
         return run.made[-1]
 
     def note_collector(run, *args, **kwargs):
-        run.collectors.append(collector(run, *args, **kwargs))
-        return run.collectors[-1]
+        made, report = collector(run, *args, **kwargs)
+        run.collectors.append(made)
+        return made, report
 
     monkeypatch.setattr(_run.Run, "captured", note_function)
     monkeypatch.setattr(_experience, "_collector", note_collector)
@@ -262,3 +263,19 @@ def test_a_run_learns(algorithm, env, frames, target):
     with no_capture_warning():
         result = recipe.train(recipe.Settings.for_env(env, device=str(DEVICE), **options))
     assert result.mean_return > target - abs(target) / 4
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "flags"),
+    [
+        ("ppo", "Pendulum-v1", "--preset mujoco"),
+        ("ppo", "Screen-v0", "--recurrent --sequence 2 --orthogonal"),
+        ("dqn", "CartPole-v1", "--recurrent --sequence 4 --burn-in 1"),
+        ("dqn", "tests.recipes.tasks:BitsTask-v0", "--hindsight"),
+    ],
+)
+def test_statistics_memories_and_goals_are_learned_on_the_device(algorithm, env, flags, runs):
+    train(algorithm, env, *flags.split())
+    assert runs[0].updates
+    assert {each.device.type for each in runs[0]._policy.state_dict().values()} == {torch.device(DEVICE).type}
+    assert math.isfinite(metrics(RUN)[-1]["loss"])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rlrs
+from rlrs.objectives import ClipPPOLoss
 from rlrs.recipes import SettingsError, dqn, make_env
 from tests.recipes.short import metrics, train
 
@@ -129,6 +130,19 @@ def test_training_returns_and_infos_are_those_of_the_episodes(algorithm, actors,
 def test_what_cannot_be_used_is_refused_by_name(algorithm, env, options, message, tmp_path):
     with pytest.raises(SettingsError, match=message):
         train(algorithm, env, tmp_path, **options)
+
+
+def test_shuffled_sequences_start_with_a_ratio_of_one(tmp_path, monkeypatch):
+    ratios, forward = [], ClipPPOLoss.surrogate_terms
+
+    def watched(loss, log_ratio, *others):
+        ratios.append(log_ratio.detach().exp())
+        return forward(loss, log_ratio, *others)
+
+    monkeypatch.setattr(ClipPPOLoss, "surrogate_terms", watched)
+    options = {"recurrent": True, "normalize_obs": True, "envs": 2, "sequence": 4, "lr": 0, "capture": False}
+    train("ppo", RECALL, tmp_path, frames=64, **options)
+    torch.testing.assert_close(torch.stack(ratios), torch.ones(8, 4, 4, 1))
 
 
 def test_hindsight_takes_single_steps_unless_told_otherwise():

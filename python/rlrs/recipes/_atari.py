@@ -84,7 +84,9 @@ def game(settings: EnvSettings) -> gymnasium.Env:
         raise ValueError("--max-pool needs a frameskip that is one whole number, 1 or more.")
     if settings.max_pool and keywords.get("obs_type") == "ram":
         raise ValueError("The maximum of two states of its RAM means nothing. Add --no-max-pool.")
-    env = gymnasium.make(settings.env, **keywords | ({"frameskip": 1} if settings.max_pool else {}))
+    if settings.max_pool:
+        keywords["frameskip"] = 1
+    env = gymnasium.make(settings.env, **keywords)
     if settings.noops:
         env = _Noops(env, settings.noops)
     return _MaxOfLastTwo(env, repeats) if settings.max_pool else env

@@ -61,7 +61,7 @@ def simulator(settings: EnvSettings) -> gymnasium.Env:
 
 def _require_goals(env: gymnasium.Env) -> None:
     entries = env.observation_space.spaces if isinstance(env.observation_space, Dict) else {}
-    goals = [entries.get(key) for key in GOALS]
+    goals: list[Any] = [entries.get(key) for key in GOALS]
     if not all(isinstance(each, (Box, MultiBinary)) and each.shape == goals[0].shape for each in goals):
         raise ValueError(
             "--hindsight needs a Dict observation whose achieved_goal and desired_goal are arrays of one "
@@ -122,7 +122,7 @@ def _dm_control(settings: EnvSettings, training: Training | None) -> EnvBase:
     if settings.log_info or settings.hindsight or settings.keywords().get("from_pixels"):
         raise ValueError("--log-info, --hindsight and from_pixels need a Gymnasium environment.")
     domain, _, task = settings.env.removeprefix("dm_control/").partition("-")
-    env = (DMControlEnv if training is None else _TrainingControl)(domain, task, **settings.keywords())
+    env: Any = (DMControlEnv if training is None else _TrainingControl)(domain, task, **settings.keywords())
     if training is not None:
         env.episodes = training.episodes
     joined = CatTensors(list(env.observation_spec.keys()), "observation")

@@ -53,14 +53,14 @@ class _FromImages(nn.Sequential):
         super().__init__(_FromBytes(), convolutions, head())
         self._images = images
 
-    def forward(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, *inputs: Tensor) -> Tensor:
         scale, convolutions, head = self
         pixels = inputs[0] if self._images == 1 else torch.cat(inputs[: self._images], -3)
         return head(convolutions(scale(pixels)), *inputs[self._images :])
 
 
 class _Chain(nn.Sequential):
-    def forward(self, *inputs: Tensor) -> Any:  # type: ignore[override]
+    def forward(self, *inputs: Tensor) -> Any:
         first, second = self
         return second(first(*inputs))
 

@@ -85,7 +85,8 @@ def _flattened(space: Any, value: Tensor) -> Tensor:
     """``gymnasium.spaces.flatten`` as float32, for any leading dimensions."""
     if not isinstance(space, (spaces.Box, spaces.MultiBinary, spaces.Discrete, spaces.MultiDiscrete)):
         raise SettingsError(f"Observations of {space} cannot be given as tensors.")
-    flat = value.reshape(*value.shape[: value.ndim - len(space.shape)], math.prod(space.shape))
+    shape = space.shape or ()
+    flat = value.reshape(*value.shape[: value.ndim - len(shape)], math.prod(shape))
     if isinstance(space, (spaces.Box, spaces.MultiBinary)):
         return flat.float()
     counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()

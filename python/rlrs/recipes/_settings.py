@@ -250,7 +250,7 @@ class ReplaySettings(RunSettings):
     """What the recipes that learn from a replay table need."""
 
     kept_on_resume = (*RunSettings.kept_on_resume, "capacity", "random_frames", "samples_per_frame", "n_step")
-    implements = ("hindsight",)
+    implements: ClassVar[tuple[str, ...]] = ("hindsight",)
 
     capacity: int = 100_000
     """The rows that the table holds."""

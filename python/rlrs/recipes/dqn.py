@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from rlrs import recipes
 from rlrs.data import PrioritizedSampler, PrioritizedSliceSampler
-from rlrs.envs import BurnInTransform, EnvBase
+from rlrs.envs import EnvBase
+from rlrs.envs.transforms import BurnInTransform
 from rlrs.modules import EGreedyModule, QValueActor, QValueModule
 from rlrs.objectives import DQNLoss, HardUpdate
 

@@ -8,7 +8,7 @@ RUST := Cargo.toml $(shell find rust/core/src rust/python/src rust/tape/src -nam
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: test-python test-rust lint-python lint-rust
+.PHONY: test-long test-python test-rust lint-python lint-rust
 .PHONY: build demo test lint docs bench bench-compare bench-runs learn reproduce learn-recurrent learn-agents stress fuzz gpu-bundle gpu-check
 
 $(BIN)/uv:
@@ -46,8 +46,11 @@ test-rust:
 test-python: export OMP_WAIT_POLICY := passive
 test-python: build $(VENV)/all.stamp
 	$(BIN)/python -m compileall -q python/rlrs
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m "not long"
 	$(BIN)/pytest tests/devices --numprocesses 2 --dist worksteal
+
+test-long: build $(VENV)/all.stamp
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m long
 
 lint-python: $(VENV)/all.stamp
 	$(BIN)/ruff check .

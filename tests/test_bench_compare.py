@@ -125,6 +125,7 @@ def command(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_the_commit_and_the_working_tree_take_turns_on_the_quick_benchmarks(command, tmp_path):
     result = command("HEAD", "--runs", "2")
     assert result.returncode == 0, result.stderr
@@ -136,6 +137,7 @@ def test_the_commit_and_the_working_tree_take_turns_on_the_quick_benchmarks(comm
     assert (added[0], added[5]) == ("test_small.py::test_added[a | b]", "does not run at base")
 
 
+@pytest.mark.long
 def test_a_commit_with_other_rust_sources_is_built(command, tmp_path):
     (tmp_path / "Cargo.toml").write_text("not what the commit holds")
     result = command("HEAD", "--runs", "2", "-k", "array")

@@ -31,6 +31,7 @@ jobs:
       - name: Let the Ray tests make a network namespace
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run
+      - run: make test-long
 
   engine:
     strategy:

@@ -188,6 +188,7 @@ def test_an_empty_buffer_says_so_or_waits(rb):
         rb.sample(4, wait=True, timeout=0.05)
 
 
+@pytest.mark.long
 def test_a_checkpoint_restores_every_shard(rb, tmp_path):
     before = rb.sampler.priorities
     rb.dumps(tmp_path)
@@ -212,6 +213,7 @@ def test_what_cannot_be_sharded_is_refused(arguments, message):
         RayReplayBuffer(storage=LazyTensorStorage(10), **arguments)
 
 
+@pytest.mark.long
 def test_a_task_shares_an_epoch_of_slices_and_a_rate_limit_and_a_state_restores_both():
     rb = RayReplayBuffer(
         replay_buffer_cls=TensorDictReplayBuffer,
@@ -233,6 +235,7 @@ def test_a_task_shares_an_epoch_of_slices_and_a_rate_limit_and_a_state_restores_
     rb.close()
 
 
+@pytest.mark.long
 def test_compressed_slices_across_episodes_are_written_back_and_given_priorities():
     torch.manual_seed(0)
     options = {"slice_len": 6, "span": (0, 2), "across_episodes": True, "output_layout": "batch_time"}
@@ -259,6 +262,7 @@ def test_compressed_slices_across_episodes_are_written_back_and_given_priorities
     rb.close()
 
 
+@pytest.mark.long
 def test_uniform_draws_of_ragged_rows_follow_the_shards_sizes(tmp_path):
     torch.manual_seed(0)
     rb = RayReplayBuffer(storage=ListStorage(20), scratch_dir=tmp_path)
@@ -309,6 +313,7 @@ def test_synchronous_workers_return_one_batch_and_take_new_weights():
     assert torch.equal(batches[1]["observation"][10], batches[0]["next", "observation"][19])
 
 
+@pytest.mark.long
 def test_the_manuals_example_runs():
     page = (isolated_ray.ROOT / "docs/many-machines.md").read_text()
     names = {}
@@ -316,6 +321,7 @@ def test_the_manuals_example_runs():
     assert names["batch"]["priority_weight"].shape == (64,)
 
 
+@pytest.mark.long
 def test_a_restarted_actor_has_its_rows(rb):
     pid = actor_pid(rb, 1)
     os.kill(pid, signal.SIGKILL)

@@ -6,8 +6,9 @@ from tests.integrations.isolated_ray import cluster, run_isolated
 
 
 @pytest.mark.timeout(600)
-def test_buffer_and_collector_on_a_real_cluster():
-    output = run_isolated("-m", "pytest", "-q", "tests/integrations/on_ray.py", timeout=540)
+@pytest.mark.parametrize("marks", ["not long", pytest.param("long", marks=pytest.mark.long)])
+def test_buffer_and_collector_on_a_real_cluster(marks):
+    output = run_isolated("-m", "pytest", "-q", "-m", marks, "tests/integrations/on_ray.py", timeout=540)
     assert " passed" in output
     assert " skipped" not in output
 

@@ -53,6 +53,7 @@ def tanh_actor():
 
 
 @pytest.mark.parametrize("name", [name for name in FIRST if name != "clip_ppo"])
+@pytest.mark.long
 def test_ten_updates_use_one_graph(name):
     options = {"redq": {"num_qvalue_nets": 3}, "redq_deprecated": {"num_qvalue_nets": 2}}.get(name, {})
     assert_trains_as_in_eager(name, make_loss(name, nets={"stochastic": tanh_actor()}, **options))
@@ -96,6 +97,7 @@ def test_discrete_actor_whose_features_the_critic_reads():
     assert_trains_as_in_eager("clip_ppo", loss, backend="eager")
 
 
+@pytest.mark.long
 def test_redq_with_a_list_of_critics():
     critics = [networks()["q"] for _ in range(2)]
     nudge(critics[0].parameters())

@@ -448,6 +448,7 @@ def test_a_replay_follows_the_mode_and_the_weights():
     replayed(program, at_least=4)
 
 
+@pytest.mark.long
 def test_a_recurrent_loss_compiles_as_one_graph():
     network = q_network("gru", python_based=True)
     steps, loss = collected(network, 3, 2), DQNLoss(nudged(network), delay_value=False)

@@ -172,10 +172,10 @@ def test_the_first_open_after_a_reboot_drops_and_reports_torn_rows(tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_flushed_rows_survive_a_power_loss(kind, tmp_path):
-    for seed in range(6):
-        lose_power(KINDS[kind], tmp_path / str(seed), random.Random(seed))
-        assert verify(tmp_path / str(seed)) == 0
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.long) for n in range(2, 6))])
+def test_flushed_rows_survive_a_power_loss(kind, seed, tmp_path):
+    lose_power(KINDS[kind], tmp_path / "table", random.Random(seed))
+    assert verify(tmp_path / "table") == 0
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -621,6 +621,7 @@ def test_parts_that_cannot_give_true_goals_are_refused():
         buffer(sampler=data.QueueSampler(group_key="episode", group_size=4))
 
 
+@pytest.mark.long
 def test_the_example_learns_with_hindsight_and_runs_without():
     main = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "hindsight.py"))["main"]
     with torch.random.fork_rng():

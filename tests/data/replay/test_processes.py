@@ -179,7 +179,7 @@ def test_a_memory_table_goes_with_its_last_reference():
     assert in_child(use)
 
 
-@pytest.mark.parametrize("place", ["memory", "directory"])
+@pytest.mark.parametrize("place", [pytest.param("memory", marks=pytest.mark.long), "directory"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_kills_and_stops_tear_lose_and_leak_nothing(kind, place, tmp_path):
     on_disk = {"directory": tmp_path / "table", "saves": tmp_path / "saved"} if place == "directory" else {}

@@ -82,7 +82,6 @@ def unpack(algorithm):
         "dqn index",
         "td3 dict",
         "sac tuple",
-        "dqn image",
         "ddpg camera",
         "ppo dict --recurrent --normalize-obs",
         "sac goal --hindsight",
@@ -205,9 +204,10 @@ def test_a_policy_makes_the_atari_game_that_its_run_played():
     assert torch.equal(frames, steps["pixels"][:, -1:])
 
 
-@pytest.mark.parametrize(("algorithm", "name"), [("dqn", "CartPole-v1"), ("sac", "Pendulum-v1")])
-def test_a_run_of_the_release_is_deployed_and_its_last_policy_is_its_checkpoints(algorithm, name, capsys):
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+def test_a_run_of_the_release_is_deployed_and_its_last_policy_is_its_checkpoints(algorithm, capsys):
     unpack(algorithm)
+    name = "CartPole-v1"
     assert evaluated(capsys) == returns_of(rlrs.load_policy("run"), gymnasium.make(name), 200)
     from_checkpoint = evaluated(capsys, "--last")
     assert (

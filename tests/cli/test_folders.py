@@ -92,6 +92,16 @@ def test_a_table_that_is_open_on_another_machine_gets_one_line(monkeypatch, caps
     assert "'run/replay'. This table is open on another machine" in one_line(RESUME, 2, capsys)
 
 
+@pytest.mark.usefixtures("_run")
+def test_a_run_that_is_to_go_further_no_longer_has_a_result(monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("rlrs.recipes.Run.advance", interrupt)
+    assert main(RESUME) == 130
+    assert not (RUN / "result.json").exists()
+
+
 def test_each_frame_count_has_one_row():
     assert main(quick()) == 0
     rows = metrics(RUN)

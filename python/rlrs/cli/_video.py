@@ -39,6 +39,12 @@ def check(path: Path) -> None:
     _folder.check_writable(path)
 
 
+def _fps(env: Any, name: str) -> float:
+    if name.startswith("dm_control/"):
+        return 1 / env.control_timestep()[0]
+    return env.metadata.get("render_fps") or 30
+
+
 def _frame(env: Any, name: str) -> Tensor:
     try:
         (image,) = [env.physics[0].render(camera_id=0)] if name.startswith("dm_control/") else env.render()
@@ -56,12 +62,12 @@ def _frame(env: Any, name: str) -> Tensor:
 def _film(saved: Saved, seed: int) -> tuple[Tensor, float]:
     settings, name = saved.settings, saved.settings.env
     policy = copy.deepcopy(saved.policy)  # Acting may change its buffers.
-    if not (is_control := name.startswith("dm_control/")):
+    if not name.startswith("dm_control/"):
         keywords = settings.keywords() | {"render_mode": "rgb_array"}
         settings = dataclasses.replace(settings, env_kwargs=json.dumps(keywords))
     with contextlib.closing(make_env(settings, 1)) as env:
         act = prepare(policy, env, trusted=True, device=device_of(policy), capture=False)
-        fps = 1 / env.control_timestep()[0] if is_control else env.metadata.get("render_fps") or 30
+        fps = _fps(env, name)
         env.set_seed(seed)
         stepper, every = make_stepper(env, env.reset()), math.ceil(fps / _MOST_FPS)
         frames = [_frame(env, name)]

@@ -23,7 +23,8 @@ ARRAYS = (Box, Discrete, MultiBinary, MultiDiscrete)
 def simulator_of(settings: EnvSettings) -> Any:
     """Gymnasium's environment, or dm_control's."""
     if settings.env.startswith("dm_control/"):
-        return make_env(settings).base_env._env
+        wrapped: Any = make_env(settings)
+        return wrapped.base_env._env
     return simulator(settings)
 
 

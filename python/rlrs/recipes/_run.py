@@ -219,10 +219,10 @@ class Run:
     def _training_columns(self, replaced: dict[str, Any]) -> dict[str, Any]:
         """Those of a new row. One that replaces a row at the same frame inherits that row's episodes."""
         tallies, self._tallies = self._tallies, {}
-        names = ["train_return", "train_episodes"]
-        names += [f"info/{key}" for key in getattr(self.settings, "log_info", ())]
-        if self._rows and not any(name in self._rows[-1] for name in names) and len(names) == 2:
+        keys, earlier = self.settings.log_info, self._rows[-1] if self._rows else replaced
+        if earlier and "train_episodes" not in earlier and not keys:
             return {}  # A run that began without these columns goes on without them.
+        names = ["train_return", "train_episodes", *(f"info/{key}" for key in keys)]
         columns = {name: replaced.get(name) for name in names}
         before, (total, count) = columns["train_episodes"] or 0, tallies.get("train_return", (0.0, 0))
         tallies["train_return"] = total + before * (columns["train_return"] or 0), count + before

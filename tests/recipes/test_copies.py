@@ -233,7 +233,7 @@ def test_settings_may_be_renamed_and_annotated_at_once(capsys):
         *("from __future__ import annotations", "from pathlib import Path"),
         *("class Settings", "class Options", ": Settings", ": Options"),
         *("    envs: int", "    notes: Path = Path('a')\n    sizes: tuple[int, ...] = ()\n    envs: int"),
-        *('"clip", "entropy")\n\n', '"notes", "sizes")\n\n'),
+        *('"clip", "entropy", "normalize_obs")', '"notes", "sizes")'),
     )
     found, words = [], quick("ppo", frames=32, notes="b/c", sizes="1k,2", epochs="2e0")[2:]
     train = lambda settings: found.append(settings) or copy["train"](settings)  # noqa: E731

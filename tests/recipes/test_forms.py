@@ -64,7 +64,7 @@ def test_a_recurrent_run_trains_its_memory_and_resumes(algorithm, actors, option
     before = torch.load(tmp_path / "last.pt")
     assert (
         train(
-            algorithm, RECALL, tmp_path, **options | {"resume": True, "frames": 128, "capture": False}
+            algorithm, RECALL, tmp_path, **options | {"resume": True, "frames": 160, "capture": False}
         ).updates
         > first.updates
     )

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, Union, get_args, get_origin, get_type_hints
 
 import tyro
 
@@ -113,7 +113,8 @@ def _flag(name: str) -> str:
 
 def _flags(kind: Any) -> dict[str, tuple[str, Any]]:
     """Each flag in lower case, with the name and the type of its setting."""
-    hints = get_type_hints(kind)
+    # A recipe that runpy has loaded leaves no module to look these names up in.
+    hints = get_type_hints(kind, localns={"Any": Any, "ClassVar": ClassVar, "Literal": Literal})
     names = [each.name for each in dataclasses.fields(kind) if each.init and each.name != "env"]
     flags = {_flag(f"no_{name}").lower(): (name, bool) for name in names if hints[name] in _SWITCHES}
     flags |= {_flag(name): (name, hint) for name, (hint, _) in _OTHERS.items()}

@@ -18,6 +18,7 @@ ENVS = {
     "sac": "Pendulum-v1",
     "td3": "Pendulum-v1",
     "ddpg": "Pendulum-v1",
+    "ppo-cameras": "tests.compatibility.cameras:EntriesNoise-v0",
 }
 FRAMES = 256
 #: Every run makes one update for each this many frames.
@@ -46,13 +47,14 @@ def _anonymous(member):
 
 
 def write(folder):
-    for algorithm, env in ENVS.items():
+    for kind, env in ENVS.items():
+        algorithm = kind.partition("-")[0]
         with tempfile.TemporaryDirectory() as scratch:
             run, options = Path(scratch, "run"), f"{_COMMON} {_PPO if algorithm == 'ppo' else _REPLAY}"
             command("train", algorithm, env, "--folder", run, "--no-progress", *options.split())
             (run / "curve.png").unlink(missing_ok=True)
             Path(scratch, "eval.json").write_text(command("eval", run, "--json"))
-            with tarfile.open(folder / f"run-{algorithm}.tar.xz", "w:xz") as archive:
+            with tarfile.open(folder / f"run-{kind}.tar.xz", "w:xz") as archive:
                 for name in ("run", "eval.json"):
                     archive.add(Path(scratch, name), name, filter=_anonymous)
 

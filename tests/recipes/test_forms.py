@@ -33,7 +33,7 @@ def test_each_recipe_learns_through_convolutions_beside_a_vector(algorithm, tmp_
     options = {"envs": 2, "epochs": 1, "normalize_obs": True}
     if algorithm != "ppo":
         options = {"random_frames": 8, "samples_per_frame": 1, "n_step": 2}
-    options |= {"env_kwargs": {"continuous": algorithm != "dqn"}, "capture": False}
+    options |= {"env_kwargs": {"continuous": algorithm != "dqn"}, "capture": False, "flat_images": False}
     train(algorithm, CAMERA, tmp_path, frames=16, frames_per_batch=16, batch_size=4, **options)
     weights = [each.shape for each in torch.load(tmp_path / "policy.pt").values()]
     assert (32, 4, 8, 8) in weights
@@ -49,7 +49,7 @@ def test_each_recipe_learns_through_convolutions_beside_a_vector(algorithm, tmp_
 )
 def test_rewards_are_clipped_for_learning_alone(beside, clip, most, tmp_path):
     options = {"env_kwargs": {"beside": beside, "pay": 5.0}, "clip_rewards": clip, "capture": False}
-    train("dqn", CAMERA, tmp_path, frames=32, n_step=1, **options)
+    train("dqn", CAMERA, tmp_path, frames=32, n_step=1, flat_images=False, **options)
     assert table_of(tmp_path)["next", "reward"].max() == most
     assert metrics(tmp_path)[-1]["train_return"] > 3
 
@@ -120,7 +120,12 @@ def test_training_returns_and_infos_are_those_of_the_episodes(algorithm, actors,
         ("dqn", "CartPole-v1", {"recurrent": True, "sequence": 5}, "--sequence must divide"),
         ("ppo", "CartPole-v1", {"recurrent": True}, "--sequence must divide"),
         ("ppo", "CartPole-v1", {"clip_actions": True}, "--clip-actions.* for continuous"),
-        ("ppo", CAMERA, {"normalize_obs": True, "env_kwargs": {"beside": False}}, "only images"),
+        (
+            "ppo",
+            CAMERA,
+            {"normalize_obs": True, "flat_images": False, "env_kwargs": {"beside": False}},
+            "only images",
+        ),
         ("ppo", COUNTING, {"env_kwargs": "{pay: 3}"}, "must be a JSON object.*double quotes"),
         ("ppo", COUNTING, {"env_kwargs": "[3]"}, "must be a JSON object"),
         ("ppo", COUNTING, {"env_kwargs": {"wage": 3}}, "--env-kwargs.*unexpected keyword argument 'wage'$"),
@@ -152,4 +157,19 @@ def test_hindsight_takes_single_steps_unless_told_otherwise():
 
 def test_a_recipe_that_reads_one_vector_does_not_overlook_a_camera():
     with pytest.raises(SettingsError, match="pixels"):
-        rlrs.recipes.observation_size(make_env(dqn.Settings(CAMERA)))
+        rlrs.recipes.observation_size(make_env(dqn.Settings(CAMERA, flat_images=False)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"), [([], ["pixels", "observation"]), (["--flat-images"], ["observation"])]
+)
+def test_the_command_convolves_a_camera_unless_told_not_to(flags, keys, tmp_path):
+    found = []
+
+    def look(settings):
+        found.append(rlrs.recipes.observation_keys(make_env(settings)))
+        return rlrs.recipes.Result(tmp_path, 0, 0, 1, 1, 1, 1)
+
+    for seeds in ([], ["--seeds", "1", "2"]):
+        assert rlrs.recipes.command(dqn.Settings, look, [CAMERA, *flags, *seeds]) == 0
+    assert found == [keys] * 3

@@ -16,6 +16,7 @@ import torch
 from rlrs.data import DamagedTableError
 from rlrs.recipes import _folder, _options
 from rlrs.recipes._divergence import DivergedError
+from rlrs.recipes._environments import with_every_image
 from rlrs.recipes._run import Result
 from rlrs.recipes._settings import RunSettings, SettingsError, kinds_of
 
@@ -75,7 +76,7 @@ def _settings(kind: Any, env: str, options: dict[str, Any]) -> Any:
     """The options that are given, over the environment's defaults or, in a resumed run, over its own."""
     asked = _asked(kind, env, options)
     if (saved := _saved(kind, asked)) is None:
-        return kind(**vars(asked))
+        return with_every_image(kind(**vars(asked)))
     named = {"env", *options, *kind.preset_for(None if "preset" in saved else options.get("preset"))}
     return kind(**saved | {name: value for name, value in vars(asked).items() if name in named})
 

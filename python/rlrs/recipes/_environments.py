@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -30,7 +31,7 @@ from rlrs.envs.libs.gym import InTurn, _is_atari
 from rlrs.recipes._atari import EndsAtLifeLoss, game
 from rlrs.recipes._divergence import DivergedError, FiniteSteps
 from rlrs.recipes._episodes import NotesEpisodes, note_episode
-from rlrs.recipes._observations import GOALS, STACKED_FRAMES, AsInputs, Inputs
+from rlrs.recipes._observations import GOALS, STACKED_FRAMES, AsInputs, Inputs, has_flat_images
 from rlrs.recipes._settings import MOST_COPIES, EnvSettings, SettingsError, env_settings
 
 
@@ -59,6 +60,16 @@ def simulator(settings: EnvSettings) -> gymnasium.Env:
     return gymnasium.make(settings.env, **settings.keywords())
 
 
+def with_every_image(settings: Any) -> Any:
+    """For a new run. In Python, programs of the first release rely on images that are flat unless told."""
+    if settings.flat_images is None and not settings.env.startswith("dm_control/"):
+        # The recipe says why an environment cannot be made.
+        with contextlib.suppress(Exception), simulator(settings) as env:
+            if has_flat_images(env.observation_space):
+                return dataclasses.replace(settings, flat_images=False)
+    return settings
+
+
 def _require_goals(env: gymnasium.Env) -> None:
     entries = env.observation_space.spaces if isinstance(env.observation_space, Dict) else {}
     goals: list[Any] = [entries.get(key) for key in GOALS]
@@ -78,7 +89,7 @@ def _gymnasium(settings: EnvSettings, finite: bool, training: Training | None) -
         raise ValueError("Its observations do not fit in a vector, which the recipes need.")
     if settings.hindsight:
         _require_goals(env)
-    inputs = Inputs(space, settings.hindsight)
+    inputs = Inputs(space, settings.hindsight, settings.flat_images)
     if inputs.images or settings.hindsight:
         env = AsInputs(env, inputs)
     else:
@@ -161,6 +172,7 @@ def make_env(name: str | EnvSettings, copies: int = 0, *, finite: bool = False) 
     It gives the last four frames of an image as ``"pixels"``, uint8 ``[4, 84, 84]`` in grey, those of more as
     ``"pixels_2"`` and so on, and all else as the float32 vector ``"observation"``. Discrete actions are
     indices. With ``finite``, a Gymnasium reward or observation that is not finite raises ``DivergedError``.
+    Unless settings say ``flat_images=False``, the only image is an observation that is uint8 ``[h, w, 3]``.
 
     >>> make_env("FrozenLake-v1", 2).reset()["observation"].shape
     torch.Size([2, 16])

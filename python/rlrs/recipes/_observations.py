@@ -68,7 +68,7 @@ def _planes(shape: tuple[int, ...]) -> int:
 def _is_image(space: Any) -> bool:
     if not (isinstance(space, spaces.Box) and 2 <= len(space.shape) <= 4):
         return False
-    is_bytes = space.dtype == np.uint8 and (space.high.max() == 255 or space.shape[2:] == (3,))
+    is_bytes = _is_rgb(space) or (space.dtype == np.uint8 and space.high.max() == 255)
     if not (is_bytes or min(_planar(space.shape)[-2:]) >= _LEAST_SIDES[len(space.shape) == 2]):
         return False
     if space.is_bounded() and space.low.min() < space.high.max() and _planes(space.shape) <= _MOST_PLANES:
@@ -79,6 +79,28 @@ def _is_image(space: Any) -> bool:
         stacklevel=1,
     )
     return False
+
+
+def _is_rgb(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.shape[2:] == (3,)
+
+
+def _is_convolved(part: _Part, flat: bool | None) -> bool:
+    if flat or not _is_image(part.space):
+        return False
+    if flat is None and (part.path or not _is_rgb(part.space)):
+        warnings.warn(
+            f"An image of shape {list(part.space.shape)} is flattened, as in the first release. For a new "
+            "run with convolutions, give the settings flat_images=False. True keeps it flat.",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
+def has_flat_images(space: gymnasium.Space) -> bool:
+    """Whether it has images that the first release flattened."""
+    return not _is_rgb(space) and any(_is_image(part.space) for part in _parts(space))
 
 
 def _flattened(space: Any, value: Tensor) -> Tensor:
@@ -101,16 +123,19 @@ class Inputs(nn.Module):
     Each image in colour, and each channel of any other, becomes uint8 ``[1, 84, 84]`` in grey, under a key of
     ``images``: "pixels", "pixels_2" and so on. A policy reads the last ``STACKED_FRAMES`` of each. All else
     is flattened as by Gymnasium into the float32 "observation"; with ``goals``, except for the two goals.
+    With ``flat`` the images are too; and with None, all but an observation that is one RGB image.
     """
 
-    def __init__(self, space: gymnasium.Space, goals: bool = False) -> None:
+    def __init__(self, space: gymnasium.Space, goals: bool = False, flat: bool | None = False) -> None:
         super().__init__()
+        if _is_rgb(space):  # Stored policies read its bytes as they are, whatever its bounds.
+            space = spaces.Box(0, 255, space.shape, np.uint8)
         self.cameras: list[_Part] = []
         self.vectors: dict[str, list[_Part]] = {}
         for part in _parts(space):
             if goals and part.path[0] in GOALS:
                 self.vectors[part.path[0]] = [part]
-            elif _is_image(part.space):
+            elif _is_convolved(part, flat):
                 self.cameras.append(part)
             else:
                 self.vectors.setdefault("observation", []).append(part)

@@ -87,6 +87,8 @@ class EnvSettings:
     """Give the policy a memory: a GRU after its first hidden layer. For dqn and ppo."""
     hindsight: bool = False
     """Replay steps with goals that were reached later. For the recipes that have a table."""
+    flat_images: DisallowNone[bool | None] = None
+    """Flatten images into the vector, rather than convolve them. A new run of the command does not."""
     clip_rewards: DisallowNone[bool | None] = None
     """Clip rewards to ±1 for learning. By default only dqn does, where it sees nothing but images."""
     sticky_actions: float | None = None

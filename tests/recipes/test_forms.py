@@ -173,3 +173,8 @@ def test_the_command_convolves_a_camera_unless_told_not_to(flags, keys, tmp_path
     for seeds in ([], ["--seeds", "1", "2"]):
         assert rlrs.recipes.command(dqn.Settings, look, [CAMERA, *flags, *seeds]) == 0
     assert found == [keys] * 3
+
+
+def test_arguments_make_a_task_without_the_usual_target():
+    options = [{"env_kwargs": {"g": 2}}, {"env_kwargs": '{"g": 2}', "target": -9}, {"env_kwargs": "{ }"}, {}]
+    assert [dqn.Settings.for_env("Pendulum-v1", **each).target for each in options] == [None, -9, -200, -200]

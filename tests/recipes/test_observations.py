@@ -126,3 +126,20 @@ def test_a_game_starts_after_a_random_number_of_noops():
     env = simulator(dqn.Settings("ALE/Pong-v5", noops=3, max_pool=True))
     seeds = itertools.chain([0], [None] * 15)
     assert {env.reset(seed=seed)[1]["episode_frame_number"] for seed in seeds} == {1, 2, 3}
+
+
+def test_a_game_with_continuous_actions_starts_as_the_discrete_one_does():
+    pytest.importorskip("ale_py")
+    games = [
+        dqn.Settings("ALE/Freeway-v5", noops=9, env_kwargs={"continuous": each}) for each in (True, False)
+    ]
+    np.testing.assert_array_equal(*(simulator(each).reset(seed=0)[0] for each in games))
+
+
+def test_a_control_task_clips_its_rewards_after_noting_them(tmp_path):
+    pytest.importorskip("dm_control")
+    settings = dqn.Settings("dm_control/lqr-lqr_2_1", clip_rewards=True, env_kwargs={"time_limit": 0.05})
+    env = build_env(settings, 0, True, Training(tmp_path / "episodes"))
+    steps = env.rollout(9, TensorDictModule(lambda: torch.full((1,), 50.0), [], ["action"]))
+    assert steps["next", "reward"].unique().tolist() == [-1]
+    assert float((tmp_path / "episodes").read_text().strip("[]\n")) < -10 * len(steps)

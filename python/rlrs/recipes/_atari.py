@@ -26,8 +26,10 @@ class _Noops(gymnasium.Wrapper):
 
     def reset(self, **options: Any) -> Any:
         observation, info = self.env.reset(**options)
+        space = self.action_space
+        nothing = np.zeros(space.shape, space.dtype) if space.shape else 0
         for _ in range(self.np_random.integers(1, self._most + 1)):
-            observation, _, terminated, truncated, info = self.env.step(0)
+            observation, _, terminated, truncated, info = self.env.step(nothing)
             if terminated or truncated:
                 observation, info = self.env.reset()
         return observation, info

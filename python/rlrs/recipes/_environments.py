@@ -115,6 +115,7 @@ class _TrainingControl(DMControlEnv):
     """Notes each episode's return. MuJoCo itself keeps actions within their bounds."""
 
     episodes: Path
+    clips_rewards: bool | None
 
     def _reset_arrays(self, mask: Any, seed: int | None = None) -> Any:  # type: ignore[override]
         self._total = 0.0
@@ -125,6 +126,8 @@ class _TrainingControl(DMControlEnv):
         self._total += frame["reward"].item()
         if frame["done"]:
             note_episode(self.episodes, self._total, {}, ())
+        if self.clips_rewards:
+            frame["reward"] = frame["reward"].clip(-1, 1)
         return frame
 
 
@@ -135,7 +138,7 @@ def _dm_control(settings: EnvSettings, training: Training | None) -> EnvBase:
     domain, _, task = settings.env.removeprefix("dm_control/").partition("-")
     env: Any = (DMControlEnv if training is None else _TrainingControl)(domain, task, **settings.keywords())
     if training is not None:
-        env.episodes = training.episodes
+        env.episodes, env.clips_rewards = training.episodes, settings.clip_rewards
     joined = CatTensors(list(env.observation_spec.keys()), "observation")
     return TransformedEnv(env, Compose(joined, DoubleToFloat(in_keys_inv=["action"])))
 

@@ -173,7 +173,9 @@ class RunSettings(EnvSettings):
     @classmethod
     def for_env(cls: type[_Self], env: str, *, preset: str | None = None, **options: Any) -> _Self:
         """The settings that suit ``env``, with any usual target; then the ``preset``; then ``options``."""
-        usual = {"env": env, "target": _TARGETS.get(env), **cls.defaults_for(env)}
+        # Arguments make another task, in which the usual target could end a run before it has learned.
+        target = _TARGETS.get(env) if _as_json(options.get("env_kwargs", {})) == "{}" else None
+        usual = {"env": env, "target": target, **cls.defaults_for(env)}
         if options.get("hindsight") and issubclass(cls, ReplaySettings):
             # The later steps of a window were taken for another goal, which makes its return too low.
             usual["n_step"] = 1

@@ -102,7 +102,7 @@ class Settings(recipes.RunSettings):
         if self.envs % max(self.actors, 1) or self.frames_per_batch % self.envs:
             raise recipes.SettingsError(
                 f"actors must divide envs, and envs frames_per_batch, but they are {self.actors}, "
-                f"{self.envs} and {self.frames_per_batch}."
+                f"{self.envs} and {self.frames_per_batch}. Change --envs."
             )
         steps = self.frames_per_batch // self.envs
         if self.recurrent and (steps % self.sequence or self.batch_size % self.sequence):

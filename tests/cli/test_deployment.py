@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 
 import rlrs
 from rlrs import recipes
-from rlrs.cli import main
+from rlrs.cli import _video, main
 from rlrs.recipes import _saved
 from rlrs.recipes._observations import Inputs
 from tests.cli import worlds
@@ -90,13 +90,19 @@ def unpack(algorithm):
 def test_a_bare_loop_has_the_returns_of_eval(case, capsys):
     env = train(*case.split())
     assert evaluated(capsys) == returns_of(rlrs.load_policy("run"), env)
+    if case.startswith("ppo"):
+        # A kill has left last.pt ahead of the checkpoint, which has the policy with its statistics.
+        last = torch.load("run/last.pt")
+        torch.save({name: each + 1 for name, each in last.items()}, "run/last.pt")
+        os.remove("run/result.json")
+        train(*case.split(), "--resume")
+        torch.testing.assert_close(torch.load("run/last.pt"), last, rtol=0, atol=0)
 
 
-_WITH_TORCH_ALONE = """
-import sys
-sys.modules.update(rlrs=None, tensordict=None, gymnasium=None)
-import torch
-for name in sys.argv[1:]:
+_ALONE = "import sys; sys.modules.update(rlrs=None, tensordict=None, gymnasium=None)"
+_PLAY_EXPORTED = """
+import pathlib, torch
+for name in (each.stem for each in pathlib.Path().glob("*.pt2")):
     program, steps = torch.export.load(f"{name}.pt2"), torch.load(f"{name}.pt")
     policy, example = program.module(), program.example_inputs[0]
     for rows in (1, 3):
@@ -105,29 +111,46 @@ for name in sys.argv[1:]:
             action = policy(observation, *state)
             action, *state = action if state else [action]
             torch.testing.assert_close(action, expected, rtol=1e-4, atol=1e-5)
-print("played")
+    print(name)
 """
 
 
-def test_an_exported_file_plays_any_batch_with_torch_alone():
-    cases = {"recurrent": ("ppo", "camera", "--recurrent", "--normalize-obs"), "plain": ("dqn", "dict")}
-    for name, case in cases.items():
-        env, policy = train(*case), rlrs.load_policy("run", last=True)
-        assert main(["export", "run", f"{name}.pt2", "--last"]) == 0
-        episodes, steps = [episode(policy, env, seed) for seed in range(3)], {1: [], 3: []}
-        for rows, found in steps.items():
-            for step in zip(*episodes[:rows], strict=True):
-                observations, actions, _ = zip(*step, strict=True)
-                found.append((dict(reversed(as_batch(observations).items())), as_batch(actions)))
-        torch.save(steps, f"{name}.pt")
-        os.rename("run", name)
-    done = subprocess.run([sys.executable, "-c", _WITH_TORCH_ALONE, *cases], capture_output=True, text=True)
-    assert done.stdout == "played\n", done.stderr
+def export(name, *case):
+    """Writes a policy, and the steps that it must repeat. Returns a batch of observations."""
+    env, policy = train(*case), rlrs.load_policy("run", last=True)
+    assert main(["export", "run", f"{name}.pt2", "--last"]) == 0
+    episodes, steps = [episode(policy, env, seed) for seed in range(3)], {1: [], 3: []}
+    for rows, found in steps.items():
+        for step in zip(*episodes[:rows], strict=True):
+            observations, actions, _ = zip(*step, strict=True)
+            found.append((dict(reversed(as_batch(observations).items())), as_batch(actions)))
+    torch.save(steps, f"{name}.pt")
+    os.rename("run", name)
+    return steps[3][0][0]
 
-    exported, good = torch.export.load("plain.pt2").module(), steps[3][0][0]
+
+@pytest.mark.long
+def test_an_exported_file_plays_with_torch_alone():
+    export("camera", "ppo", "camera", "--recurrent", "--normalize-obs")
+    export("plain", "dqn", "dict")
+    view = export("shades", "dqn", "shades")["view"]
+    with pytest.raises(RuntimeError, match="must be at most 1"):
+        torch.export.load("shades.pt2").module()(
+            {"view": (view * 255).round()}, torch.zeros(3, 1 + 3 * 84**2)
+        )
+    done = subprocess.run([sys.executable, "-c", _ALONE + _PLAY_EXPORTED], capture_output=True, text=True)
+    assert (done.returncode, sorted(done.stdout.split())) == (0, ["camera", "plain", "shades"]), done.stderr
+
+
+def test_an_exported_file_plays_any_batch_and_refuses_a_wrong_one(capsys):
+    good, names = export("recurrent", "ppo", "dict", "--recurrent", "--normalize-obs"), {}
+    exec(_PLAY_EXPORTED, names)
+    assert capsys.readouterr().out.endswith("\nrecurrent\n")
+    exported, state = names["policy"], names["state"]
+    exported(good, *state)
     for bad in ({"m": good["m"] + 3}, {"a": good["a"] / 0}, {"z": good["z"].long()}, {"z": good["z"][:, :1]}):
         with pytest.raises((AssertionError, RuntimeError)):
-            exported(good | bad)
+            exported(good | bad, *state)
 
 
 def test_an_observation_is_taken_in_any_spelling_and_a_wrong_one_is_named():
@@ -139,6 +162,8 @@ def test_an_observation_is_taken_in_any_spelling_and_a_wrong_one_is_named():
     spellings = dict(reversed(good.items())), good | flipped, tree_map(torch.tensor, good)
     for same in (*spellings, tree_map(lambda each: each.tolist(), good)):
         assert np.array_equal(policy(same), expected)
+    coarse = torch.tensor([0.5, -1.0])
+    assert np.array_equal(policy(good | {"z": coarse.bfloat16()}), policy(good | {"z": coarse}))
     for wrong, message in [
         ((good, {}), "must be a dict"),
         ({"z": good["z"]}, r"keys \['z', 'a', 'm'\], but got the keys \['z'\]"),
@@ -170,10 +195,22 @@ def test_a_stack_of_frames_remembers_until_reset_and_takes_only_bytes():
     assert np.array_equal(policy(second.astype(int)), alone)
 
 
-def test_a_policy_takes_dm_controls_own_observations(capsys):
+def test_an_image_from_0_to_1_is_not_taken_from_0_to_255():
+    view, policy = train("dqn", "shades").reset(seed=0)[0]["view"], rlrs.load_policy("run")
+    policy({"view": view * 1.01})  # Simulators exceed their bounds.
+    for dtype in (np.uint8, np.int64, np.float32):
+        with pytest.raises(ValueError, match=r"\['view'\] must be at most 1.0"):
+            policy({"view": (view * 255).round().astype(dtype)})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("skip", [1, 3])
+def test_a_policy_takes_dm_controls_own_observations(skip, capsys):
     suite = pytest.importorskip("dm_control.suite")
-    assert main(quick("td3", "dm_control/walker-walk", frames=32, eval_steps=5)) == 0
-    env, policy = suite.load("walker", "walk"), rlrs.load_policy("run")
+    keywords = json.dumps({"frame_skip": skip})
+    assert main(quick("td3", "dm_control/walker-walk", frames=32, eval_steps=5, env_kwargs=keywords)) == 0
+    policy = rlrs.load_policy("run")
+    env = suite.load("walker", "walk") if skip == 1 else policy.make_simulator()
     env.task.random.seed(5)
     env.reset()
     step, total = env.reset(), 0
@@ -183,6 +220,20 @@ def test_a_policy_takes_dm_controls_own_observations(capsys):
     assert evaluated(capsys, episodes=1) == pytest.approx([total], rel=1e-5)
 
 
+@pytest.mark.long
+def test_a_video_of_dm_control_ends_with_its_episode_and_runs_in_real_time(monkeypatch):
+    pytest.importorskip("dm_control.suite")
+    monkeypatch.setattr(
+        "dm_control.mujoco.Physics.render",
+        lambda self, camera_id: np.full((2, 2, 3), round(self.time() * 100), np.uint8),
+    )
+    keywords = json.dumps({"frame_skip": 4, "time_limit": 0.1})
+    assert main(quick("td3", "dm_control/cartpole-balance", frames=32, env_kwargs=keywords)) == 0
+    frames, fps = _video._film(_saved.read(Path("run")), 0)
+    assert (frames[:, 0, 0, 0].tolist(), fps) == ([0, 4, 8, 10], 25)
+
+
+@pytest.mark.long
 def test_a_policy_makes_the_atari_game_that_its_run_played():
     pytest.importorskip("ale_py")
     options = {
@@ -204,7 +255,7 @@ def test_a_policy_makes_the_atari_game_that_its_run_played():
     assert torch.equal(frames, steps["pixels"][:, -1:])
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+@pytest.mark.parametrize("algorithm", ["dqn", pytest.param("ppo", marks=pytest.mark.long)])
 def test_a_run_of_the_release_is_deployed_and_its_last_policy_is_its_checkpoints(algorithm, capsys):
     unpack(algorithm)
     name = "CartPole-v1"
@@ -228,12 +279,49 @@ class Steady(torch.nn.Module):
         return step.set("action", self.push.expand(len(step), 1).clone())
 
 
+class Tiring(Steady):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, step):
+        return step.set("action", (self.push + self.calls.add_(1).sin()).expand(len(step), 1).clone())
+
+
+def own_run(policy, **options):
+    options |= {"frames": 30, "eval_every": 10, "eval_episodes": 1, "final_episodes": 2, "eval_steps": 10}
+    options |= {"folder": "run", "capture": False, "progress": False}
+    return recipes.Run(recipes.RunSettings("MountainCarContinuous-v0", **options), policy)
+
+
+def test_reset_puts_back_a_policys_own_buffers(capsys):
+    with own_run(Tiring()) as run:
+        run.finish()
+    policy = rlrs.load_policy("run")
+    assert evaluated(capsys) == returns_of(policy, policy.make_simulator(), 10)
+
+
+def test_a_module_in_the_folder_is_imported_only_if_the_user_names_it(tmp_path, capsys, monkeypatch):
+    with own_run(Steady()) as run:
+        run.finish()
+    Path("run/held.py").write_text("open('imported', 'w').close()")
+    file = Path("run/settings.json")
+    for start, module in ((tmp_path, "run.held"), (tmp_path / "run", "held")):
+        monkeypatch.syspath_prepend(start)
+        name = f"{module}:MountainCarContinuous-v0"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"env": name}))
+        for words in ("eval run", "export run policy.pt2"):
+            assert "would run code in 'run'" in one_line(words.split(), 2, capsys)
+    assert not Path("imported").exists()
+    rlrs.load_policy("run", env=name)
+    del sys.modules["held"]
+    assert Path("imported").exists()
+
+
 def test_a_run_reports_its_last_policy_and_its_training_episodes(capsys):
     """Standing still costs nothing in this environment, and a push costs a tenth of its square."""
-    options = {"frames": 30, "eval_every": 10, "eval_episodes": 1, "final_episodes": 2, "eval_steps": 10}
-    options |= {"folder": "run", "capture": False, "progress": False, "log_info": ("won",)}
     policy = Steady()
-    with recipes.Run(recipes.RunSettings("MountainCarContinuous-v0", **options), policy) as run:
+    with own_run(policy, log_info=("won",)) as run:
         run.episodes_ended([1.0, 2.0], {"won": [1.0, float("nan")]})
         run.episodes_ended(torch.tensor([6.0]), {"won": [False]})
         run.advance(10)
@@ -252,6 +340,9 @@ def test_a_run_reports_its_last_policy_and_its_training_episodes(capsys):
         [row[name] for name in ("train_return", "train_episodes", "info/won")] for row in metrics(Path("run"))
     ]
     np.testing.assert_equal(found, [[3, 3, 0.5], [np.nan, 0, np.nan], [4, 1, np.nan]])
+    # This checkpoint does not hold the policy.
+    with own_run(Steady(), log_info=("won",), resume=True) as run:
+        assert run.finish().last_mean_return == result.last_mean_return
 
 
 @pytest.mark.parametrize(("length", "steps"), [(6, range(7)), (21, [*range(0, 21, 4), 21])])

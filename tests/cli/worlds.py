@@ -19,6 +19,7 @@ OBSERVATIONS = {
     "dict": lambda: Dict([("z", _vector(2)), ("a", _vector(2, np.float64)), ("m", Discrete(3))]),
     "tuple": lambda: Tuple([MultiDiscrete([2, 3]), Dict(flags=MultiBinary(2), at=_vector(1))]),
     "image": _image,
+    "shades": lambda: Dict(view=Box(0, 1, (12, 10, 3), np.float32)),
     "camera": lambda: Dict([("speed", _vector(2)), ("front", _image()), ("back", _image())]),
     "goal": lambda: Dict(observation=_vector(3), achieved_goal=_vector(2), desired_goal=_vector(2)),
 }

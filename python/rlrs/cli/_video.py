@@ -41,7 +41,7 @@ def check(path: Path) -> None:
 
 def _fps(env: Any, name: str) -> float:
     if name.startswith("dm_control/"):
-        return 1 / env.control_timestep()[0]
+        return 1 / (env.control_timestep()[0] * env.frame_skip[0])
     return env.metadata.get("render_fps") or 30
 
 
@@ -75,7 +75,7 @@ def _film(saved: Saved, seed: int) -> tuple[Tensor, float]:
             done = stepper.run(act, 1)["next", "done"].item()
             if len(frames) > _MOST_FRAMES:
                 frames, every = frames[::2], 2 * every
-            if done or step % every == 0:
+            if done or step % every == 0 or step == settings.eval_steps:
                 frames.append(_frame(env, name))
             if done:
                 break

@@ -52,9 +52,9 @@ class Agent(nn.Module):
 
     def forward(self, observation: Any, state: Tensor | None = None) -> Any:
         if torch.compiler.is_exporting():
-            observation = _raw.map_arrays(
-                _raw.checked_in_graph, self.observation_space, observation, "observation"
-            )
+            observation = _raw.map_arrays(_raw.checked_in_graph, self.observation_space, observation)
+        for camera in self.inputs.cameras:
+            _raw.refuse_bytes(camera, observation)
         inputs, rows = self.inputs(observation), tree_leaves(observation)[0].shape[0]
         inputs |= {key: torch.zeros(rows, 1, dtype=torch.bool) for key in _END_FLAGS}
         following = {}
@@ -90,6 +90,7 @@ class Policy:
     def __init__(self, saved: _saved.Saved) -> None:
         self._agent, self._settings = Agent(saved), saved.settings
         self.observation_space, self.action_space = self._agent.observation_space, self._agent.action_space
+        self._buffers = [(each, each.clone()) for each in saved.policy.buffers()]
         self.reset()
 
     def make_simulator(self) -> Any:
@@ -99,6 +100,9 @@ class Policy:
     def reset(self) -> None:
         """Forget the episode so far. A policy that is recurrent or stacks frames needs this at each start."""
         self._state = torch.zeros(1, self._agent.state_size)
+        with torch.inference_mode():  # The policy may have been loaded in that mode.
+            for buffer, saved in self._buffers:
+                buffer.copy_(saved)
 
     @torch.no_grad()
     def __call__(self, observation: Any) -> Any:

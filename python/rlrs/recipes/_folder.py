@@ -133,7 +133,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
         raise SettingsError(f"{str(folder)!r} is not a run's folder: it has no settings.json.") from None
     except (RecursionError, ValueError) as error:
         raise _damaged(folder, f": {error}") from error
-    if not (isinstance(saved, dict) and "algorithm" in saved):
+    if not (isinstance(saved, dict) and isinstance(saved.get("algorithm"), str)):
         raise _damaged(folder, ": it names no algorithm")
     return _with_tuples(saved)
 

@@ -20,11 +20,31 @@ from rlrs.recipes._settings import EnvSettings, SettingsError
 ARRAYS = (Box, Discrete, MultiBinary, MultiDiscrete)
 
 
+class _Repeats:
+    """A dm_control environment that repeats each action, and sums the rewards."""
+
+    def __init__(self, env: Any, repeats: int) -> None:
+        self._env, self._repeats = env, repeats
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_env"), name)
+
+    def step(self, action: Any) -> Any:
+        step = self._env.step(action)
+        for _ in range(self._repeats - 1):
+            if not step.mid():
+                break
+            following = self._env.step(action)
+            step = following._replace(reward=step.reward + following.reward)
+        return step
+
+
 def simulator_of(settings: EnvSettings) -> Any:
     """Gymnasium's environment, or dm_control's."""
     if settings.env.startswith("dm_control/"):
         wrapped: Any = make_env(settings)
-        return wrapped.base_env._env
+        env, repeats = wrapped.base_env._env, wrapped.base_env.frame_skip
+        return _Repeats(env, repeats) if repeats > 1 else env
     return simulator(settings)
 
 
@@ -73,8 +93,10 @@ def _choices(space: Any) -> tuple[Any, Any] | None:
 
 def as_row(space: Any, value: Any, name: str) -> Tensor:
     """A batch of one, in the space's dtype. The bounds of a Box are not enforced: simulators exceed them."""
+    if isinstance(value, Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     try:
-        array = np.asarray(value.numpy(force=True) if isinstance(value, Tensor) else value)
+        array = np.asarray(value)
     except ValueError:  # It is ragged.
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
@@ -83,18 +105,12 @@ def as_row(space: Any, value: Any, name: str) -> Tensor:
             f"{name} must be numbers of shape {space.shape}, but got {reprlib.repr(value)}.{hint}"
         )
     if array.shape != space.shape:
-        raise ValueError(f"{name} must have shape {space.shape}, but got {array.shape}. Pass one at a time.")
+        hint = " Pass one at a time." if array.ndim and array.shape[1:] == space.shape else ""
+        raise ValueError(f"{name} must have shape {space.shape}, but got {array.shape}.{hint}")
     if array.dtype.kind == "f" and space.dtype == np.uint8 and array.ndim > 1:
         raise ValueError(
             f"{name} must be bytes from 0 to 255, as the simulator's are, but got {array.dtype}."
         )
-    if (
-        array.dtype == np.uint8
-        and array.ndim > 1
-        and isinstance(space, Box)
-        and array.max() > space.high.max()
-    ):
-        raise ValueError(f"{name} must be at most {space.high.max()}, but got bytes up to {array.max()}.")
     with np.errstate(all="ignore"):
         row = np.array(array[None], space.dtype, order="C")
         if not np.isfinite(array.astype(np.float32)).all():
@@ -106,6 +122,19 @@ def as_row(space: Any, value: Any, name: str) -> Tensor:
     if (span := _choices(space)) and ((row < span[0]) | (row > span[1])).any():
         raise ValueError(f"{name} must be from {span[0]} to {span[1]}, but got {reprlib.repr(value)}.")
     return torch.from_numpy(row)
+
+
+def refuse_bytes(camera: Any, observation: Any) -> None:
+    """Shades from 0 to 255, in whatever dtype, would all be clipped to white in an image from 0 to 1."""
+    if (high := camera.space.high.max().item()) >= 255:
+        return
+    image, name = camera.of(observation).float(), "".join(f"[{key!r}]" for key in camera.path)
+    fits = (image <= high).all() | (image % 1 != 0).any()
+    message = f"observation{name} must be at most {high}, but got whole numbers above that. Scale them."
+    if torch.compiler.is_exporting():
+        assert_in_graph(fits, message)
+    elif not fits:
+        raise ValueError(message)
 
 
 def checked_in_graph(space: Any, batch: Tensor, name: str) -> Tensor:

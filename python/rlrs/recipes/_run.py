@@ -186,7 +186,9 @@ class Run:
             self._started -= last["seconds"]
         _refuse_diverged(path, self._parts.values())
         self._saved_frames = self.frames
-        self._save_last()
+        # A kill may have left last.pt ahead of the checkpoint. A finished run's is that of its result.
+        if not all((self.folder / name).exists() for name in ("last.pt", "result.json")):
+            self._save_last()
 
     def seed_for(self, purpose: str) -> int:
         """A seed for "collecting", say, that depends on the run's seed and on the frames so far."""
@@ -329,11 +331,8 @@ class Run:
         else:
             self._evaluate()
         self._bar.close()
-        best, last, episodes = (
-            self.folder / "policy.pt",
-            self.folder / "last.pt",
-            self.settings.final_episodes,
-        )
+        best, last = self.folder / "policy.pt", self.folder / "last.pt"
+        episodes = self.settings.final_episodes
         self._load(best)
         of_best = of_last = self._play("final", episodes)
         if last.read_bytes() != best.read_bytes():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,21 @@ def _recorded(recipe: Any, settings: RunSettings, path: Path, weights: Any) -> d
     return _operations.record(policy, observations) | {"interface": made_for}
 
 
+def _refuse_module_in(folder: Path, env: str) -> None:
+    """A saved name such as ``run.code:Name-v0`` would import a file of the folder. This imports nothing."""
+    places: list[str] | None = None
+    for part in env.rpartition(":")[0].split("."):
+        if (spec := PathFinder.find_spec(part, places)) is None:
+            return
+        places = list(spec.submodule_search_locations or [])
+        found = (Path(each).resolve() for each in (spec.origin, *places) if each)
+        if any(each.is_relative_to(folder.resolve()) for each in found):
+            raise SettingsError(
+                f"The environment {env!r} would run code in {str(folder)!r}. If you trust it, give that name "
+                "as --env, or as env= in Python."
+            )
+
+
 def read(folder: Path, last: bool = False, env: str | None = None, device: str = "cpu") -> Saved:
     """The best policy or the ``last``, on ``device``. ``env`` replaces the run's environment."""
     saved, file = _folder.read_settings(folder), folder / "network.pt"
@@ -65,6 +81,8 @@ def read(folder: Path, last: bool = False, env: str | None = None, device: str =
 
     def settings_of(kind: type[RunSettings], values: dict[str, Any]) -> RunSettings:
         settings = _folder.as_settings(kind, values, folder)
+        if not env:
+            _refuse_module_in(folder, settings.env)
         return dataclasses.replace(settings, env=env or settings.env)
 
     if file.exists():

@@ -36,7 +36,7 @@ class Agent(nn.Module):
             raise SettingsError(f"A policy to deploy has one array as its action, not {self.action_space}.")
         self.observation_space.seed(0)
         self.example = self.as_row(self.observation_space.sample())
-        self.inputs = Inputs(self.observation_space, goals=saved.settings.hindsight)
+        self.inputs = Inputs(self.observation_space, saved.settings.hindsight, saved.settings.flat_images)
         self._parts = dict(self.policy.memory)
         if kinds := {dtype for _, dtype in self._parts.values()} - {torch.float32, torch.bool}:
             raise SettingsError(f"A policy to deploy keeps its state in float32, not in {kinds.pop()}.")

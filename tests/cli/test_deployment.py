@@ -201,6 +201,12 @@ def test_an_image_from_0_to_1_is_not_taken_from_0_to_255():
     for dtype in (np.uint8, np.int64, np.float32):
         with pytest.raises(ValueError, match=r"\['view'\] must be at most 1.0"):
             policy({"view": (view * 255).round().astype(dtype)})
+    os.rename("run", "convolved")
+    train("dqn", "shades", "--flat-images")
+    policy = rlrs.load_policy("run")
+    policy({"view": view})
+    with pytest.raises(ValueError, match="must be at most 1"):
+        policy({"view": (view * 255).astype(np.uint8)})
 
 
 @pytest.mark.long

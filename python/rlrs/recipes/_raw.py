@@ -111,6 +111,10 @@ def as_row(space: Any, value: Any, name: str) -> Tensor:
         raise ValueError(
             f"{name} must be bytes from 0 to 255, as the simulator's are, but got {array.dtype}."
         )
+    # An image that is read as a vector does not reach ``refuse_bytes``.
+    is_bytes = array.dtype == np.uint8 and array.ndim > 1 and isinstance(space, Box)
+    if is_bytes and array.max() > space.high.max():
+        raise ValueError(f"{name} must be at most {space.high.max()}, but got bytes up to {array.max()}.")
     with np.errstate(all="ignore"):
         row = np.array(array[None], space.dtype, order="C")
         if not np.isfinite(array.astype(np.float32)).all():

@@ -74,6 +74,8 @@ def test_flat_cameras_stay_flat_in_a_run_that_has_been_resumed(kind, run):
     assert json.loads(command("eval", run, "--json"))["mean_return"] == pytest.approx(recorded, rel=1e-4)
     command("train", "ppo", ENVS[kind], *options, "--frames", FRAMES + 32)
     assert metrics(run)[-1]["frames"] == str(FRAMES + 32)
+    policy = rlrs.load_policy(run)
+    assert policy(policy.observation_space.sample()) in policy.action_space
 
 
 @pytest.mark.parametrize("kind", ["ppo-cameras"])

@@ -61,10 +61,6 @@ def test_small_grids_are_vectors_and_an_unbounded_camera_is_not_flattened_silent
         assert not Inputs(spaces.Box(0, np.inf, (64, 64))).images
 
 
-def test_a_lone_picture_keeps_its_bytes_whatever_its_bounds():
-    np.testing.assert_array_equal(as_image(PICTURE // 32, 7)["pixels"], as_image(PICTURE // 32)["pixels"])
-
-
 def test_an_image_with_nan_is_refused():
     with pytest.raises(DivergedError, match="image"):
         as_image(np.full((8, 8, 3), np.nan, np.float32), 1)

@@ -128,8 +128,6 @@ class Inputs(nn.Module):
 
     def __init__(self, space: gymnasium.Space, goals: bool = False, flat: bool | None = False) -> None:
         super().__init__()
-        if _is_rgb(space):  # Stored policies read its bytes as they are, whatever its bounds.
-            space = spaces.Box(0, 255, space.shape, np.uint8)
         self.cameras: list[_Part] = []
         self.vectors: dict[str, list[_Part]] = {}
         for part in _parts(space):

@@ -312,15 +312,14 @@ def test_a_module_in_the_folder_is_imported_only_if_the_user_names_it(tmp_path, 
         run.finish()
     Path("run/held.py").write_text("open('imported', 'w').close()")
     file = Path("run/settings.json")
-    for start, module in ((tmp_path, "run.held"), (tmp_path / "run", "held")):
-        monkeypatch.syspath_prepend(start)
-        name = f"{module}:MountainCarContinuous-v0"
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"env": name}))
-        for words in ("eval run", "export run policy.pt2"):
-            assert "would run code in 'run'" in one_line(words.split(), 2, capsys)
+    monkeypatch.syspath_prepend(tmp_path)
+    name = "run.held:MountainCarContinuous-v0"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"env": name}))
+    for words in ("eval run", "export run policy.pt2"):
+        assert "would run code in 'run'" in one_line(words.split(), 2, capsys)
     assert not Path("imported").exists()
     rlrs.load_policy("run", env=name)
-    del sys.modules["held"]
+    del sys.modules["run.held"], sys.modules["run"]
     assert Path("imported").exists()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
+import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -60,8 +61,11 @@ def _recorded(recipe: Any, settings: RunSettings, path: Path, weights: Any) -> d
 
 
 def _refuse_module_in(folder: Path, env: str) -> None:
-    """A saved name such as ``run.code:Name-v0`` would import a file of the folder. This imports nothing."""
-    places: list[str] | None = None
+    """A saved name such as ``run.code:Name-v0`` would import a file of the folder. This imports nothing.
+
+    A user who has put the folder itself on Python's path means its modules to be found.
+    """
+    places = [each for each in sys.path if not Path(each).resolve().is_relative_to(folder.resolve())]
     for part in env.rpartition(":")[0].split("."):
         if (spec := PathFinder.find_spec(part, places)) is None:
             return

@@ -75,6 +75,7 @@ def test_a_resumed_runs_options_are_checked_beside_its_own_settings(capsys):
     [
         ("train dqn CartPol-v1", "Cannot make the environment 'CartPol-v1'"),
         ("train dqn no_such_module:Env-v0", "No module named"),
+        ("train dqn ./envs.py:Env-v0", "not by a path"),
         ("train dqn a/b/c", "Cannot make the environment"),
         ("train dqn Pendulum-v1", "are continuous. Use sac"),
         ("train sac CartPole-v1", "are discrete. Use dqn"),

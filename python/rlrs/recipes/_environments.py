@@ -52,6 +52,8 @@ def _refuse_atari_flags(settings: EnvSettings) -> None:
 def simulator(settings: EnvSettings) -> gymnasium.Env:
     """The Gymnasium environment, with the observations that ``Inputs`` takes."""
     module, _, name = settings.env.rpartition(":")
+    if module.startswith(".") or module.endswith(".py"):
+        raise ValueError("Name its module as `import` would, not by a path, as in my_envs:Reach-v0.")
     if module:
         importlib.import_module(module)
     if _is_atari(name):

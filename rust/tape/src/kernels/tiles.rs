@@ -1,5 +1,5 @@
-//! A matrix product in tiles: `ROWS` by two vectors of the result, which stay in registers while their terms
-//! are added up.
+//! A matrix product in tiles: `ROWS` by a few vectors of the result, which stay in registers while their
+//! terms are added up.
 
 use std::ops::Range;
 
@@ -8,8 +8,8 @@ use pulp::{Simd, WithSimd};
 use super::memory::prefetch;
 
 const ROWS: usize = 6;
-/// The most floats in two vectors.
-pub(super) const WIDEST: usize = 32;
+/// The most floats in a row of a tile.
+pub(super) const WIDEST: usize = 64;
 /// Terms are taken this many at a time, so that a panel of the right matrix stays in the first-level cache;
 /// and rows this many, so that their part of the left one stays in the second.
 const DEPTH: usize = 256;
@@ -86,9 +86,15 @@ impl Block {
     }
 }
 
+/// The most vectors in a row of a tile: its sums take three quarters of the registers.
+const fn vectors<S: Simd>() -> usize {
+    if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
+}
+
 #[inline(always)]
 pub(super) unsafe fn run<S: Simd>(simd: S, whole: &Block, scratch: *mut f32, packs_left: bool) {
     let (lanes, [m, k, n]) = (S::F32_LANES, whole.sizes);
+    let widest = vectors::<S>() * lanes;
     for term in (0..k.max(1)).step_by(DEPTH) {
         for top in (0..m).step_by(HEIGHT) {
             let (rows, terms) = (top..m.min(top + HEIGHT), term..k.min(term + DEPTH));
@@ -100,11 +106,9 @@ pub(super) unsafe fn run<S: Simd>(simd: S, whole: &Block, scratch: *mut f32, pac
                 unsafe { pack_rows(packed, left, height, depth) };
                 (left, apart) = (Matrix { start: packed, row: 1, column: ROWS }, ROWS * depth);
             }
-            for column in (0..n).step_by(2 * lanes) {
-                let mut block = Block {
-                    left,
-                    ..whole.part(rows.clone(), terms.clone(), column..n.min(column + 2 * lanes))
-                };
+            for column in (0..n).step_by(widest) {
+                let mut block =
+                    Block { left, ..whole.part(rows.clone(), terms.clone(), column..n.min(column + widest)) };
                 let (panel, width) = (block.right, block.sizes[2]);
                 let padded = width.next_multiple_of(lanes);
                 // Rows that lie far apart would evict each other.
@@ -115,12 +119,14 @@ pub(super) unsafe fn run<S: Simd>(simd: S, whole: &Block, scratch: *mut f32, pac
                 macro_rules! tiles {
                     ($rows:expr, $first:expr, $count:expr) => {{
                         let (block, first, count) = (&block, $first, $count);
-                        match (padded > lanes, left.row == 1) {
-                            (true, true) => Tiles::<$rows, 2, true> { block, apart, first, count }.run(simd),
-                            (true, false) => {
-                                Tiles::<$rows, 2, false> { block, apart, first, count }.run(simd)
-                            }
-                            (false, _) => Tiles::<$rows, 1, false> { block, apart, first, count }.run(simd),
+                        match (padded / lanes, left.row == 1) {
+                            (1, _) => Tiles::<$rows, 1, false> { block, apart, first, count }.run(simd),
+                            (2, true) => Tiles::<$rows, 2, true> { block, apart, first, count }.run(simd),
+                            (2, false) => Tiles::<$rows, 2, false> { block, apart, first, count }.run(simd),
+                            _ if const { vectors::<S>() == 2 } => unreachable!(),
+                            (3, _) => Tiles::<$rows, 3, false> { block, apart, first, count }.run(simd),
+                            (_, true) => Tiles::<$rows, 4, true> { block, apart, first, count }.run(simd),
+                            (_, false) => Tiles::<$rows, 4, false> { block, apart, first, count }.run(simd),
                         }
                     }};
                 }
@@ -173,8 +179,9 @@ unsafe fn pack_panel<S: Simd>(to: *mut f32, from: Matrix, depth: usize, width: u
         if from.column == 1 {
             terms = depth;
             for term in 0..depth {
-                if width == 2 * S::F32_LANES {
-                    to.add(term * width).copy_from_nonoverlapping(from.at(term, 0), 2 * S::F32_LANES);
+                if width == vectors::<S>() * S::F32_LANES {
+                    to.add(term * width)
+                        .copy_from_nonoverlapping(from.at(term, 0), vectors::<S>() * S::F32_LANES);
                     continue;
                 }
                 for column in (0..columns).step_by(4) {

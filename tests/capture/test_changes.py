@@ -9,6 +9,7 @@ from tensordict import TensorDict
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, RMSprop, lr_scheduler
 
+import rlrs
 from rlrs.data import Categorical
 from rlrs.envs import ExplorationType, set_exploration_type
 from rlrs.modules import EGreedyModule
@@ -63,6 +64,34 @@ def test_an_optimizer_follows_its_scheduler_with_one_recording(kind, options, fo
 
     report = replayed(program, at_least=40)
     assert (report.recordings, report.in_torch) == (1, {})
+
+
+@pytest.mark.parametrize("eps", [1e-8, 1e-10, 1e-22, 0.0])
+def test_moments_that_fade_away_move_no_weight_otherwise_than_eagerly(eps):
+    def trained(wrap):
+        weight = torch.ones(40, requires_grad=True)
+        optimizer = Adam([weight], 0.01, (0.5, 0.75), eps)
+
+        @wrap
+        def update(gradient):
+            optimizer.zero_grad()
+            (weight * gradient).sum().backward()
+            optimizer.step()
+
+        for i in range(400):
+            update(torch.logspace(-21, 0, 40) * (i < 20))
+        state = optimizer.state[weight]
+        return weight.detach(), torch.cat([state["exp_avg"], state["exp_avg_sq"]])
+
+    def subnormal(x):
+        return (x != 0) & (x.abs() < torch.finfo(x.dtype).tiny)
+
+    expected, theirs = trained(lambda function: function)
+    weight, ours = trained(lambda function: rlrs.capture(function, strict=True))
+    torch.testing.assert_close(weight, expected, equal_nan=True)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1.2e-38)
+    assert subnormal(theirs).any()
+    assert subnormal(ours).any() == (eps < 1e-10)
 
 
 @pytest.mark.parametrize("kind", [Adam, SGD])

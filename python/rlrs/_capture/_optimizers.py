@@ -23,11 +23,22 @@ from rlrs._capture._state import State
 Group = dict[str, Any]
 # For each parameter: itself, its gradient, and its state in the order of the rule's keys.
 Members = Sequence[Sequence[Tensor]]
+# Beside an eps this large, the root of a subnormal float32 is lost in rounding.
+_HIDES_SUBNORMALS = 1e-10
 
 
 def _numbers(lr: Tensor | None, schedule: Tensor) -> list[Tensor]:
     """The learning rate, which may be a tensor of the user's, and the rest of a ``Schedule``."""
     return [schedule[0] if lr is None else lr.reshape(()), *schedule[1:]]
+
+
+def _flushed(moment: Tensor) -> Tensor:
+    """With zeros for subnormal numbers.
+
+    The moments of a unit that gets no gradient decay to those and stay there, and an Intel core takes many
+    times as long over each.
+    """
+    return torch.where(moment.abs() < torch.finfo(moment.dtype).tiny, 0.0, moment)
 
 
 def adam(rate: Tensor | None, schedule: Tensor, members: Members, **form: bool) -> None:
@@ -43,8 +54,10 @@ def adam(rate: Tensor | None, schedule: Tensor, members: Members, **form: bool) 
             parameter.mul_(1 - lr * weight_decay)
         elif form["decays"]:
             grad = grad.addcmul(parameter, weight_decay)
-        mean.addcmul_(grad - mean, rest1)
-        square.copy_((square * beta2).addcmul(grad * rest2, grad))
+        moments = mean.addcmul(grad - mean, rest1), (square * beta2).addcmul(grad * rest2, grad)
+        flushes = form["flushes"] and parameter.dtype is torch.float32 and not parameter.is_cuda
+        for old, new in zip((mean, square), moments, strict=True):
+            old.copy_(_flushed(new) if flushes else new)
         if form["amsgrad"]:
             square = largest[0].copy_(torch.maximum(largest[0], square))
         parameter.addcmul_(mean / (square.sqrt() * scale + eps), size)
@@ -92,9 +105,10 @@ def _log(value: float) -> float:
 
 def _adam_settings(group: Group) -> Settings:
     beta1, beta2 = group["betas"]
+    flushes = bool(group["eps"] >= _HIDES_SUBNORMALS)
     return Settings(
         [group["eps"], 1 - beta1, beta2, 1 - beta2, _log(beta1), _log(beta2)],
-        {"decoupled": group["decoupled_weight_decay"], "amsgrad": group["amsgrad"]},
+        {"decoupled": group["decoupled_weight_decay"], "amsgrad": group["amsgrad"], "flushes": flushes},
         ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]],
     )
 

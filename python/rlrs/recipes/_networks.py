@@ -41,6 +41,9 @@ def mlp(settings: RunSettings, inputs: int, outputs: int, activation: type[nn.Mo
 
 class _FromBytes(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
+        if pixels.is_cpu:
+            # With the channels last in memory, a CPU's convolutions need not reorder each layer's input.
+            pixels = pixels.movedim(-3, -1).contiguous().movedim(-1, -3)
         return pixels / 255
 
 

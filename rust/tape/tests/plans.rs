@@ -45,7 +45,7 @@ fn a_product_is_right_at_every_size_around_its_tiles_and_blocks() {
     let compared = share(150, |bytes| {
         let mut writer = Writer::new(bytes);
         let mut sizes = [1, 0, 0, 0];
-        let small = [1, 2, 3, 4, 5, 6, 7, 8, 13, 16, 17, 32, 33, 0];
+        let small = [1, 2, 3, 4, 5, 6, 7, 8, 13, 16, 17, 32, 33, 48, 49, 0];
         sizes[1..].fill_with(|| writer.choices.pick(&small));
         match writer.choices.below(5) {
             0 => sizes[0] = writer.choices.pick(&[2, 3, 0]),

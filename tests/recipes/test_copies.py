@@ -12,9 +12,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 
 from rlrs import recipes
 from rlrs.cli import main
+from rlrs.recipes import _operations
 from tests.cli.commands import one_line, quick
 from tests.recipes.short import metrics, short_options
 
@@ -110,6 +113,22 @@ def test_the_example_trains_as_a_script_and_is_played_without_its_file(capsys, m
     expected = returns_of(example["make_policy"], settings, "../run")
     assert played(capsys, run="../run") == expected
     assert len(set(expected)) > 1
+
+
+@pytest.mark.parametrize(
+    ("large", "small", "is_same"),
+    [(1e4, lambda x: x + 1e4 - 1e4, True), (1e4, torch.relu, False), (-1e9, torch.relu, False)],
+)
+def test_a_network_may_round_as_its_largest_features_do_and_be_the_same(large, small, is_same):
+    def policy(first):
+        def features(x):
+            return torch.cat([first(x), x + large], -1)
+
+        return TensorDictModule(features, ["observation"], ["features"])
+
+    observations = TensorDict(observation=torch.linspace(-0.5, 0.5, 64).reshape(16, 4), batch_size=[16]).cpu()
+    recorded = _operations.record(policy(torch.clone), observations)
+    assert _operations.agrees(recorded, policy(small), observations) == is_same
 
 
 def test_another_activation_is_neither_played_nor_resumed_as_ours(capsys):

@@ -213,6 +213,13 @@ class Operations(nn.Module):
         return {key: real(each) for key, each in outputs.items()}
 
 
+def _is_close(old: Tensor, new: Tensor) -> bool:
+    """Sums in another order round differently, and a feature near zero by as much as the large ones."""
+    scale = float(old.abs().nan_to_num(0, 0).max()) if old.is_floating_point() and old.numel() else 1
+    # The bound keeps a mask of huge negative logits from hiding every difference.
+    return torch.allclose(old, new, 1e-4, 1e-5 * min(max(scale, 1), 1e3), equal_nan=True)
+
+
 def agrees(recorded: dict[str, Any], policy: nn.Module, observations: TensorDictBase) -> bool:
     """Whether the recorded policy, given ``policy``'s weights, has its outputs for ``observations``."""
     operations, memory = (
@@ -226,7 +233,7 @@ def agrees(recorded: dict[str, Any], policy: nn.Module, observations: TensorDict
             with aside():
                 outputs.append(_outputs(each, step.clone()))
         old, new = outputs
-        if not all(torch.allclose(old[key], new[key], 1e-4, 1e-5, True) for key in old if key in new):
+        if not all(_is_close(old[key], new[key]) for key in old if key in new):
             return False
     return True
 
